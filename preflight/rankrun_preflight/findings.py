@@ -1,0 +1,67 @@
+"""What a check or a verdict has to say, and how it reads on a terminal."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+Status = Literal["pass", "warn", "fail", "unchecked", "skipped"]
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem. The first line of `message` is its headline; `ranks` and `hosts` are those at fault."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    ranks: tuple[int, ...] = ()
+    hosts: tuple[str, ...] = ()
+    locations: tuple[Location, ...] = ()
+
+    def render(self) -> str:
+        headline, _, details = self.message.partition("\n")
+        label = "warning: " if self.severity == "warning" else ""
+        paragraphs = [f"rankrun: {label}{headline} [{self.code}]"]
+        if details.strip():
+            paragraphs.append(textwrap.indent(details.strip("\n"), "  "))
+        if self.fix:
+            paragraphs.append(textwrap.indent(f"Fix: {self.fix}", "  "))
+        return "\n\n".join(paragraphs)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """How one check ended. `note` says what was checked, or why nothing was."""
+
+    name: str
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    note: str = ""
+
+    @classmethod
+    def of(cls, name: str, findings: Iterable[Finding], note: str = "") -> "CheckResult":
+        """The result of a check that ran: its worst finding decides."""
+        ordered = errors_first(findings)
+        if not ordered:
+            return cls(name, "pass", (), note)
+        return cls(name, "fail" if ordered[0].severity == "error" else "warn", ordered, note)
+
+    @classmethod
+    def unchecked(cls, name: str, reason: str) -> "CheckResult":
+        return cls(name, "unchecked", (), reason)
+
+
+def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: finding.severity != "error"))
