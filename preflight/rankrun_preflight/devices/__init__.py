@@ -1,0 +1,1 @@
+"""What this host has to compute on, read without taking hold of any device."""
