@@ -38,11 +38,11 @@ def _changes(fit: Fit) -> Iterator[Change]:
     """Fewest options first, and among those the least disruptive."""
     now = fit.usual
     stages = range(now.pp + 1, min(fit.shape.layers, MAX_STAGES) + 1)
-    levers: dict[str, list[int] | list[str]] = {
-        "micro_batch": [1] if now.micro_batch > 1 else [],
+    levers: dict[str, list[int | str]] = {
         "zero": list(range(now.zero + 1, 4)) if now.replicas > 1 else [],
         "activation_checkpointing": ["full"] if now.activation_checkpointing in ("none", "selective") else [],
         "pp": [pp for pp in stages if now.world_size % (now.tp * now.cp * pp) == 0],
+        "micro_batch": [1] if now.micro_batch > 1 else [],
         "precision": ["bf16"] if now.precision not in ("bf16", "fp16") else [],
     }
     for count in range(len(levers) + 1):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,8 @@ class Config:
             return default
         if isinstance(value, list):
             raise UncountableError(f"{self.prefix}{key} in {self.file} differs from layer to layer")
+        if isinstance(value, str) and re.fullmatch(r"\d{1,10}", value):
+            value = int(value)
         if type(value) not in (int, float) or not 0 < value < MAX_SIZE or value % 1:
             raise self._wrong(key, f"a whole number from 1 to {MAX_SIZE - 1}")
         return int(value)
@@ -66,7 +69,7 @@ class Config:
 
     def _wrong(self, key: str, wanted: str) -> ModelError:
         value = self.values[key]
-        shown = {dict: "an object", list: "a list"}.get(type(value)) or json.dumps(value)[:40]
+        shown = f"a {type(value).__name__}" if isinstance(value, dict | list) else json.dumps(value)[:40]
         return ModelError(f"{self.file}: {self.prefix}{key} must be {wanted}, not {shown}")
 
 
@@ -91,9 +94,9 @@ def _locate(path: str) -> str:
     if os.path.exists(path):
         return path
     folder, name = os.path.split(path)
-    if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or "."):
-        siblings = [os.path.join(folder, sibling) for sibling in os.listdir(folder or ".")[:1000]]
-        raise ModelError(f"no such file or folder: {path}{did_you_mean(path, siblings) if name else ''}")
+    with suppress(OSError):
+        hint = did_you_mean(name, os.listdir(folder or ".")[:1000])
+        raise ModelError(f"no such file or folder: {path}{hint}")
     hint = (
         "; if it is a hub name, download its config.json and give that" if _HUB_NAME.fullmatch(path) else ""
     )

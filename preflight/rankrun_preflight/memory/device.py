@@ -51,6 +51,7 @@ _MAKER = re.compile(r"^(?:(?:nvidia|tesla|geforce|aws|tpu)-?|ml\.)+")
 # A board type, an instance size or a slice's chip count: none changes what one core has.
 _PACKAGING = re.compile(r"-(?:sxm\d?|pcie|hbm\de?)\b|\.\d*xlarge$")
 _SLICE = re.compile(r"^(v\d[a-z]*|7x)-\d+$")
+_CARD_SIZE = re.compile(r"(?<=00)-?(\d\d)(?:g|gb|gib)?$")
 
 
 class UnknownDeviceError(ValueError):
@@ -69,7 +70,7 @@ class Device:
 
 def device_named(name: str, ranks_on_host: int = 1) -> Device:
     key = _PACKAGING.sub("", _MAKER.sub("", re.sub(r"[\s_]+", "-", name.strip().lower())))
-    key = _SLICE.sub(r"\1", key).replace("rtx-", "rtx")
+    key = _CARD_SIZE.sub(r"-\1gb", _SLICE.sub(r"\1", key)).replace("rtx-", "rtx")
     key = _ALIASES.get(key, key)
     if key == "cpu":
         return _host_share(ranks_on_host, Path("/"))

@@ -108,7 +108,8 @@ def _expected_on(stage: int, shape: Shape, settings: Settings) -> Usage:
 
     tokens = share(settings.micro_batch * settings.seq_len, settings.cp)
     in_flight = settings.pp - stage  # micro-batches, under the 1F1B schedule
-    activations = share(tokens * _expected_token_bytes(shape, settings, layers * in_flight), settings.tp)
+    running, kept = (share(tokens * size, settings.tp) for size in _expected_token_bytes(shape, settings))
+    stored = kept * layers * in_flight
     # The logits, then in fp32 their log-softmax and a gradient of each.
     logits = (last and shape.has_head) * tokens * rank.vocabulary * (working + 3 * FP32)
 
@@ -119,17 +120,23 @@ def _expected_on(stage: int, shape: Shape, settings: Settings) -> Usage:
         buffers = gathered + (working + state) * rank.layer_parameters
     # PyTorch's default Adam makes one more copy during its step, when the activations are gone.
     step = state * held(1) if settings.optimizer in ("adam", "adamw") else 0
-    buffers = max(buffers, step - activations - logits)
-    peak = weights + gradients + optimizer + activations + logits + buffers
-    return Usage(parameters, weights, gradients, optimizer, activations, logits, buffers, peak)
+    backward = stored + max(running, logits) + buffers
+    peak = weights + gradients + optimizer + max(backward, step)
+    buffers = step if step > backward else buffers
+    return Usage(parameters, weights, gradients, optimizer, stored + running, logits, buffers, peak)
 
 
-def _expected_token_bytes(shape: Shape, settings: Settings, layers: int) -> int:
+def _expected_token_bytes(shape: Shape, settings: Settings) -> tuple[int, int]:
+    """What a layer needs for a token while it runs, and what it keeps for the backward pass."""
     working = PRECISION_COSTS[settings.precision].working_bytes
     # RMSNorm written in eager PyTorch keeps an fp32 input, the normalised value and its output.
     norms = shape.norms * shape.hidden * (FP32 + 2 * working)
     norms += shape.qk_norm * (shape.query_width + shape.kv_width) * (FP32 + working)
     whole = norms + working * (_attention_width(shape) + 2 * shape.mlp_inputs * _mlp_width(shape))
-    kept = {"none": whole, "selective": working * _matmul_width(shape), "full": working * shape.hidden}
-    # One more whole layer: the one being recomputed, or the gradients passing through it.
-    return layers * kept.get(settings.activation_checkpointing, 0) + whole
+    kept = {
+        "none": whole,
+        "selective": working * _matmul_width(shape),
+        "full": working * shape.hidden,
+        "offload": 0,
+    }
+    return whole, kept[settings.activation_checkpointing]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..spelling import did_you_mean
 from .config import Config, UncountableError
 from .shape import Shape
 
@@ -78,10 +77,9 @@ def _qwen3_moe(config: Config) -> Shape:
 
 
 def _classic(config: Config) -> Shape:
-    """LayerNorm, a two-matrix MLP and a bias on everything."""
-    return replace(
-        _basic(config), gated=False, norm_bias=True, qkv_bias=True, output_bias=True, mlp_bias=True
-    )
+    """LayerNorm, a two-matrix MLP, a bias on everything, and plain heads whatever the config says."""
+    shape = _basic(replace(config, values={**config.values, "num_key_value_heads": None, "head_dim": None}))
+    return replace(shape, gated=False, norm_bias=True, qkv_bias=True, output_bias=True, mlp_bias=True)
 
 
 def _gpt_neox(config: Config) -> Shape:
@@ -136,12 +134,10 @@ FAMILIES: dict[str, tuple[Callable[[Config], Shape], dict[str, Any]]] = {
 
 
 def shape_of(config: Config) -> Shape:
-    family = config.text("model_type")
+    family = config.text("model_type").strip().lower()
     if not family:
         raise UncountableError(f"{config.file} gives no {config.prefix}model_type")
     if family not in FAMILIES:
-        # Only a slip of case or spacing earns a hint: a near name is usually another real architecture.
-        hint = did_you_mean(family, FAMILIES) if family.strip().lower() in FAMILIES else ""
-        raise UncountableError(f"the model_type {family[:40]!r} in {config.file} cannot be counted yet{hint}")
+        raise UncountableError(f"the model_type {family[:40]!r} in {config.file} cannot be counted yet")
     build, defaults = FAMILIES[family]
     return build(replace(config, values={**defaults, **config.values}))

@@ -97,7 +97,7 @@ class Settings:
     @classmethod
     def of(cls, training: Training, **assumed: int | str) -> "Settings":
         given = {field: value for field, value in asdict(training).items() if value is not None}
-        return cls(**{**assumed, **given})  # type: ignore[arg-type]
+        return cls(**{**assumed, **given})
 
     @property
     def replicas(self) -> int:

@@ -10,6 +10,7 @@ from .fit import COMFORTABLE_PERCENT, Fit
 from .training import option
 
 WIDTH = 100
+GLUE = "\N{NO-BREAK SPACE}"  # keeps an option on the same line as its value
 ROWS = {
     "weights": "weights",
     "gradients": "gradients",
@@ -33,18 +34,14 @@ def note(fit: Fit) -> str:
 
 def breakdown(fit: Fit) -> str:
     least, expected = fit.least.terms(), fit.expected.terms()
-    rows = [("GiB a core", "at least", "expected")]
-    rows += [
-        (label, f"{least[term] / GIB:,.2f}", f"{expected[term] / GIB:,.2f}") for term, label in ROWS.items()
+    sizes = {label: (least[term], expected[term]) for term, label in ROWS.items()}
+    sizes[fit.device.name] = (fit.device.most_bytes, fit.device.usable_bytes)
+    width = max(map(len, sizes))
+    table = [f"{'GiB a core':<{width}} {'at least':>12} {'expected':>12}"]
+    table += [
+        f"{label:<{width}} {low / GIB:12,.2f} {usual / GIB:12,.2f}" for label, (low, usual) in sizes.items()
     ]
-    rows.append(
-        (fit.device.name, f"{fit.device.most_bytes / GIB:,.2f}", f"{fit.device.usable_bytes / GIB:,.2f}")
-    )
-    label_width = max(len(label) for label, _, _ in rows)
-    table = [f"{label:<{label_width}}  {low:>9}  {usual:>9}" for label, low, usual in rows]
-    return "\n".join(
-        [*table, "", *(textwrap.fill(line, WIDTH, break_on_hyphens=False) for line in _basis(fit))]
-    )
+    return "\n".join([*table, "", *map(_wrapped, _basis(fit))])
 
 
 def finding(fit: Fit) -> Finding:
@@ -58,24 +55,21 @@ def finding(fit: Fit) -> Finding:
 
 
 def _basis(fit: Fit) -> list[str]:
-    shape, usual = fit.shape, fit.usual
-    copied = ", with KV heads copied" if usual.tp > shape.kv_heads else ""
-    given = asdict(fit.training)
-    stated = {field: value for field, value in asdict(usual).items() if given[field] is not None}
-    assumed = {field: value for field, value in asdict(usual).items() if given[field] is None}
-    favourable = {
-        field: value for field, value in asdict(fit.favourable).items() if value != assumed.get(field, value)
+    shape, usual = fit.shape, asdict(fit.usual)
+    counts = f"{shape.parameters:,} parameters, {fit.expected.parameters:,} a core"
+    sharding = " before sharding" if fit.usual.zero else ""
+    copied = ", with KV heads copied" if fit.usual.tp > shape.kv_heads else ""
+    given = {field: value for field, value in asdict(fit.training).items() if value is not None}
+    groups = {
+        "Given": given,
+        "Assumed": {field: value for field, value in usual.items() if field not in given},
+        'Assumed for "at least"': {
+            field: value for field, value in asdict(fit.favourable).items() if value != usual[field]
+        },
     }
-    lines = [
-        f"Full training of {shape.parameters:,} parameters, {fit.expected.parameters:,} a core"
-        f"{' before sharding' if usual.zero else ''}{copied}.",
-        f"Given: {_options(stated)}",
-    ]
-    if assumed:
-        lines.append(f"Assumed: {_options(assumed)}")
-    if favourable:
-        lines.append(f'Assumed for "at least": {_options(favourable)}')
-    if shape.experts and usual.replicas > 1:
+    lines = [f"Full training of {counts}{sharding}{copied}."]
+    lines += [f"{title}: {_options(values)}" for title, values in groups.items() if values]
+    if shape.experts and fit.usual.replicas > 1:
         lines.append('"At least" spreads the experts over all ranks; "expected" has no expert parallelism.')
     return lines
 
@@ -94,20 +88,20 @@ def _refusal(fit: Fit) -> str:
 
 def _fix(fit: Fit) -> str:
     if change := smallest_change(fit):
-        lines = [f"train with {_options(change)}", f"(expected: {note(fit.changed(**change))})."]
-        lines = textwrap.wrap(" ".join(lines), WIDTH, break_on_hyphens=False)
+        lines = [f"train with {_options(change)}, and expect {note(fit.changed(**change))}."]
     else:
         lines = ["use a device with more memory, a higher --tp or --cp, or shorter sequences."]
-    telling = (
-        ["zero", "optimizer"]
-        if fit.impossible
-        else ["zero", "optimizer", "precision", "activation_checkpointing"]
-    )
-    if unsaid := [option(field) for field in telling if getattr(fit.training, field) is None]:
-        lines.append(f"If the job is not as assumed, say so with {', '.join(unsaid)}.")
+    # A refusal already allows for the most favourable precision and checkpointing.
+    deciding = ["zero", "optimizer"] + ([] if fit.impossible else ["precision", "activation_checkpointing"])
+    if unsaid := [option(field) for field in deciding if getattr(fit.training, field) is None]:
+        lines.append(f"If the job is not as assumed, say so with {' or '.join(unsaid)}.")
     lines.append("For LoRA, frozen layers, offloaded state or inference, launch with --skip memory.")
-    return "\n".join(lines)
+    return "\n".join(map(_wrapped, lines))
 
 
 def _options(values: dict[str, int | str]) -> str:
-    return " ".join(f"{option(field)} {value}" for field, value in values.items())
+    return " ".join(f"{option(field)}{GLUE}{value}" for field, value in values.items())
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, WIDTH, break_on_hyphens=False, subsequent_indent="  ").replace(GLUE, " ")
