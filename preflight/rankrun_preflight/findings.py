@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Severity = Literal["error", "warning"]
@@ -61,6 +61,11 @@ class CheckResult:
     @classmethod
     def unchecked(cls, name: str, reason: str) -> "CheckResult":
         return cls(name, "unchecked", (), reason)
+
+    def strict(self) -> "CheckResult":
+        """With its warnings counted as errors."""
+        errors = [replace(finding, severity="error") for finding in self.findings]
+        return self.of(self.name, errors, self.note) if errors else self
 
 
 def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -1,0 +1,71 @@
+"""Sets of ranks and hosts in their short forms: "0-3,7" and "gpu[01-04]"."""
+
+import re
+from collections.abc import Iterable
+
+MAX_RANK = (1 << 20) - 1
+_MAX_PARTS_SHOWN = 8
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_NUMBERED_HOST = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
+
+
+def parse_ranks(text: str) -> frozenset[int]:
+    spans = []
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part)
+        if not match:
+            raise ValueError(f"{part.strip()!r} is not a rank or a range; write ranks like 0-3,7")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if first > last:
+            raise ValueError(f"the range {part.strip()} runs backwards")
+        if last > MAX_RANK:
+            raise ValueError(f"rank {last} is past the limit of {MAX_RANK}")
+        spans.append((first, last))
+    ranks: set[int] = set()
+    covered = -1  # overlapping ranges are expanded once
+    for first, last in sorted(spans):
+        ranks.update(range(max(first, covered + 1), last + 1))
+        covered = max(covered, last)
+    return frozenset(ranks)
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    return ",".join(_spans(ranks))
+
+
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
+    """ "rank 2" or "ranks 0-3,7", cut short so that it fits a line at any scale."""
+    unique = set(ranks)
+    text = _shorten(_spans(unique), len(unique))
+    return f"{noun} {text}" if len(unique) == 1 else f"{noun}s {text}"
+
+
+def name_hosts(hosts: Iterable[str]) -> str:
+    unique = sorted(set(hosts))
+    families: dict[tuple[str, int, str], list[int]] = {}
+    parts = []
+    for host in unique:
+        if match := _NUMBERED_HOST.fullmatch(host):
+            families.setdefault((match[1], len(match[2]), match[3]), []).append(int(match[2]))
+        else:
+            parts.append(host)
+    for (stem, width, tail), numbers in families.items():
+        text = _shorten(_spans(numbers, width), len(numbers))
+        parts.append(f"{stem}{text}{tail}" if len(numbers) == 1 else f"{stem}[{text}]{tail}")
+    return _shorten(sorted(parts), len(unique))
+
+
+def _spans(numbers: Iterable[int], width: int = 0) -> list[str]:
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return [f"{a:0{width}}" if a == b else f"{a:0{width}}-{b:0{width}}" for a, b in spans]
+
+
+def _shorten(parts: list[str], total: int) -> str:
+    if len(parts) <= _MAX_PARTS_SHOWN:
+        return ",".join(parts)
+    return f"{','.join(parts[:_MAX_PARTS_SHOWN])},... ({total} in all)"

@@ -1,0 +1,1 @@
+"""Can all ranks complete a collective together?"""

@@ -1,0 +1,1 @@
+"""Will every host run the same job?"""

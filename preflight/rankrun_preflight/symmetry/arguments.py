@@ -1,0 +1,80 @@
+"""Compares the script's arguments, knowing that some rightly differ by host."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rankrun_preflight.findings import Finding, Severity
+from rankrun_preflight.hosts import Node
+from rankrun_preflight.redaction import MASK_PREFIX
+from rankrun_preflight.symmetry.grouping import disagreement
+
+_ABSENT = "not given"
+_MAX_FINDINGS = 4
+_PER_HOST_NAME = re.compile(
+    r"(^|[-_.])((node|machine|host|process|worker|group|local|global)[-_]?(rank|id|idx|index|name)?|rank"
+    r"|addr|address|ip|url|port|ifname|interface|gpus?|gpu[-_]ids|devices?|workers|nproc"
+    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?file)$",
+    re.IGNORECASE,
+)
+# Ranks that disagree on these read different weights or settings, wherever the files lie.
+_MUST_MATCH_NAME = re.compile(r"model|config|lora|checkpoint|resume", re.IGNORECASE)
+_LOCAL_VALUE = re.compile(rf"^[.~]?/|[0-9]{{2}}[-_:T]?[0-9]{{2}}[-_:T]?[0-9]{{4}}$|{MASK_PREFIX}")
+_OPTION = re.compile(r"--?[A-Za-z]")
+_ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
+
+
+def compare_arguments(arguments: Mapping[Node, Sequence[str]]) -> list[Finding]:
+    named = {node: _by_name(words) for node, words in arguments.items()}
+    findings = []
+    for name in dict.fromkeys(name for of_node in named.values() for name in of_node):
+        values = {node: of_node.get(name, _ABSENT) for node, of_node in named.items()}
+        if severity := _grade(name, values):
+            fix = "start every node with the same arguments. If this is meant, add --skip arguments-differ."
+            findings += disagreement(values, f"the script's {name}", "arguments-differ", severity, fix)
+    return sorted(findings, key=lambda finding: finding.severity != "error")[:_MAX_FINDINGS]
+
+
+def _by_name(words: Sequence[str]) -> dict[str, str]:
+    """Values by option, so that the order of options and the use of "=" make no difference."""
+    values: dict[str, list[str]] = {}
+    option = None
+    positions = 0
+    for word in words:
+        if _ASSIGNMENT.match(word):
+            name, _, value = word.partition("=")
+            values.setdefault(name, []).append(value)
+            option = None
+        elif _OPTION.match(word):
+            option = word
+            values.setdefault(option, [])
+        elif option:
+            values[option].append(word)
+        else:
+            positions += 1
+            values[f"argument {positions}"] = [word]
+    return {name: " ".join(of_name) if of_name else "given" for name, of_name in values.items()}
+
+
+def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
+    if len(set(values.values())) == 1:
+        return None
+    per_host_name = bool(_PER_HOST_NAME.search(name))
+    if _follows_the_node(values):
+        return None if per_host_name and "rank" in name.lower() and "lora" not in name.lower() else "warning"
+    if _MUST_MATCH_NAME.search(name) and len({value.rpartition("/")[2] for value in values.values()}) > 1:
+        return "error"
+    if per_host_name or all(_LOCAL_VALUE.search(value) for value in values.values()):
+        return "warning"
+    return "error"
+
+
+def _follows_the_node(values: Mapping[Node, str]) -> bool:
+    """Whether the values are one pattern, filled in with each node's own rank or host name."""
+    first_node, first_value = next(iter(values.items()))
+    for identity in (lambda node: str(node.node_rank), lambda node: node.host):
+        own = re.escape(identity(first_node))
+        for match in re.finditer(rf"(?<![0-9.]){own}(?![0-9]|\.[0-9])", first_value):
+            before, after = first_value[: match.start()], first_value[match.end() :]
+            if all(value == before + identity(node) + after for node, value in values.items()):
+                return True
+    return False
