@@ -1,0 +1,119 @@
+"""Everything that one launcher was asked to do, resolved and frozen before anything starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rankrun.flagset import Flag
+from rankrun_preflight.memory import Device, Model, Training
+from rankrun_preflight.symmetry.script import Kind
+
+CHECKS = ("symmetry", "reachability", "memory")
+STDOUT, STDERR = 1, 2
+
+
+@dataclass(frozen=True)
+class Command:
+    """`target` is None for `rankrun check` without a script."""
+
+    kind: Kind
+    target: str | None
+    arguments: tuple[str, ...]
+    python: str
+
+    def argv(self, local_rank: int) -> list[str]:
+        start = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "program": []}[self.kind]
+        # torchrun's one macro.
+        arguments = [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
+        return [*start, self.target or "", *arguments]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the launchers meet. With a `node_rank` it is static, and the ranks' store takes the same port."""
+
+    nnodes: int
+    node_rank: int | None
+    host: str
+    port: int
+    id: str
+    local_addr: str | None
+    is_host: bool | None
+    join_timeout: float
+
+    @property
+    def endpoint(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def store_port(self) -> int:
+        """Zero stands for any free port."""
+        return 0 if self.node_rank is None else self.port
+
+
+@dataclass(frozen=True)
+class StreamChoice:
+    """torchrun's `3` or `0:1,1:2`: a mask of STDOUT and STDERR, for all local ranks or by local rank."""
+
+    masks: int | Mapping[int, int] = 0
+
+    def includes(self, local_rank: int, stream: int) -> bool:
+        mask = self.masks if isinstance(self.masks, int) else self.masks.get(local_rank, 0)
+        return bool(mask & stream)
+
+
+@dataclass(frozen=True)
+class Output:
+    log_dir: str | None
+    redirects: StreamChoice
+    tee: StreamChoice
+    shown_ranks: frozenset[int] | None
+    filters: Mapping[int, tuple[str, ...]]
+    log_events: bool
+
+
+@dataclass(frozen=True)
+class MemoryRequest:
+    """A `device` or `world_size` of None stands for the one found at launch."""
+
+    model: Model
+    training: Training
+    device: Device | None
+    world_size: int | None
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """`skip` holds the names of checks and the codes of findings."""
+
+    only: bool
+    skip: frozenset[str]
+    strict: bool
+    runtime: str | None
+    probe_timeout: float | None
+    memory: MemoryRequest | None
+
+
+@dataclass(frozen=True)
+class Supervision:
+    max_restarts: int
+    shutdown_timeout: float
+    signals: tuple[str, ...]
+    watch: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`environment` is what all ranks on this node inherit; `cpus` is by local rank, and empty if unbound."""
+
+    command: Command
+    nproc: int
+    role: str
+    environment: Mapping[str, str]
+    flags: tuple[Flag, ...]
+    virtual_local_rank: bool
+    cpus: tuple[frozenset[int], ...]
+    token: str | None
+    rendezvous: Rendezvous
+    preflight: Preflight
+    supervision: Supervision
+    output: Output

@@ -1,0 +1,120 @@
+"""How a job ended: the exit code, and the JSON that users script against."""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from rankrun_preflight.findings import CheckResult, Finding, errors_first
+
+SCHEMA = 1
+EXIT_USAGE = 2
+EXIT_HOST_LOST = 75
+EXIT_REFUSED = 78
+
+Outcome = Literal["ok", "failed", "interrupted", "host-lost", "refused"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What all ranks of a job share, across restarts too. `hosts` is in short form, for people."""
+
+    id: str
+    start_time: int
+    hash_seed: int | None
+    world_size: int
+    nnodes: int
+    hosts: str
+
+    def __post_init__(self) -> None:
+        # It comes from the network and ends up in file names.
+        if not re.fullmatch(r"[0-9a-f-]{1,64}", self.id):
+            raise ValueError("malformed run id")
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    exit_code: int
+    findings: tuple[Finding, ...] = ()
+
+    @classmethod
+    def refused(cls, findings: Iterable[Finding] = ()) -> "Ending":
+        return cls("refused", EXIT_REFUSED, tuple(findings))
+
+    @classmethod
+    def host_lost(cls, finding: Finding) -> "Ending":
+        return cls("host-lost", EXIT_HOST_LOST, (finding,))
+
+    @classmethod
+    def interrupted(cls, signum: int, host: str) -> "Ending":
+        finding = Finding("interrupted", "error", f"stopped by {signal_name(signum)} on {host}")
+        return cls("interrupted", 128 + signum, (finding,))
+
+
+class JobEnded(Exception):
+    """Unwinds whichever phase is under way."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.outcome)
+        self.ending = ending
+
+
+@dataclass(frozen=True)
+class Report:
+    """`setbacks` are the findings of attempts that were followed by a restart."""
+
+    ending: Ending
+    checks: tuple[CheckResult, ...]
+    run: Run | None = None
+    restarts: int = 0
+    setbacks: tuple[Finding, ...] = ()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        of_checks = (finding for check in self.checks for finding in check.findings)
+        return errors_first([*self.ending.findings, *of_checks, *self.setbacks])
+
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {
+            "schema": SCHEMA,
+            "outcome": self.ending.outcome,
+            "exit_code": self.ending.exit_code,
+            "checks": {check.name: check.status for check in self.checks},
+            "check_notes": {check.name: check.note for check in self.checks if check.note},
+            "findings": [asdict(finding) for finding in self.findings],
+        }
+        if self.run:
+            document["run"] = {
+                **asdict(self.run),
+                "restarts": self.restarts,
+            }
+        return document
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def write_json(document: dict[str, Any], path: str) -> None:
+    """Readers see the whole report or none, also when several launchers write the same path."""
+    text = json.dumps(document, indent=2) + "\n"
+    if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
+        with open(path, "w" if not path.startswith("/dev/") else "a") as file:
+            file.write(text)
+        return
+    os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
+    draft = f"{path}.{os.urandom(4).hex()}.part"
+    try:
+        with open(draft, "w") as file:
+            file.write(text)
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
