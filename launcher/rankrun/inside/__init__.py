@@ -1,0 +1,1 @@
+"""The little that runs within a rank."""

@@ -1,0 +1,1 @@
+"""Carries what the ranks print to the console and to log files."""

@@ -1,0 +1,102 @@
+"""Log files in torchrun's layout. A disk that fails is reported, and never ends the job."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+
+from rankrun.plan import STDOUT, Output, StreamChoice
+
+
+class LogFile:
+    def __init__(self, path: str, on_error: Callable[[str, OSError], None]) -> None:
+        self.path = path
+        self._on_error = on_error
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            on_error(path, error)
+
+    def write(self, data: bytes) -> bool:
+        """Whether all of it was written."""
+        with self._lock:
+            if self._descriptor is None:
+                return False
+            try:
+                while data:
+                    data = data[os.write(self._descriptor, data) :]
+            except OSError as error:
+                self._on_error(self.path, error)
+            return not data
+
+    def close(self) -> None:
+        with self._lock:
+            descriptor, self._descriptor = self._descriptor, None
+        try:
+            if descriptor is not None:
+                os.close(descriptor)
+        except OSError as error:  # a network file system may report a full disk only now
+            self._on_error(self.path, error)
+
+
+class LogFolder:
+    """`<log-dir>/<rendezvous id>_<random>/attempt_<n>/<local rank>/`, for all attempts of one launcher."""
+
+    def __init__(self, output: Output, rendezvous_id: str, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._complained = False
+        self._scratch: str | None = None
+        self._root: str | None = None
+        if output.log_dir == os.devnull:
+            return
+        writes_logs = output.redirects != StreamChoice() or output.tee != StreamChoice() or output.filters
+        try:
+            base = output.log_dir or tempfile.mkdtemp(prefix="torchelastic_")
+            self._scratch = None if output.log_dir or writes_logs else base
+            os.makedirs(base, exist_ok=True)
+            self._root = tempfile.mkdtemp(prefix=f"{rendezvous_id.replace(os.sep, '_')[:200]}_", dir=base)
+        except OSError as error:
+            self._complain(output.log_dir or "a temporary folder", error)
+        if self._root and writes_logs and not output.log_dir:
+            say(f"logs are in {self._root}")
+
+    def rank_log(self, attempt: int, local_rank: int, stream: int) -> LogFile | None:
+        return self._open(self._path(attempt, str(local_rank), f"{_name(stream)}.log"))
+
+    def filtered_log(self, attempt: int, stream: int) -> LogFile | None:
+        return self._open(self._path(attempt, f"filtered_{_name(stream)}.log"))
+
+    def error_file(self, attempt: int, local_rank: int) -> str:
+        return self._path(attempt, str(local_rank), "error.json")
+
+    def close(self) -> None:
+        if self._scratch:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(self._scratch)
+
+    def _open(self, path: str) -> LogFile | None:
+        return LogFile(path, self._complain) if path else None
+
+    def _path(self, attempt: int, *parts: str) -> str:
+        if self._root is None:
+            return ""
+        path = os.path.join(self._root, f"attempt_{attempt}", *parts)
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        except OSError as error:
+            self._complain(path, error)
+            return ""
+        return path
+
+    def _complain(self, path: str, error: OSError) -> None:
+        if not self._complained:
+            self._complained = True
+            self._say(f"cannot write {path}: {error.strerror}. The job goes on; unlogged output comes here")
+
+
+def _name(stream: int) -> str:
+    return "stdout" if stream == STDOUT else "stderr"

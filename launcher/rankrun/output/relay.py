@@ -1,0 +1,167 @@
+"""Carries one stream of one rank to its log file and, in whole lines, to the console.
+
+Each relay has a thread, so a slow disk or reader holds up the rank that writes to it, never the launcher.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import select
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rankrun.output.console import Console
+from rankrun.output.logfiles import LogFile
+from rankrun.output.withholding import Withholder
+
+# How long an unfinished line is held back. Someone may be waiting to see a prompt or a progress bar;
+# anything else is better late than in pieces.
+_INTERACTIVE_PATIENCE = 0.1
+_FILE_PATIENCE = 10.0
+_LONGEST_HELD = 64 << 20
+_PROMPT = re.compile(rb"(\(Pdb\+*\)|pdb>|>>>) $")
+_REDRAW = re.compile(rb"\r(?=[^\r\n])")
+_LAST_WORDS_BYTES = 8192
+_IDLE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Route:
+    """Unless `shown`, the stream reaches the console only when its `log` fails."""
+
+    console: Console
+    shown: bool = True
+    log: LogFile | None = None
+    prefix: bytes = b""
+    filtered_log: LogFile | None = None
+    filters: tuple[bytes, ...] = ()
+
+
+class Relay:
+    def __init__(self, route: Route) -> None:
+        self.route = route
+        self.withholder = Withholder()
+        self.last_words = b""
+        self._held = bytearray()
+        self._held_since = 0.0
+        self._line_is_open = False
+        self._last_shown = b"\n"
+        self._ending = False
+        # A rank that would have had the terminal to itself still sees one, for colours and bar widths.
+        self._is_terminal = route.console.is_terminal and route.shown and route.log is None
+        self._source, self.rank_end = self._open_channel()
+        self.copy_window_size()
+        self._threads: list[threading.Thread] = []
+        self._in_thread(self._run)
+
+    def copy_window_size(self) -> None:
+        if self._is_terminal and not self._ending:
+            with contextlib.suppress(OSError):
+                size = fcntl.ioctl(self.route.console.descriptor, termios.TIOCGWINSZ, bytes(8))
+                fcntl.ioctl(self._source, termios.TIOCSWINSZ, size)
+
+    def end_when_drained(self) -> None:
+        """All writers are gone, unless one could not be killed."""
+        self._ending = True
+
+    @property
+    def drained(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def release_traceback(self) -> None:
+        if held := self.withholder.release():
+            text = _prefix_lines(held, self.route.prefix)
+            self._in_thread(lambda: self.route.console.write(self.withholder, text))
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, daemon=True))
+        self._threads[-1].start()
+
+    def _open_channel(self) -> tuple[int, int]:
+        if self._is_terminal:
+            with contextlib.suppress(OSError, termios.error):
+                ours, theirs = os.openpty()
+                tty.setraw(theirs)  # the real terminal translates newlines
+                return ours, theirs
+        return os.pipe()
+
+    def _run(self) -> None:
+        poller = select.poll()
+        poller.register(self._source, select.POLLIN)
+        while True:
+            due = self._held_since + self._patience() - time.monotonic() if self._held else _IDLE_SECONDS
+            ending = self._ending
+            if poller.poll(1000 * max(0, min(due, _IDLE_SECONDS))):
+                try:
+                    chunk = os.read(self._source, 1 << 16)
+                except OSError:  # a terminal's way to say end of file
+                    break
+                if not chunk:
+                    break
+                self._take(chunk)
+            elif ending:
+                break
+            elif due <= 0:
+                self._show_held()
+        self._ending = True
+        self._show_held()
+        self.route.console.finish(self)
+        os.close(self._source)
+        if self.route.log:
+            self.route.log.close()
+
+    def _patience(self) -> float:
+        if self.route.console.is_terminal:
+            return 0 if self._line_is_open else _INTERACTIVE_PATIENCE
+        end = self._held[-4096:]
+        return _INTERACTIVE_PATIENCE if b"\r" in end or _PROMPT.search(end) else _FILE_PATIENCE
+
+    def _take(self, chunk: bytes) -> None:
+        self.last_words = (self.last_words + chunk[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
+        log_failed = self.route.log is not None and not self.route.log.write(chunk)
+        if not (self.route.shown or log_failed):
+            self._show_held()
+            return
+        end = chunk.rfind(b"\n") + 1
+        if end:
+            lines = bytes(self._held) + chunk[:end]
+            self._held.clear()
+            self._copy_matches(lines)
+            self._show(self.withholder.sift(lines))
+        if not self._held:
+            self._held_since = time.monotonic()
+        self._held += chunk[end:]
+        if len(self._held) > _LONGEST_HELD:
+            self._show_held()
+
+    def _show_held(self) -> None:
+        self._show(bytes(self._held))
+        self._held.clear()
+
+    def _show(self, text: bytes) -> None:
+        if not text:
+            return
+        if prefix := self.route.prefix:
+            continues = self._line_is_open and (self._last_shown != b"\r" or text[:1] in b"\r\n")
+            self._last_shown = text[-1:]
+            text = _prefix_lines(text, prefix)[len(prefix) if continues else 0 :]
+        self._line_is_open = not text.endswith(b"\n")
+        self.route.console.write(self, text)
+
+    def _copy_matches(self, lines: bytes) -> None:
+        route = self.route
+        if route.filtered_log and any(needle in lines for needle in route.filters):
+            matches = (line for line in lines.split(b"\n")[:-1] if any(n in line for n in route.filters))
+            route.filtered_log.write(b"".join(route.prefix + line + b"\n" for line in matches))
+
+
+def _prefix_lines(text: bytes, prefix: bytes) -> bytes:
+    """Each line gets the prefix, and so does each redraw of a progress bar."""
+    if b"\r" in text:
+        text = _REDRAW.sub(lambda _: b"\r" + prefix, text)
+    return prefix + text[:-1].replace(b"\n", b"\n" + prefix) + text[-1:]

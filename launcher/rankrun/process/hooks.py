@@ -1,0 +1,110 @@
+"""The agent's end of the hook that runs inside each Python rank (see inside/hook.py)."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from rankrun import inside
+
+_SITE_FOLDER = os.path.join(os.path.dirname(inside.__file__), "site")
+_LONGEST_SOCKET_FOLDER = 70
+_MAX_NEWS_BYTES = 4 << 20
+# A rank that holds the GIL in native code cannot answer at all.
+_INQUIRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class News:
+    """From one Python process, which is the rank itself or was started by its wrapper."""
+
+    local_rank: int
+    pid: int
+    kind: Literal["began", "raised", "glimpse"]
+    type: str = ""
+    traceback: str = ""
+    whole: bool = True
+    exit_code: int = 1
+    about_to_print: bool = False
+    stack: str = ""
+
+
+class HookListener:
+    """Raises OSError if there is nowhere to put its socket."""
+
+    def __init__(self, on_news: Callable[[News], None]) -> None:
+        self._on_news = on_news
+        self._watchers: dict[int, asyncio.StreamWriter] = {}
+        self._awaited: set[int] = set()
+        self._all_answered = asyncio.Event()
+        self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+        short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+        self._folder = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
+        self._path = os.path.join(self._folder, "hook")
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self._path)
+        listener.listen(socket.SOMAXCONN)
+        self._server = asyncio.create_task(
+            asyncio.start_unix_server(
+                self._accept, sock=listener, limit=_MAX_NEWS_BYTES, backlog=socket.SOMAXCONN
+            )
+        )
+
+    def variables(self, local_rank: int, inherited: Mapping[str, str]) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, (_SITE_FOLDER, inherited.get("PYTHONPATH"))))
+        return {"PYTHONPATH": path, "RANKRUN_HOOK": f"{local_rank}:{self._path}"}
+
+    async def inquire(self) -> None:
+        """Asks each living rank for a glimpse, and waits briefly for the answers."""
+        self._awaited = set(self._watchers)
+        self._all_answered.clear()
+        for watcher in self._watchers.values():
+            watcher.write(b"?")
+        if self._awaited:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._all_answered.wait(), _INQUIRY_SECONDS)
+
+    async def close(self) -> None:
+        (await self._server).close()
+        for writer in self._connections.values():
+            writer.close()
+        await asyncio.gather(*self._connections)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(self._serve(reader, writer))
+        self._connections[task] = writer
+        task.add_done_callback(self._connections.pop)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, TypeError):
+            purpose, local_rank, pid = (await reader.readline()).split()
+            if purpose == b"watch":
+                await self._keep_watcher(int(local_rank), int(pid), reader, writer)
+            else:
+                news = News(int(local_rank), int(pid), **json.loads(await reader.readline()))
+                self._on_news(news)
+                self._stop_awaiting(news.local_rank)
+
+    async def _keep_watcher(
+        self, local_rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._on_news(News(local_rank, pid, "began"))
+        self._watchers[local_rank] = writer
+        try:
+            await reader.read()
+        finally:
+            if self._watchers.get(local_rank) is writer:
+                del self._watchers[local_rank]
+                self._stop_awaiting(local_rank)
+
+    def _stop_awaiting(self, local_rank: int) -> None:
+        self._awaited.discard(local_rank)
+        if not self._awaited:
+            self._all_answered.set()

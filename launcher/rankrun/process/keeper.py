@@ -1,0 +1,254 @@
+"""The parent of a scope's processes: it starts them, signals them, and outlives them all.
+
+It runs as a script in its own session, on the standard library alone. As a subreaper it inherits every
+orphan, even one that called setsid. It ends a process only through a child that it has not yet reaped,
+so a recycled process id is never hit. When the launcher's end of the channel closes, for any reason,
+it kills everything.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+# Leftovers such as a wrapper's `tee` get a moment to finish, and then a short grace of their own.
+_SETTLE_SECONDS = 1.0
+_LEFTOVER_GRACE_SECONDS = 3.0
+# A process stuck in a driver ignores even SIGKILL.
+_GIVE_UP_SECONDS = 30.0
+_POLL_SECONDS = 0.05
+
+
+class Keeper:
+    def __init__(self, channel: int) -> None:
+        self._channel = channel
+        self._unread = b""
+        self._wakeup = _wake_on_signals()
+        # Held so that their destructors do not reap behind our back.
+        self._handles: list[subprocess.Popen[bytes]] = []
+        self._running: dict[int, int] = {}
+        self._started = False
+        self._abandoned = False
+        self._grace = 0.0
+        self._deadline: float | None = None
+
+    def run(self) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        try:
+            while not self._abandoned and (not self._started or self._busy()):
+                self._wait(None if self._deadline is None else _POLL_SECONDS)
+            self._end_leftovers()
+        finally:
+            self._kill_everything()
+
+    def _busy(self) -> bool:
+        if self._deadline is None:
+            return bool(self._running)
+        # A shell wrapper dies at once while its child still saves a checkpoint, so wait for whole groups.
+        return time.monotonic() < self._deadline and bool(self._live_groups())
+
+    def _wait(self, timeout: float | None) -> None:
+        watched = [self._wakeup] if self._abandoned else [self._wakeup, self._channel]
+        ready, _, _ = select.select(watched, [], [], timeout)
+        if self._wakeup in ready:
+            os.read(self._wakeup, 4096)
+        self._reap()
+        if self._channel in ready:
+            self._read_requests()
+
+    def _read_requests(self) -> None:
+        try:
+            data = os.read(self._channel, 1 << 20)
+        except ConnectionError:
+            data = b""
+        self._abandoned = not data
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        handlers: dict[str, Any] = {"start": self._start, "stop": self._stop, "forward": self._forward}
+        for line in lines:
+            request = json.loads(line)
+            handlers[request.pop("do")](**request)
+
+    def _tell(self, event: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._channel, json.dumps({"event": event, **fields}).encode() + b"\n")
+
+    def _start(self, children: list[dict[str, Any]], grace: float, folder: int) -> None:
+        self._started, self._grace = True, grace
+        os.fchdir(folder)
+        for index, child in enumerate(children):
+            try:
+                handle = _spawn(**child)
+            except (OSError, ValueError, subprocess.SubprocessError) as error:
+                code = 127 if isinstance(error, FileNotFoundError) else 126
+                self._tell("unstartable", index=index, returncode=code, text=str(error))
+            else:
+                self._handles.append(handle)
+                self._running[handle.pid] = index
+                self._tell("started", index=index, pid=handle.pid)
+            for descriptor in set(child["stdio"]) - {None}:
+                os.close(descriptor)
+
+    def _stop(self, signum: int) -> None:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._grace
+            for group in self._live_groups():
+                _signal_group(group, signum)
+                _signal_group(group, signal.SIGCONT)
+
+    def _forward(self, signum: int) -> None:
+        family = _children_by_parent()
+        deaf = []
+        for pid, index in self._running.items():
+            listeners = _listeners(pid, signum, family) if family else [pid]
+            for listener in listeners:
+                with contextlib.suppress(OSError):
+                    os.kill(listener, signum)
+            if not listeners:
+                deaf.append(index)
+        if deaf:
+            self._tell("unheard", indexes=deaf, signum=signum)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return
+            if pid == 0:
+                return
+            if pid not in self._running:
+                continue
+            if os.WIFSTOPPED(status):
+                self._tell("suspended", index=self._running[pid], signum=os.WSTOPSIG(status))
+            elif os.WIFCONTINUED(status):
+                self._tell("resumed", index=self._running[pid])
+            else:
+                by_us = self._deadline is not None or self._abandoned
+                code = os.waitstatus_to_exitcode(status)
+                self._tell("exited", index=self._running.pop(pid), returncode=code, by_us=by_us)
+
+    def _live_groups(self) -> list[int]:
+        groups = [handle.pid for handle in self._handles]
+        return [group for group in groups if group in self._running or _has_child("P_PGID", group)]
+
+    def _children(self) -> list[int]:
+        if not _has_child("P_ALL", 0):
+            return list(self._running)
+        adopted = [pid for pid in _children_by_parent().get(os.getpid(), []) if _has_child("P_PID", pid)]
+        return list({*adopted, *self._running})
+
+    def _end_leftovers(self) -> None:
+        if self._abandoned or self._running:  # the time for asking is over
+            return
+        settled = time.monotonic() + (_SETTLE_SECONDS if self._deadline is None else 0)
+        deadline = settled + min(self._grace, _LEFTOVER_GRACE_SECONDS)
+        asked: dict[int, str] = {}
+        while not self._abandoned and (children := self._children()):
+            if time.monotonic() >= settled:
+                for pid in set(children) - set(asked):
+                    asked[pid] = _status(pid).get("Name", "?")
+                    _signal_child(pid, signal.SIGTERM)
+            if time.monotonic() >= deadline:
+                break
+            self._wait(_POLL_SECONDS)
+        if asked and self._deadline is None:
+            self._tell("swept", text=", ".join(sorted(set(asked.values()))))
+
+    def _kill_everything(self) -> None:
+        self._abandoned = True
+        deadline = time.monotonic() + _GIVE_UP_SECONDS
+        while (children := self._children()) and time.monotonic() < deadline:
+            for pid in children:
+                _signal_child(pid, signal.SIGKILL)
+            self._wait(_POLL_SECONDS)
+        if children:
+            self._tell("unkillable", text=", ".join(map(str, children)))
+
+
+def _spawn(
+    argv: list[str], env: dict[str, str], stdio: list[int | None], cpus: list[int]
+) -> subprocess.Popen[bytes]:
+    def prepare() -> None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+
+    stdin, stdout, stderr = stdio
+    return subprocess.Popen(
+        argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True, preexec_fn=prepare
+    )
+
+
+def _wake_on_signals() -> int:
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    # A scheduler may signal every process of the job. Handlers, unlike SIG_IGN, end with exec.
+    for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGHUP"):
+        if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda *_: None)
+    return reader
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _has_child(kind: str, identifier: int) -> bool:
+    try:
+        os.waitid(getattr(os, kind), identifier, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except (ChildProcessError, AttributeError):  # macOS has no waitid
+        return False
+    return True
+
+
+def _signal_group(group: int, signum: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(group, signum)
+
+
+def _signal_child(pid: int, signum: int) -> None:
+    """With its group, which holds only our descendants: a group cannot be joined from another session."""
+    with contextlib.suppress(OSError):
+        os.killpg(os.getpgid(pid), signum)
+
+
+def _status(pid: int) -> dict[str, str]:
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return {name: value.strip() for name, _, value in (line.partition(":") for line in file)}
+    except OSError:
+        return {}
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    family: dict[int, list[int]] = {}
+    for entry in os.listdir("/proc") if sys.platform == "linux" else ():
+        if entry.isdigit() and (parent := _status(int(entry)).get("PPid")):
+            family.setdefault(int(parent), []).append(int(entry))
+    return family
+
+
+def _listeners(pid: int, signum: int, family: dict[int, list[int]]) -> list[int]:
+    """The topmost processes that handle a signal, which by default would kill them."""
+    status = _status(pid)
+    handled = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
+    handles = handled >> (signum - 1) & 1
+    # A shell with an EXIT trap catches every fatal signal, even this one, only to die of it.
+    if handles and not handled >> (signal.SIGVTALRM - 1) & 1:
+        return [pid]
+    below = [listener for child in family.get(pid, []) for listener in _listeners(child, signum, family)]
+    return below or ([pid] if handles else [])
+
+
+if __name__ == "__main__":
+    Keeper(os.dup(int(sys.argv[1]))).run()  # a low number, which `select` can take

@@ -1,0 +1,227 @@
+"""One attempt's ranks on this node: starts them, follows them, and tells what becomes of each."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rankrun.diagnose.facts import Raised, RankState
+from rankrun.output import torchelastic
+from rankrun.output.console import Consoles
+from rankrun.output.logfiles import LogFolder
+from rankrun.output.routing import AttemptOutput
+from rankrun.plan import Plan
+from rankrun.process.environment import Place, Store, rank_variables
+from rankrun.process.hooks import HookListener, News
+from rankrun.process.oom import OomWitness
+from rankrun.process.scope import Child, Event, Scope
+from rankrun.report import signal_name
+from rankrun_preflight.ranksets import name_ranks
+from rankrun_preflight.redaction import Redactor
+
+# How long a rank may stay suspended, or alive after an uncaught exception, before we mention it.
+_SUSPENDED_SECONDS = 2.0
+_LINGER_SECONDS = 5.0
+_LAST_WORDS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What stays the same from one attempt to the next."""
+
+    plan: Plan
+    place: Place
+    consoles: Consoles
+    logs: LogFolder
+    redactor: Redactor
+    tell: Callable[[RankState], None]
+
+
+class Ranks:
+    def __init__(self, around: Surroundings, store: Store, attempt: int) -> None:
+        plan, node = around.plan, around.place.node
+        self._around, self._attempt = around, attempt
+        self._say = around.consoles.say
+        self._states = [RankState(rank, node.host) for rank in node.ranks]
+        self._raised_by: dict[int, int] = {}
+        self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
+        self._exits: list[asyncio.Task[None]] = []
+        self._stopping = False
+        self._verdict_is_coming = False
+        self._oom = OomWitness()
+        self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
+        self._error_files = [around.logs.error_file(attempt, local) for local in range(plan.nproc)]
+        self.output = AttemptOutput(plan, node.first_rank, attempt, around.logs, around.consoles)
+        children = [self._child(store, local) for local in range(plan.nproc)]
+        self._scope = Scope(children, plan.supervision.shutdown_timeout, self._on_event)
+        self._gone = asyncio.create_task(self._clear_up())
+
+    def forward(self, signum: int) -> None:
+        self._scope.forward(signum)
+
+    def stop(self, signum: int) -> None:
+        self._stopping = True
+        self._scope.stop(signum)
+
+    def kill(self) -> None:
+        self._stopping = True
+        self._scope.kill()
+
+    async def inquire(self) -> None:
+        self._verdict_is_coming = True
+        if self._hooks:
+            await self._hooks.inquire()
+
+    async def gone(self) -> None:
+        """Returns when every process has ended and been told of. Their output may still be on its way."""
+        await asyncio.shield(self._gone)
+
+    def release_tracebacks(self) -> None:
+        """For when no verdict will show them."""
+        for rank in self.output.ranks:
+            rank.stderr.release_traceback()
+
+    def _listen_to_hooks(self) -> HookListener | None:
+        try:
+            return HookListener(self._on_news)
+        except OSError as error:
+            self._say(f"exceptions will not be captured: {error}")
+            return None
+
+    def _child(self, store: Store, local: int) -> Child:
+        plan = self._around.plan
+        env = {
+            **plan.environment,
+            **rank_variables(plan, self._around.place, store, self._attempt, local),
+            **(self._hooks.variables(local, plan.environment) if self._hooks else {}),
+            "TORCHELASTIC_ERROR_FILE": self._error_files[local],
+        }
+        output = self.output.ranks[local]
+        stdio = (None, output.stdout.rank_end, output.stderr.rank_end)
+        return Child(plan.command.argv(local), env, stdio, plan.cpus[local] if plan.cpus else frozenset())
+
+    async def _clear_up(self) -> None:
+        await self._scope.emptied()
+        await asyncio.gather(*self._exits)
+        for timer in self._timers.values():
+            timer.cancel()
+        if self._hooks:
+            await self._hooks.close()
+        self._oom.close()
+
+    def _update(self, local: int, **changes: Any) -> None:
+        self._states[local] = replace(self._states[local], **changes)
+        self._around.tell(self._states[local])
+
+    def _after(self, seconds: float, topic: str, local: int, action: Callable[[], None]) -> None:
+        self._cancel(topic, local)
+        self._timers[topic, local] = asyncio.get_running_loop().call_later(seconds, action)
+
+    def _cancel(self, topic: str, local: int) -> None:
+        if timer := self._timers.pop((topic, local), None):
+            timer.cancel()
+
+    def _on_event(self, event: Event) -> None:
+        local = event.index
+        match event.event:
+            case "started":
+                self._states[local] = replace(self._states[local], pid=event.pid)
+            case "unstartable":
+                self._update(local, returncode=event.returncode, start_error=event.text)
+            case "exited":
+                self._cancel("suspended", local)
+                self._exits.append(asyncio.create_task(self._on_exit(event)))
+            case "suspended":
+                self._after(_SUSPENDED_SECONDS, "suspended", local, lambda: self._mention_suspended(event))
+            case "resumed":
+                self._cancel("suspended", local)
+            case "unheard":
+                who = name_ranks(self._states[index].rank for index in event.indexes)
+                self._say(
+                    f"{signal_name(event.signum)} was kept from {who}: no handler is set, so it would kill"
+                )
+            case "swept":
+                self._say(f"ended processes that the ranks left behind: {event.text}")
+            case "unkillable":
+                self._say(f"even SIGKILL did not end process {event.text}; it may be stuck in a driver")
+
+    async def _on_exit(self, event: Event) -> None:
+        local = event.index
+        state, stderr = self._states[local], self.output.ranks[local].stderr
+        changes: dict[str, Any] = {"returncode": event.returncode, "stopped_by_us": event.by_us}
+        if event.returncode:
+            self._cancel("linger", local)
+        elif state.raised and not self._verdict_is_coming:  # a wrapper swallowed the failure
+            self._release(local)
+        if event.returncode and not event.by_us and not state.raised:
+            if event.returncode == -signal.SIGKILL:
+                changes["oom"] = self._oom.evidence(state.pid)
+            elif recorded := torchelastic.read_error_file(self._error_files[local]):
+                shown = recorded.shown and stderr.route.shown
+                changes["raised"] = replace(recorded, traceback=self._scrub(recorded.traceback), shown=shown)
+            for _ in range(20):
+                if stderr.drained:
+                    break
+                await asyncio.sleep(_LAST_WORDS_SECONDS / 20)
+            changes["last_words"] = self._scrub(stderr.last_words.decode(errors="replace"))
+            if not stderr.route.shown:
+                changes["hidden_in"] = stderr.route.log.path if stderr.route.log else "the filter"
+        self._update(local, **changes)
+        if event.returncode and state.raised:
+            torchelastic.complete_error_file(self._error_files[local], state.raised)
+        if self._around.plan.output.log_events:
+            place = self._around.place
+            line = torchelastic.worker_event(
+                self._around.plan, place.node.node_rank, self._attempt, self._states[local]
+            )
+            self._around.consoles.show(line)
+
+    def _on_news(self, news: News) -> None:
+        local = news.local_rank
+        if not 0 <= local < len(self._states) or self._states[local].returncode is not None:
+            return
+        raised = Raised(news.type, self._scrub(news.traceback), news.exit_code) if news.type else None
+        if news.kind == "glimpse":
+            self._update(local, handling=raised, stack=self._scrub(news.stack))
+        elif raised:
+            stderr = self.output.ranks[local].stderr
+            withheld = news.about_to_print and news.whole and news.type != "KeyboardInterrupt"
+            if withheld:
+                stderr.withholder.expect(news.traceback)
+            shown = stderr.route.shown and not withheld
+            self._raised_by[local] = news.pid
+            self._update(local, raised=replace(raised, shown=shown, after_stop=self._stopping))
+            self._after(_LINGER_SECONDS, "linger", local, lambda: self._mention_lingering(local))
+        elif self._states[local].raised and news.pid != self._raised_by.get(local):
+            # A wrapper went on to its next command, so that exception was not the end.
+            self._release(local)
+            self._update(local, raised=None)
+
+    def _release(self, local: int) -> None:
+        """Shows a traceback after all, since the rank is not failing of it just now."""
+        self._cancel("linger", local)
+        stderr = self.output.ranks[local].stderr
+        stderr.release_traceback()
+        if raised := self._states[local].raised:
+            self._update(local, raised=replace(raised, shown=stderr.route.shown))
+
+    def _mention_lingering(self, local: int) -> None:
+        state = self._states[local]
+        if state.raised and not self._verdict_is_coming:
+            self._release(local)
+            if self._raised_by[local] == state.pid and not self._stopping:
+                self._say(
+                    f"rank {state.rank} raised {state.raised.type} but has not exited: "
+                    "a thread or an exit handler keeps it alive"
+                )
+
+    def _mention_suspended(self, event: Event) -> None:
+        state = self._states[event.index]
+        self._say(
+            f"rank {state.rank} ({state.host}) is stopped by {signal_name(event.signum)}, and the others "
+            f"may be waiting for it; resume it with: kill -CONT {state.pid}"
+        )
+
+    def _scrub(self, text: str) -> str:
+        return self._around.redactor.scrub(text)

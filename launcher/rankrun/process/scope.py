@@ -1,0 +1,137 @@
+"""A set of processes that cannot outlive the launcher, held by a keeper (see keeper.py)."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+_MARK = "RANKRUN_SCOPE"
+
+
+@dataclass(frozen=True)
+class Child:
+    """The scope takes over the descriptors in `stdio`; None inherits the launcher's."""
+
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    stdio: tuple[int | None, int | None, int | None]
+    cpus: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Event:
+    event: Literal[
+        "started", "unstartable", "exited", "suspended", "resumed", "unheard", "swept", "unkillable"
+    ]
+    index: int = 0
+    indexes: list[int] = field(default_factory=list)
+    pid: int = 0
+    returncode: int = 0
+    by_us: bool = False
+    signum: int = 0
+    text: str = ""
+
+
+class Scope:
+    def __init__(
+        self, children: Sequence[Child], grace: float, on_event: Callable[[Event], None] = lambda _: None
+    ) -> None:
+        self._on_event = on_event
+        self._mark = os.urandom(8).hex()
+        self._unreported = set(range(len(children)))
+        self._channel, theirs = socket.socketpair()
+        folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        handed_over = [
+            theirs.detach(),
+            folder,
+            *{d for child in children for d in child.stdio if d is not None},
+        ]
+        try:
+            # Started by a name without "rankrun" in it, so that it can clean up after `pkill -9 -f rankrun`.
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", "keeper.py", str(handed_over[0])],
+                cwd=os.path.dirname(__file__),
+                pass_fds=handed_over,
+                start_new_session=True,
+            )
+        finally:
+            for descriptor in handed_over:
+                os.close(descriptor)
+        specs = [
+            {"argv": c.argv, "env": {**c.env, _MARK: self._mark}, "stdio": c.stdio, "cpus": sorted(c.cpus)}
+            for c in children
+        ]
+        self._ask("start", children=specs, grace=grace, folder=folder)
+        self._following = asyncio.create_task(self._follow())
+
+    def stop(self, signum: int) -> None:
+        """Signals each child's process group, and kills what remains after the grace period."""
+        self._ask("stop", signum=signum)
+
+    def forward(self, signum: int) -> None:
+        """Passes a signal to those that handle it."""
+        self._ask("forward", signum=signum)
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+
+    async def emptied(self) -> None:
+        """Returns when the children and all their descendants are gone."""
+        await asyncio.shield(self._following)
+
+    def _ask(self, request: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):  # the keeper has finished
+            self._channel.sendall(json.dumps({"do": request, **fields}).encode() + b"\n")
+
+    async def _follow(self) -> None:
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
+        loop.add_reader(self._channel, readable.set)
+        unread = b""
+        try:
+            while await readable.wait():
+                readable.clear()
+                try:
+                    data = self._channel.recv(1 << 16, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    continue
+                except ConnectionError:
+                    break
+                if not data:
+                    break
+                *lines, unread = (unread + data).split(b"\n")
+                for line in lines:
+                    self._deliver(Event(**json.loads(line)))
+        finally:
+            loop.remove_reader(self._channel)
+            self._channel.close()
+        if await asyncio.to_thread(self._keeper.wait) != 0 or sys.platform != "linux":
+            await asyncio.to_thread(_kill_marked, self._mark)
+        for index in sorted(self._unreported):
+            self._deliver(Event("exited", index, returncode=-9))
+
+    def _deliver(self, event: Event) -> None:
+        if event.event in ("exited", "unstartable"):
+            self._unreported.discard(event.index)
+        self._on_event(event)
+
+
+def _kill_marked(mark: str) -> None:
+    """The fallback without a keeper: our processes are those that inherited this scope's variable."""
+    import psutil
+
+    for _ in range(10):  # they may fork while we look
+        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) == mark]
+        if not marked:
+            return
+        for process in marked:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(marked, timeout=0.2)
