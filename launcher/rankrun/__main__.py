@@ -1,0 +1,3 @@
+from rankrun.cli.main import main
+
+main()

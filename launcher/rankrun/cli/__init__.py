@@ -1,0 +1,1 @@
+"""The command line: from arguments, variables and the job file to a plan."""

@@ -1,0 +1,33 @@
+"""`--dry-run`: the plan in words, with nothing started."""
+
+import shlex
+from collections.abc import Mapping
+
+from rankrun.plan import CHECKS, Plan
+from rankrun_preflight.ranksets import format_ranks
+from rankrun_preflight.redaction import Redactor, looks_secret, mask
+
+
+def describe(plan: Plan, environ: Mapping[str, str]) -> str:
+    meeting = plan.rendezvous
+    redactor = Redactor(plan.environment, plan.command.argv(0))
+
+    def shown(name: str, value: str) -> str:
+        return mask(value) if looks_secret(name) else redactor.scrub(value)
+
+    nodes = "1" if meeting.nnodes == 1 else f"{meeting.nnodes}, meeting at {meeting.endpoint}"
+    if meeting.nnodes > 1 and meeting.node_rank is not None:
+        nodes += f"; this is node {meeting.node_rank}"
+    added = {name: value for name, value in plan.environment.items() if environ.get(name) != value}
+    rows = [
+        ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
+        ("nodes", nodes),
+        ("ranks here", str(plan.nproc)),
+        ("checks", ", ".join(name for name in CHECKS if name not in plan.preflight.skip) or "none"),
+        ("restarts", str(plan.supervision.max_restarts)),
+        *(("flag", f"{flag.name} = {shown(flag.name, flag.describe())}") for flag in plan.flags),
+        *(("variable", f"{name}={shown(name, value)}") for name, value in sorted(added.items())),
+        *(("cpus", f"local rank {local}: {format_ranks(cpus)}") for local, cpus in enumerate(plan.cpus)),
+        *([("logs", plan.output.log_dir)] if plan.output.log_dir else []),
+    ]
+    return "\n".join(f"{label:12}{text}" for label, text in rows)

@@ -1,0 +1,165 @@
+"""The TOML job file: any option as a key, plus `script`, `args`, `[flags]` and `[env]`."""
+
+import math
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankrun import flagset
+from rankrun.cli import values
+from rankrun.cli.options import LAUNCH, NODES, Option
+from rankrun.cli.values import UsageError
+from rankrun.flagset import Flag
+from rankrun_preflight.spelling import did_you_mean
+from rankrun_preflight.textfile import UnreadableFileError, read_text
+
+FORMAT = 1
+_OPTIONS = {option.key: option for option in LAUNCH if option.key not in ("config", "flag", "gate", "env")}
+_OWN_KEYS = ("format", "script", "args", "flags", "env")
+_LISTS = ("local_ranks_filter", "signals_to_handle", "duplicate_stdout_filters", "duplicate_stderr_filters")
+
+
+@dataclass(frozen=True)
+class Given:
+    """A parsed value, and the words that say where it was given."""
+
+    value: Any
+    place: str
+
+
+@dataclass
+class JobFile:
+    options: dict[str, list[Given]] = field(default_factory=dict)
+    flags: dict[str, Flag] = field(default_factory=dict)
+    script: str | None = None
+    arguments: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+def load(path: str) -> JobFile:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        text = read_text(path)
+        document = tomllib.loads(text)
+    except UnreadableFileError as error:
+        raise UsageError(str(error)) from error
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply; a job file has at most three levels") from None
+    except ValueError as error:
+        position = re.search(r" \(at line (\d+), column \d+\)", str(error))
+        line = int(position[1]) if position else len(text.rstrip().split("\n"))
+        cause = str(error).partition(" (at ")[0]
+        key = text.split("\n")[line - 1].partition("=")[0].strip()[:60]
+        raise UsageError(f"{path}:{line}: {key}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from error
+    return _Reader(path, text).read(document)
+
+
+class _Reader:
+    def __init__(self, path: str, text: str) -> None:
+        self._path, self._text = path, text
+        self._job = JobFile()
+        self._keys: tuple[str, ...] = ()
+
+    def read(self, document: dict[str, Any]) -> JobFile:
+        try:
+            # The format comes first, since a newer one may have keys that are unknown here.
+            for key in sorted(document, key=lambda key: key != "format"):
+                self._keys = (key,)
+                self._read_key(key.replace("-", "_"), document[key])
+        except ValueError as error:
+            raise UsageError(f"{self._place()}: {error}") from error
+        job = self._job
+        runs_a_file = not any(
+            job.options.get(key, [Given(False, "")])[-1].value for key in ("module", "no_python")
+        )
+        if job.script and (runs_a_file or os.sep in job.script):
+            job.script = self._beside_the_file(job.script)
+        return job
+
+    def _read_key(self, key: str, value: Any) -> None:
+        if key == "format":
+            if type(value) is not int or value != FORMAT:
+                raise ValueError(f"this rankrun reads format {FORMAT}, not {value!r}")
+        elif key == "script":
+            self._job.script = values.nonempty(_text(value))
+        elif key == "args":
+            if not isinstance(value, list):
+                raise ValueError('expected a list, such as ["--lr", "0.1"]')
+            self._job.arguments = tuple(map(_text, value))
+        elif key in ("flags", "env"):
+            if not isinstance(value, dict):
+                raise ValueError(f"expected a table, headed [{key}]")
+            for name, entry in value.items():
+                self._keys = (key, name)
+                (self._read_flag if key == "flags" else self._read_variable)(name, entry)
+        elif key in self._job.options:
+            raise ValueError("this key is given twice, with - and with _")
+        elif key in _OPTIONS:
+            self._read_option(_OPTIONS[key], value)
+        else:
+            names = [*_OWN_KEYS, *(o.key if "_" in self._keys[0] else o.name for o in _OPTIONS.values())]
+            hint = "; options go at the top, above any table" if isinstance(value, dict) else ""
+            raise ValueError(f"unknown key{did_you_mean(key, names) or hint}")
+
+    def _read_option(self, option: Option, value: Any) -> None:
+        if isinstance(value, bool) != (option.kind == "switch"):
+            raise ValueError(
+                f"expected {'true or false' if option.kind == 'switch' else option.metavar}, not {value!r}"
+            )
+        if isinstance(value, list) and option.key in _LISTS:
+            value = ",".join(_text(item).replace(",", ",,") for item in value)
+        texts = [
+            _text(item) for item in (value if isinstance(value, list) and option.kind == "many" else [value])
+        ]
+        if option.kind == "path":
+            texts = [self._beside_the_file(values.nonempty(text)) for text in texts]
+        self._job.options[option.key] = [Given(option.parse(text), self._place()) for text in texts]
+
+    def _read_flag(self, written: str, entry: Any) -> None:
+        name = flagset.parse_name(written)
+        if name in self._job.flags:
+            raise ValueError("this flag is declared twice; case and dashes make no difference")
+        if _OPTIONS.get(name) in NODES:
+            self._job.notes.append(
+                f"{self._place()} is a feature flag; to set the option, move it above [flags]"
+            )
+        table = entry if isinstance(entry, dict) else {"value": entry}
+        for key in table.keys() - {"value", "ranks"}:
+            raise ValueError(
+                f"unknown key {key}{did_you_mean(key, ('value', 'ranks')) or '; use value and ranks'}"
+            )
+        value, ranks = table.get("value", True), table.get("ranks", "all")
+        _text(value)
+        ranks = ",".join(map(_text, ranks)) if isinstance(ranks, list) else _text(ranks)
+        self._job.flags[name] = Flag(name, value, values.gate(f"{name}={ranks}")[1])
+
+    def _read_variable(self, name: str, value: Any) -> None:
+        given = Given(values.variable(f"{name}={_text(value)}"), self._place())
+        self._job.options.setdefault("env", []).append(given)
+
+    def _beside_the_file(self, path: str) -> str:
+        return os.path.join(os.path.dirname(self._path), os.path.expanduser(path))
+
+    def _place(self) -> str:
+        """The file, the line and the key. The TOML parser keeps no positions, so the key is looked up."""
+        start = 0
+        for key in self._keys:
+            pattern = rf"""(?:^[ \t]*\[*|[.{{,])[ \t]*["']?({re.escape(key)})["']?[ \t]*[=.\]]"""
+            if match := re.compile(pattern, re.MULTILINE).search(self._text, start):
+                start = match.start(1)
+        line = self._text.count("\n", 0, start) + 1
+        return f"{self._path}:{line}: {'.'.join(self._keys)}"
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError("expected text, a finite number, true or false")
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if "\0" in text:
+        raise ValueError("the text holds a NUL character")
+    return text

@@ -1,0 +1,61 @@
+"""The `rankrun` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from rankrun import __version__
+from rankrun.cli import commands
+from rankrun.cli.options import BY_KEY, JSON, LAUNCH, MEMORY
+from rankrun.cli.parsing import TableCommand
+from rankrun.cli.values import UsageError
+from rankrun.report import EXIT_USAGE
+
+_EPILOG = """\b
+Other commands:
+  rankrun check [OPTIONS] [SCRIPT [ARGS]...]   the same checks, then stop
+  rankrun memory [OPTIONS]                     the memory budget alone
+
+Options may also come from PET_* and RANKRUN_* variables, such as RANKRUN_NPROC_PER_NODE."""
+_MEMORY_OPTIONS = (
+    *MEMORY,
+    *(BY_KEY[key] for key in ("nnodes", "nproc_per_node", "config", "strict", "report")),
+    JSON,
+)
+
+
+def command_for(words: Sequence[str]) -> tuple[click.Command, Sequence[str]]:
+    """`run` may be left out, as torchrun has no subcommands."""
+    match words[:1]:
+        case ["check"]:
+            return TableCommand(
+                "rankrun check", (*LAUNCH, JSON), commands.check, "[SCRIPT [ARGS]...]"
+            ), words[1:]
+        case ["memory"]:
+            return TableCommand("rankrun memory", _MEMORY_OPTIONS, commands.memory, ""), words[1:]
+    run = TableCommand("rankrun", LAUNCH, commands.run, "SCRIPT [ARGS]...", _EPILOG)
+    return run, words[1:] if list(words[:1]) == ["run"] else words
+
+
+def main() -> NoReturn:
+    _fill_closed_streams()
+    command, words = command_for(sys.argv[1:])
+    click.version_option(__version__, prog_name="rankrun", message="%(prog)s %(version)s")(command)
+    try:
+        sys.exit(command.main(words, command.name, standalone_mode=False))
+    except (UsageError, click.ClickException) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        click.echo(f"rankrun: {message}", err=True)
+        sys.exit(EXIT_USAGE)
+    except click.Abort:
+        sys.exit(130)
+
+
+def _fill_closed_streams() -> None:
+    """Else the next file that we open would take a standard stream's number, and its output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

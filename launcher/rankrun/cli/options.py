@@ -1,0 +1,130 @@
+"""Every option, once. The command line, the variables, the job file and the help all come from this table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankrun.cli import values as v
+from rankrun.flagset import parse_switch
+from rankrun.plan import CHECKS, StreamChoice
+from rankrun.process.numa import MODES as NUMA_MODES
+from rankrun.runtimes import RUNTIMES
+from rankrun_preflight.memory import ACTIVATION_CHECKPOINTING, OPTIMIZERS, PRECISIONS
+
+# Skipping a check that this version does not make is harmless, and keeps job files portable.
+SKIPPABLE = (
+    *CHECKS,
+    *("devices", "known-issues", "scan"),
+    *("script-differs", "arguments-differ", "version-differs", "hash-seed-differs", "memory-tight"),
+)
+
+
+@dataclass(frozen=True)
+class Option:
+    """A "many" option collects its values from all sources. A "path" in a job file is relative to that file."""
+
+    name: str
+    metavar: str
+    parse: Callable[[str], Any]
+    help: str
+    default: Any = None
+    kind: Literal["value", "switch", "many", "path"] = "value"
+    short: str = ""
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def _switch(name: str, help: str, short: str = "") -> Option:
+    return Option(name, "", parse_switch, help, False, "switch", short)
+
+
+def _choice(name: str, names: tuple[str, ...], help: str, default: str | None = None) -> Option:
+    return Option(name, "NAME", v.choice(names), f"{help}: {', '.join(names)}.", default)
+
+
+_count = v.integer(1)
+
+# fmt: off
+NODES = (
+    Option("nnodes", "N", v.node_count, "Number of nodes (default 1).", 1),
+    Option("nproc-per-node", "N", v.rank_count, "Ranks on this node: a number, auto, gpu or cpu (default 1).", 1),
+    Option("node-rank", "N", v.integer(0), "This node's number, in a static rendezvous (default 0).", 0),
+    Option("master-addr", "HOST", v.host, "Node 0's address, in a static rendezvous.", "127.0.0.1"),
+    Option("master-port", "PORT", v.integer(0, 65535), "Its port (default 29500; a free one on one node)."),
+    Option("rdzv-backend", "NAME", v.choice(("static", "c10d")), "static (default), or c10d to have node ranks assigned.", "static"),
+    Option("rdzv-endpoint", "HOST[:PORT]", v.endpoint, "Where the launchers meet (default port 29400)."),
+    Option("rdzv-id", "ID", str, "The job's name, the same on all nodes."),
+    Option("rdzv-conf", "K=V,...", v.pairs, "join_timeout, timeout and is_host.", {}),
+    _switch("standalone", "One node, on a free port."),
+    Option("local-addr", "HOST", v.host, "The address at which others reach this node, with c10d."),
+    Option("role", "NAME", str, "The ranks' role. Each role may run its own script.", "default"),
+)
+PROCESSES = (
+    _switch("module", "Run SCRIPT as a module, like python -m.", "m"),
+    _switch("no-python", "Run SCRIPT as a program."),
+    _switch("run-path", "Run SCRIPT with rankrun's own interpreter."),
+    Option("max-restarts", "N", v.integer(0), "Restart all ranks up to N times after a failure.", 0),
+    Option("shutdown-timeout", "SECONDS", v.seconds, "Grace period before SIGKILL (default 30)."),
+    Option("signals-to-handle", "NAMES", v.signal_names, "Signals that end the job.", ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")),
+    _switch("virtual-local-rank", "Give each rank LOCAL_RANK=0 and one visible GPU."),
+    _choice("numa-binding", NUMA_MODES, "Bind each rank to CPUs near its GPU"),
+    Option("monitor-interval", "SECONDS", v.seconds, "No effect: exits are noticed at once."),
+    _choice("start-method", ("spawn", "fork", "forkserver"), "No effect; ranks are always new processes", "spawn"),
+)
+OUTPUT = (
+    Option("log-dir", "DIR", str, "Folder for logs and error files.", kind="path"),
+    Option("redirects", "STREAMS", v.streams, "To log files: 1 stdout, 2 stderr, 3 both, or 0:1,1:2.", StreamChoice(), short="r"),
+    Option("tee", "STREAMS", v.streams, "To log files and the console.", StreamChoice(), short="t"),
+    Option("local-ranks-filter", "RANKS", v.optional_ranks, "Show only these local ranks on the console."),
+    Option("duplicate-stdout-filters", "TEXTS", v.filters, "Copy matching lines to filtered_stdout.log.", ()),
+    Option("duplicate-stderr-filters", "TEXTS", v.filters, "Copy matching lines to filtered_stderr.log.", ()),
+    Option("logs-specs", "NAME", str, "Only default; plug-ins are not supported.", "default"),
+    _choice("event-log-handler", ("null", "console", "dynamic_rendezvous"), "Where rank events go", "null"),
+)
+JOB = (
+    Option("config", "FILE", v.nonempty, "A TOML job file."),
+    Option("flag", "NAME=VALUE", v.flag, "Declare a feature flag.", kind="many"),
+    Option("gate", "NAME=RANKS", v.gate, "Limit a flag's side effects to ranks such as 0-3,7.", kind="many"),
+    Option("env", "NAME[=VALUE]", v.variable, "Set a variable for the ranks.", kind="many"),
+    Option("join-timeout", "SECONDS", v.seconds, "How long to wait for all nodes (default 900; 600 with c10d)."),
+    _switch("no-watch", "Put no exception hook into the ranks."),
+    _switch("dry-run", "Print what would be started, and stop."),
+    Option("report", "FILE", v.nonempty, "Write the outcome and findings as JSON.", kind="path"),
+)
+PREFLIGHT = (
+    _choice("runtime", tuple(RUNTIMES), "The job's framework, detected by default"),
+    Option("skip", "CHECK", v.choices(SKIPPABLE), "Skip a check, or silence a finding by its code.", kind="many"),
+    _switch("no-preflight", "Skip all checks."),
+    _switch("strict", "Refuse on warnings too."),
+    Option("probe-timeout", "SECONDS", v.seconds, "Deadline for the trial collective."),
+)
+MEMORY = (
+    Option("model", "PATH", v.nonempty, "A Hugging Face config.json, or its folder.", kind="path"),
+    Option("device", "NAME", v.nonempty, "Such as h100, v6e, trn1 or cpu (default: the one found)."),
+    Option("world-size", "N", _count, "Cores in the job (default: its ranks)."),
+    Option("tp", "N", _count, "Tensor-parallel degree.", 1),
+    Option("pp", "N", _count, "Pipeline-parallel degree.", 1),
+    Option("cp", "N", _count, "Context-parallel degree.", 1),
+    Option("micro-batch", "N", _count, "Sequences in one forward pass."),
+    Option("seq-len", "N", _count, "Tokens in a sequence."),
+    Option("zero", "STAGE", v.integer(0, 3), "ZeRO stage; 3 is FSDP (default 0)."),
+    _choice("precision", PRECISIONS, "Number formats"),
+    _choice("optimizer", OPTIMIZERS, "The optimizer (default adam)"),
+    _choice("activation-checkpointing", ACTIVATION_CHECKPOINTING, "What is recomputed"),
+)
+JSON = _switch("json", "Print the report as JSON on standard output.")
+# fmt: on
+
+TORCHRUN = (*NODES, *PROCESSES, *OUTPUT)
+SECTIONS = {
+    "Nodes": NODES,
+    "Processes": PROCESSES,
+    "Output": OUTPUT,
+    "Job": JOB,
+    "Checks": PREFLIGHT,
+    "Memory check": MEMORY,
+}
+LAUNCH = tuple(option for section in SECTIONS.values() for option in section)
+BY_KEY = {option.key: option for option in (*LAUNCH, JSON)}

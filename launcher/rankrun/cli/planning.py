@@ -1,0 +1,212 @@
+"""From settings to a plan. Whatever is wrong with the options alone is refused here, with exit code 2."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+
+from rankrun import flagset
+from rankrun.cli import rendezvous, values
+from rankrun.cli.counting import count_ranks
+from rankrun.cli.options import MEMORY
+from rankrun.cli.settings import Settings
+from rankrun.cli.values import UsageError
+from rankrun.plan import CHECKS, STDERR, STDOUT, Command, MemoryRequest, Output, Plan, Preflight, Supervision
+from rankrun.process import numa
+from rankrun_preflight.devices.nvidia import visible_gpus
+from rankrun_preflight.memory import (
+    LayoutError,
+    ModelError,
+    Training,
+    UnknownDeviceError,
+    device_named,
+    read_model,
+)
+from rankrun_preflight.ranksets import name_ranks
+from rankrun_preflight.symmetry.script import Kind
+
+_GRACE_VARIABLE, _GRACE_SECONDS = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
+_UNSUPPORTED_VARIABLES = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT")
+
+
+def make_plan(settings: Settings, words: Sequence[str], check_only: bool) -> Plan:
+    environment = _inherited(settings)
+    command = _command(settings, words, environment)
+    if command.target is None and not check_only:
+        raise UsageError("name the script to run, as in: rankrun --nproc-per-node 2 train.py (see --help)")
+    meeting = rendezvous.resolve(settings)
+    nproc = ranks_per_node(settings, command.python, environment)
+    if nproc > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    flags = settings.flags()
+    for flag in flags if meeting.nnodes == 1 else ():
+        if flag.gate and min(flag.gate) >= nproc:
+            raise UsageError(
+                f"the gate of {flag.name} names {name_ranks(flag.gate)}, but the job has only {nproc}"
+            )
+    _check_virtual_ranks(settings, nproc, environment)
+    settings.notes += [
+        f"{name} has no effect under rankrun" for name in _UNSUPPORTED_VARIABLES if name in environment
+    ]
+    return Plan(
+        command=command,
+        nproc=nproc,
+        role=settings["role"],
+        environment=environment,
+        flags=flags,
+        virtual_local_rank=settings["virtual_local_rank"],
+        cpus=_cpus(settings, nproc, environment),
+        token=settings.environ.get("RANKRUN_TOKEN") or None,
+        rendezvous=meeting,
+        preflight=_preflight(settings, nproc, check_only),
+        supervision=_supervision(settings),
+        output=_output(settings, nproc),
+    )
+
+
+def ranks_per_node(settings: Settings, python: str, environ: Mapping[str, str]) -> int:
+    wanted: int | str = settings["nproc_per_node"]
+    try:
+        return wanted if isinstance(wanted, int) else count_ranks(wanted, python, environ)
+    except ValueError as error:
+        raise settings.error("nproc_per_node", error) from error
+
+
+def memory_request(settings: Settings, nproc: int) -> MemoryRequest | None:
+    try:
+        device = device_named(settings["device"], nproc) if settings["device"] else None
+    except UnknownDeviceError as error:
+        raise settings.error("device", error) from error
+    if settings["model"] is None:
+        for option in MEMORY:
+            settings.note_unused(option.key, "no --model is given")
+        return None
+    try:
+        model = read_model(settings["model"])
+    except ModelError as error:
+        raise settings.error("model", error) from error
+    training = Training(**{f.name: settings[f.name] for f in fields(Training) if f.name != "world_size"})
+    try:
+        world_size = settings["world_size"] or training.tp * training.pp * training.cp
+        replace(training, world_size=world_size).validate(model.shape.layers if model.shape else None)
+    except LayoutError as error:
+        raise UsageError(str(error)) from error
+    return MemoryRequest(model, training, device, settings["world_size"])
+
+
+def _inherited(settings: Settings) -> dict[str, str]:
+    ours = ("RANKRUN_TOKEN", "RANKRUN_HOOK", flagset.VALUE_PREFIX, flagset.HERE_PREFIX)
+    environment = {name: value for name, value in settings.environ.items() if not name.startswith(ours)}
+    for name, value in settings["env"]:
+        if value is not None:
+            environment[name] = value
+        elif name not in environment:
+            settings.notes.append(f"--env {name} has no effect: that variable is not set here")
+    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    return environment
+
+
+def _command(settings: Settings, words: Sequence[str], environment: Mapping[str, str]) -> Command:
+    target, arguments = (
+        (words[0], tuple(words[1:])) if words else (settings.job.script, settings.job.arguments)
+    )
+    if target is not None and not target.strip():
+        raise UsageError("the script's name is empty")
+    if settings["run_path"]:
+        for key in ("module", "no_python"):
+            settings.note_unused(key, "--run-path takes precedence")
+        return Command("script", target, arguments, sys.executable)
+    if settings["module"] and settings["no_python"]:
+        raise settings.error("module", f"it cannot be combined with {settings.place('no_python')}")
+    kind: Kind = "module" if settings["module"] else "program" if settings["no_python"] else "script"
+    return Command(kind, target, arguments, environment.get("PYTHON_EXEC") or sys.executable)
+
+
+def _check_virtual_ranks(settings: Settings, nproc: int, environment: Mapping[str, str]) -> None:
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
+    if settings["virtual_local_rank"] and visible is not None and len(visible.split(",")) < nproc:
+        raise settings.error(
+            "virtual_local_rank", f"CUDA_VISIBLE_DEVICES={visible} is too few GPUs for {nproc} ranks"
+        )
+
+
+def _cpus(settings: Settings, nproc: int, environment: Mapping[str, str]) -> tuple[frozenset[int], ...]:
+    if not (mode := settings["numa_binding"]):
+        return ()
+    gpus = visible_gpus(environment)
+    if len(gpus) < nproc:
+        raise settings.error(
+            "numa_binding", f"it needs an NVIDIA GPU for each of {nproc} ranks, and found {len(gpus)}"
+        )
+    try:
+        return tuple(
+            numa.cpus_by_gpu(mode, [gpu.pci_bus_id for gpu in gpus], os.sched_getaffinity(0))[:nproc]
+        )
+    except (OSError, ValueError) as error:
+        raise settings.error("numa_binding", error) from error
+
+
+def _preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
+    skip = {name for names in settings["skip"] for name in names} | set(
+        CHECKS if settings["no_preflight"] else ()
+    )
+    memory = None if "memory" in skip else memory_request(settings, nproc)
+    return Preflight(
+        check_only,
+        frozenset(skip),
+        settings["strict"],
+        settings["runtime"],
+        settings["probe_timeout"],
+        memory,
+    )
+
+
+def _supervision(settings: Settings) -> Supervision:
+    settings.note_unused("monitor_interval", "rankrun notices an exit at once")
+    if settings["start_method"] != "spawn":
+        settings.note_unused("start_method", "each rank starts as a new process")
+    grace = settings["shutdown_timeout"]
+    try:
+        grace = (
+            values.seconds(settings.environ.get(_GRACE_VARIABLE) or str(_GRACE_SECONDS))
+            if grace is None
+            else grace
+        )
+    except ValueError as error:
+        raise UsageError(f"{_GRACE_VARIABLE}: {error}") from error
+    return Supervision(
+        settings["max_restarts"], grace, settings["signals_to_handle"], not settings["no_watch"]
+    )
+
+
+def _output(settings: Settings, nproc: int) -> Output:
+    if settings["logs_specs"] != "default":
+        raise settings.error(
+            "logs_specs", "log plug-ins are not supported; use --log-dir, --redirects and --tee"
+        )
+    log_dir = settings["log_dir"] or None
+    if log_dir and log_dir != os.devnull:
+        check_folder(settings, "log_dir", log_dir)
+    shown = settings["local_ranks_filter"]
+    if shown and min(shown) >= nproc:
+        settings.notes.append(f"{settings.place('local_ranks_filter')} hides all {nproc} ranks of this node")
+    filters = {STDOUT: settings["duplicate_stdout_filters"], STDERR: settings["duplicate_stderr_filters"]}
+    return Output(
+        log_dir=log_dir,
+        redirects=settings["redirects"],
+        tee=settings["tee"],
+        shown_ranks=shown,
+        filters={stream: needles for stream, needles in filters.items() if needles},
+        log_events=settings["event_log_handler"] == "console",
+    )
+
+
+def check_folder(settings: Settings, key: str, folder: str) -> None:
+    """Refuses a folder that could not be made or written, without making it."""
+    existing = os.path.abspath(folder)
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing):
+        raise settings.error(key, f"{existing} is not a folder")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise settings.error(key, f"cannot write in {existing}")

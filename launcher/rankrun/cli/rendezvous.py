@@ -1,0 +1,107 @@
+"""torchrun's rules for which of its rendezvous options count."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from rankrun.cli import values
+from rankrun.cli.settings import Settings
+from rankrun.flagset import parse_switch
+from rankrun.plan import Rendezvous
+from rankrun_preflight.spelling import did_you_mean
+
+_STATIC_PORT, _C10D_PORT = 29500, 29400
+_STATIC_JOIN_SECONDS, _C10D_JOIN_SECONDS = 900, 600
+_CONF_USED: dict[str, Callable[[str], Any]] = {
+    "join_timeout": values.seconds,
+    "timeout": values.seconds,
+    "is_host": parse_switch,
+    "store_type": values.choice(("tcp",)),
+}
+_CONF_UNUSED = (
+    *("read_timeout", "last_call_timeout", "close_timeout", "heartbeat_timeout"),
+    *("keep_alive_interval", "keep_alive_max_attempt"),
+)
+
+
+def resolve(settings: Settings) -> Rendezvous:
+    nnodes, endpoint = settings["nnodes"], settings["rdzv_endpoint"]
+    static = settings["rdzv_backend"] == "static"
+    conf = _conf(settings)
+    node_rank = None
+    if settings["standalone"] or (static and nnodes == 1 and not endpoint and not settings["master_port"]):
+        host, port = _standalone(settings)
+        job_id = settings["rdzv_id"] or str(uuid.uuid4())
+    else:
+        host, port = _static(settings) if static else _c10d(settings)
+        node_rank = settings["node_rank"] if static else None
+        job_id = settings["rdzv_id"] or "none"
+    if port == 0 and nnodes > 1:
+        key = "rdzv_endpoint" if endpoint else "master_port"
+        raise settings.error(key, "several nodes need a port that they all know, not 0")
+    timeouts = (settings["join_timeout"], conf.get("join_timeout"), conf.get("timeout"))
+    default_timeout = _STATIC_JOIN_SECONDS if static else _C10D_JOIN_SECONDS
+    join_timeout = next((timeout for timeout in timeouts if timeout is not None), default_timeout)
+    local_addr = None if node_rank is not None else settings["local_addr"]
+    return Rendezvous(nnodes, node_rank, host, port, job_id, local_addr, conf.get("is_host"), join_timeout)
+
+
+def _standalone(settings: Settings) -> tuple[str, int]:
+    if settings["nnodes"] > 1:
+        raise settings.error("standalone", f"it means one node, but {settings.place('nnodes')} asks for more")
+    reason = "--standalone picks its own" if settings["standalone"] else "--nnodes is 1"
+    if settings["node_rank"]:
+        settings.note_unused("node_rank", "--nnodes is 1, so this node runs a job of its own")
+    if settings["master_addr"] not in ("127.0.0.1", "localhost"):
+        settings.note_unused("master_addr", reason)
+    if settings["master_port"]:
+        settings.note_unused("master_port", reason)
+    if settings["rdzv_endpoint"]:
+        settings.note_unused("rdzv_endpoint", reason)
+    return "localhost", 0
+
+
+def _static(settings: Settings) -> tuple[str, int]:
+    if settings["node_rank"] >= settings["nnodes"]:
+        count = settings["nnodes"]
+        raise settings.error("node_rank", f"with --nnodes {count}, node ranks go from 0 to {count - 1}")
+    settings.note_unused("local_addr", "a static rendezvous uses node 0's given address")
+    if not settings["rdzv_endpoint"]:
+        return settings["master_addr"], _STATIC_PORT if settings["master_port"] is None else settings[
+            "master_port"
+        ]
+    host, port = settings["rdzv_endpoint"]
+    if port is None:
+        raise settings.error(
+            "rdzv_endpoint", f"give a port ({host}:{_STATIC_PORT}), or add --rdzv-backend c10d"
+        )
+    _note_master_unused(settings, "--rdzv-endpoint takes its place")
+    return host, port
+
+
+def _c10d(settings: Settings) -> tuple[str, int]:
+    _note_master_unused(settings, "c10d meets at --rdzv-endpoint")
+    settings.note_unused("node_rank", "c10d assigns node ranks itself")
+    host, port = settings["rdzv_endpoint"] or ("localhost", None)
+    if settings["nnodes"] == 1:  # there is nobody to meet
+        return "localhost", 0
+    return host, _C10D_PORT if port is None else port
+
+
+def _note_master_unused(settings: Settings, reason: str) -> None:
+    for key in ("master_addr", "master_port"):
+        settings.note_unused(key, reason)
+
+
+def _conf(settings: Settings) -> dict[str, Any]:
+    conf = {}
+    for key, text in settings["rdzv_conf"].items():
+        if key in _CONF_USED:
+            try:
+                conf[key] = _CONF_USED[key](text)
+            except ValueError as error:
+                raise settings.error("rdzv_conf", f"{key}: {error}") from error
+        else:
+            hint = "" if key in _CONF_UNUSED else did_you_mean(key, [*_CONF_USED, *_CONF_UNUSED])
+            settings.notes.append(f"{key} in {settings.place('rdzv_conf')} has no effect{hint}")
+    return conf

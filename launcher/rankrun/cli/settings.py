@@ -1,0 +1,102 @@
+"""Resolves each option: the command line, then `RANKRUN_*` and `PET_*` variables, then the job file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rankrun import flagset
+from rankrun.cli import jobfile
+from rankrun.cli.jobfile import Given, JobFile
+from rankrun.cli.options import BY_KEY, LAUNCH, TORCHRUN, Option
+from rankrun.cli.values import UsageError
+from rankrun.flagset import Flag
+from rankrun_preflight.spelling import nearest
+
+_FROM_VARIABLES = [option for option in LAUNCH if option.key not in ("flag", "gate", "env")]
+_GATE_PREFIX = "RANKRUN_GATE_"
+
+
+class Settings:
+    """`notes` collects what the user should hear about options that have no effect."""
+
+    def __init__(self, typed: Mapping[str, Sequence[str]], environ: Mapping[str, str]) -> None:
+        self.environ = environ
+        self.notes: list[str] = []
+        self._typed = typed
+        self.job = JobFile()
+        if path := self["config"]:
+            self.job = jobfile.load(path)
+            self.notes += self.job.notes
+        self._note_misspelt_variables()
+
+    def __getitem__(self, key: str) -> Any:
+        option, given = BY_KEY[key], self._given(key)
+        if option.kind == "many":
+            return [each.value for each in given]
+        return given[-1].value if given else option.default
+
+    def place(self, key: str) -> str | None:
+        """Where an option was given, or None if it has its default."""
+        given = self._given(key)
+        return given[-1].place if given else None
+
+    def error(self, key: str, problem: object) -> UsageError:
+        return UsageError(f"{self.place(key) or f'--{BY_KEY[key].name}'}: {problem}")
+
+    def note_unused(self, key: str, reason: str) -> None:
+        if place := self.place(key):
+            self.notes.append(f"{place} has no effect: {reason}")
+
+    def flags(self) -> tuple[Flag, ...]:
+        """The job file fixes a flag's type; elsewhere it is inferred."""
+        flags = dict(self.job.flags)
+        for given in [*self._prefixed(flagset.VALUE_PREFIX, "flag"), *self._given("flag")]:
+            name, text = given.value
+            declared = self.job.flags.get(name)
+            try:
+                value = flagset.parse_value(text, declared.value if declared else None)
+            except ValueError as error:
+                raise UsageError(f"{given.place}: the job file declares {name}, so {error}") from error
+            flags[name] = replace(flags.get(name, Flag(name)), value=value)
+            self._note_if_misspelt(name, given.place, self.job.flags)
+        for given in [*self._prefixed(_GATE_PREFIX, "gate"), *self._given("gate")]:
+            name, gate = given.value
+            self._note_if_misspelt(name, given.place, flags)
+            flags[name] = replace(flags.get(name, Flag(name)), gate=gate)
+        return tuple(flags[name] for name in sorted(flags))
+
+    def _given(self, key: str) -> list[Given]:
+        """From the weakest source to the strongest. Text that is overridden is not parsed."""
+        option = BY_KEY[key]
+        texts = [(self.environ[name], name) for name in _variables(option) if self.environ.get(name)]
+        texts += [(text, f"--{option.name}") for text in self._typed.get(key, ())]
+        texts = texts if option.kind == "many" else texts[-1:]
+        return [*self.job.options.get(key, []), *(_parse(option, text, place) for text, place in texts)]
+
+    def _prefixed(self, prefix: str, key: str) -> list[Given]:
+        names = sorted(name for name in self.environ if name.startswith(prefix))
+        return [
+            _parse(BY_KEY[key], f"{name.removeprefix(prefix)}={self.environ[name]}", name) for name in names
+        ]
+
+    def _note_if_misspelt(self, name: str, place: str, declared: Mapping[str, Flag]) -> None:
+        if name not in declared and (match := nearest(name, declared, cutoff=0.8)):
+            self.notes.append(f"{place} declares a new flag {name}; did you mean {match}?")
+
+    def _note_misspelt_variables(self) -> None:
+        known = [name for option in _FROM_VARIABLES for name in _variables(option)]
+        for name in sorted(self.environ.keys() - known):
+            if name.startswith(("PET_", "RANKRUN_")) and (match := nearest(name, known, cutoff=0.9)):
+                self.notes.append(f"{name} has no effect; did you mean {match}?")
+
+
+def _variables(option: Option) -> list[str]:
+    prefixes = ["PET_"] * (option in TORCHRUN) + ["RANKRUN_"] * (option in _FROM_VARIABLES)
+    return [prefix + option.key.upper() for prefix in prefixes]
+
+
+def _parse(option: Option, text: str, place: str) -> Given:
+    try:
+        return Given(option.parse(text), place)
+    except ValueError as error:
+        raise UsageError(f"{place}: {error}") from error

@@ -1,0 +1,182 @@
+"""One node's agent: does what the coordinator asks, and tells it what happens here."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
+
+from rankrun.control import messages as m
+from rankrun.control.link import Link, LinkError
+from rankrun.control.local_facts import check_memory
+from rankrun.control.workbench import Workbench
+from rankrun.diagnose.facts import RankState
+from rankrun.output.logfiles import LogFolder
+from rankrun.output.narrator import Narrator
+from rankrun.plan import Plan
+from rankrun.process.environment import Place
+from rankrun.process.ranks import Ranks, Surroundings
+from rankrun.report import Ending, Report
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.redaction import Redactor
+
+# After a signal, how long to wait for a verdict, and for a reader that has stopped reading.
+_INTERRUPT_PATIENCE = 2.0
+_STALLED_OUTPUT_PATIENCE = 3.0
+
+
+class Agent:
+    def __init__(self, plan: Plan, narrator: Narrator, redactor: Redactor, report: Report) -> None:
+        self.report = report
+        self.interruption: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._plan, self._narrator, self._redactor = plan, narrator, redactor
+        self._link: Link | None = None
+        self._place: Place | None = None
+        self._logs: LogFolder | None = None
+        self._ranks: Ranks | None = None
+
+    def interrupt(self, signum: int) -> None:
+        if not self.interruption.done():
+            self.interruption.set_result(signum)
+            if self._link:
+                self._link.send(m.Interrupt(signum))
+            if self._ranks:
+                self._ranks.stop(signum)
+        elif signum == signal.SIGINT and self._ranks:  # a scheduler may repeat SIGTERM; a person repeats this
+            self._ranks.kill()
+
+    def forward(self, signum: int) -> None:
+        if self._ranks:
+            self._ranks.forward(signum)
+
+    def window_changed(self) -> None:
+        if self._ranks:
+            self._ranks.output.copy_window_size()
+
+    async def until_interrupted(self, *tasks: asyncio.Future[Any]) -> None:
+        """Waits for the first of the tasks to end, or for a signal that ends the job."""
+        await asyncio.wait([*tasks, self.interruption], return_when=asyncio.FIRST_COMPLETED)
+
+    async def serve(self, link: Link, arrival: m.Arrival, workbench: Workbench) -> None:
+        """Returns with `report` final, and the ranks possibly still running."""
+        self._link = link
+        workbench.on_probe = lambda state: link.send(m.ProbeNews(state))
+        requests: asyncio.Queue[m.Request] = asyncio.Queue()
+        listening = asyncio.create_task(self._listen(link, requests))
+        working = asyncio.create_task(self._work(link, requests, arrival, workbench))
+        link.send(arrival)
+        try:
+            await self.until_interrupted(listening, working)
+            if working.done():
+                working.result()
+            working.cancel()
+            await asyncio.wait([listening], timeout=_INTERRUPT_PATIENCE)
+            if not (listening.done() and listening.result()):
+                self._end_alone(arrival.host)
+        finally:
+            listening.cancel()
+            working.cancel()
+            link.close()
+
+    async def close(self) -> None:
+        """Ends whatever still runs, and delivers the last of its output."""
+        ending = self.report.ending
+        if self._ranks:
+            if ending.outcome != "ok":
+                self._ranks.stop(
+                    ending.exit_code - 128 if ending.outcome == "interrupted" else signal.SIGTERM
+                )
+            await self._ranks.gone()
+            await self.await_output(self._ranks.output.drained())
+            if ending.outcome != "failed":  # else the verdict shows them
+                self._ranks.release_tracebacks()
+                await self.await_output(self._ranks.output.drained())
+        if self._logs:
+            self._logs.close()
+
+    async def await_output(self, delivery: Coroutine[None, None, None]) -> None:
+        """A slow reader is waited for without limit, unless we have been told to stop."""
+        draining = asyncio.create_task(delivery)
+        await self.until_interrupted(draining)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(draining, _STALLED_OUTPUT_PATIENCE)
+
+    def _end_alone(self, host: str) -> None:
+        if self.interruption.done():
+            self.report = replace(self.report, ending=Ending.interrupted(self.interruption.result(), host))
+
+    async def _listen(self, link: Link, requests: asyncio.Queue[m.Request]) -> bool:
+        """Returns whether a verdict came."""
+        try:
+            while True:
+                match await link.receive():
+                    case m.Verdict(report):
+                        self.report = replace(report, checks=report.checks or self.report.checks)
+                        return True
+                    case m.Progress(report):
+                        self.report = report
+                        self._narrator.progress(report)
+                    case m.Notice(text):
+                        self._narrator.say(text)
+                    case request if isinstance(request, m.Request):
+                        requests.put_nowait(request)
+        except LinkError as error:
+            self.report = replace(self.report, ending=Ending.host_lost(self._coordinator_lost(error)))
+            return False
+
+    def _coordinator_lost(self, error: LinkError) -> Finding:
+        message = f"lost the coordinator at {self._plan.rendezvous.endpoint}: {error}"
+        host = self._place.coordinator_host if self._place else self._plan.rendezvous.host
+        fix = "check that host and its network, then run the job again."
+        return Finding("host-lost", "error", message, fix, hosts=(host,))
+
+    async def _work(
+        self, link: Link, requests: asyncio.Queue[m.Request], arrival: m.Arrival, workbench: Workbench
+    ) -> None:
+        while True:
+            link.send(await self._carry_out(await requests.get(), link, arrival, workbench))
+
+    async def _carry_out(
+        self, request: m.Request, link: Link, arrival: m.Arrival, workbench: Workbench
+    ) -> m.Reply:
+        match request:
+            case m.Assign(place, wants_memory):
+                self._place = place
+                self._narrator.assigned(place)
+                return m.Assigned(
+                    check_memory(self._plan, arrival, place.run.world_size) if wants_memory else None
+                )
+            case m.LoadFramework():
+                return m.Done(await workbench.load())
+            case m.OpenStore(for_probe):
+                return m.StoreOpened(await workbench.open_store(for_probe))
+            case m.StartProbe(store) if self._place:
+                workbench.start_probe(self._place, store)
+            case m.EndProbe() if self._place:
+                await workbench.end_probe(keep_for_store=self._place.node.node_rank == 0)
+            case m.StartRanks() if self._place and not self._plan.preflight.only:
+                if self._place.node.node_rank != 0:
+                    await workbench.close()
+                self._start_ranks(request, self._place, link)
+            case m.Inquire() if self._ranks:
+                await self._ranks.inquire()
+            case m.StopRanks() if self._ranks:
+                self._ranks.stop(signal.SIGTERM)
+                await self._ranks.gone()
+                await self.await_output(self._ranks.output.drained())
+        return m.Done()
+
+    def _start_ranks(self, request: m.StartRanks, place: Place, link: Link) -> None:
+        if self.interruption.done():
+            return
+        plan, consoles = self._plan, self._narrator.consoles
+        self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
+        around = Surroundings(
+            plan, place, consoles, self._logs, self._redactor, lambda s: link.send(m.RankNews(s))
+        )
+        try:
+            self._ranks = Ranks(around, request.store, request.attempt)
+        except OSError as error:  # out of processes or descriptors
+            for rank in place.node.ranks:
+                around.tell(RankState(rank, place.node.host, returncode=126, start_error=str(error)))

@@ -1,0 +1,87 @@
+"""The one path of every job: roll call, preflight, start, watch, verdict."""
+
+from dataclasses import replace
+
+from rankrun.control.crew import Crew
+from rankrun.control.lobby import Lobby
+from rankrun.control.messages import Notice, OpenStore, Progress, StoreOpened, Verdict
+from rankrun.control.preflight import Preflight
+from rankrun.control.rollcall import call_roll
+from rankrun.control.supervision import Attempt
+from rankrun.plan import Plan
+from rankrun.process.environment import Store
+from rankrun.report import Ending, JobEnded, Report, Run
+from rankrun_preflight.findings import Finding
+
+_SETBACKS_KEPT = 20
+
+
+class Coordinator:
+    """It runs beside one node's agent. With a single node there is no `lobby`."""
+
+    def __init__(self, plan: Plan, crew: Crew, lobby: Lobby | None) -> None:
+        self._plan, self._crew, self._lobby = plan, crew, lobby
+        self._preflight = Preflight(plan, crew, self._open_store)
+        self._run: Run | None = None
+        self._restarts = 0
+        self._setbacks: list[Finding] = []
+
+    async def run(self) -> None:
+        try:
+            ending = await self._conduct()
+        except JobEnded as ended:
+            ending = ended.ending
+        finally:
+            await self._close_lobby()
+        self._crew.tell_all(Verdict(self._report(ending)))
+        await self._crew.dismiss()
+
+    async def _conduct(self) -> Ending:
+        try:
+            self._run = await call_roll(self._crew, self._plan.rendezvous)
+        except JobEnded as ended:
+            self._preflight.fail_roll_call(ended.ending)
+            raise
+        await self._preflight.run(self._run)
+        ending = Ending("ok", 0)
+        if self._plan.preflight.only:
+            return ending
+        max_restarts = max(member.arrival.max_restarts for member in self._crew.members)
+        while True:
+            store = await self._open_store(False)
+            self._crew.tell_all(Progress(self._report(ending)))
+            if self._restarts:
+                self._crew.tell_all(Notice(f"restarting all ranks ({self._restarts} of {max_restarts})"))
+            ending = await Attempt(self._crew).run(store, self._restarts)
+            if ending.outcome == "ok" or self._restarts >= max_restarts:
+                return ending
+            self._setbacks += [
+                replace(
+                    finding,
+                    severity="warning",
+                    message=f"attempt {self._restarts}: {finding.message}",
+                    fix="",
+                )
+                for finding in ending.findings
+            ]
+            self._restarts += 1
+            ending = Ending("ok", 0)
+            for member in self._crew.members:
+                member.needed = True
+
+    async def _open_store(self, for_probe: bool) -> Store:
+        """An empty store each time: keys left by an earlier attempt would point at dead ranks."""
+        await self._close_lobby()
+        first = self._crew.members[0]
+        store = (await self._crew.ask({first: OpenStore(for_probe)}, StoreOpened))[first].store
+        if isinstance(store, Finding):
+            raise JobEnded(Ending("failed", 1, (store,)) if self._restarts else Ending.refused([store]))
+        return store
+
+    async def _close_lobby(self) -> None:
+        if self._lobby:
+            await self._lobby.close()
+
+    def _report(self, ending: Ending) -> Report:
+        setbacks = tuple(self._setbacks[-_SETBACKS_KEPT:])
+        return Report(ending, self._preflight.results, self._run, self._restarts, setbacks)

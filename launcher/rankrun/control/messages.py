@@ -1,0 +1,183 @@
+"""The control protocol. No message carries a command, a file or an environment.
+
+An agent answers each request below with one reply. News may be sent at any time.
+"""
+
+import re
+from dataclasses import dataclass
+
+from rankrun.diagnose.facts import RankState
+from rankrun.process.environment import Place, Store
+from rankrun.report import Report
+from rankrun_preflight.findings import CheckResult, Finding
+from rankrun_preflight.ranksets import MAX_RANK
+from rankrun_preflight.reachability.probe import ProbeState
+from rankrun_preflight.symmetry.script import ScriptFacts
+
+PROTOCOL = 1
+HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
+
+# The handshake. The coordinator speaks first, so a stranger on the port is never sent anything.
+
+
+@dataclass(frozen=True)
+class Greeting:
+    protocol: int
+    nonce: str
+
+
+@dataclass(frozen=True)
+class Knock:
+    protocol: int
+    job: str
+    nonce: str
+    proof: str
+
+
+@dataclass(frozen=True)
+class Admission:
+    proof: str = ""
+    refusal: Finding | None = None
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """Who a launcher is and what it was asked to do. `script` is the reason where it is not known."""
+
+    host: str
+    pid: int
+    is_coordinator: bool
+    node_rank: int | None
+    nnodes: int
+    nproc: int
+    role: str
+    local_addr: str
+    patience: float
+    target: str
+    arguments: tuple[str, ...]
+    script: ScriptFacts | str
+    runtime: str
+    flags: dict[str, str]
+    hash_seed: str
+    check_only: bool
+    skip: tuple[str, ...]
+    strict: bool
+    max_restarts: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.nproc <= MAX_RANK or not 0 <= (self.node_rank or 0) < self.nnodes <= MAX_RANK:
+            raise ValueError("impossible ranks")
+        if self.local_addr and not HOST_NAME.fullmatch(self.local_addr):
+            raise ValueError("malformed address")
+
+
+# Requests, and their replies.
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Replied to with `Assigned`."""
+
+    place: Place
+    check_memory: bool
+
+
+@dataclass(frozen=True)
+class Assigned:
+    memory: CheckResult | None
+
+
+@dataclass(frozen=True)
+class LoadFramework:
+    """Replied to with `Done`, as are the others unless they say otherwise."""
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    """For node 0. Replied to with `StoreOpened`."""
+
+    for_probe: bool
+
+
+@dataclass(frozen=True)
+class StoreOpened:
+    store: Store | Finding
+
+
+@dataclass(frozen=True)
+class StartProbe:
+    store: Store
+
+
+@dataclass(frozen=True)
+class EndProbe:
+    pass
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    store: Store
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Inquire:
+    """Asks for a glimpse of each living rank."""
+
+
+@dataclass(frozen=True)
+class StopRanks:
+    """Replied to when the ranks and their descendants are gone."""
+
+
+@dataclass(frozen=True)
+class Done:
+    error: str = ""
+
+
+# News from the coordinator.
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The report so far: after preflight, and before each restart."""
+
+    report: Report
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: Report
+
+
+# News from an agent.
+
+
+@dataclass(frozen=True)
+class ProbeNews:
+    state: ProbeState
+
+
+@dataclass(frozen=True)
+class RankNews:
+    state: RankState
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    signum: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.signum < 128:
+            raise ValueError("no such signal")
+
+
+Request = Assign | LoadFramework | OpenStore | StartProbe | EndProbe | StartRanks | Inquire | StopRanks
+Reply = Assigned | StoreOpened | Done
+Handshake = Greeting | Knock | Admission | Arrival
+Message = Handshake | Request | Reply | Notice | Progress | Verdict | ProbeNews | RankNews | Interrupt

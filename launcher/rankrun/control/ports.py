@@ -1,0 +1,55 @@
+"""Listening ports on this host."""
+
+import contextlib
+import ipaddress
+import socket
+
+from rankrun_preflight.findings import Finding
+
+
+def listen(port: int) -> socket.socket:
+    """On every interface, as torch's store does."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("", port), backlog=4096)
+
+
+def free_port(wanted: int) -> int:
+    """The wanted port, or any for zero. Raises OSError if it cannot be bound."""
+    with listen(wanted) as trial:
+        return int(trial.getsockname()[1])
+
+
+def is_local(host: str) -> bool:
+    """Whether a name or an address leads to this machine. It may wait for a name server."""
+    if host == socket.gethostname():
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            # Connecting a datagram socket sends nothing; it only picks the address to send from.
+            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+                trial.connect(address)
+                source = trial.getsockname()[0]
+                if source == address[0] or ipaddress.ip_address(source).is_loopback:
+                    return True
+    return False
+
+
+def port_in_use(port: int, error: OSError) -> Finding:
+    host = socket.gethostname()
+    reason = _owner(port) or str(error.strerror).partition(" (")[0].lower()
+    fix = "end what holds it, or choose another port. On one node, leave the port out to get a free one."
+    return Finding(
+        "port-in-use", "error", f"cannot listen on port {port} on {host}: {reason}", fix, hosts=(host,)
+    )
+
+
+def _owner(port: int) -> str:
+    import psutil
+
+    with contextlib.suppress(psutil.Error, OSError):
+        for connection in psutil.net_connections("tcp"):
+            if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,) and connection.pid:
+                process = psutil.Process(connection.pid)
+                return f"process {process.pid} ({process.name()}, user {process.username()}) holds it"
+    return ""

@@ -1,0 +1,148 @@
+"""Waits for every node, and gives each its place in the job."""
+
+import math
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Sequence
+
+from rankrun.control.crew import Crew, Member
+from rankrun.control.link import LinkError
+from rankrun.control.messages import Interrupt, Notice, Verdict
+from rankrun.plan import Rendezvous
+from rankrun.process.environment import Place
+from rankrun.report import Ending, JobEnded, Report, Run
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.hosts import Node
+from rankrun_preflight.ranksets import name_hosts
+from rankrun_preflight.symmetry import rollcall
+
+FIRST_NOTICE_SECONDS = 5
+NOTICE_SECONDS = 30
+# Once the job is known to be wrong, stragglers get this long to arrive and hear why.
+_STRAGGLER_SECONDS = 5
+_REVIEW_SECONDS = 0.2
+
+
+async def call_roll(crew: Crew, rendezvous: Rendezvous) -> Run:
+    """Raises `JobEnded` unless the launchers make up exactly one job."""
+    try:
+        await _await_everyone(crew, rendezvous)
+    finally:
+        crew.complete = True
+    crew.members.sort(key=_seating_order)
+    first_rank = 0
+    for node_rank, member in enumerate(crew.members):
+        member.node = Node(member.arrival.host, node_rank, first_rank, member.arrival.nproc)
+        first_rank += member.arrival.nproc
+    flags = {member.node: member.arrival.flags for member in crew.members}
+    fix = "declare the same flags on every node, for example in one job file."
+    if findings := rollcall.differing_settings(flags, "flags-differ", fix):
+        raise JobEnded(Ending.refused(findings))
+    now = time.time()
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{os.urandom(3).hex()}"
+    hosts = name_hosts(member.node.host for member in crew.members)
+    return Run(run_id, int(now), _hash_seed(crew.members), first_rank, len(crew.members), hosts)
+
+
+def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:
+    role_sizes: dict[str, int] = {}
+    first_role_ranks = []
+    for member in members:
+        first_role_ranks.append(role_sizes.get(member.arrival.role, 0))
+        role_sizes[member.arrival.role] = first_role_ranks[-1] + member.arrival.nproc
+    master_addr = members[0].arrival.local_addr
+    return {
+        member: Place(
+            run, member.node, first, role_sizes[member.arrival.role], master_addr, socket.gethostname()
+        )
+        for member, first in zip(members, first_role_ranks, strict=True)
+    }
+
+
+async def _await_everyone(crew: Crew, rendezvous: Rendezvous) -> None:
+    began = time.monotonic()
+    next_notice = began + FIRST_NOTICE_SECONDS
+    next_review = began
+    conflict_since = math.inf
+    while len(crew.members) < rendezvous.nnodes:
+        if heard := await crew.hear(next_review):
+            if isinstance(heard[1], Interrupt | LinkError):
+                _let_go(crew, heard[0], heard[1])
+            continue
+        now = time.monotonic()
+        next_review = now + _REVIEW_SECONDS
+        conflict_since = min(conflict_since, now) if _conflicts(crew.members) else math.inf
+        # The least patient launcher sets the deadline for all.
+        if now >= min(
+            conflict_since + _STRAGGLER_SECONDS, *(m.arrived_at + m.arrival.patience for m in crew.members)
+        ):
+            break
+        if now >= next_notice and conflict_since == math.inf:
+            absent = rollcall.describe_absent(_claims(crew.members), rendezvous.nnodes)
+            crew.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}"))
+            next_notice = now + NOTICE_SECONDS
+    if conflicts := _conflicts(crew.members):
+        raise JobEnded(Ending.refused(conflicts))
+    if len(crew.members) < rendezvous.nnodes:
+        waited = time.monotonic() - began
+        finding = rollcall.missing_hosts(
+            _claims(crew.members), rendezvous.nnodes, rendezvous.endpoint, waited
+        )
+        raise JobEnded(Ending.host_lost(finding))
+    if len(crew.members) > rendezvous.nnodes:  # several arrived at once
+        crew.members.sort(key=lambda member: (not member.arrival.is_coordinator, member.arrived_at))
+        while len(crew.members) > rendezvous.nnodes:
+            extra = crew.members.pop()
+            extra.needed = False
+            finding = rollcall.surplus_host(extra.arrival.host, rendezvous.nnodes)
+            extra.link.send(Verdict(Report(Ending.refused([finding]), ())))
+
+
+def _let_go(crew: Crew, member: Member, reason: Interrupt | LinkError) -> None:
+    """A launcher that leaves before the job has formed may be started again."""
+    ending = Ending.interrupted(getattr(reason, "signum", signal.SIGHUP), member.arrival.host)
+    if member.arrival.is_coordinator:
+        raise JobEnded(ending)
+    if isinstance(reason, Interrupt):
+        member.link.send(Verdict(Report(ending, ())))
+    member.needed = False
+    if member in crew.members:
+        crew.members.remove(member)
+
+
+def _claims(members: Sequence[Member]) -> list[rollcall.Claim]:
+    return [(member.arrival.host, member.arrival.node_rank) for member in members]
+
+
+def _conflicts(members: Sequence[Member]) -> list[Finding]:
+    if duplicates := rollcall.duplicate_node_ranks(_claims(members)):
+        return duplicates
+    settings = {}
+    for position, member in enumerate(members):
+        arrival = member.arrival
+        # The position keeps apart launchers that share a host and have no node rank yet.
+        node = Node(arrival.host, position if arrival.node_rank is None else arrival.node_rank, position, 0)
+        settings[node] = {
+            "--nnodes": str(arrival.nnodes),
+            "--rdzv-backend": "c10d" if arrival.node_rank is None else "static",
+            "the subcommand": "check" if arrival.check_only else "run",
+        }
+    return rollcall.differing_settings(settings, "launchers-differ", "give every launcher the same value.")
+
+
+def _seating_order(member: Member) -> tuple[object, ...]:
+    """Without node ranks, the endpoint's host comes first: every node is known to reach it."""
+    arrival = member.arrival
+    name = re.sub(r"[0-9]+", lambda number: number[0].zfill(12), arrival.host)
+    return arrival.node_rank or 0, not arrival.is_coordinator, name, arrival.pid
+
+
+def _hash_seed(members: Sequence[Member]) -> int | None:
+    """A seed that the user set on one node serves the others; "random" is their choice too."""
+    chosen = next((member.arrival.hash_seed for member in members if member.arrival.hash_seed), None)
+    if chosen is None:
+        return 1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF
+    return int(chosen) if re.fullmatch(r"[0-9]{1,10}", chosen) else None

@@ -1,0 +1,85 @@
+"""The agent's use of the job's framework: the probe, and on node 0 the ranks' store."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from rankrun.control import ports
+from rankrun.control.messages import Arrival
+from rankrun.plan import Plan
+from rankrun.process.environment import Place, Store, rank_variables
+from rankrun.runtimes import RUNTIMES
+from rankrun.runtimes.sidecar import Sidecar, SidecarError
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.reachability.probe import ProbeState
+from rankrun_preflight.symmetry.script import ScriptFacts
+
+_SLOW_IMPORT_SECONDS = 15
+
+
+class Workbench:
+    """Whatever goes wrong with the sidecar, the job can still start: rank 0 then hosts the store."""
+
+    def __init__(self, plan: Plan, arrival: Arrival, say: Callable[[str], None]) -> None:
+        self.on_probe: Callable[[ProbeState], None] = lambda _: None
+        self._plan, self._say, self._name = plan, say, arrival.runtime
+        self._runtime = RUNTIMES[arrival.runtime]
+        self._traits = arrival.script.traits if isinstance(arrival.script, ScriptFacts) else ()
+        # Given a store, a script that names its own would wait for ever for a server that nobody starts.
+        self._hosts_store = self._runtime.has_store and "own-store" not in self._traits
+        self._sidecar: Sidecar | None = None
+        self._loading: asyncio.Task[str] | None = None
+
+    def begin_loading(self) -> None:
+        """The import is slow, so it overlaps the roll call and the other checks."""
+        if self._loading is None and self._runtime.module:
+            self._loading = asyncio.create_task(self._load(self._runtime.module))
+
+    async def load(self) -> str:
+        """Returns why the framework cannot be used, if it cannot."""
+        self.begin_loading()
+        return await asyncio.shield(self._loading) if self._loading else "there is no framework to load"
+
+    async def open_store(self, for_probe: bool) -> Store | Finding:
+        if self._hosts_store and not await self.load() and self._sidecar:
+            with contextlib.suppress(SidecarError):
+                return Store(await self._sidecar.host_store(self._plan.rendezvous.store_port), hosted=True)
+        if not for_probe:
+            await self.close()
+        try:
+            return Store(ports.free_port(self._plan.rendezvous.store_port), hosted=False)
+        except OSError as error:
+            return ports.port_in_use(self._plan.rendezvous.store_port, error)
+
+    def start_probe(self, place: Place, store: Store) -> None:
+        if self._sidecar:
+            ranks = [rank_variables(self._plan, place, store, 0, local) for local in range(self._plan.nproc)]
+            self._sidecar.start_probe(ranks, self._traits)
+
+    async def end_probe(self, keep_for_store: bool) -> None:
+        if self._sidecar and keep_for_store and self._hosts_store:
+            with contextlib.suppress(SidecarError):
+                return await self._sidecar.rest()
+        return await self.close()
+
+    async def close(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+            self._hosts_store = False
+        sidecar, self._sidecar = self._sidecar, None
+        if sidecar:
+            await sidecar.close()
+
+    async def _load(self, module: str) -> str:
+        loop = asyncio.get_running_loop()
+        reminder = loop.call_later(
+            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._name} for the checks"
+        )
+        try:
+            self._sidecar = Sidecar(self._plan, module, lambda state: self.on_probe(state))
+            await self._sidecar.loaded()
+        except (SidecarError, OSError) as error:
+            return str(error)
+        finally:
+            reminder.cancel()
+        return ""

@@ -1,0 +1,100 @@
+"""Carries out a plan in this process, from the first signal handler to the last line of output."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+import socket
+import time
+from dataclasses import replace
+
+from rankrun.control.agent import Agent
+from rankrun.control.local_facts import introduce
+from rankrun.control.messages import Arrival
+from rankrun.control.preflight import roll_call_results, whole
+from rankrun.control.workbench import Workbench
+from rankrun.output.console import Consoles
+from rankrun.output.narrator import Narrator
+from rankrun.plan import Plan
+from rankrun.platforms import local
+from rankrun.process import signals
+from rankrun.report import Ending, JobEnded, Report
+from rankrun_preflight.redaction import Redactor
+from rankrun_preflight.symmetry.script import ScriptFacts
+
+_FILES_PER_RANK = 8
+
+
+def launch(plan: Plan) -> Report:
+    return asyncio.run(_Launcher(plan).run())
+
+
+class _Launcher:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._narrator = Narrator(plan, Consoles())
+        flags = {flag.name: str(flag.value) for flag in plan.flags}
+        secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
+        self._redactor = Redactor(secrets, plan.command.arguments)
+        self._workbench: Workbench | None = None
+
+    async def run(self) -> Report:
+        plan = self._plan
+        agent = Agent(
+            plan, self._narrator, self._redactor, Report(Ending.refused(), whole({}, plan.preflight.skip))
+        )
+        _allow_enough_files(plan.nproc)
+        signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
+        try:
+            await self._take_part(agent)
+        except JobEnded as ended:
+            agent.report = Report(ended.ending, whole(roll_call_results(ended.ending), plan.preflight.skip))
+        finally:
+            await agent.close()
+            if self._workbench:
+                await self._workbench.close()
+        self._narrator.conclude(agent.report)
+        await agent.await_output(self._narrator.consoles.caught_up())
+        return agent.report
+
+    async def _take_part(self, agent: Agent) -> None:
+        joining = asyncio.create_task(self._join())
+        await agent.until_interrupted(joining)
+        if agent.interruption.done():
+            joining.cancel()
+            raise JobEnded(Ending.interrupted(agent.interruption.result(), socket.gethostname()))
+        seat, arrival, workbench = joining.result()
+        await agent.serve(seat.link, arrival, workbench)
+        if seat.coordinating:
+            await seat.coordinating
+
+    async def _join(self) -> tuple[local.Seat, Arrival, Workbench]:
+        plan, began = self._plan, time.monotonic()
+        arrival = await introduce(plan, self._redactor)
+        workbench = self._workbench = Workbench(plan, arrival, self._narrator.say)
+        if "reachability" not in plan.preflight.skip:
+            workbench.begin_loading()
+        problem = arrival.script.problem if isinstance(arrival.script, ScriptFacts) else None
+        if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
+            # The others must hear of it too, and they may be minutes away.
+            reminder = (
+                f"{problem.message.splitlines()[0]}; the job will be refused when all nodes have joined"
+            )
+            asyncio.get_running_loop().call_later(2, self._narrator.say, reminder)
+        seat = await local.join(plan, self._narrator.say)
+        patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
+        return (
+            seat,
+            replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience),
+            workbench,
+        )
+
+
+def _allow_enough_files(nproc: int) -> None:
+    """Only a job with hundreds of ranks on a host needs more than the usual soft limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _FILES_PER_RANK * nproc + 256
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

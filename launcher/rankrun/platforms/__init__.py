@@ -1,0 +1,1 @@
+"""Where agents start, and how they find their coordinator."""

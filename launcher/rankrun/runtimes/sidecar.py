@@ -1,0 +1,85 @@
+"""The agent's handle on its sidecar (see sidecar_main.py)."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from rankrun.plan import Plan
+from rankrun.process.environment import script_folder
+from rankrun.process.interpreter import argv_for
+from rankrun.process.scope import Child, Scope
+from rankrun_preflight.reachability.probe import ProbeState
+
+# A first import from a network file system can take minutes.
+_IMPORT_SECONDS = 300
+_ANSWER_SECONDS = 60
+
+
+class SidecarError(Exception):
+    """The sidecar cannot do what was asked. The job goes on without it."""
+
+
+class Sidecar:
+    def __init__(self, plan: Plan, module: str, on_probe: Callable[[ProbeState], None]) -> None:
+        self._on_probe = on_probe
+        self._answers: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._writer: asyncio.StreamWriter | None = None
+        ours, theirs = socket.socketpair()
+        silence = os.open(os.devnull, os.O_WRONLY)
+        argv = argv_for(plan.command.python, "rankrun.runtimes.sidecar_main", module, script_folder(plan))
+        self._scope = Scope([Child(argv, plan.environment, (theirs.detach(), silence, silence))], grace=0)
+        self._reading = asyncio.create_task(self._read(ours))
+
+    async def loaded(self) -> None:
+        """Call it once, before anything else."""
+        await self._answer(_IMPORT_SECONDS)
+
+    async def host_store(self, port: int) -> int:
+        """Replaces any earlier store with an empty one, and returns its port."""
+        self._ask("store", port=port)
+        return int((await self._answer(_ANSWER_SECONDS))["port"])
+
+    def start_probe(self, ranks: Sequence[Mapping[str, str]], traits: Collection[str]) -> None:
+        self._ask("probe", ranks=ranks, traits=list(traits))
+
+    async def rest(self) -> None:
+        """Returns when the probe's ranks and the store have exited, so their devices and port are free."""
+        self._ask("rest")
+        await self._answer(_ANSWER_SECONDS)
+
+    async def close(self) -> None:
+        self._scope.kill()
+        await self._scope.emptied()
+        self._reading.cancel()
+        if self._writer:
+            self._writer.close()
+
+    def _ask(self, request: str, **fields: object) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(json.dumps({"do": request, **fields}).encode() + b"\n")
+
+    async def _answer(self, timeout: float) -> dict[str, Any]:
+        if self._reading.done() and self._answers.empty():
+            raise SidecarError("the probe's process has ended")
+        try:
+            answer = await asyncio.wait_for(self._answers.get(), timeout)
+        except asyncio.TimeoutError:
+            raise SidecarError(f"the framework gave no answer in {timeout:.0f} s") from None
+        if "error" in answer:
+            raise SidecarError(answer["error"])
+        return answer
+
+    async def _read(self, channel: socket.socket) -> None:
+        reader, self._writer = await asyncio.open_unix_connection(sock=channel)
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            async for line in reader:
+                message = json.loads(line)
+                if "probe" in message:
+                    self._on_probe(ProbeState(**message["probe"]))
+                else:
+                    self._answers.put_nowait(message)
+        self._answers.put_nowait({"error": "the probe's process ended unexpectedly"})

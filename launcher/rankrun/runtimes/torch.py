@@ -1,0 +1,71 @@
+"""torch.distributed, over NCCL where every rank has a GPU and over gloo elsewhere."""
+
+import os
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankrun.runtimes import Unprobeable
+from rankrun_preflight.reachability.probe import Stage
+
+# The coordinator holds the real deadline.
+_PATIENCE = timedelta(hours=1)
+# A one-element sum gets through a network that drops large packets; one MiB does not.
+_ELEMENTS = 1 << 17
+# These come of how the probe picks its GPU, which the script may do differently.
+_OUR_OWN_FAULTS = ("Duplicate GPU", "out of memory", "busy or unavailable")
+
+
+def check_usable() -> None:
+    if not dist.is_available() or not dist.is_gloo_available():
+        raise Unprobeable("this build of torch has no torch.distributed")
+
+
+def serve_store(port: int) -> tuple[object, int]:
+    store = dist.TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+    return store, store.port
+
+
+def probe(traits: Collection[str], progress: Callable[[Stage, str], None]) -> bool:
+    rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    accelerator = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
+    if accelerator and accelerator.type not in ("cuda", "mps") and "gloo" not in traits:
+        raise Unprobeable(f"there is no probe for torch on {accelerator.type}")
+    progress("store", "")
+    hosts_store = rank == 0 and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=hosts_store,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+    )
+    progress("connecting", "")
+    wants_nccl = "nccl" in traits or "gloo" not in traits
+    has_gpu = wants_nccl and dist.is_nccl_available() and gpu < torch.cuda.device_count()
+    backend = _agree_on_backend(store, size, has_gpu)
+    progress("connecting", backend)
+    try:
+        device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
+        if backend == "nccl":
+            torch.cuda.set_device(device)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        progress("collective", backend)
+        pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
+        total = pattern * (rank + 1)
+        dist.all_reduce(total)
+        return bool(torch.equal(total, pattern * (size * (size + 1) // 2)))
+    except RuntimeError as error:
+        if fault := next((fault for fault in _OUR_OWN_FAULTS if fault in str(error)), None):
+            raise Unprobeable(f"the probe could not use GPU {gpu}: {fault}") from error
+        raise
+
+
+def _agree_on_backend(store: Any, size: int, has_gpu: bool) -> str:
+    store.add("probe/gpus", int(has_gpu))
+    if store.add("probe/votes", 1) == size:
+        store.set("probe/backend", "nccl" if store.add("probe/gpus", 0) == size else "gloo")
+    return str(store.get("probe/backend").decode())
