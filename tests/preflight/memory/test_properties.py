@@ -1,14 +1,12 @@
 from dataclasses import replace
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rankrun_preflight.memory import ACTIVATION_CHECKPOINTING, OPTIMIZERS, PRECISIONS, Training, device_named
 from rankrun_preflight.memory.advice import smallest_change
 from rankrun_preflight.memory.fit import Fit
 from rankrun_preflight.memory.shape import Shape
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 @st.composite
@@ -45,20 +43,17 @@ def fits(draw):
     return Fit(shape, training, device_named(draw(st.sampled_from(["t4", "h100", "v6e", "trn1"]))))
 
 
-@seeded
 @given(fits())
 def test_the_bound_is_below_the_expectation(fit):
     assert 0 < fit.least.peak <= fit.expected.peak
 
 
-@seeded
 @given(fits())
 def test_leaving_an_option_out_never_raises_the_bound(fit):
     for field in ("micro_batch", "seq_len", "precision", "activation_checkpointing"):
         assert fit.changed(**{field: None}).least.peak <= fit.least.peak
 
 
-@seeded
 @given(fits())
 def test_more_sharding_never_raises_the_bound(fit):
     doubled = fit.changed(world_size=2 * fit.training.world_size)
@@ -66,7 +61,6 @@ def test_more_sharding_never_raises_the_bound(fit):
         assert other.least.peak <= fit.least.peak
 
 
-@seeded
 @given(fits())
 def test_a_larger_batch_or_model_never_needs_less(fit):
     deeper = replace(fit, shape=replace(fit.shape, layers=fit.shape.layers + 1))
@@ -75,7 +69,6 @@ def test_a_larger_batch_or_model_never_needs_less(fit):
         assert other.expected.peak >= fit.expected.peak
 
 
-@seeded
 @given(fits())
 def test_advice_is_a_valid_layout_that_fits(fit):
     change = smallest_change(fit)

@@ -1,0 +1,23 @@
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness.hosts import Hosts  # noqa: E402
+from harness.launching import Lab  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
+        yield hosts

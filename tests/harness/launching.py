@@ -1,0 +1,158 @@
+"""Starts the real command in a scratch folder, and reads what came of it."""
+
+import contextlib
+import itertools
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+
+from harness import PATIENCE, eventually
+
+RANKRUN = (sys.executable, "-m", "rankrun")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+# Traffic stays on loopback, and no framework looks for a cloud's metadata server.
+CONTAINED = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+_INHERITED = ("PATH", "HOME", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_MARK = "TEST_LAB"
+_PRELUDE = """\
+import json, os, pathlib, signal, subprocess, sys, time
+rank = int(os.environ.get("RANK", 0))
+def touch(name): pathlib.Path(name).touch()
+def wait_for(*names):
+    while not all(map(os.path.exists, names)): time.sleep(0.01)
+def idle():
+    touch(f"idle{rank}")
+    while True: time.sleep(0.05)
+"""
+# Below the range that the kernel hands out, and apart for each pytest worker.
+_ports = itertools.count(12000 + 400 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
+
+
+def free_port():
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise AssertionError
+
+
+class Launch:
+    def __init__(self, argv, name, **options):
+        self._name = name
+        with open(f"{name}.out", "wb") as out, open(f"{name}.err", "wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            self.process = subprocess.Popen(argv, start_new_session=True, **{**streams, **options})
+
+    def __repr__(self):
+        return f"<exit {self.process.poll()}\n{self.out[-2000:]}\n{self.err[-6000:]}>"
+
+    @property
+    def raw_out(self):
+        return Path(f"{self._name}.out").read_bytes()
+
+    @property
+    def out(self):
+        return self.raw_out.decode(errors="replace")
+
+    @property
+    def err(self):
+        return Path(f"{self._name}.err").read_bytes().decode(errors="replace")
+
+    @property
+    def code(self):
+        try:
+            return self.process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"it did not end: {self}") from None
+
+    @property
+    def report(self):
+        assert self.code is not None
+        path = Path(f"{self._name}.json")
+        assert path.exists(), self
+        return json.loads(path.read_text())
+
+    @property
+    def cause(self):
+        assert self.report["findings"], self
+        return self.report["findings"][0]
+
+    @property
+    def printed(self):
+        """What the ranks printed as JSON, in a fixed order."""
+        return [json.loads(line) for line in sorted(self.out.splitlines())]
+
+    def ends(self, code=0):
+        assert self.code == code, self
+        return self
+
+    def says(self, text):
+        eventually(lambda: text in self.err or self.process.poll() is not None, self.__repr__)
+        assert text in self.err, self
+        return self
+
+    def signal(self, signum):
+        self.process.send_signal(signum)
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self._launches = []
+        self.environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        self.environ.update(CONTAINED, LANG="C.UTF-8", **{_MARK: str(folder)})
+
+    def write(self, name, text, executable=False):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        path.chmod(0o755 if executable else 0o644)
+        return path
+
+    def script(self, text, name="job.py"):
+        """With the usual imports, `rank`, `touch`, `wait_for` and `idle` at hand."""
+        return self.write(name, _PRELUDE + textwrap.dedent(text))
+
+    def start(self, words, *more, env=None, command=RANKRUN, **options):
+        """A report is asked for through the environment, so that `words` are just what a user would type."""
+        name = self.folder / f".launch{len(self._launches)}"
+        argv = [*command, *shlex.split(words), *map(str, more)]
+        environ = {**self.environ, "RANKRUN_REPORT": f"{name}.json", **(env or {})}
+        self._launches.append(Launch(argv, name, **{"env": environ, "cwd": self.folder, **options}))
+        return self._launches[-1]
+
+    def run(self, words, *more, exits=0, **options):
+        return self.start(words, *more, **options).ends(exits)
+
+    def nodes(self, *words, env=None, options=""):
+        """One launcher for each of `words`, in a static rendezvous on loopback."""
+        meeting = f"--nnodes {len(words)} --master-port {free_port()} {options}"
+        return [
+            self.start(f"{meeting} --node-rank {node} {own}", env=env and env[node])
+            for node, own in enumerate(words)
+        ]
+
+    def wait_for(self, *names):
+        eventually(lambda: all((self.folder / name).exists() for name in names), self._launches.__repr__)
+
+    def wait_until_idle(self, ranks):
+        self.wait_for(*(f"idle{rank}" for rank in range(ranks)))
+
+    def processes(self):
+        """Whatever this lab started, and their descendants, that still runs."""
+        found = psutil.process_iter(["environ"])
+        return [p for p in found if (p.info["environ"] or {}).get(_MARK) == str(self.folder)]
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        for launch in self._launches:
+            launch.process.kill()
+            launch.process.wait()

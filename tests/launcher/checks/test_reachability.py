@@ -1,0 +1,72 @@
+import pytest
+
+from harness import CASES
+
+TRAIN = CASES / "healthy/train_ddp.py"
+
+
+def test_a_real_collective_passes_and_the_job_trains(lab):
+    job = lab.run(f"--nproc-per-node 2 {TRAIN}")
+    assert job.report["checks"] == {"symmetry": "pass", "reachability": "pass", "memory": "unchecked"}
+    assert job.out.startswith("loss")
+
+
+def test_a_jax_job_is_probed_through_jax(lab):
+    lab.script("import jax; jax.distributed.initialize()")
+    job = lab.run("check --nproc 2 job.py")
+    assert job.report["checks"]["reachability"] == "pass"
+    assert "JAX" in job.report["check_notes"]["reachability"]
+
+
+def test_a_wrong_interface_is_laid_on_its_node(lab):
+    for node in lab.nodes(TRAIN, TRAIN, env=[{}, {"GLOO_SOCKET_IFNAME": "nosuch0"}]):
+        assert (node.ends(78).cause["code"], node.cause["ranks"]) == ("collective-failed", [1])
+        assert "nosuch0" in node.cause["message"]
+        assert "loss" not in node.out
+
+
+def test_a_script_that_mends_its_own_network_only_gets_a_warning(lab):
+    lab.script("""
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+    """)
+    job = lab.run("--nproc 2 job.py", env={"GLOO_SOCKET_IFNAME": "nosuch0"})
+    assert job.report["checks"]["reachability"] == "warn"
+
+
+def test_a_framework_that_cannot_be_probed_costs_nothing(lab):
+    lab.write("torch/__init__.py", "")
+    lab.script("import torch; print('ran')")
+    job = lab.run("job.py")
+    assert (job.out, job.report["checks"]["reachability"]) == ("ran\n", "unchecked")
+
+
+@pytest.mark.parametrize(
+    "method", ["f'tcp://127.0.0.1:{os.environ[\"MASTER_PORT\"]}'", "f'file://{os.getcwd()}/store'"]
+)
+def test_a_script_with_its_own_rendezvous(lab, method):
+    lab.script(f"""
+        import torch.distributed as dist
+        dist.init_process_group("gloo", init_method={method}, rank=rank, world_size=2)
+        dist.barrier()
+        dist.destroy_process_group()
+    """)
+    assert lab.run("--nproc 2 job.py").report["checks"]["reachability"] == "pass"
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "iifname eth0 meta length > 1400 tcp sport != 29500 tcp dport != 29500",
+        "iifname eth0 tcp sport != 29500",
+    ],
+    ids=["large packets are dropped", "only the rendezvous port is open"],
+)
+def test_a_broken_network_is_refused_at_the_deadline(lab, hosts, rule):
+    hosts.drop(1, rule)
+    meeting = f"--nnodes 2 --master-addr {hosts.names[0]} --probe-timeout 4"
+    for node in [hosts.start(lab, node, f"{meeting} --node-rank {node} {TRAIN}") for node in range(2)]:
+        assert node.ends(78).cause["code"] == "collective-timeout"

@@ -1,0 +1,48 @@
+"""What happens on one node reaches the others."""
+
+import signal
+
+import pytest
+
+from harness import eventually
+
+
+def test_every_launcher_gives_the_causing_ranks_code(lab):
+    lab.script("""
+        if rank == 2:
+            wait_for("idle0", "idle1")
+            sys.exit(42)
+        idle()
+    """)
+    for node in lab.nodes("--nproc 2 job.py", "job.py"):
+        assert node.ends(42).cause["ranks"] == [2]
+    assert not lab.processes()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_launcher_that_dies_is_named(lab, victim):
+    lab.script("idle()")
+    nodes = lab.nodes("job.py", "job.py")
+    lab.wait_until_idle(2)
+    nodes[victim].signal(signal.SIGKILL)
+    survivor = nodes[1 - victim].ends(75)
+    assert (survivor.report["outcome"], survivor.cause["code"]) == ("host-lost", "host-lost")
+    eventually(lambda: not lab.processes())
+
+
+@pytest.mark.parametrize("target", [0, 1])
+def test_a_signal_to_one_launcher_ends_all(lab, target):
+    lab.script("idle()")
+    nodes = lab.nodes("job.py", "job.py")
+    lab.wait_until_idle(2)
+    nodes[target].signal(signal.SIGTERM)
+    assert [node.ends(143).report["outcome"] for node in nodes] == ["interrupted"] * 2
+
+
+def test_losing_a_node_that_has_finished_does_no_harm(lab):
+    lab.script("rank or (touch('working'), wait_for('go'))")
+    working, finished = lab.nodes("job.py", "--event-log-handler console job.py")
+    finished.says("SUCCEEDED").signal(signal.SIGKILL)
+    finished.ends(-signal.SIGKILL)
+    lab.write("go", "")
+    working.ends()

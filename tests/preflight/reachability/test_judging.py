@@ -1,0 +1,32 @@
+import pytest
+
+from rankrun_preflight.reachability.probe import ProbeState, check_reachability
+
+DONE = ProbeState(0, "done", "gloo", host="a")
+
+
+@pytest.mark.parametrize(
+    ("state", "code"),
+    [
+        (
+            ProbeState(1, "collective", error="the sum is wrong", wrong_result=True, host="b"),
+            "collective-wrong",
+        ),
+        (ProbeState(1, "connecting", error="no route", host="b"), "collective-failed"),
+        (ProbeState(1, "store", host="b"), "collective-timeout"),
+    ],
+)
+def test_the_rank_at_fault_is_named(state, code):
+    (finding,) = check_reachability([state, DONE], 20).findings
+    assert (finding.code, finding.severity, finding.ranks, finding.hosts) == (code, "error", (1,), ("b",))
+
+
+def test_only_a_whole_result_passes():
+    assert check_reachability([DONE], 1).status == "pass"
+    assert check_reachability([DONE, ProbeState(1, error="ours", broken=True)], 1).status == "unchecked"
+    assert check_reachability([DONE, ProbeState(1)], 1, doubt="it may differ").status == "warn"
+
+
+def test_many_different_errors_fit_a_screen():
+    states = [ProbeState(rank, error=f"error {rank}", host=f"h{rank}") for rank in range(2000)]
+    assert len(check_reachability(states, 1).findings[0].render().splitlines()) < 15

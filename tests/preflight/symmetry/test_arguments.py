@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun_preflight.hosts import Node
+from rankrun_preflight.symmetry.arguments import compare_arguments
+
+
+def severities(*lines):
+    arguments = {Node(f"gpu{n}", n, n, 1): line.split() for n, line in enumerate(lines)}
+    return [finding.severity for finding in compare_arguments(arguments)]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expected"),
+    [
+        ("--lr 1 --fast", "--fast --lr=1", []),
+        ("--node_rank 0", "--node_rank 1", []),
+        ("--lr 0.1", "--lr 0.2", ["error"]),
+        ("--fast", "", ["error"]),
+        ("steps=10", "steps=20", ["error"]),
+        ("--lora_rank 8", "--lora_rank 16", ["error"]),
+        ("--model /a/llama-7b", "--model /a/llama-13b", ["error"]),
+        ("--model /a/llama", "--model /b/llama", ["warning"]),
+        ("--data /scratch/gpu0/x", "--data /scratch/gpu1/x", ["warning"]),
+        ("--seed 0", "--seed 1", ["warning"]),
+        ("--tag 20260101-120001", "--tag 20260101-120002", ["warning"]),
+    ],
+)
+def test_only_a_difference_that_cannot_be_meant_refuses(one, other, expected):
+    assert severities(one, other) == expected
+
+
+@given(st.lists(st.text("-=a1/ ", max_size=5), max_size=6))
+def test_equal_arguments_never_differ(words):
+    assert severities(*[" ".join(words)] * 3) == []
+
+
+@given(st.integers(3, 200), st.data())
+def test_the_odd_node_is_found_among_any_number(count, data):
+    odd = data.draw(st.integers(0, count - 1))
+    arguments = {Node(f"h{n}", n, 2 * n, 2): ["--lr", "x" if n == odd else "y"] for n in range(count)}
+    (finding,) = compare_arguments(arguments)
+    assert (finding.ranks, finding.hosts) == ((2 * odd, 2 * odd + 1), (f"h{odd}",))
