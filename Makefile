@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release of torch that the tests are written against.
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.demo
+	$(BIN)/rankrun --config configs/demo.toml
+
+test: $(VENV)/.dev $(VENV)/.model
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e . numpy $(TORCH)
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+# The tests themselves stay offline. Without this model, the one that needs it is skipped.
+$(VENV)/.model: $(VENV)/.dev
+	-$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json \
+		tokenizer_config.json vocab.json merges.txt && touch $@
