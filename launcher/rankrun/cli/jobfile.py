@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,8 @@ from rankrun_preflight.textfile import UnreadableFileError, read_text
 FORMAT = 1
 _OPTIONS = {option.key: option for option in LAUNCH if option.key not in ("config", "flag", "gate", "env")}
 _OWN_KEYS = ("format", "script", "args", "flags", "env")
+# What a web page or a word processor leaves in place of a space or a quote.
+_PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d]")
 _LISTS = ("local_ranks_filter", "signals_to_handle", "duplicate_stdout_filters", "duplicate_stderr_filters")
 
 
@@ -54,7 +57,10 @@ def load(path: str) -> JobFile:
         position = re.search(r" \(at line (\d+), column \d+\)", str(error))
         line = int(position[1]) if position else len(text.rstrip().split("\n"))
         cause = str(error).partition(" (at ")[0]
-        key = text.split("\n")[line - 1].partition("=")[0].strip()[:60]
+        written = text.split("\n")[line - 1]
+        key = written.partition("=")[0].strip()[:60]
+        if pasted := _PASTED.search(written):
+            cause += f"; the line holds a {unicodedata.name(pasted[0]).lower()}"
         raise UsageError(f"{path}:{line}: {key}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from error
     return _Reader(path, text).read(document)
 
@@ -83,7 +89,7 @@ class _Reader:
 
     def _read_key(self, key: str, value: Any) -> None:
         if key == "format":
-            if type(value) is not int or value != FORMAT:
+            if str(value) != str(FORMAT):
                 raise ValueError(f"this rankrun reads format {FORMAT}, not {value!r}")
         elif key == "script":
             self._job.script = values.nonempty(_text(value))

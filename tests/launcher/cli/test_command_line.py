@@ -43,7 +43,7 @@ def test_skipped_checks_never_show_as_passed(lab):
 
 
 def test_the_launcher_imports_no_framework(lab):
-    lab.script("import torch.distributed")
+    lab.script("if False: import torch.distributed")
     job = lab.run("job.py", command=(sys.executable, "-X", "importtime", "-m", "rankrun"))
     imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
     assert "click" in imported

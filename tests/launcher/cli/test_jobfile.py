@@ -79,6 +79,7 @@ def test_a_script_on_the_command_line_replaces_script_and_args(plan_of):
         ("[flags]\na-b = 1\nA_b = 2", ["declared twice"]),
         ('[env]\nA = "\\u0000"', ["env.A", "NUL"]),
         ("a = 1\nscript = train.py", ["job.toml:2: script", "not valid TOML"]),
+        ("nnodes =\u00a02", ["job.toml:1: nnodes", "no-break space"]),
         ("future = 1\nformat = 2", ["reads format 1, not 2"]),
         ("args = " + "[" * 5000, ["nested too deeply"]),
         ("#" * (2 << 20), ["limit of 1024 KiB"]),

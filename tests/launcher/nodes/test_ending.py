@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from harness import eventually
+from harness.launching import free_port
 
 
 def test_every_launcher_gives_the_causing_ranks_code(lab):
@@ -41,7 +42,9 @@ def test_a_signal_to_one_launcher_ends_all(lab, target):
 
 def test_losing_a_node_that_has_finished_does_no_harm(lab):
     lab.script("rank or (touch('working'), wait_for('go'))")
-    working, finished = lab.nodes("job.py", "--event-log-handler console job.py")
+    meeting = f"--nnodes 2 --master-port {free_port()}"
+    working = lab.start(f"{meeting} job.py").says("waiting for")  # so that it is the one to coordinate
+    finished = lab.start(f"{meeting} --node-rank 1 --event-log-handler console job.py")
     finished.says("SUCCEEDED").signal(signal.SIGKILL)
     finished.ends(-signal.SIGKILL)
     lab.write("go", "")
