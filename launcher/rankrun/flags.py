@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -66,6 +67,8 @@ def _look_up(delivered: str, name: str) -> tuple[dict[str, Any] | None, str]:
     declared = json.loads(delivered)
     flag = declared.get(name.lower().replace("-", "_"))
     match = None if flag else nearest(name, declared, _MISSPELLING_SIMILARITY)
+    if match and re.findall(r"\d+", match) != re.findall(r"\d+", name):  # use_v2 is no slip for use_v1
+        match = None
     return flag, f"no flag {name!r} is declared; did you mean {match!r}?" if match else ""
 
 

@@ -19,6 +19,7 @@ from rankrun.plan import Plan
 from rankrun.platforms import local
 from rankrun.process import signals
 from rankrun.report import Ending, JobEnded, Report
+from rankrun_preflight.findings import Finding
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.symmetry.script import ScriptFacts
 
@@ -37,6 +38,7 @@ class _Launcher:
         secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
         self._redactor = Redactor(secrets, plan.command.arguments)
         self._workbench: Workbench | None = None
+        self._problem: Finding | None = None
 
     async def run(self) -> Report:
         plan = self._plan
@@ -54,6 +56,9 @@ class _Launcher:
             await agent.close()
             if self._workbench:
                 await self._workbench.close()
+        if self._problem and agent.report.ending.outcome == "host-lost":  # no retry would help
+            ending = Ending.refused([self._problem, *agent.report.ending.findings])
+            agent.report = replace(agent.report, ending=ending)
         self._narrator.conclude(agent.report)
         await agent.await_output(self._narrator.consoles.caught_up())
         return agent.report
@@ -77,6 +82,7 @@ class _Launcher:
             workbench.begin_loading()
         problem = arrival.script.problem if isinstance(arrival.script, ScriptFacts) else None
         if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
+            self._problem = problem
             # The others must hear of it too, and they may be minutes away.
             reminder = (
                 f"{problem.message.splitlines()[0]}; the job will be refused when all nodes have joined"

@@ -19,9 +19,11 @@ class Command:
     target: str | None
     arguments: tuple[str, ...]
     python: str
+    python_options: tuple[str, ...] = ("-u",)
 
     def argv(self, local_rank: int) -> list[str]:
-        start = {"script": [self.python, "-u"], "module": [self.python, "-u", "-m"], "program": []}[self.kind]
+        python = [self.python, *self.python_options]
+        start = {"script": python, "module": [*python, "-m"], "program": []}[self.kind]
         # torchrun's one macro.
         arguments = [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
         return [*start, self.target or "", *arguments]

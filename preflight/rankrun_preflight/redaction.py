@@ -6,16 +6,24 @@ from collections.abc import Iterable, Mapping
 
 MASK_PREFIX = "<secret "
 _SECRET_NAME = re.compile(
-    r"(secret|passw(or)?d|passphrase|credentials?)|(token|apikey|[-_.]key|[-_.]pass|[-_.]auth)$",
+    r"(secret|passw(or)?d|passphrase|credentials?)|(token|apikey|[-_.]key|[-_.]pass|[-_.]auth)([-_]?\d+)?$",
     re.IGNORECASE,
 )
-_SECRET_SHAPE = re.compile(r"\b(?:hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^\s/@:]{1,256}:[^\s/@]{1,256}(?=@)")
+# A tokenizer's tokens and a data set's keys.
+_HARMLESS_NAME = re.compile(
+    r"(^|[-_.])((pad|eos|bos|unk|sep|cls|mask|stop|start|end|image|special|per|max|next)[-_.]token"
+    r"|(text|input|output|label|json|data|image|prompt|sort|metric|state)[-_.]key)$",
+    re.IGNORECASE,
+)
+_SECRET_SHAPE = re.compile(
+    r"\b(?:hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^\s/@:]{1,256}:[^\s/@]{1,256}(?=@)|(?<=Bearer[ -])[\w.~+/=-]{8,}"
+)
 # A shorter value, such as "1" or "none", would also match ordinary text.
 _SHORTEST_SCRUBBED = 6
 
 
 def looks_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
 
 
 def mask(value: str) -> str:

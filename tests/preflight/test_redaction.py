@@ -4,19 +4,28 @@ from rankrun_preflight.redaction import Redactor, looks_secret
 
 
 @pytest.mark.parametrize(
-    "name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "--password", "db.pass"]
+    "name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "--password", "db.pass", "MY_TOKEN_2"]
 )
 def test_secret_names(name):
     assert looks_secret(name)
 
 
-@pytest.mark.parametrize("name", ["TOKENIZERS_PARALLELISM", "--max-tokens", "--tokenizer", "MONKEY", "PATH"])
+@pytest.mark.parametrize(
+    "name",
+    ["TOKENIZERS_PARALLELISM", "--max-tokens", "--tokenizer", "--pad_token", "--text_key", "MONKEY", "PATH"],
+)
 def test_names_that_only_resemble_them(name):
     assert not looks_secret(name)
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--token", "swordfish"], ["--hub_token=swordfish"], ["https://me:swordfish@example.org/x"]]
+    "arguments",
+    [
+        ["--token", "swordfish"],
+        ["--hub_token=swordfish"],
+        ["Authorization: Bearer swordfish"],
+        ["https://me:swordfish@example.org/x"],
+    ],
 )
 def test_arguments_lose_their_secret_but_can_still_be_compared(arguments):
     shown = Redactor({}, arguments).arguments

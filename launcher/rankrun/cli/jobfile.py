@@ -1,5 +1,6 @@
 """The TOML job file: any option as a key, plus `script`, `args`, `[flags]` and `[env]`."""
 
+import json
 import math
 import os
 import re
@@ -114,9 +115,8 @@ class _Reader:
 
     def _read_option(self, option: Option, value: Any) -> None:
         if isinstance(value, bool) != (option.kind == "switch"):
-            raise ValueError(
-                f"expected {'true or false' if option.kind == 'switch' else option.metavar}, not {value!r}"
-            )
+            wanted = "true or false" if option.kind == "switch" else "a number or text"
+            raise ValueError(f"expected {wanted}, not {json.dumps(value, default=str)}")
         if isinstance(value, list) and option.key in _LISTS:
             value = ",".join(_text(item).replace(",", ",,") for item in value)
         texts = [

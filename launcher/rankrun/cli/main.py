@@ -50,6 +50,9 @@ def main() -> NoReturn:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         click.echo(f"rankrun: {message}", err=True)
         sys.exit(EXIT_USAGE)
+    except OSError as error:  # such as a working folder that is gone, or a full disk under `--json`
+        click.echo(f"rankrun: {error}", err=True)
+        sys.exit(EXIT_USAGE)
     except click.Abort:
         sys.exit(130)
 

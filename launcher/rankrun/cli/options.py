@@ -51,7 +51,7 @@ NODES = (
     Option("nnodes", "N", v.node_count, "Number of nodes (default 1).", 1),
     Option("nproc-per-node", "N", v.rank_count, "Ranks on this node: a number, auto, gpu or cpu (default 1).", 1),
     Option("node-rank", "N", v.integer(0), "This node's number, in a static rendezvous (default 0).", 0),
-    Option("master-addr", "HOST", v.host, "Node 0's address, in a static rendezvous.", "127.0.0.1"),
+    Option("master-addr", "HOST", v.optional_host, "Node 0's address, in a static rendezvous.", "127.0.0.1"),
     Option("master-port", "PORT", v.integer(0, 65535), "Its port (default 29500; a free one on one node)."),
     Option("rdzv-backend", "NAME", v.choice(("static", "c10d")), "static (default), or c10d to have node ranks assigned.", "static"),
     Option("rdzv-endpoint", "HOST[:PORT]", v.endpoint, "Where the launchers meet (default port 29400)."),

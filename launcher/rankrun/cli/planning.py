@@ -1,6 +1,8 @@
 """From settings to a plan. Whatever is wrong with the options alone is refused here, with exit code 2."""
 
+import itertools
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
@@ -119,7 +121,20 @@ def _command(settings: Settings, words: Sequence[str], environment: Mapping[str,
     if settings["module"] and settings["no_python"]:
         raise settings.error("module", f"it cannot be combined with {settings.place('no_python')}")
     kind: Kind = "module" if settings["module"] else "program" if settings["no_python"] else "script"
-    return Command(kind, target, arguments, environment.get("PYTHON_EXEC") or sys.executable)
+    command = Command(kind, target, arguments, environment.get("PYTHON_EXEC") or sys.executable)
+    return _seen_through(command) if kind == "program" else command
+
+
+def _seen_through(program: Command) -> Command:
+    """`--no-python python train.py` is a Python script after all, and can be checked as one."""
+    if program.target and re.fullmatch(r"python[0-9.]*", os.path.basename(program.target)):
+        options = tuple(itertools.takewhile(lambda word: word in ("-u", "-B"), program.arguments))
+        match program.arguments[len(options) :]:
+            case ("-m", module, *arguments):
+                return Command("module", module, tuple(arguments), program.target, options)
+            case (script, *arguments) if not script.startswith("-") and "${" not in script:
+                return Command("script", script, tuple(arguments), program.target, options)
+    return program
 
 
 def _check_virtual_ranks(settings: Settings, nproc: int, environment: Mapping[str, str]) -> None:

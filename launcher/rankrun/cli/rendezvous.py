@@ -67,9 +67,10 @@ def _static(settings: Settings) -> tuple[str, int]:
         raise settings.error("node_rank", f"with --nnodes {count}, node ranks go from 0 to {count - 1}")
     settings.note_unused("local_addr", "a static rendezvous uses node 0's given address")
     if not settings["rdzv_endpoint"]:
-        return settings["master_addr"], _STATIC_PORT if settings["master_port"] is None else settings[
-            "master_port"
-        ]
+        if not settings["master_addr"]:
+            raise settings.error("master_addr", "the value is empty")
+        port = settings["master_port"]
+        return settings["master_addr"], _STATIC_PORT if port is None else port
     host, port = settings["rdzv_endpoint"]
     if port is None:
         raise settings.error(

@@ -85,6 +85,11 @@ def host(text: str) -> str:
     return name
 
 
+def optional_host(text: str) -> str:
+    """A script may pass on an unset variable to a launch that has no use for it."""
+    return host(text) if text.strip() else ""
+
+
 def endpoint(text: str) -> tuple[str, int | None] | None:
     text = text.strip()
     if not text:

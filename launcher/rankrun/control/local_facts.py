@@ -91,7 +91,7 @@ async def _inspect(plan: Plan) -> ScriptFacts | str:
     if not shutil.which(command.python, path=plan.environment.get("PATH")):
         message = f"cannot find the interpreter {command.python}"
         return ScriptFacts(
-            problem=Finding("script-missing", "error", message, "correct or unset PYTHON_EXEC.")
+            problem=Finding("script-missing", "error", message, "correct the command or PYTHON_EXEC.")
         )
     arguments = [command.kind, *([] if command.target is None else [command.target])]
     argv = argv_for(command.python, "rankrun.control.inspection", *arguments)

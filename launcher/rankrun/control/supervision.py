@@ -16,6 +16,7 @@ StoreOpener = Callable[[bool], Awaitable[Store]]
 # The rank at fault often dies last, after its clean-up has taken the others down.
 _CAUSE_SECONDS = 5.0
 _SLOW_STOP_SECONDS = 3.0
+_IDLE_SECONDS = 10.0
 
 
 class Attempt:
@@ -26,12 +27,17 @@ class Attempt:
         self._running = {member: set(member.node.ranks) for member in crew.members}
         self._troubled: dict[int, None] = {}
         self._failed = False
+        self._reminders: list[asyncio.TimerHandle] = []
 
     async def run(self, store: Store, number: int) -> Ending:
         """Returns an ending that a restart could mend, or "ok". Raises `JobEnded` for the others."""
         self._crew.on_news = self._note
         await self._crew.ask_all(StartRanks(store, number), Done)
-        await self._crew.wait_until(lambda: self._failed or not self._running)
+        try:
+            await self._crew.wait_until(lambda: self._failed or not self._running)
+        finally:
+            for reminder in self._reminders:
+                reminder.cancel()
         if not self._failed:
             return Ending("ok", 0)
         try:
@@ -75,6 +81,14 @@ class Attempt:
             if not self._running[member]:
                 del self._running[member]
                 member.needed = False
+                if not self._failed:
+                    loop = asyncio.get_running_loop()
+                    self._reminders.append(loop.call_later(_IDLE_SECONDS, self._explain_the_idling, member))
+
+    def _explain_the_idling(self, member: Member) -> None:
+        running = name_ranks(rank for ranks in self._running.values() for rank in ranks)
+        stay = "; this launcher coordinates them and must stay" if member.arrival.is_coordinator else ""
+        member.link.send(Notice(f"the ranks here have finished; waiting for {running}{stay}"))
 
     def _in_order(self) -> list[RankState]:
         """Trouble in the order that we heard of it: hosts' clocks cannot be compared."""

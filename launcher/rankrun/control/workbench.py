@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 
 from rankrun.control import ports
 from rankrun.control.messages import Arrival
@@ -10,6 +12,7 @@ from rankrun.plan import Plan
 from rankrun.process.environment import Place, Store, rank_variables
 from rankrun.runtimes import RUNTIMES
 from rankrun.runtimes.sidecar import Sidecar, SidecarError
+from rankrun.runtimes.store import StoreOnDemand
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.symmetry.script import ScriptFacts
@@ -25,8 +28,9 @@ class Workbench:
         self._plan, self._say, self._name = plan, say, arrival.runtime
         self._runtime = RUNTIMES[arrival.runtime]
         self._traits = arrival.script.traits if isinstance(arrival.script, ScriptFacts) else ()
-        # Given a store, a script that names its own would wait for ever for a server that nobody starts.
-        self._hosts_store = self._runtime.has_store and "own-store" not in self._traits
+        has_torch = isinstance(arrival.script, ScriptFacts) and "torch" in arrival.script.versions
+        self._store_python = plan.command.python if has_torch else find_spec("torch") and sys.executable
+        self._store: StoreOnDemand | None = None
         self._sidecar: Sidecar | None = None
         self._loading: asyncio.Task[str] | None = None
 
@@ -41,15 +45,22 @@ class Workbench:
         return await asyncio.shield(self._loading) if self._loading else "there is no framework to load"
 
     async def open_store(self, for_probe: bool) -> Store | Finding:
-        if self._hosts_store and not await self.load() and self._sidecar:
+        port, wanted = self._plan.rendezvous.store_port, self._runtime.has_store
+        if wanted and self._sidecar and not await self.load():
             with contextlib.suppress(SidecarError):
-                return Store(await self._sidecar.host_store(self._plan.rendezvous.store_port), hosted=True)
+                return Store(await self._sidecar.host_store(port), hosted=True)
         if not for_probe:
             await self.close()
         try:
-            return Store(ports.free_port(self._plan.rendezvous.store_port), hosted=False)
+            # If a sidecar could not host it, another process would do no better.
+            if wanted and self._store_python and not self._loading:
+                self._store = StoreOnDemand(ports.listen(port), self._store_python, self._plan.environment)
+                if self._runtime.module:  # it is sure to be used
+                    self._store.start()
+                return Store(self._store.port, hosted=True)
+            return Store(ports.free_port(port), hosted=False)
         except OSError as error:
-            return ports.port_in_use(self._plan.rendezvous.store_port, error)
+            return ports.port_in_use(port, error)
 
     def start_probe(self, place: Place, store: Store) -> None:
         if self._sidecar:
@@ -57,7 +68,7 @@ class Workbench:
             self._sidecar.start_probe(ranks, self._traits)
 
     async def end_probe(self, keep_for_store: bool) -> None:
-        if self._sidecar and keep_for_store and self._hosts_store:
+        if self._sidecar and keep_for_store and self._runtime.has_store:
             with contextlib.suppress(SidecarError):
                 return await self._sidecar.rest()
         return await self.close()
@@ -65,10 +76,12 @@ class Workbench:
     async def close(self) -> None:
         if self._loading:
             self._loading.cancel()
-            self._hosts_store = False
-        sidecar, self._sidecar = self._sidecar, None
+        sidecar, store = self._sidecar, self._store
+        self._sidecar = self._store = None
         if sidecar:
             await sidecar.close()
+        if store:
+            await store.close()
 
     async def _load(self, module: str) -> str:
         loop = asyncio.get_running_loop()

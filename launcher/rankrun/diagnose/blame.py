@@ -32,7 +32,7 @@ def cause_is_clear(ranks: Sequence[RankState]) -> bool:
     if not running or first is None:
         return not running
     if first.returncode is None:  # let it finish cleaning up
-        return False
+        return first.overstayed
     return not (_could_be_echo(first) and any(map(_unwinding, running)))
 
 
@@ -70,7 +70,10 @@ def _could_be_echo(state: RankState) -> bool:
 
 def _unwinding(state: RankState) -> bool:
     """It is in a `finally` or `except` block, with an exception of its own."""
-    return bool(state.handling and state.handling.exit_code and not echo_line(state.handling.traceback))
+    handled = state.handling
+    if not handled or handled.type in ("ImportError", "ModuleNotFoundError"):  # a fallback may run for hours
+        return False
+    return bool(handled.exit_code and not echo_line(handled.traceback))
 
 
 def _at_fault(state: RankState) -> bool:
@@ -115,7 +118,7 @@ def _group_alike(ranks: Sequence[RankState]) -> list[list[RankState]]:
 
 
 def _exit_code(state: RankState) -> int:
-    if state.failed and state.returncode:
+    if state.returncode and not state.stopped_by_us:
         return state.returncode if state.returncode > 0 else 128 - state.returncode
     return state.raised.exit_code if state.raised else 1
 
@@ -132,6 +135,8 @@ def _finding(group: Sequence[RankState], severity: Severity) -> Finding:
     elif first.start_error:
         code, headline = "rank-not-started", f"{who} could not be started: {first.start_error}"
         fix = "check the command, its permissions and its first line."
+        if "Too many open files" in first.start_error or "temporarily unavailable" in first.start_error:
+            fix = "raise the limits on open files and processes (ulimit -n, ulimit -u)."
     elif first.oom != "none":
         how = "probably killed" if first.oom == "on-host" else "killed"
         code, headline = "rank-out-of-memory", f"{who} {was} {how} by the kernel: the host ran out of memory"

@@ -37,11 +37,12 @@ class RankState:
     stack: str = ""
     last_words: str = ""
     hidden_in: str = ""
+    overstayed: bool = False
 
     @property
     def failed(self) -> bool:
-        """It ended badly, by itself."""
-        return bool(self.returncode) and not self.stopped_by_us
+        """It ended badly, by itself, or raised and then never ended."""
+        return self.overstayed or (bool(self.returncode) and not self.stopped_by_us)
 
     @property
     def finished(self) -> bool:

@@ -12,7 +12,9 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What the frameworks say when a peer has gone. A dropped download is a cause, not an echo,
 # so the line must also name a collective library.
 _LIBRARY_NAMED = re.compile(
-    r"gloo|nccl|c10d|TCPStore|Dist\w*Error|coordination.service|JAX distributed", re.I
+    r"\bgloo\b|\bnccl\b|nccl[a-z]+Error|ProcessGroup|c10d|TCPStore"
+    r"|Dist\w*Error|coordination.service|JAX distributed",
+    re.I,
 )
 _PEER_GONE = re.compile(
     r"connection (was likely )?(closed|reset|refused)|broken pipe|read error|socket (unexpectedly )?closed"
@@ -20,8 +22,8 @@ _PEER_GONE = re.compile(
     r"|communicator was aborted|another task|tasks? (died|crashed)|detected fatal errors",
     re.IGNORECASE,
 )
-# Source lines in a traceback, and the libraries' own warnings and chatter.
-_NOT_AN_ERROR = re.compile(r'^    |^  File "|\[[WI]\d* |NCCL INFO')
+# Source lines in a traceback, the libraries' own chatter, and errors of kinds that they never raise.
+_NOT_AN_ERROR = re.compile(r'^    |^  File "|\[[WI]\d* |NCCL INFO|^[\w.]*(Connection\w*|Timeout|OS|URL)Error')
 _MAX_LOCATIONS = 5
 
 

@@ -1,7 +1,6 @@
 """Tells the agent of an uncaught exception, and on request of the one that is being handled.
 
-It is loaded before the script, so at first it imports only built-in modules: anything else would take
-the place of a user's module of the same name. It changes nothing that the rank prints or returns.
+It changes nothing that the rank prints or returns.
 """
 
 import _signal  # type: ignore[import-not-found]

@@ -49,14 +49,14 @@ class LogFolder:
     def __init__(self, output: Output, rendezvous_id: str, say: Callable[[str], None]) -> None:
         self._say = say
         self._complained = False
-        self._scratch: str | None = None
+        self.scratch: str | None = None
         self._root: str | None = None
         if output.log_dir == os.devnull:
             return
         writes_logs = output.redirects != StreamChoice() or output.tee != StreamChoice() or output.filters
         try:
             base = output.log_dir or tempfile.mkdtemp(prefix="torchelastic_")
-            self._scratch = None if output.log_dir or writes_logs else base
+            self.scratch = None if output.log_dir or writes_logs else base
             os.makedirs(base, exist_ok=True)
             self._root = tempfile.mkdtemp(prefix=f"{rendezvous_id.replace(os.sep, '_')[:200]}_", dir=base)
         except OSError as error:
@@ -74,9 +74,9 @@ class LogFolder:
         return self._path(attempt, str(local_rank), "error.json")
 
     def close(self) -> None:
-        if self._scratch:
+        if self.scratch:
             with contextlib.suppress(OSError):
-                shutil.rmtree(self._scratch)
+                shutil.rmtree(self.scratch)
 
     def _open(self, path: str) -> LogFile | None:
         return LogFile(path, self._complain) if path else None

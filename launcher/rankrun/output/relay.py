@@ -24,7 +24,8 @@ from rankrun.output.withholding import Withholder
 _INTERACTIVE_PATIENCE = 0.1
 _FILE_PATIENCE = 10.0
 _LONGEST_HELD = 64 << 20
-_PROMPT = re.compile(rb"(\(Pdb\+*\)|pdb>|>>>) $")
+_PROMPT = re.compile(rb"(\(Pdb\+*\)|pdb>|>>>|\?|\[[yY]/[nN]\]:?) $")
+_QUESTION = re.compile(rb"[?:>\])] ?$")
 _REDRAW = re.compile(rb"\r(?=[^\r\n])")
 _LAST_WORDS_BYTES = 8192
 _IDLE_SECONDS = 0.5
@@ -119,7 +120,8 @@ class Relay:
         if self.route.console.is_terminal:
             return 0 if self._line_is_open else _INTERACTIVE_PATIENCE
         end = self._held[-4096:]
-        return _INTERACTIVE_PATIENCE if b"\r" in end or _PROMPT.search(end) else _FILE_PATIENCE
+        awaited = b"\r" in end or _PROMPT.search(end) or (_QUESTION.search(end) and os.isatty(0))
+        return _INTERACTIVE_PATIENCE if awaited else _FILE_PATIENCE
 
     def _take(self, chunk: bytes) -> None:
         self.last_words = (self.last_words + chunk[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]

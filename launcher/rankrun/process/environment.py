@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from rankrun import inside
 from rankrun.flagset import variables_for
 from rankrun.plan import Plan
 from rankrun.report import Run
@@ -57,6 +58,7 @@ def rank_variables(plan: Plan, place: Place, store: Store, attempt: int, local_r
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(plan.supervision.signals),
         "RANKRUN_RUN_ID": place.run.id,
         "RANKRUN_START_TIME": place.run.start_time,
+        "RANKRUN_STORE_PORT": store.port,
         **variables_for(plan.flags, rank),
     }
     if not plan.environment.get("PYTHONHASHSEED") and place.run.hash_seed is not None:
@@ -66,6 +68,11 @@ def rank_variables(plan: Plan, place: Place, store: Store, attempt: int, local_r
         variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local_rank].strip() if visible else local_rank
         variables["LOCAL_RANK"] = 0
     return {name: str(value) for name, value in variables.items()}
+
+
+def path_with_hook(plan: Plan) -> str:
+    site = os.path.join(os.path.dirname(inside.__file__), "site")
+    return os.pathsep.join(filter(None, (site, plan.environment.get("PYTHONPATH"))))
 
 
 def script_folder(plan: Plan) -> str:

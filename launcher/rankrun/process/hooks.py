@@ -7,13 +7,10 @@ import os
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun import inside
-
-_SITE_FOLDER = os.path.join(os.path.dirname(inside.__file__), "site")
 _LONGEST_SOCKET_FOLDER = 70
 _MAX_NEWS_BYTES = 4 << 20
 # A rank that holds the GIL in native code cannot answer at all.
@@ -26,7 +23,7 @@ class News:
 
     local_rank: int
     pid: int
-    kind: Literal["began", "raised", "glimpse"]
+    kind: Literal["began", "raised", "glimpse", "ended"]
     type: str = ""
     traceback: str = ""
     whole: bool = True
@@ -45,8 +42,8 @@ class HookListener:
         self._all_answered = asyncio.Event()
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
-        self._path = os.path.join(self._folder, "hook")
+        self.folder = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
+        self._path = os.path.join(self.folder, "hook")
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self._path)
         listener.listen(socket.SOMAXCONN)
@@ -56,9 +53,8 @@ class HookListener:
             )
         )
 
-    def variables(self, local_rank: int, inherited: Mapping[str, str]) -> dict[str, str]:
-        path = os.pathsep.join(filter(None, (_SITE_FOLDER, inherited.get("PYTHONPATH"))))
-        return {"PYTHONPATH": path, "RANKRUN_HOOK": f"{local_rank}:{self._path}"}
+    def variables(self, local_rank: int) -> dict[str, str]:
+        return {"RANKRUN_HOOK": f"{local_rank}:{self._path}"}
 
     async def inquire(self) -> None:
         """Asks each living rank for a glimpse, and waits briefly for the answers."""
@@ -75,7 +71,7 @@ class HookListener:
         for writer in self._connections.values():
             writer.close()
         await asyncio.gather(*self._connections)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._serve(reader, writer))
@@ -100,6 +96,7 @@ class HookListener:
         try:
             await reader.read()
         finally:
+            self._on_news(News(local_rank, pid, "ended"))
             if self._watchers.get(local_rank) is writer:
                 del self._watchers[local_rank]
                 self._stop_awaiting(local_rank)

@@ -20,7 +20,7 @@ from typing import Any
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # Leftovers such as a wrapper's `tee` get a moment to finish, and then a short grace of their own.
-_SETTLE_SECONDS = 1.0
+_SETTLE_SECONDS = 3.0
 _LEFTOVER_GRACE_SECONDS = 3.0
 # A process stuck in a driver ignores even SIGKILL.
 _GIVE_UP_SECONDS = 30.0
@@ -37,6 +37,8 @@ class Keeper:
         self._running: dict[int, int] = {}
         self._started = False
         self._abandoned = False
+        self._failed = False
+        self._litter: list[str] = []
         self._grace = 0.0
         self._deadline: float | None = None
 
@@ -47,7 +49,12 @@ class Keeper:
                 self._wait(None if self._deadline is None else _POLL_SECONDS)
             self._end_leftovers()
         finally:
+            litter = self._litter if self._abandoned else []  # else the launcher clears it up
             self._kill_everything()
+            for folder in litter:
+                import shutil
+
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _busy(self) -> bool:
         if self._deadline is None:
@@ -80,8 +87,8 @@ class Keeper:
         with contextlib.suppress(OSError):
             os.write(self._channel, json.dumps({"event": event, **fields}).encode() + b"\n")
 
-    def _start(self, children: list[dict[str, Any]], grace: float, folder: int) -> None:
-        self._started, self._grace = True, grace
+    def _start(self, children: list[dict[str, Any]], grace: float, folder: int, litter: list[str]) -> None:
+        self._started, self._grace, self._litter = True, grace, litter
         os.fchdir(folder)
         for index, child in enumerate(children):
             try:
@@ -133,6 +140,7 @@ class Keeper:
             else:
                 by_us = self._deadline is not None or self._abandoned
                 code = os.waitstatus_to_exitcode(status)
+                self._failed |= code != 0
                 self._tell("exited", index=self._running.pop(pid), returncode=code, by_us=by_us)
 
     def _live_groups(self) -> list[int]:
@@ -148,7 +156,7 @@ class Keeper:
     def _end_leftovers(self) -> None:
         if self._abandoned or self._running:  # the time for asking is over
             return
-        settled = time.monotonic() + (_SETTLE_SECONDS if self._deadline is None else 0)
+        settled = time.monotonic() + (_SETTLE_SECONDS if self._deadline is None and not self._failed else 0)
         deadline = settled + min(self._grace, _LEFTOVER_GRACE_SECONDS)
         asked: dict[int, str] = {}
         while not self._abandoned and (children := self._children()):

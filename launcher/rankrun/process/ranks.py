@@ -12,7 +12,7 @@ from rankrun.output.console import Consoles
 from rankrun.output.logfiles import LogFolder
 from rankrun.output.routing import AttemptOutput
 from rankrun.plan import Plan
-from rankrun.process.environment import Place, Store, rank_variables
+from rankrun.process.environment import Place, Store, path_with_hook, rank_variables
 from rankrun.process.hooks import HookListener, News
 from rankrun.process.oom import OomWitness
 from rankrun.process.scope import Child, Event, Scope
@@ -23,6 +23,7 @@ from rankrun_preflight.redaction import Redactor
 # How long a rank may stay suspended, or alive after an uncaught exception, before we mention it.
 _SUSPENDED_SECONDS = 2.0
 _LINGER_SECONDS = 5.0
+_FORGIVEN_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 0.2
 
 
@@ -54,7 +55,8 @@ class Ranks:
         self._error_files = [around.logs.error_file(attempt, local) for local in range(plan.nproc)]
         self.output = AttemptOutput(plan, node.first_rank, attempt, around.logs, around.consoles)
         children = [self._child(store, local) for local in range(plan.nproc)]
-        self._scope = Scope(children, plan.supervision.shutdown_timeout, self._on_event)
+        litter = list(filter(None, (around.logs.scratch, self._hooks.folder if self._hooks else None)))
+        self._scope = Scope(children, plan.supervision.shutdown_timeout, self._on_event, litter)
         self._gone = asyncio.create_task(self._clear_up())
 
     def forward(self, signum: int) -> None:
@@ -94,7 +96,8 @@ class Ranks:
         env = {
             **plan.environment,
             **rank_variables(plan, self._around.place, store, self._attempt, local),
-            **(self._hooks.variables(local, plan.environment) if self._hooks else {}),
+            **(self._hooks.variables(local) if self._hooks else {}),
+            "PYTHONPATH": path_with_hook(plan),
             "TORCHELASTIC_ERROR_FILE": self._error_files[local],
         }
         output = self.output.ranks[local]
@@ -193,8 +196,15 @@ class Ranks:
             self._raised_by[local] = news.pid
             self._update(local, raised=replace(raised, shown=shown, after_stop=self._stopping))
             self._after(_LINGER_SECONDS, "linger", local, lambda: self._mention_lingering(local))
-        elif self._states[local].raised and news.pid != self._raised_by.get(local):
-            # A wrapper went on to its next command, so that exception was not the end.
+        elif self._states[local].raised and self._raised_by[local] != self._states[local].pid:
+            if news.kind == "began":
+                self._forgive(local)
+            elif news.pid == self._raised_by[local]:
+                self._after(_FORGIVEN_SECONDS, "linger", local, lambda: self._forgive(local))
+
+    def _forgive(self, local: int) -> None:
+        """A wrapper has gone on to its next command, so that exception was not the end."""
+        if not self._verdict_is_coming and self._states[local].returncode is None:
             self._release(local)
             self._update(local, raised=None)
 
@@ -207,14 +217,15 @@ class Ranks:
             self._update(local, raised=replace(raised, shown=stderr.route.shown))
 
     def _mention_lingering(self, local: int) -> None:
-        state = self._states[local]
+        state, grace = self._states[local], self._around.plan.supervision.shutdown_timeout
         if state.raised and not self._verdict_is_coming:
             self._release(local)
             if self._raised_by[local] == state.pid and not self._stopping:
                 self._say(
                     f"rank {state.rank} raised {state.raised.type} but has not exited: "
-                    "a thread or an exit handler keeps it alive"
+                    f"a thread, a child or an exit handler keeps it alive, and has {grace:g} s to finish"
                 )
+                self._after(grace, "linger", local, lambda: self._update(local, overstayed=True))
 
     def _mention_suspended(self, event: Event) -> None:
         state = self._states[event.index]

@@ -39,8 +39,14 @@ class Event:
 
 
 class Scope:
+    """`litter` names temporary folders, to be removed if the launcher does not live to do it."""
+
     def __init__(
-        self, children: Sequence[Child], grace: float, on_event: Callable[[Event], None] = lambda _: None
+        self,
+        children: Sequence[Child],
+        grace: float,
+        on_event: Callable[[Event], None] = lambda _: None,
+        litter: Sequence[str] = (),
     ) -> None:
         self._on_event = on_event
         self._mark = os.urandom(8).hex()
@@ -67,7 +73,7 @@ class Scope:
             {"argv": c.argv, "env": {**c.env, _MARK: self._mark}, "stdio": c.stdio, "cpus": sorted(c.cpus)}
             for c in children
         ]
-        self._ask("start", children=specs, grace=grace, folder=folder)
+        self._ask("start", children=specs, grace=grace, folder=folder, litter=litter)
         self._following = asyncio.create_task(self._follow())
 
     def stop(self, signum: int) -> None:

@@ -33,12 +33,12 @@ class Runtime:
     packages: tuple[str, ...]
     module: str | None
     trait: str = ""
-    has_store: bool = False
+    has_store: bool = True
 
 
 RUNTIMES = {
-    "torch": Runtime(("torch",), "rankrun.runtimes.torch", "torch-distributed", has_store=True),
-    "jax": Runtime(("jax", "jaxlib"), "rankrun.runtimes.jax", "jax-distributed"),
+    "torch": Runtime(("torch",), "rankrun.runtimes.torch", "torch-distributed"),
+    "jax": Runtime(("jax", "jaxlib"), "rankrun.runtimes.jax", "jax-distributed", has_store=False),
     "xla": Runtime(("torch", "torch-xla"), None),
     "none": Runtime((), None),
 }
@@ -71,5 +71,6 @@ def doubt(runtime: str, script: ScriptFacts, backend: str) -> str:
         return "the script sets its own network variables"
     if backend == "gloo" and "nccl" in script.traits and "gloo" not in script.traits:
         return "the script names only nccl"
-    distributed = RUNTIMES[runtime].trait in script.traits or _TORCH_TRAINERS.intersection(script.imports)
+    trains = "trainer" in script.traits and _TORCH_TRAINERS.intersection(script.imports)
+    distributed = trains or RUNTIMES[runtime].trait in script.traits
     return "the script may use no collective" if script.imports and not distributed else ""

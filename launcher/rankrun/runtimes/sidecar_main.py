@@ -24,16 +24,7 @@ _SOURCE_POSITION = re.compile(r"\[(enforce fail at )?\S+\.(cc|cpp|h):\d+\]\s*")
 
 
 def main(module: str, script_folder: str) -> None:
-    # A scheduler signals every process of the job, and ranks need the store while they save.
-    for signum in (
-        signal.SIGTERM,
-        signal.SIGINT,
-        signal.SIGHUP,
-        signal.SIGQUIT,
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-    ):
-        signal.signal(signum, signal.SIG_IGN)
+    ignore_job_signals()
     sys.path.insert(0, script_folder)
     try:
         framework = cast(Framework, importlib.import_module(module))
@@ -45,6 +36,12 @@ def main(module: str, script_folder: str) -> None:
     else:
         _tell()
         _serve(framework)
+
+
+def ignore_job_signals() -> None:
+    """A scheduler signals every process of the job, and ranks need the store while they save."""
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
 
 
 def _serve(framework: Framework) -> None:

@@ -13,12 +13,15 @@ _MAX_FINDINGS = 4
 _PER_HOST_NAME = re.compile(
     r"(^|[-_.])((node|machine|host|process|worker|group|local|global)[-_]?(rank|id|idx|index|name)?|rank"
     r"|addr|address|ip|url|port|ifname|interface|gpus?|gpu[-_]ids|devices?|workers|nproc"
-    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?file)$",
+    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?(file|level)|verbose|quiet"
+    r"|seed|offset|shard([-_]?(id|index))?|master|main|chief|leader|report[-_]to|wandb|tensorboard)$",
     re.IGNORECASE,
 )
 # Ranks that disagree on these read different weights or settings, wherever the files lie.
 _MUST_MATCH_NAME = re.compile(r"model|config|lora|checkpoint|resume", re.IGNORECASE)
-_LOCAL_VALUE = re.compile(rf"^[.~]?/|[0-9]{{2}}[-_:T]?[0-9]{{2}}[-_:T]?[0-9]{{4}}$|{MASK_PREFIX}")
+# Paths, time stamps and secrets.
+_LOCAL_VALUE = re.compile(rf"/|([0-9]{{2}}[-_:T ]?){{5}}|{MASK_PREFIX}")
+_TEMPORARY = re.compile(r"(^|/)tmp[\w.-]{4}")
 _OPTION = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
 
@@ -52,7 +55,10 @@ def _by_name(words: Sequence[str]) -> dict[str, str]:
         else:
             positions += 1
             values[f"argument {positions}"] = [word]
-    return {name: " ".join(of_name) if of_name else "given" for name, of_name in values.items()}
+    return {
+        name: " ".join(value.rstrip("/") or value for value in of_name) if of_name else "given"
+        for name, of_name in values.items()
+    }
 
 
 def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
@@ -61,7 +67,8 @@ def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
     per_host_name = bool(_PER_HOST_NAME.search(name))
     if _follows_the_node(values):
         return None if per_host_name and "rank" in name.lower() and "lora" not in name.lower() else "warning"
-    if _MUST_MATCH_NAME.search(name) and len({value.rpartition("/")[2] for value in values.values()}) > 1:
+    files = {value.rpartition("/")[2] for value in values.values() if not _TEMPORARY.search(value)}
+    if _MUST_MATCH_NAME.search(name) and len(files) > 1:
         return "error"
     if per_host_name or all(_LOCAL_VALUE.search(value) for value in values.values()):
         return "warning"

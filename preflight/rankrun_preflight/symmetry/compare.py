@@ -51,14 +51,16 @@ def _compare_scripts(hosts: Sequence[HostFacts]) -> list[Finding]:
     digests = {host.node: host.script.digest for host in hosts if isinstance(host.script, ScriptFacts)}
     if len(digests) < len(hosts):
         return []
-    fix = "put the same code on every host. If this is meant, give each program its own --role."
+    fix = "put the same code on every host. If this is meant, use --role or --skip script-differs."
     if not all(digests.values()):
         names = {host.node: host.target.rpartition("/")[2] for host in hosts}
         return disagreement(names, "the command", "script-differs", "warning", fix)
     # The same content under another path is the same script.
     targets = {digests[host.node]: host.target for host in reversed(hosts)}
     contents = {node: f"{targets[digest]} (SHA-256 {digest})" for node, digest in digests.items()}
-    return disagreement(contents, "the script", "script-differs", "error", fix)
+    # A shell wrapper is where settings that rightly differ by host are kept.
+    is_python = any(isinstance(host.script, ScriptFacts) and host.script.python for host in hosts)
+    return disagreement(contents, "the script", "script-differs", "error" if is_python else "warning", fix)
 
 
 def _compare_versions(scripts: dict[Node, ScriptFacts], used: Collection[str]) -> list[Finding]:

@@ -27,8 +27,9 @@ _TRAITS = {
     "nccl": rb"""["'][^"'\n]{0,20}\bnccl\b""",
     "torch-distributed": rb"torch\.distributed|from torch import .*\bdistributed\b|init_process_group",
     "jax-distributed": rb"jax\.distributed",
-    "sets-network": rb"""["'](?:GLOO|NCCL|FI|UCX)_\w+["']\s*(?:\]\s*=[^=]|[,:])|load_dotenv""",
-    "own-store": rb"""tcp://|["']MASTER_PORT["']\s*\]\s*=[^=]""",
+    "sets-network": rb"""["'](?:GLOO|NCCL|FI|UCX)_\w+["']\s*(?:\]\s*=[^=]|[,:])|load_dotenv"""
+    rb"|environ\.update",
+    "trainer": rb"Trainer\b|Accelerator\b",
     "saves-memory": rb"(?i:fsdp|fully_shard|deepspeed|zeroredundancy|\bpeft\b|bitsandbytes)",
 }
 
@@ -78,6 +79,8 @@ def inspect_program(name: str, search_path: str | None) -> ScriptFacts:
 
 def _inspect_script(target: str) -> ScriptFacts:
     path = Path(target)
+    if target.startswith("-"):  # for Python itself, as in `-c`
+        return ScriptFacts()
     if not path.exists():
         return _missing(f"cannot find the script {target}", _suggest_script(path))
     search_path = [str(path.resolve() if path.is_dir() else path.resolve().parent), *sys.path]
@@ -149,6 +152,8 @@ def _missing(message: str, fix: str = "") -> ScriptFacts:
 
 
 def _suggest_script(path: Path) -> str:
+    if str(path) in ("run", "check", "memory"):
+        return f"put {path} first, before the options."
     if match := nearest(path.name, [p.name for p in path.parent.glob("*.py")], cutoff=0.75):
         return f"did you mean {path.with_name(match)}?"
     if path.suffix != ".py" and shutil.which(path.name):

@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 
 from harness import CASES
+from harness.launching import free_port
 
 TRAIN = CASES / "healthy/train_ddp.py"
 
@@ -45,16 +48,28 @@ def test_a_framework_that_cannot_be_probed_costs_nothing(lab):
 
 
 @pytest.mark.parametrize(
-    "method", ["f'tcp://127.0.0.1:{os.environ[\"MASTER_PORT\"]}'", "f'file://{os.getcwd()}/store'"]
+    "method", ["tcp://127.0.0.1:$MASTER_PORT", "tcp://127.0.0.1:$OWN", "file://$PWD/store"]
 )
 def test_a_script_with_its_own_rendezvous(lab, method):
     lab.script(f"""
         import torch.distributed as dist
-        dist.init_process_group("gloo", init_method={method}, rank=rank, world_size=2)
+        dist.init_process_group("gloo", init_method=os.path.expandvars("{method}"), rank=rank, world_size=2)
         dist.barrier()
         dist.destroy_process_group()
     """)
-    assert lab.run("--nproc 2 job.py").report["checks"]["reachability"] == "pass"
+    job = lab.run("--nproc 2 job.py", env={"OWN": str(free_port()), "PWD": str(lab.folder)})
+    assert job.report["checks"]["reachability"] == "pass"
+
+
+def test_python_named_as_a_program_is_probed_too(lab):
+    assert (
+        lab.run(f"check --no-python {sys.executable} -u {TRAIN}").report["checks"]["reachability"] == "pass"
+    )
+
+
+def test_a_script_that_may_use_no_collective_only_gets_a_warning(lab):
+    lab.script("if False: import transformers")
+    assert lab.run("job.py", env={"GLOO_SOCKET_IFNAME": "nosuch0"}).report["checks"]["reachability"] == "warn"
 
 
 @pytest.mark.parametrize(

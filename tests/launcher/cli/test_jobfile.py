@@ -69,7 +69,7 @@ def test_a_script_on_the_command_line_replaces_script_and_args(plan_of):
         ("\n\nnproc-per-nod = 2", ["job.toml:3", "nproc-per-nod", "did you mean nproc-per-node?"]),
         ("nnodes = 'two'", ["job.toml:1: nnodes", "whole number"]),
         ("strict = 1", ["strict", "true or false"]),
-        ("nnodes = true", ["nnodes", "expected N"]),
+        ("nnodes = true", ["nnodes", "expected a number or text, not true"]),
         ("max-restarts = 1\nmax_restarts = 2", ["job.toml:2", "twice"]),
         ("args = '--lr 1'", ["args", "a list"]),
         ("[flag]\na = 1", ["did you mean flags?"]),

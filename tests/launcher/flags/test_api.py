@@ -30,7 +30,12 @@ def test_a_misspelt_name_suggests_the_right_one(deliver, capsys):
         flags.get("profle")
     assert flags.get("profiel", 1) == 1
     assert "did you mean 'profile'" in capsys.readouterr().err
-    assert flags.get("unrelated") is None
+
+
+@pytest.mark.parametrize("name", ["unrelated", "use_v2"])
+def test_another_name_is_no_misspelling(deliver, name):
+    deliver(Flag("use_v1"))
+    assert flags.get(name) is None
 
 
 @pytest.mark.parametrize(("value", "rank", "entered"), [(True, 1, True), (True, 0, False), (False, 1, False)])

@@ -121,3 +121,8 @@ def test_a_launcher_that_left_before_the_start_may_come_again(lab):
     quitter.ends(130)
     for node in [lab.start(line[1]), lab.start(line[2]), coordinator]:
         node.ends()
+
+
+def test_a_missing_script_outranks_a_missing_node(lab):
+    job = lab.run(f"{meet('static', free_port(), 0)} --join-timeout 1 gone.py", exits=78)
+    assert job.cause["code"] == "script-missing"

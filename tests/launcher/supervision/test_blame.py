@@ -126,3 +126,28 @@ def test_a_kill_for_memory_is_called_that(small_cgroup, lab):
     enter = ("sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs; exec "$@"', "-", *RANKRUN)
     job = lab.run("--nproc 2 job.py", command=enter, exits=137)
     assert (job.cause["code"], job.cause["ranks"]) == ("rank-out-of-memory", [1])
+
+
+def test_an_exception_that_a_wrapper_got_past_is_not_blamed_later(lab):
+    wrapper = f"{RANKRUN[0]} -c 'import apex' 2>/dev/null; sleep 2; [ $RANK = 1 ] && exit 7; sleep 99"
+    cause = lab.run("--nproc 2 --no-python sh -c", wrapper, exits=7).cause
+    assert (cause["code"], cause["ranks"]) == ("rank-exited", [1])
+
+
+def test_a_lost_download_is_no_lost_peer(lab):
+    lab.script("""
+        try:
+            import apex
+        except ImportError:
+            rank or idle()
+        wait_for("idle0")
+        raise ConnectionError("connection refused (/runs/nccl/shard0)")
+    """)
+    cause = lab.run("--nproc 2 job.py", exits=1).cause
+    assert (cause["code"], cause["ranks"]) == ("rank-raised", [1])
+
+
+def test_a_rank_that_raised_and_never_exits_fails_the_job(lab):
+    lab.script("import threading; threading.Thread(target=idle).start(); raise KeyError('shard')")
+    job = lab.run("--shutdown-timeout 1 job.py", exits=1)
+    assert (job.cause["code"], job.err.count("Traceback")) == ("rank-raised", 1)

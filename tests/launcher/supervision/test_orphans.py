@@ -26,10 +26,17 @@ def test_when_the_ranks_end(lab, ending, code):
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
 def test_when_the_launcher_is_ended(lab, signum):
     lab.script(f"{BREEDS}    idle()")
-    job = lab.start("--nproc 2 --shutdown-timeout 1 job.py")
+    (temporary := lab.folder / "tmp").mkdir()
+    job = lab.start("--nproc 2 --shutdown-timeout 1 job.py", env={"TMPDIR": str(temporary)})
     lab.wait_until_idle(2)
     job.signal(signum)
     eventually(lambda: not lab.processes(), lab.processes)
+    assert not list(temporary.iterdir())
+
+
+def test_brief_work_in_the_background_may_finish(lab):
+    lab.run("--no-python sh -c", "(sleep 1; touch uploaded) &")
+    assert (lab.folder / "uploaded").exists()
 
 
 def test_when_the_launcher_is_killed_during_preflight(lab):

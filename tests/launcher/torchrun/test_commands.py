@@ -72,3 +72,19 @@ def test_a_healthy_launch_says_one_line_and_leaves_nothing(lab):
 
 def test_run_may_be_spelt_out(lab):
     assert lab.run("run --no-python echo run").out == "run\n"
+
+
+def test_the_store_outlives_rank_0_behind_a_wrapper(lab):
+    lab.script("""
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if rank == 1:
+            wait_for("ended0")
+            print(dist.distributed_c10d._get_default_store().add("later", 5))
+    """)
+    assert lab.run("--nproc 2 --no-python sh -c", f"{sys.executable} job.py && touch ended$RANK").out == "5\n"
+
+
+def test_options_for_python_itself(lab):
+    assert lab.run("--standalone --master-addr '' -- -c 'print(1)'").out == "1\n"

@@ -7,7 +7,6 @@ import pytest
 from harness.launching import RANKRUN, TORCHRUN, free_port
 
 DUMP = """
-    import torch.distributed
     seen = [dict(os.environ), sys.argv[2:], sys.path[0]]
     pathlib.Path(f"{sys.argv[1]}{rank}.json").write_text(json.dumps(seen))
 """

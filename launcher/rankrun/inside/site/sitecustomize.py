@@ -15,14 +15,14 @@ if _others:
     os.environ["PYTHONPATH"] = os.pathsep.join(_others)
 _agent = os.environ.pop("RANKRUN_HOOK", "")
 
-if _agent and sys.version_info[:2] >= (3, 8):
+if sys.version_info[:2] >= (3, 8):  # noqa: UP036
+    # The rank's Python may not have rankrun installed, or may have another release of it.
+    sys.modules["_rankrun"] = type(sys)("_rankrun")
+    sys.modules["_rankrun"].__path__ = [os.path.dirname(_here)]
     try:
-        from _frozen_importlib_external import SourceFileLoader
-
-        _hook = type(sys)("_rankrun_hook")
-        _path = os.path.join(os.path.dirname(_here), "hook.py")
-        SourceFileLoader(_hook.__name__, _path).exec_module(_hook)
-        _hook.install(_agent)
+        __import__("_rankrun.adapting").adapting.install()
+        if _agent:
+            __import__("_rankrun.hook").hook.install(_agent)
     except Exception:  # a fault of ours must not cost the job
         pass
 
