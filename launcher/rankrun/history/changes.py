@@ -1,0 +1,103 @@
+"""What differs between a run and its job's last good run, likeliest cause first."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from rankrun.history.records import recall
+from rankrun.history.snapshot import Snapshot
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.known_issues.compiler_flags import canonical
+
+_MAX_LINES = 14
+_MAX_NAME = 72
+_MAX_VALUE = 36
+_FRAMEWORK_PACKAGE = (
+    r"python|numpy|triton|transformers|accelerate|deepspeed|flax|optax|maxtext"
+    r"|(torch|jax|libtpu|nvidia|cuda|rocm|orbax|optimum|flash-attn|transformer-engine|megatron).*|.*neuron.*"
+)
+_FRAMEWORK_VARIABLE = (
+    r"(NCCL|XLA|NEURON|JAX|TORCH|PYTORCH|CUDA|CUDNN|CUBLAS|NVTE|LD_|GLOO|TPU|LIBTPU|PJRT|MEGASCALE|FI_|UCX|OMP_"
+    r"|HIP|HSA|RCCL|TF_|PYTHON).*"
+)
+
+
+class _Change(NamedTuple):
+    name: str
+    before: str | None
+    after: str | None
+
+
+def changes_since_last_good(key: str, snapshot: Snapshot, environ: Mapping[str, str]) -> Finding | None:
+    record = recall(key, environ)
+    groups = _describe(record.snapshot, snapshot) if record else []
+    count = sum(map(len, groups))
+    if not record or not count:
+        return None
+    lines = _one_screen(groups)
+    if count > len(lines):
+        lines.append(f"and {count - len(lines)} more")
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.time))
+    things = "1 thing has" if count == 1 else f"{count} things have"
+    headline = f"{things} changed since this job last ran well, on {when} (run {_plain(record.run_id)[:64]})"
+    fix = "if the failure is new, undo these changes one at a time, from the top."
+    return Finding("changed-since-last-good", "warning", "\n".join([headline, *lines]), fix)
+
+
+def _describe(old: Snapshot, new: Snapshot) -> list[list[str]]:
+    versions = list(_differences(old.versions, new.versions))
+    variables = list(_differences(old.variables, new.variables))
+    frameworks = [change for change in versions if re.fullmatch(_FRAMEWORK_PACKAGE, change.name)]
+    # torch, JAX and NCCL come before the dozen NVIDIA libraries that move with them.
+    frameworks.sort(key=lambda change: bool(re.match(r"cuda|nvidia-(?!nccl)", change.name)))
+    settings = [change for change in variables if re.fullmatch(_FRAMEWORK_VARIABLE, change.name)]
+    compiler_flags = _differences(old.compiler_flags, new.compiler_flags, canonical)
+    return [
+        [_line("version", change, "not installed") for change in frameworks],
+        [_line("compiler", change) for change in compiler_flags],
+        [_line("flag", change) for change in _differences(old.flags, new.flags)],
+        [_line("variable", change) for change in settings],
+        [_line("size", change) for change in _differences(old.sizes, new.sizes)],
+        [_line("argument", change, "not given") for change in _differences(old.arguments, new.arguments)],
+        ["script    its content"] if old.script_digest != new.script_digest else [],
+        [_line("version", change, "not installed") for change in versions if change not in frameworks],
+        [_line("variable", change) for change in variables if change not in settings],
+    ]
+
+
+def _differences(
+    old: Mapping[str, str], new: Mapping[str, str], meaning: Callable[[str], str] = str
+) -> Iterator[_Change]:
+    for name in sorted(old.keys() | new.keys()):
+        before, after = old.get(name), new.get(name)
+        if before is None or after is None or meaning(before) != meaning(after):
+            yield _Change(name, before, after)
+
+
+def _one_screen(groups: list[list[str]]) -> list[str]:
+    """Groups take lines in turn, so that forty new packages do not hide one new flag."""
+    turns = sorted((turn, index) for index, group in enumerate(groups) for turn in range(len(group)))
+    return [groups[index][turn] for turn, index in sorted(turns[:_MAX_LINES], key=lambda turn: turn[1])]
+
+
+def _line(kind: str, change: _Change, absent: str = "not set") -> str:
+    values = [value or "" for value in (change.before, change.after)]
+    # Long values, such as search paths, are shown from where they part.
+    shared = len(os.path.commonprefix(values))  # noqa: RUF071 (by character is meant)
+    start = shared - 12 if max(map(len, values)) > _MAX_VALUE else 0
+    before, after = (
+        absent if value is None else _excerpt(value, start, _MAX_VALUE)
+        for value in (change.before, change.after)
+    )
+    return f"{kind:<9} {_excerpt(change.name, 0, _MAX_NAME)}: {before} -> {after}"
+
+
+def _excerpt(text: str, start: int, length: int) -> str:
+    text = "..." + text[start:] if start > 3 else text
+    return _plain(text if len(text) <= length else text[: length - 3] + "...") or '""'
+
+
+def _plain(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,96 @@
+"""Compiler flags that contradict each other, the runtime's variables or the hardware."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.known_issues.compiler_flags import LIBTPU, NEURON, XLA, Flags, canonical, is_repeatable
+from rankrun_preflight.known_issues.job import Job
+
+CODES = (
+    "compiler-flags-malformed",
+    "compiler-flags-conflict",
+    "neuron-lnc-mismatch",
+    "neuron-target-mismatch",
+)
+_MAX_LINES = 8
+_LNC_VARIABLES = ("NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VIRTUAL_CORE_SIZE")
+# inf2 and trn1 have the same cores, so code for one runs on the other.
+_CORE_GENERATIONS = {"inf1": 1, "inf2": 2, "trn1": 2, "trn2": 3, "trn3": 4}
+
+
+def find_contradictions(job: Job, flags: Mapping[str, Flags]) -> Iterator[Finding]:
+    faults = [
+        f"{variable} {fault}" for variable, of_variable in flags.items() for fault in of_variable.faults
+    ]
+    if faults:
+        fix = "write each flag as --name=value, with plain dashes and quotes, and only spaces between flags."
+        yield Finding("compiler-flags-malformed", "warning", _listing(faults), fix)
+    conflicts = [line for variable in flags for line in _given_twice(variable, flags[variable])]
+    conflicts += _enabled_and_disabled(flags[NEURON])
+    if job.device in ("tpu", "cpu"):  # a host with another accelerator never loads libtpu
+        conflicts += _across_variables(flags[XLA], flags[LIBTPU])
+    if conflicts:
+        fix = "give each flag once. A start-up file or the container's image often sets the first."
+        yield Finding("compiler-flags-conflict", "warning", _listing(conflicts), fix)
+    neuron = flags[NEURON].final()
+    yield from _logical_cores(job, neuron.get("logical-nc-config"))
+    yield from _target(job, neuron.get("target", ""))
+
+
+def _given_twice(variable: str, flags: Flags) -> Iterator[str]:
+    values: dict[str, dict[str, str]] = {}
+    for flag in flags.given:
+        if not is_repeatable(*flag):
+            values.setdefault(flag.name, {}).setdefault(canonical(flag.value), flag.value)
+    final = flags.final()
+    for name, spellings in values.items():
+        if len(spellings) > 1:
+            line = f"{variable} sets --{name} to " + " and to ".join(v or '""' for v in spellings.values())
+            # The others are closed source, and AWS documents the order for the cast options only.
+            order_is_known = variable == XLA or name.startswith("auto-cast")
+            yield f"{line}; the last one counts ({final[name]})" if order_is_known else line
+
+
+def _enabled_and_disabled(flags: Flags) -> Iterator[str]:
+    final = flags.final()
+    for name, value in final.items():
+        opposite = "dis" + name.removeprefix("en")
+        if name.startswith("enable-") and value == final.get(opposite) == "true":
+            yield f"{NEURON} has both --{name} and --{opposite}"
+
+
+def _across_variables(xla: Flags, libtpu: Flags) -> Iterator[str]:
+    of_xla = xla.final()
+    for name, value in libtpu.final().items():
+        if name in of_xla and canonical(of_xla[name]) != canonical(value) and not is_repeatable(name, value):
+            yield f"--{name} is {of_xla[name]} in {XLA} but {value} in {LIBTPU}; both reach libtpu"
+
+
+def _logical_cores(job: Job, compiled_for: str | None) -> Iterator[Finding]:
+    sizes = {name: job.environ.get(name, "").strip() for name in _LNC_VARIABLES}
+    sizes[f"--logical-nc-config in {NEURON}"] = compiled_for or ""
+    given = {place: canonical(size) for place, size in sizes.items() if size}
+    if len(set(given.values())) > 1:
+        lines = [f"{place} is {size}" for place, size in given.items()]
+        message = "\n".join(["the settings for the size of a logical NeuronCore disagree", *lines])
+        fix = "give them all one value: the runtime supports only code that was compiled for its own size."
+        yield Finding("neuron-lnc-mismatch", "warning", message, fix)
+
+
+def _target(job: Job, target: str) -> Iterator[Finding]:
+    wanted, present = _core_generation(target), _core_generation(job.family)
+    if wanted and present and wanted != present:
+        message = f"{NEURON} compiles for {target}, but this host is {job.family}, whose cores differ"
+        fix = "remove --target, unless this job only compiles for another host."
+        yield Finding("neuron-target-mismatch", "warning", message, fix)
+
+
+def _core_generation(family: str) -> int | None:
+    match = re.match(r"(inf|trn)[0-9]+", family.lower())
+    return _CORE_GENERATIONS.get(match[0]) if match else None
+
+
+def _listing(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MAX_LINES} more"] if len(lines) > _MAX_LINES else []
+    return "\n".join(lines[:_MAX_LINES] + more)
