@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ..devices import host_memory, nvidia
-from ..devices.presence import accelerators_present
-from ..spelling import did_you_mean
-from .shape import share
+from rankrun_preflight.devices import host_memory, nvidia
+from rankrun_preflight.devices.inventory import Inventory, take_inventory
+from rankrun_preflight.memory.shape import share
+from rankrun_preflight.neuron.instances import FAMILIES
+from rankrun_preflight.spelling import did_you_mean
 
 GIB = 1 << 30
 Kind = Literal["cpu", "gpu", "tpu", "neuron"]
@@ -47,6 +48,7 @@ CAPACITIES: dict[str, tuple[Kind, float, float]] = {
     "trn2": ("neuron", 24, 24),
 }
 _ALIASES = {"v5litepod": "v5e", "7x": "v7x", "trn1n": "trn1", "trn2u": "trn2"}
+_TWO_CORE_CHIPS = ("v2", "v3", "v7x")
 _MAKER = re.compile(r"^(?:(?:nvidia|tesla|geforce|aws|tpu)-?|ml\.)+")
 # A board type, an instance size or a slice's chip count: none changes what one core has.
 _PACKAGING = re.compile(r"-(?:sxm\d?|pcie|hbm\de?)\b|\.\d*xlarge$")
@@ -84,10 +86,38 @@ def device_named(name: str, ranks_on_host: int = 1) -> Device:
 
 def device_found(environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/")) -> Device | None:
     """None if the host has an accelerator that we cannot read: its RAM would be the wrong measure."""
-    if gpus := nvidia.visible_gpus(environ):
-        return _gpu_share(gpus, environ, ranks_on_host)
-    turned_off = {"nvidia"} if nvidia.all_hidden(environ) else set()
-    return None if accelerators_present(root) - turned_off else _host_share(ranks_on_host, root)
+    inventory = take_inventory(environ, root)
+    if inventory.kind == "nvidia" and not nvidia.all_hidden(environ):
+        gpus = nvidia.visible_gpus(environ)
+        measured = gpus and all(gpu.total_bytes for gpu in gpus)
+        return _gpu_share(gpus, environ, ranks_on_host) if measured else None
+    if inventory.kind in ("tpu", "neuron") and not _told_to_use_cpu(environ):
+        return _tpu_core(inventory) if inventory.kind == "tpu" else _neuron_core(inventory)
+    unknown = inventory.unread and inventory.kind in ("cpu", "amd")
+    return None if unknown else _host_share(ranks_on_host, root)
+
+
+def _told_to_use_cpu(environ: Mapping[str, str]) -> bool:
+    return environ.get("JAX_PLATFORMS") == "cpu" or environ.get("PJRT_DEVICE") == "CPU"
+
+
+def _tpu_core(inventory: Inventory) -> Device | None:
+    if inventory.family not in CAPACITIES:
+        return None
+    core = device_named(inventory.family)
+    # One rank may drive both cores of such a chip.
+    return replace(core, most_bytes=2 * core.most_bytes) if core.name in _TWO_CORE_CHIPS else core
+
+
+def _neuron_core(inventory: Inventory) -> Device | None:
+    total = min((unit.total_bytes or 0 for unit in inventory.units), default=0)
+    # Only two cores to a device, or a known family, say how the cores divide the device's memory.
+    if not total or not (inventory.family or inventory.cores_per_device == 2):
+        return None
+    # Two cores of size 1 share one bank, and either may take nearly all of it.
+    sharing = FAMILIES[inventory.family].default_core_size if inventory.family else 1
+    most = total * sharing // inventory.logical_core_size
+    return Device(inventory.family or "a NeuronCore", "neuron", total, max(total, most))
 
 
 def _gpu_share(gpus: list[nvidia.Gpu], environ: Mapping[str, str], ranks: int) -> Device:

@@ -50,7 +50,7 @@ def test_an_unreadable_accelerator_is_not_judged_as_a_cpu(node, found):
 
 def test_a_tpu_on_the_bus_counts_but_a_google_network_card_does_not(found):
     assert found({f"{PCI}/vendor": "0x1ae0", f"{PCI}/device": "0x0042"}) == ("cpu", 64, 64)
-    assert found({f"{PCI}/device": "0x006f"}) is None
+    assert found({f"{PCI}/device": "0x006f"}) == ("tpu", 31.25, 32)
 
 
 @pytest.mark.parametrize("mask", ["", "-1"])

@@ -1,0 +1,22 @@
+"""What a job asks of one host."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Demand:
+    nproc: int
+    nnodes: int = 1
+    runtime: str = "none"  # torch, jax, xla, neuron, or none for a program that we know nothing about
+    needs_device: bool = False  # certain to use the host's accelerator, with the masks that we see
+    may_use_device: bool = True  # false for what is certainly a CPU job
+    drives_many: bool = False  # a rank drives count // nproc devices
+    tp: int = 1
+    heads: int | None = None
+    kv_heads: int | None = None
+    named_device: str = ""  # stands in for the instance on a host without Neuron devices
+
+    @property
+    def certain(self) -> bool:
+        """Whether a fault in the devices is sure to stop the job."""
+        return self.needs_device and self.may_use_device and self.runtime != "none"

@@ -1,0 +1,1 @@
+"""What AWS Neuron instances support, and where neuronx-distributed places a rank."""
