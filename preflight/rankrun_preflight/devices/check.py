@@ -83,7 +83,10 @@ def _stops(problem: Problem, inventory: Inventory, demand: Demand) -> bool:
     if problem.code != "device-mask-invalid":
         return True
     if inventory.kind == "neuron":
-        return inventory.exact and problem.sound_entries < demand.nproc
+        # torch-xla's parser is published, and the Neuron runtime's own is not.
+        return (
+            demand.runtime in ("xla", "neuron") and inventory.exact and problem.sound_entries < demand.nproc
+        )
     # Naming a card that does not exist is also a way to ask for the CPU.
     return inventory.exact and not inventory.count and bool(_insistence(inventory, demand))
 
@@ -102,7 +105,7 @@ def _missing(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         return  # JAX and torch-xla are at home on a CPU host
     wanted = {"torch": "a GPU", "neuron": "a NeuronCore"}.get(demand.runtime, "an accelerator")
     headline = f"the job needs {wanted}, and this host has none"
-    fix = "run it on a host that has one, and pass the devices into its container if it has a container."
+    fix = "run it on a host that has one, and pass the devices into any container."
     if (inventory.masked or inventory.kind == "nvidia") and demand.runtime in ("torch", "jax"):
         headline = f"the job needs {wanted}, and {MASKS['nvidia']} hides every GPU"
         fix = f"unset {MASKS['nvidia']}, or ask the scheduler for GPUs."

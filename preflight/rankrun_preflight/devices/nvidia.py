@@ -57,7 +57,8 @@ def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
     except NvmlError as error:
         if error.code == nvml.VERSION_MISMATCH:
             return Inventory("nvidia", problems=(_mismatch(environ),), unread=str(error))
-        return Inventory("nvidia", unread=str(error)) if has_nodes else None
+        absent = not has_nodes and error.code in (nvml.NO_DRIVER, nvml.NO_LIBRARY)
+        return None if absent else Inventory("nvidia", unread=str(error))
     if not cards:
         return Inventory("nvidia", unread="NVML lists no GPU") if has_nodes else None
     if "MIG-GPU-" in environ.get(MASK, ""):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 LIBRARY = "libnvidia-ml.so.1"
-NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 15, 18
+NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, NO_LIBRARY, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 9, 12, 15, 18
 PROHIBITED_MODE, EXCLUSIVE_MODE = 2, 3
 
 
@@ -35,7 +35,7 @@ def read_cards() -> list[Gpu]:
     try:
         import pynvml
     except ImportError as error:
-        raise NvmlError("nvidia-ml-py is not installed") from error
+        raise NvmlError("nvidia-ml-py is not installed", NO_LIBRARY) from error
     try:
         pynvml.nvmlInit()
         try:

@@ -73,3 +73,27 @@ def test_a_small_card_refuses_only_if_a_rank_must_use_it(found, nvml):
     assert found(ranks=2) == ("gpu", 4, 4)
     assert found(CUDA_VISIBLE_DEVICES="1") == ("gpu", 4, 80)
     assert found(CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID") == ("gpu", 4, 4)
+
+
+def test_a_rank_may_have_both_cores_of_an_old_tpu_chip(found):
+    assert found({f"{PCI}/vendor": "0x1ae0", f"{PCI}/device": "0x0027"})[::2] == ("tpu", 32)
+
+
+def test_a_job_told_to_use_the_cpu_is_judged_by_the_host(found):
+    tpu = {f"{PCI}/vendor": "0x1ae0", f"{PCI}/device": "0x006f"}
+    assert found(tpu, JAX_PLATFORMS="cpu") == found(tpu, PJRT_DEVICE="CPU") == ("cpu", 64, 64)
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "usable", "most"),
+    [("Trn1", "", 16, 16), ("Trn2", "", 24, 24), ("Trn2", "1", 12, 24), ("Trn3", "2", 36, 36)],
+)
+def test_a_neuron_core(family, size, usable, most, found):
+    files = {"sys/devices/virtual/neuron_device/neuron0/info/architecture/instance_type": family}
+    assert found(files, NEURON_LOGICAL_NC_CONFIG=size) == ("neuron", usable, most)
+
+
+def test_a_card_that_does_not_tell_its_memory_is_not_judged(found, nvml):
+    nvml.add(80)
+    nvml.failing, nvml.code = "nvmlDeviceGetMemoryInfo", 3
+    assert found() is None

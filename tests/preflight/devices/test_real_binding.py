@@ -1,0 +1,45 @@
+"""The real pynvml module, against a small library that answers as NVML does."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import require
+
+CHECK = """
+import os, pathlib, sys
+from rankrun_preflight.devices import check, inventory, limits
+found = inventory.take_inventory(os.environ, pathlib.Path(sys.argv[1]))
+demand = check.Demand(int(sys.argv[2]), runtime="torch", needs_device=True)
+result = check.check_devices(found, limits.Limits(), demand)
+print(result.status, result.note, *(finding.render() for finding in result.findings))
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    require(shutil.which("cc"), "there is no C compiler")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("environ", "nproc", "parts"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": "GPU-00000001"}, 1, ["pass 1 x H100"]),
+        ({}, 2, ["warn 2 x H100", "8.0 GiB free of 80.0 GiB", "GPU 1: pid 4242"]),
+        ({}, 3, ["fail", "[too-many-ranks]"]),
+        ({"FAKE_LOST": "1"}, 2, ["fail", "lost GPU 1 [gpu-lost]"]),
+        ({"FAKE_INIT": "18"}, 2, ["fail", "[driver-mismatch]"]),
+        ({"FAKE_INIT": "9"}, 2, ["fail", "[device-missing]"]),
+    ],
+)
+def test_through_ctypes(environ, nproc, parts, library, tmp_path):
+    command = [sys.executable, "-c", CHECK, tmp_path, str(nproc)]
+    output = subprocess.check_output(command, env={"LD_LIBRARY_PATH": str(library), **environ}, text=True)
+    assert [part for part in parts if part not in output] == [], output
