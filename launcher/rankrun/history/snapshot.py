@@ -12,9 +12,10 @@ from rankrun_preflight.redaction import MASK_PREFIX, Redactor, looks_secret, mas
 # These change with each login, terminal, container or scheduler job, or are set anew for each run.
 _PASSING = (
     r"(SSH|XDG|DBUS|TERM|TMUX|LC|LS|LESS|GPG|VSCODE|ITERM|KITTY|WEZTERM|GNOME|KDE|WAYLAND|SUDO|SYSTEMD|BASH|ZSH"
-    r"|MOTD|STARSHIP|DIRENV|JPY|PYTEST|GITHUB|RUNNER|CI|SLURM|SLURMD|SRUN|SBATCH|SALLOC|PBS|LSB|LSF|SGE|FLUX"
-    r"|COBALT|PMI|PMIX|OMPI|ORTE|PRTE|HYDRA_BOOTSTRAP|KUBERNETES|POD|JOB|RAY|TORCHELASTIC|PET|RANKRUN"
-    r"|MODULES|LMOD|CONDA_PREFIX|AWS_BATCH|AWS_CONTAINER|ECS)(_.*)?|_.*|SM_(CURRENT_HOST|HOSTS|.*_ENV|.*_CONFIG)"
+    r"|MOTD|STARSHIP|DIRENV|JPY|PYTEST|GITHUB|RUNNER|CI|SLURM|SLURMD|SRUN|SBATCH|SALLOC|PBS|LSB|LSF|SGE"
+    r"|FLUX_(JOB|URI|TASK|KVS|PMI)|COBALT|PMI|PMIX|OMPI|ORTE|PRTE|HYDRA_BOOTSTRAP|KUBERNETES|POD|JOB|RAY"
+    r"|TORCHELASTIC|PET|RANKRUN|MODULES|LMOD|CONDA_PREFIX|AWS_BATCH|AWS_CONTAINER|ECS)(_.*)?"
+    r"|_.*|SM_(CURRENT_HOST|HOSTS|.*_ENV|.*_CONFIG)"
     r"|(OLD)?PWD|SHLVL|SHELL|HOST(NAME)?|USER|LOGNAME|MAIL|DISPLAY|XAUTHORITY|STY|WINDOW(ID)?|COLUMNS|LINES"
     r"|COLORTERM|PS[0-4]|PROMPT.*|HIST[A-Z]*|EDITOR|VISUAL|PAGER|BROWSER|GIT_ASKPASS|KRB5CCNAME|TMP(DIR)?|TEMP"
     r"|INVOCATION_ID|JOURNAL_STREAM|ENVIRONMENT|AWS_(SESSION_TOKEN|ACCESS_KEY_ID|SECRET_ACCESS_KEY)"
@@ -27,6 +28,8 @@ _PASSING = (
 _DEVICE_LIST = r"(CUDA|NVIDIA|HIP|ROCR|TPU)_VISIBLE_(DEVICES|CHIPS)"
 # All of the environment goes to disk, so a long random word is masked whatever its variable is called.
 _KEY_LIKE = r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
+# Inside a variable that holds options or a connection string: `--token X` and `password=X`.
+_NAMED_VALUE = r"(?<![\w.-])(-[\w.-]+ +(?!-)|[\w.-]+=)(?!<secret )([^\s;&]+)"
 _MAX_VALUE = 4096
 
 
@@ -80,7 +83,12 @@ def _lasting(name: str, value: str) -> str:
     if re.fullmatch(_DEVICE_LIST, name) and re.match(r"[0-9]|GPU-|MIG-", value):
         count = value.count(",") + 1
         return f"{count} device{'s' * (count > 1)}"
+    value = re.sub(_NAMED_VALUE, _masked_if_secret, value)
     return re.sub(_KEY_LIKE, lambda match: mask(match[0]), value)
+
+
+def _masked_if_secret(match: re.Match[str]) -> str:
+    return match[1] + mask(match[2]) if looks_secret(match[1].rstrip("= ")) else match[0]
 
 
 def _by_name(words: Iterable[str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ _NEURON_ALIASES = {"lnc": "logical-nc-config", "O": "optlevel"}
 # Each use adds to a list.
 _REPEATABLE = re.compile(
     r"xla_(disable_hlo_passes|enable_hlo_passes_only|backend_extra_options|fuel)"
-    r"|xla_gpu_(ptx_file|llvm_ir_file|disable_async_collectives|unsupported_.*)|vmodule|undefok|flagfile"
+    r"|xla_gpu_(ptx_file|llvm_ir_file)|vmodule|undefok|flagfile"
     r"|internal-.*|.*-options"
 )
 _TRUTHS = {"true": "1", "false": "0"}
@@ -114,7 +114,8 @@ def _read_command_line(text: str, variable: str) -> Flags:
     for word in filter(str.strip, words):
         name, equals, value = word.partition("=")
         # Options for a part of the compiler are passed as one quoted word, which begins with a dash too.
-        if re.fullmatch(r"--?[A-Za-z_]\S*", name) and not (awaits_value and re.search(r"\s", word)):
+        is_value = awaits_value and given[-1].name.endswith("-options")
+        if re.fullmatch(r"--?[A-Za-z_]\S*", name) and not is_value:
             given.append(_flag(variable, name, value if equals else None))
             awaits_value = not equals and given[-1].value == "true"
             if variable == LIBTPU and "--xla_" in word[2:]:

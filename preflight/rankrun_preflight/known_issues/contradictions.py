@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.known_issues.compiler_flags import LIBTPU, NEURON, XLA, Flags, canonical, is_repeatable
 from rankrun_preflight.known_issues.job import Job
+from rankrun_preflight.redaction import looks_secret, mask
 
 CODES = (
     "compiler-flags-malformed",
@@ -23,6 +24,9 @@ def find_contradictions(job: Job, flags: Mapping[str, Flags]) -> Iterator[Findin
     faults = [
         f"{variable} {fault}" for variable, of_variable in flags.items() for fault in of_variable.faults
     ]
+    # torch-xla appends a flag of its own, after which the text is no longer blank.
+    if job.runtime == "jax" and job.environ.get(XLA, "").isspace():
+        faults.append(f"{XLA} holds only spaces, so XLA takes it for a file, and aborts; unset it")
     if faults:
         fix = "write each flag as --name=value, with plain dashes and quotes, and only spaces between flags."
         yield Finding("compiler-flags-malformed", "warning", _listing(faults), fix)
@@ -46,9 +50,10 @@ def _given_twice(variable: str, flags: Flags) -> Iterator[str]:
     final = flags.final()
     for name, spellings in values.items():
         if len(spellings) > 1:
-            line = f"{variable} sets --{name} to " + " and to ".join(v or '""' for v in spellings.values())
+            shown = (mask(value) if looks_secret(name) else value or '""' for value in spellings.values())
+            line = f"{variable} sets --{name} to {' and to '.join(shown)}"
             # The others are closed source, and AWS documents the order for the cast options only.
-            order_is_known = variable == XLA or name.startswith("auto-cast")
+            order_is_known = (variable == XLA and not looks_secret(name)) or name.startswith("auto-cast")
             yield f"{line}; the last one counts ({final[name]})" if order_is_known else line
 
 
