@@ -9,7 +9,7 @@ from rankrun_preflight.textfile import UnreadableFileError, read_text
 _OPTION = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
 # Only plain values at the top level, which is all that MaxText's settings need.
-_YAML_SETTING = re.compile(r"""^([A-Za-z_][\w.-]*):[ \t]+(?:"(.*?)"|'(.*?)'|([^\s#]+))""", re.MULTILINE)
+_YAML_SETTING = re.compile(r"""^([A-Za-z_][\w.-]*):[^\S\n]+(?:"(.*?)"|'(.*?)'|([^\s#]+))""", re.MULTILINE)
 _MAX_BASE_CONFIGS = 8
 
 
@@ -40,7 +40,7 @@ def settings(words: Sequence[str]) -> dict[str, str]:
     pairs = named_arguments(words)
     found: dict[str, str] = {}
     for _, value in pairs:
-        if value.endswith((".yml", ".yaml")):
+        if value.lower().endswith((".yml", ".yaml")):
             found |= _read_config(value, _MAX_BASE_CONFIGS)
     return found | {setting_name(name): value for name, value in pairs if name}
 
