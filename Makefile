@@ -9,7 +9,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
-test: $(VENV)/.dev $(VENV)/.model
+test: $(VENV)/.dev $(VENV)/.model $(VENV)/xla/python
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 lint: $(VENV)/.dev
@@ -37,3 +37,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 $(VENV)/.model: $(VENV)/.dev
 	-$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors tokenizer.json \
 		tokenizer_config.json vocab.json merges.txt && touch $@
+
+# torch-xla needs its own release of torch, and conda-forge has a CPU build of that. Without micromamba,
+# the tests that need it are skipped.
+$(VENV)/xla/python: pyproject.toml | $(BIN)/pip
+	-micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip \
+		&& $(@D)/bin/python -m pip install -q torch-xla==2.9.0 -e . \
+		&& install tests/harness/xla-python $@

@@ -3,6 +3,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
+from harness.hardware import Hardware, xla_python  # noqa: E402
 from harness.hosts import Hosts  # noqa: E402
 from harness.launching import Lab  # noqa: E402
 
@@ -21,3 +22,13 @@ def lab(tmp_path):
 def hosts(tmp_path_factory):
     with Hosts(tmp_path_factory.mktemp("hosts")) as hosts:
         yield hosts
+
+
+@pytest.fixture
+def hardware(lab):
+    return Hardware(lab)
+
+
+@pytest.fixture
+def xla():
+    return xla_python()

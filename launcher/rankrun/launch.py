@@ -1,17 +1,17 @@
 """Carries out a plan in this process, from the first signal handler to the last line of output."""
 
 import asyncio
-import contextlib
-import resource
+import os
 import signal
 import socket
 import time
 from dataclasses import replace
 
+from rankrun import history
 from rankrun.control.agent import Agent
-from rankrun.control.local_facts import introduce
-from rankrun.control.messages import Arrival
+from rankrun.control.local_checks import describe_job
 from rankrun.control.preflight import roll_call_results, whole
+from rankrun.control.survey import Survey, survey
 from rankrun.control.workbench import Workbench
 from rankrun.output.console import Consoles
 from rankrun.output.narrator import Narrator
@@ -19,11 +19,10 @@ from rankrun.plan import Plan
 from rankrun.platforms import local
 from rankrun.process import signals
 from rankrun.report import Ending, JobEnded, Report
+from rankrun_preflight.devices.limits import raise_soft_limits
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.symmetry.script import ScriptFacts
-
-_FILES_PER_RANK = 8
 
 
 def launch(plan: Plan) -> Report:
@@ -45,7 +44,7 @@ class _Launcher:
         agent = Agent(
             plan, self._narrator, self._redactor, Report(Ending.refused(), whole({}, plan.preflight.skip))
         )
-        _allow_enough_files(plan.nproc)
+        raise_soft_limits()
         signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
         try:
@@ -69,16 +68,32 @@ class _Launcher:
         if agent.interruption.done():
             joining.cancel()
             raise JobEnded(Ending.interrupted(agent.interruption.result(), socket.gethostname()))
-        seat, arrival, workbench = joining.result()
-        await agent.serve(seat.link, arrival, workbench)
+        seat, found, workbench = joining.result()
+        await agent.serve(seat.link, found, workbench)
         if seat.coordinating:
             await seat.coordinating
+        if "known-issues" not in self._plan.preflight.skip and not self._plan.command.source:
+            agent.report = self._consult_history(agent.report, found)
 
-    async def _join(self) -> tuple[local.Seat, Arrival, Workbench]:
+    def _consult_history(self, report: Report, found: Survey) -> Report:
+        """Remembers a good run, and tells a bad one what has changed since."""
+        plan, ending = self._plan, report.ending
+        key = f"{plan.command.identity} {plan.role}"
+        flags = {name.removeprefix("flag "): value for name, value in found.arrival.flags.items()}
+        snapshot = history.take_snapshot(describe_job(plan, found), flags, found.script.digest)
+        if ending.outcome == "ok" and report.run and not plan.preflight.only:
+            history.remember(key, snapshot, report.run.id, os.environ)
+        elif ending.outcome in ("failed", "refused") and "changed-since-last-good" not in plan.preflight.skip:
+            changes = history.changes_since_last_good(key, snapshot, os.environ)
+            return replace(report, remarks=(*report.remarks, changes)) if changes else report
+        return report
+
+    async def _join(self) -> tuple[local.Seat, Survey, Workbench]:
         plan, began = self._plan, time.monotonic()
-        arrival = await introduce(plan, self._redactor)
-        workbench = self._workbench = Workbench(plan, arrival, self._narrator.say)
-        if "reachability" not in plan.preflight.skip:
+        found = await survey(plan, self._redactor)
+        arrival = found.arrival
+        workbench = self._workbench = Workbench(plan, found, self._narrator.say)
+        if "reachability" not in plan.preflight.skip and not arrival.why_no_probe:
             workbench.begin_loading()
         problem = arrival.script.problem if isinstance(arrival.script, ScriptFacts) else None
         if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
@@ -90,17 +105,5 @@ class _Launcher:
             asyncio.get_running_loop().call_later(2, self._narrator.say, reminder)
         seat = await local.join(plan, self._narrator.say)
         patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
-        return (
-            seat,
-            replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience),
-            workbench,
-        )
-
-
-def _allow_enough_files(nproc: int) -> None:
-    """Only a job with hundreds of ranks on a host needs more than the usual soft limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _FILES_PER_RANK * nproc + 256
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+        arrival = replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience)
+        return seat, replace(found, arrival=arrival), workbench

@@ -1,25 +1,36 @@
 """Everything that one launcher was asked to do, resolved and frozen before anything starts."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankrun.flagset import Flag
+from rankrun_preflight.known_issues.catalogue import Catalogue
 from rankrun_preflight.memory import Device, Model, Training
 from rankrun_preflight.symmetry.script import Kind
 
-CHECKS = ("symmetry", "reachability", "memory")
+CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues")
 STDOUT, STDERR = 1, 2
 
 
 @dataclass(frozen=True)
 class Command:
-    """`target` is None for `rankrun check` without a script."""
+    """`target` is None for `rankrun check` without a script. `source` is inspected in its place, if given."""
 
     kind: Kind
     target: str | None
     arguments: tuple[str, ...]
     python: str
     python_options: tuple[str, ...] = ("-u",)
+    source: str | None = None
+
+    @property
+    def identity(self) -> str:
+        """What stays the same between runs of one job."""
+        if self.kind == "script":
+            return os.path.realpath(self.target or "")
+        # A wrapper or a shell may run any job, which its first arguments name.
+        return str((os.path.realpath(os.curdir), self.target, self.arguments[: 2 * (self.kind == "program")]))
 
     def argv(self, local_rank: int) -> list[str]:
         python = [self.python, *self.python_options]
@@ -84,6 +95,13 @@ class MemoryRequest:
 
 
 @dataclass(frozen=True)
+class Degrees:
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+
+
+@dataclass(frozen=True)
 class Preflight:
     """`skip` holds the names of checks and the codes of findings."""
 
@@ -93,6 +111,8 @@ class Preflight:
     runtime: str | None
     probe_timeout: float | None
     memory: MemoryRequest | None
+    named_device: str
+    catalogue: Catalogue
 
 
 @dataclass(frozen=True)
@@ -105,13 +125,18 @@ class Supervision:
 
 @dataclass(frozen=True)
 class Plan:
-    """`environment` is what all ranks on this node inherit; `cpus` is by local rank, and empty if unbound."""
+    """`environment` is what all ranks on this node inherit, and `vouched_for` the names given to `--env`.
+
+    `cpus` is by local rank, and empty if unbound.
+    """
 
     command: Command
     nproc: int
     role: str
     environment: Mapping[str, str]
+    vouched_for: frozenset[str]
     flags: tuple[Flag, ...]
+    degrees: Degrees
     virtual_local_rank: bool
     cpus: tuple[frozenset[int], ...]
     token: str | None

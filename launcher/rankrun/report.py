@@ -14,6 +14,7 @@ SCHEMA = 1
 EXIT_USAGE = 2
 EXIT_HOST_LOST = 75
 EXIT_REFUSED = 78
+NOT_REACHED = "not reached"
 
 Outcome = Literal["ok", "failed", "interrupted", "host-lost", "refused"]
 
@@ -65,18 +66,18 @@ class JobEnded(Exception):
 
 @dataclass(frozen=True)
 class Report:
-    """`setbacks` are the findings of attempts that were followed by a restart."""
+    """`remarks` did not end the job: they are of attempts before a restart, or of what has changed."""
 
     ending: Ending
     checks: tuple[CheckResult, ...]
     run: Run | None = None
     restarts: int = 0
-    setbacks: tuple[Finding, ...] = ()
+    remarks: tuple[Finding, ...] = ()
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         of_checks = (finding for check in self.checks for finding in check.findings)
-        return errors_first([*self.ending.findings, *of_checks, *self.setbacks])
+        return errors_first([*self.ending.findings, *of_checks, *self.remarks])
 
     def to_json(self) -> dict[str, Any]:
         document: dict[str, Any] = {

@@ -1,7 +1,7 @@
 """What a check or a verdict has to say, and how it reads on a terminal."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -61,6 +61,13 @@ class CheckResult:
     @classmethod
     def unchecked(cls, name: str, reason: str) -> "CheckResult":
         return cls(name, "unchecked", (), reason)
+
+    @classmethod
+    def attempt(cls, name: str, check: Callable[[], "CheckResult"]) -> "CheckResult":
+        try:
+            return check()
+        except Exception as error:  # a fault of ours must not cost the job
+            return cls.unchecked(name, f"the check broke: {error!r}")
 
     def strict(self) -> "CheckResult":
         """With its warnings counted as errors."""

@@ -106,7 +106,9 @@ class Lab:
         self.folder = folder
         self._launches = []
         self.environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        self.environ.update(CONTAINED, LANG="C.UTF-8", **{_MARK: str(folder)})
+        self.environ.update(
+            CONTAINED, LANG="C.UTF-8", RANKRUN_STATE_DIR=str(folder / ".state"), **{_MARK: str(folder)}
+        )
 
     def write(self, name, text, executable=False):
         path = self.folder / name
@@ -130,11 +132,11 @@ class Lab:
     def run(self, words, *more, exits=0, **options):
         return self.start(words, *more, **options).ends(exits)
 
-    def nodes(self, *words, env=None, options=""):
+    def nodes(self, *words, env=None, options="", command=RANKRUN):
         """One launcher for each of `words`, in a static rendezvous on loopback."""
         meeting = f"--nnodes {len(words)} --master-port {free_port()} {options}"
         return [
-            self.start(f"{meeting} --node-rank {node} {own}", env=env and env[node])
+            self.start(f"{meeting} --node-rank {node} {own}", env=env and env[node], command=command)
             for node, own in enumerate(words)
         ]
 

@@ -6,9 +6,12 @@ import pytest
 
 from harness import ROOT
 from rankrun.cli.options import LAUNCH
+from rankrun_preflight.devices.check import CODES as DEVICE_CODES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+TABLES = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("findings", "devices", "known-issues"))
 
 
 def test_every_option_is_documented():
@@ -19,11 +22,11 @@ def test_every_documented_finding_exists_and_the_reverse():
     source = "\n".join(
         path.read_text() for part in ("launcher", "preflight") for path in (ROOT / part).rglob("*.py")
     )
-    documented = set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE))
+    documented = set(re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \|", TABLES, re.MULTILINE))
     made = re.findall(
         r'"([a-z]+(?:-[a-z]+)+)",\s+(?:"error"|"warning"|severity)|code, headline = \(?\s*"([a-z-]+)"', source
     )
-    assert {one or other for one, other in made} <= documented
+    assert {one or other for one, other in made} | set(DEVICE_CODES) <= documented
     assert [code for code in documented if f'"{code}"' not in source] == []
 
 

@@ -11,12 +11,15 @@ from typing import Any
 import click
 
 from rankrun.cli import dry_run
-from rankrun.cli.planning import check_folder, make_plan, memory_request, ranks_per_node
+from rankrun.cli.checks import memory_request
+from rankrun.cli.counting import ranks_per_node
+from rankrun.cli.planning import check_folder, make_plan
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
-from rankrun.control.local_facts import NO_DEVICE, NO_MODEL
+from rankrun.control.local_checks import NO_DEVICE, NO_MODEL
 from rankrun.launch import launch
 from rankrun.output.torchelastic import write_error_file
+from rankrun.plan import Command, Plan
 from rankrun.report import Ending, Report, write_json
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory import LayoutError, assess, device_found
@@ -39,9 +42,9 @@ def memory(typed: Typed, words: Sequence[str]) -> int:
     if words:
         raise UsageError(f"unexpected argument {words[0]}; name the model with --model")
     settings = Settings(typed, os.environ)
-    _prepare(settings)
     world_size, nproc = _layout(settings)
     request = memory_request(settings, nproc)
+    _prepare(settings)
     device = request and (request.device or device_found(os.environ, nproc))
     if request and device:
         try:
@@ -60,17 +63,22 @@ def memory(typed: Typed, words: Sequence[str]) -> int:
     return report.ending.exit_code
 
 
+def carry_out(settings: Settings, plan: Plan) -> Report:
+    _prepare(settings)
+    report = launch(plan)
+    _publish(settings, report.to_json())
+    return report
+
+
 def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     plan = make_plan(settings, words, check_only)
     if settings["dry_run"]:
         for key in ("report", "json"):
             settings.note_unused(key, "a dry run has no outcome")
-    _prepare(settings)
-    if settings["dry_run"]:
+        _prepare(settings)
         click.echo(dry_run.describe(plan, os.environ))
         return 0
-    report = launch(plan)
-    _publish(settings, report.to_json())
+    report = carry_out(settings, plan)
     # As torchrun does, for a scheduler that reads the launcher's own error file.
     if report.ending.outcome == "failed" and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         headline, _, details = report.findings[0].message.partition("\n")
@@ -102,7 +110,7 @@ def _layout(settings: Settings) -> tuple[int, int]:
     """The cores in the job, and those on this host."""
     one_replica = settings["tp"] * settings["pp"] * settings["cp"]
     if settings.place("nproc_per_node"):
-        nproc = ranks_per_node(settings, sys.executable, os.environ)
+        nproc = ranks_per_node(settings, Command("script", None, (), sys.executable), os.environ)
         return settings["world_size"] or settings["nnodes"] * nproc, nproc
     world_size = settings["world_size"] or max(one_replica, settings["nnodes"])
     return world_size, max(1, world_size // settings["nnodes"])

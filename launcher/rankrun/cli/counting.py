@@ -1,14 +1,20 @@
-"""`--nproc-per-node auto|gpu|cpu|...`: how many of them this host has."""
+"""How many ranks this node starts: `--nproc-per-node N|auto|gpu|tpu|neuron|cpu`, and its default."""
 
+import asyncio
 import os
+import re
 import subprocess
 from collections.abc import Mapping
 
-from rankrun_preflight.devices.nvidia import visible_gpus
+from rankrun.cli.settings import Settings
+from rankrun.control.inspection import inspect
+from rankrun.plan import Command
+from rankrun_preflight.devices.inventory import take_inventory
 from rankrun_preflight.devices.presence import accelerators_present
+from rankrun_preflight.devices.tpu import OWNERS_PER_CHIP
 from rankrun_preflight.spelling import did_you_mean
 
-_WORDS = ("auto", "cpu", "gpu", "xpu")
+_WORDS = ("auto", "cpu", "gpu", "neuron", "tpu", "xpu")
 _TORCH_SECONDS = 300
 # Only torch knows AMD, Intel and plugged-in devices. A child asks it, since the launcher never imports it.
 _ASK_TORCH = """\
@@ -19,12 +25,49 @@ print(module.device_count() if module.is_available() else 0)
 """
 
 
-def count_ranks(word: str, python: str, environ: Mapping[str, str]) -> int:
+def ranks_per_node(settings: Settings, command: Command, environ: Mapping[str, str]) -> int:
+    if not settings.place("nproc_per_node"):
+        return _ranks_that_the_script_expects(command, environ)
+    wanted: int | str = settings["nproc_per_node"]
+    try:
+        return wanted if isinstance(wanted, int) else _count(wanted, command.python, environ)
+    except ValueError as error:
+        raise settings.error("nproc_per_node", error) from error
+
+
+def _ranks_that_the_script_expects(command: Command, environ: Mapping[str, str]) -> int:
+    """One, as with torchrun, except where torch-xla would have started a process for each core."""
+    neuron_cores = environ.get("NEURONCORE_NUM_DEVICES", "")
+    on_tpu = environ.get("PJRT_DEVICE", "TPU") == "TPU" and "tpu" in accelerators_present()
+    if not on_tpu and not re.fullmatch(r"[1-9][0-9]{0,2}", neuron_cores):
+        return 1
+    script = asyncio.run(inspect(command, environ))
+    if isinstance(script, str) or "torch_xla" not in script.imports or "xla-per-core" not in script.traits:
+        return 1
+    if {"xla-spmd", "xla-one-process"}.intersection(script.traits) or environ.get(
+        "TPU_PROCESS_BOUNDS"
+    ) == "1,1,1":
+        return 1
+    inventory = take_inventory(environ)
+    if on_tpu:
+        return inventory.count * OWNERS_PER_CHIP.get(inventory.family, 1) or 1
+    return int(neuron_cores) if inventory.kind == "neuron" else 1
+
+
+def _count(word: str, python: str, environ: Mapping[str, str]) -> int:
     """Raises ValueError if there are none."""
     if word == "cpu":
         return usable_cpus()
-    if word in ("gpu", "auto") and (gpus := visible_gpus(environ)):
-        return len(gpus)
+    inventory = take_inventory(environ)
+    if inventory.count and word in (
+        "auto",
+        {"nvidia": "gpu", "amd": "gpu"}.get(inventory.kind, inventory.kind),
+    ):
+        return inventory.count
+    if word in ("tpu", "neuron"):
+        raise ValueError(
+            f"this host has no {'TPU' if word == 'tpu' else 'NeuronCore'} that the ranks could use"
+        )
     if word == "auto" and not accelerators_present() and not os.path.exists("/dev/dri"):
         return usable_cpus()
     if count := _ask_torch(word, python, environ):
@@ -33,7 +76,7 @@ def count_ranks(word: str, python: str, environ: Mapping[str, str]) -> int:
         return usable_cpus()
     if word in _WORDS:
         raise ValueError(f"this host has no {word.upper()} that the ranks could use")
-    hint = did_you_mean(word, _WORDS) or "; give a number, auto, gpu or cpu"
+    hint = did_you_mean(word, _WORDS) or "; give a number, auto, gpu, tpu, neuron or cpu"
     raise ValueError(f"{word!r} is not a kind of device on this host{hint}")
 
 

@@ -122,7 +122,7 @@ class _Reader:
         texts = [
             _text(item) for item in (value if isinstance(value, list) and option.kind == "many" else [value])
         ]
-        if option.kind == "path":
+        if option.kind == "path" or option.metavar == "FILE":
             texts = [self._beside_the_file(values.nonempty(text)) for text in texts]
         self._job.options[option.key] = [Given(option.parse(text), self._place()) for text in texts]
 

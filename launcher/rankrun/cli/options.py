@@ -6,17 +6,10 @@ from typing import Any, Literal
 
 from rankrun.cli import values as v
 from rankrun.flagset import parse_switch
-from rankrun.plan import CHECKS, StreamChoice
+from rankrun.plan import StreamChoice
 from rankrun.process.numa import MODES as NUMA_MODES
 from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.memory import ACTIVATION_CHECKPOINTING, OPTIMIZERS, PRECISIONS
-
-# Skipping a check that this version does not make is harmless, and keeps job files portable.
-SKIPPABLE = (
-    *CHECKS,
-    *("devices", "known-issues", "scan"),
-    *("script-differs", "arguments-differ", "version-differs", "hash-seed-differs", "memory-tight"),
-)
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ _count = v.integer(1)
 # fmt: off
 NODES = (
     Option("nnodes", "N", v.node_count, "Number of nodes (default 1).", 1),
-    Option("nproc-per-node", "N", v.rank_count, "Ranks on this node: a number, auto, gpu or cpu (default 1).", 1),
+    Option("nproc-per-node", "N", v.rank_count, "Ranks on this node: a number, auto, gpu, tpu, neuron or cpu (default 1).", 1),
     Option("node-rank", "N", v.integer(0), "This node's number, in a static rendezvous (default 0).", 0),
     Option("master-addr", "HOST", v.optional_host, "Node 0's address, in a static rendezvous.", "127.0.0.1"),
     Option("master-port", "PORT", v.integer(0, 65535), "Its port (default 29500; a free one on one node)."),
@@ -95,9 +88,10 @@ JOB = (
 )
 PREFLIGHT = (
     _choice("runtime", tuple(RUNTIMES), "The job's framework, detected by default"),
-    Option("skip", "CHECK", v.choices(SKIPPABLE), "Skip a check, or silence a finding by its code.", kind="many"),
+    Option("skip", "CHECK", v.words, "Skip a check, or silence a finding by its code.", kind="many"),
     _switch("no-preflight", "Skip all checks."),
     _switch("strict", "Refuse on warnings too."),
+    Option("known-issues", "FILE", v.nonempty, "A site's own file of known issues.", kind="many"),
     Option("probe-timeout", "SECONDS", v.seconds, "Deadline for the trial collective."),
 )
 MEMORY = (

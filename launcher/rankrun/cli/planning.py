@@ -5,25 +5,24 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
 
 from rankrun import flagset
 from rankrun.cli import rendezvous, values
-from rankrun.cli.counting import count_ranks
-from rankrun.cli.options import MEMORY
+from rankrun.cli.checks import preflight
+from rankrun.cli.counting import ranks_per_node
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
-from rankrun.plan import CHECKS, STDERR, STDOUT, Command, MemoryRequest, Output, Plan, Preflight, Supervision
+from rankrun.plan import (
+    STDERR,
+    STDOUT,
+    Command,
+    Degrees,
+    Output,
+    Plan,
+    Supervision,
+)
 from rankrun.process import numa
 from rankrun_preflight.devices.nvidia import visible_gpus
-from rankrun_preflight.memory import (
-    LayoutError,
-    ModelError,
-    Training,
-    UnknownDeviceError,
-    device_named,
-    read_model,
-)
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.symmetry.script import Kind
 
@@ -37,7 +36,7 @@ def make_plan(settings: Settings, words: Sequence[str], check_only: bool) -> Pla
     if command.target is None and not check_only:
         raise UsageError("name the script to run, as in: rankrun --nproc-per-node 2 train.py (see --help)")
     meeting = rendezvous.resolve(settings)
-    nproc = ranks_per_node(settings, command.python, environment)
+    nproc = ranks_per_node(settings, command, environment)
     if nproc > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     flags = settings.flags()
@@ -55,45 +54,17 @@ def make_plan(settings: Settings, words: Sequence[str], check_only: bool) -> Pla
         nproc=nproc,
         role=settings["role"],
         environment=environment,
+        vouched_for=frozenset(name for name, _ in settings["env"]),
         flags=flags,
+        degrees=Degrees(settings["tp"], settings["pp"], settings["cp"]),
         virtual_local_rank=settings["virtual_local_rank"],
         cpus=_cpus(settings, nproc, environment),
         token=settings.environ.get("RANKRUN_TOKEN") or None,
         rendezvous=meeting,
-        preflight=_preflight(settings, nproc, check_only),
+        preflight=preflight(settings, nproc, check_only),
         supervision=_supervision(settings),
         output=_output(settings, nproc),
     )
-
-
-def ranks_per_node(settings: Settings, python: str, environ: Mapping[str, str]) -> int:
-    wanted: int | str = settings["nproc_per_node"]
-    try:
-        return wanted if isinstance(wanted, int) else count_ranks(wanted, python, environ)
-    except ValueError as error:
-        raise settings.error("nproc_per_node", error) from error
-
-
-def memory_request(settings: Settings, nproc: int) -> MemoryRequest | None:
-    try:
-        device = device_named(settings["device"], nproc) if settings["device"] else None
-    except UnknownDeviceError as error:
-        raise settings.error("device", error) from error
-    if settings["model"] is None:
-        for option in MEMORY:
-            settings.note_unused(option.key, "no --model is given")
-        return None
-    try:
-        model = read_model(settings["model"])
-    except ModelError as error:
-        raise settings.error("model", error) from error
-    training = Training(**{f.name: settings[f.name] for f in fields(Training) if f.name != "world_size"})
-    try:
-        world_size = settings["world_size"] or training.tp * training.pp * training.cp
-        replace(training, world_size=world_size).validate(model.shape.layers if model.shape else None)
-    except LayoutError as error:
-        raise UsageError(str(error)) from error
-    return MemoryRequest(model, training, device, settings["world_size"])
 
 
 def _inherited(settings: Settings) -> dict[str, str]:
@@ -159,21 +130,6 @@ def _cpus(settings: Settings, nproc: int, environment: Mapping[str, str]) -> tup
         )
     except (OSError, ValueError) as error:
         raise settings.error("numa_binding", error) from error
-
-
-def _preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
-    skip = {name for names in settings["skip"] for name in names} | set(
-        CHECKS if settings["no_preflight"] else ()
-    )
-    memory = None if "memory" in skip else memory_request(settings, nproc)
-    return Preflight(
-        check_only,
-        frozenset(skip),
-        settings["strict"],
-        settings["runtime"],
-        settings["probe_timeout"],
-        memory,
-    )
 
 
 def _supervision(settings: Settings) -> Supervision:

@@ -40,6 +40,10 @@ class Settings:
         given = self._given(key)
         return given[-1].place if given else None
 
+    def places(self, key: str) -> list[str]:
+        """For a "many" option, where each of its values was given."""
+        return [given.place for given in self._given(key)]
+
     def error(self, key: str, problem: object) -> UsageError:
         return UsageError(f"{self.place(key) or f'--{BY_KEY[key].name}'}: {problem}")
 

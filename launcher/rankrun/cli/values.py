@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from rankrun import flagset
 from rankrun.control.messages import HOST_NAME
 from rankrun.plan import StreamChoice
-from rankrun.process.environment import RANK_VARIABLES
+from rankrun.process.stale import REPLACED
 from rankrun_preflight.ranksets import MAX_RANK, parse_ranks
 from rankrun_preflight.spelling import did_you_mean
 
@@ -43,10 +43,10 @@ def seconds(text: str) -> float:
     return value
 
 
-def choice(names: Collection[str]) -> Callable[[str], str]:
+def choice(names: Collection[str], listed: Collection[str] = ()) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.strip() not in names:
-            hint = did_you_mean(text, names) or f"; choose from {', '.join(names)}"
+            hint = did_you_mean(text, names) or f"; choose from {', '.join(listed or names)}"
             raise ValueError(f"{text!r} is not a valid value{hint}")
         return text.strip()
 
@@ -55,6 +55,10 @@ def choice(names: Collection[str]) -> Callable[[str], str]:
 
 def choices(names: Collection[str]) -> Callable[[str], list[str]]:
     return lambda text: [choice(names)(part) for part in text.split(",")]
+
+
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",")]
 
 
 def nonempty(text: str) -> str:
@@ -148,6 +152,6 @@ def variable(text: str) -> tuple[str, str | None]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[^\s\0]+", name):
         raise ValueError(f"{name!r} is not a variable's name")
-    if name in RANK_VARIABLES:
+    if name in REPLACED:
         raise ValueError(f"rankrun sets {name} itself")
     return name, value if equals else None

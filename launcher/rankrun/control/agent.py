@@ -9,13 +9,14 @@ from typing import Any
 
 from rankrun.control import messages as m
 from rankrun.control.link import Link, LinkError
-from rankrun.control.local_facts import check_memory
+from rankrun.control.local_checks import check_locally
+from rankrun.control.survey import Survey
 from rankrun.control.workbench import Workbench
 from rankrun.diagnose.facts import RankState
 from rankrun.output.logfiles import LogFolder
 from rankrun.output.narrator import Narrator
 from rankrun.plan import Plan
-from rankrun.process.environment import Place
+from rankrun.process.environment import Place, stale_in
 from rankrun.process.ranks import Ranks, Surroundings
 from rankrun.report import Ending, Report
 from rankrun_preflight.findings import Finding
@@ -58,14 +59,14 @@ class Agent:
         """Waits for the first of the tasks to end, or for a signal that ends the job."""
         await asyncio.wait([*tasks, self.interruption], return_when=asyncio.FIRST_COMPLETED)
 
-    async def serve(self, link: Link, arrival: m.Arrival, workbench: Workbench) -> None:
+    async def serve(self, link: Link, survey: Survey, workbench: Workbench) -> None:
         """Returns with `report` final, and the ranks possibly still running."""
         self._link = link
         workbench.on_probe = lambda state: link.send(m.ProbeNews(state))
         requests: asyncio.Queue[m.Request] = asyncio.Queue()
         listening = asyncio.create_task(self._listen(link, requests))
-        working = asyncio.create_task(self._work(link, requests, arrival, workbench))
-        link.send(arrival)
+        working = asyncio.create_task(self._work(link, requests, survey, workbench))
+        link.send(survey.arrival)
         try:
             await self.until_interrupted(listening, working)
             if working.done():
@@ -73,7 +74,7 @@ class Agent:
             working.cancel()
             await asyncio.wait([listening], timeout=_INTERRUPT_PATIENCE)
             if not (listening.done() and listening.result()):
-                self._end_alone(arrival.host)
+                self._end_alone(survey.arrival.host)
         finally:
             listening.cancel()
             working.cancel()
@@ -132,20 +133,20 @@ class Agent:
         return Finding("host-lost", "error", message, fix, hosts=(host,))
 
     async def _work(
-        self, link: Link, requests: asyncio.Queue[m.Request], arrival: m.Arrival, workbench: Workbench
+        self, link: Link, requests: asyncio.Queue[m.Request], survey: Survey, workbench: Workbench
     ) -> None:
         while True:
-            link.send(await self._carry_out(await requests.get(), link, arrival, workbench))
+            link.send(await self._carry_out(await requests.get(), link, survey, workbench))
 
     async def _carry_out(
-        self, request: m.Request, link: Link, arrival: m.Arrival, workbench: Workbench
+        self, request: m.Request, link: Link, survey: Survey, workbench: Workbench
     ) -> m.Reply:
         match request:
-            case m.Assign(place, wants_memory):
+            case m.Assign(place, skip):
                 self._place = place
-                self._narrator.assigned(place)
+                self._narrator.assigned(place, stale_in(self._plan, survey.setting, place))
                 return m.Assigned(
-                    check_memory(self._plan, arrival, place.run.world_size) if wants_memory else None
+                    await asyncio.to_thread(check_locally, self._plan, survey, place.run.world_size, skip)
                 )
             case m.LoadFramework():
                 return m.Done(await workbench.load())
@@ -158,7 +159,7 @@ class Agent:
             case m.StartRanks() if self._place and not self._plan.preflight.only:
                 if self._place.node.node_rank != 0:
                     await workbench.close()
-                self._start_ranks(request, self._place, link)
+                self._start_ranks(request, survey, self._place, link)
             case m.Inquire() if self._ranks:
                 await self._ranks.inquire()
             case m.StopRanks() if self._ranks:
@@ -167,13 +168,19 @@ class Agent:
                 await self.await_output(self._ranks.output.drained())
         return m.Done()
 
-    def _start_ranks(self, request: m.StartRanks, place: Place, link: Link) -> None:
+    def _start_ranks(self, request: m.StartRanks, survey: Survey, place: Place, link: Link) -> None:
         if self.interruption.done():
             return
         plan, consoles = self._plan, self._narrator.consoles
         self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
         around = Surroundings(
-            plan, place, consoles, self._logs, self._redactor, lambda s: link.send(m.RankNews(s))
+            plan,
+            survey.setting,
+            place,
+            consoles,
+            self._logs,
+            self._redactor,
+            lambda s: link.send(m.RankNews(s)),
         )
         try:
             self._ranks = Ranks(around, request.store, request.attempt)

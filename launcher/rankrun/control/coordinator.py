@@ -8,6 +8,7 @@ from rankrun.control.messages import Notice, OpenStore, Progress, StoreOpened, V
 from rankrun.control.preflight import Preflight
 from rankrun.control.rollcall import call_roll
 from rankrun.control.supervision import Attempt
+from rankrun.diagnose.places import with_places
 from rankrun.plan import Plan
 from rankrun.process.environment import Store
 from rankrun.report import Ending, JobEnded, Report, Run
@@ -84,4 +85,7 @@ class Coordinator:
 
     def _report(self, ending: Ending) -> Report:
         setbacks = tuple(self._setbacks[-_SETBACKS_KEPT:])
+        if self._run and (layout := self._crew.members[0].arrival.layout):
+            layout = replace(layout, world_size=self._run.world_size)
+            ending = replace(ending, findings=tuple(with_places(f, layout) for f in ending.findings))
         return Report(ending, self._preflight.results, self._run, self._restarts, setbacks)

@@ -10,6 +10,7 @@ from rankrun.diagnose.facts import RankState
 from rankrun.process.environment import Place, Store
 from rankrun.report import Report
 from rankrun_preflight.findings import CheckResult, Finding
+from rankrun_preflight.neuron.layout import Layout
 from rankrun_preflight.ranksets import MAX_RANK
 from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.symmetry.script import ScriptFacts
@@ -52,11 +53,15 @@ class Arrival:
     nproc: int
     role: str
     local_addr: str
+    dialled: str
     patience: float
     target: str
     arguments: tuple[str, ...]
     script: ScriptFacts | str
     runtime: str
+    accelerated: bool
+    why_no_probe: str
+    layout: Layout | None
     flags: dict[str, str]
     hash_seed: str
     check_only: bool
@@ -67,7 +72,7 @@ class Arrival:
     def __post_init__(self) -> None:
         if not 0 < self.nproc <= MAX_RANK or not 0 <= (self.node_rank or 0) < self.nnodes <= MAX_RANK:
             raise ValueError("impossible ranks")
-        if self.local_addr and not HOST_NAME.fullmatch(self.local_addr):
+        if not all(HOST_NAME.fullmatch(name) for name in (self.local_addr, self.dialled) if name):
             raise ValueError("malformed address")
 
 
@@ -79,12 +84,12 @@ class Assign:
     """Replied to with `Assigned`."""
 
     place: Place
-    check_memory: bool
+    skip: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Assigned:
-    memory: CheckResult | None
+    results: tuple[CheckResult, ...]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import random
 import socket
 
 from rankrun_preflight.findings import Finding
@@ -18,6 +19,14 @@ def free_port(wanted: int) -> int:
     """The wanted port, or any for zero. Raises OSError if it cannot be bound."""
     with listen(wanted) as trial:
         return int(trial.getsockname()[1])
+
+
+def spare_port(preferred: int | None) -> int:
+    """It stays unbound for seconds, so it lies below the range that outgoing connections take theirs from."""
+    for port in filter(None, [preferred, *random.sample(range(20000, 29400), 20)]):
+        with contextlib.suppress(OSError):
+            return free_port(port)
+    return free_port(0)
 
 
 def is_local(host: str) -> bool:

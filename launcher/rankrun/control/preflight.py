@@ -1,11 +1,13 @@
-"""The coordinator's part in the three checks: gathers the facts, and has them judged."""
+"""The coordinator's part in the checks: gathers the facts, and has them judged."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from rankrun.control.crew import Crew, Member
 from rankrun.control.messages import (
+    Arrival,
     Assign,
     Assigned,
     Done,
@@ -18,8 +20,9 @@ from rankrun.control.messages import (
 from rankrun.control.rollcall import places
 from rankrun.control.supervision import StoreOpener
 from rankrun.plan import CHECKS, Plan
-from rankrun.report import Ending, JobEnded, Run
-from rankrun.runtimes import RUNTIMES, doubt
+from rankrun.report import NOT_REACHED, Ending, JobEnded, Run
+from rankrun.runtimes import RUNTIMES
+from rankrun.runtimes.detection import doubt
 from rankrun_preflight.findings import CheckResult, Finding, Status
 from rankrun_preflight.hosts import Node, finding_on, name_nodes
 from rankrun_preflight.reachability.probe import ProbeState, check_reachability
@@ -27,8 +30,8 @@ from rankrun_preflight.symmetry.compare import HostFacts, check_symmetry
 from rankrun_preflight.symmetry.grouping import disagreement, group_nodes
 from rankrun_preflight.symmetry.script import ScriptFacts
 
-# NCCL sets up its rings and loads its kernels on first use, which takes minutes on some clusters.
-_PROBE_SECONDS, _NCCL_PROBE_SECONDS, _PROBE_SECONDS_PER_RANK = 20, 180, 0.25
+# On first use NCCL sets up its rings and XLA compiles, which takes minutes on some clusters.
+_PROBE_SECONDS, _SLOW_PROBE_SECONDS, _PROBE_SECONDS_PER_RANK = 20, 180, 0.25
 _ECHO_SECONDS = 0.5
 _WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "unchecked", "pass")
 
@@ -54,11 +57,16 @@ class Preflight:
         members = self._crew.members
         self._skip = {name for member in members for name in member.arrival.skip}
         self._strict = any(member.arrival.strict for member in members)
-        check_memory = "memory" not in self._skip
-        requests = {member: Assign(place, check_memory) for member, place in places(members, run).items()}
-        replies = await self._crew.ask(requests, Assigned)
+        requests = {
+            member: Assign(place, tuple(self._skip)) for member, place in places(members, run).items()
+        }
+        by_check: dict[str, dict[Node, CheckResult]] = {}
+        for member, reply in (await self._crew.ask(requests, Assigned)).items():
+            for local in reply.results:
+                by_check.setdefault(local.name, {})[member.node] = local
         self._judge("symmetry", self._symmetry)
-        self._judge("memory", lambda: _merge({m.node: r.memory for m, r in replies.items() if r.memory}))
+        for name, results in by_check.items():
+            self._judge(name, partial(_merge, results))
         self._refuse_if_failed()
         if "reachability" not in self._skip:
             result = await self._reachability(run)
@@ -68,10 +76,7 @@ class Preflight:
     def _judge(self, name: str, check: Callable[[], CheckResult]) -> None:
         if name in self._skip:
             return
-        try:
-            result = check()
-        except Exception as error:  # a fault of ours must not cost the job
-            result = CheckResult.unchecked(name, f"the check broke: {error!r}")
+        result = CheckResult.attempt(name, check)
         if silenced := sorted({finding.code for finding in result.findings if finding.code in self._skip}):
             rest = [finding for finding in result.findings if finding.code not in silenced]
             note = f"without {', '.join(silenced)}"
@@ -97,7 +102,7 @@ class Preflight:
     async def _reachability(self, run: Run) -> CheckResult:
         arrivals = [member.arrival for member in self._crew.members]
         runtime = arrivals[0].runtime
-        if reason := _why_no_probe({arrival.runtime for arrival in arrivals}):
+        if reason := _why_no_probe(arrivals):
             return CheckResult.unchecked("reachability", reason)
         for member, done in (await self._crew.ask_all(LoadFramework(), Done)).items():
             if done.error:
@@ -106,21 +111,23 @@ class Preflight:
         states, waited = await self._probe(run)
         backend = next((state.backend for state in states if state.backend), "")
         scripts = [arrival.script for arrival in arrivals if isinstance(arrival.script, ScriptFacts)]
-        doubts = filter(None, (doubt(runtime, script, backend) for script in scripts))
+        fell_back = any(state.fell_back for state in states)
+        doubts = filter(None, (doubt(runtime, script, backend, fell_back) for script in scripts))
         return check_reachability(states, waited, next(doubts, ""))
 
     async def _probe(self, run: Run) -> tuple[list[ProbeState], float]:
         nodes = [member.node for member in self._crew.members]
         waiting = {rank: ProbeState(rank, host=node.host) for node in nodes for rank in node.ranks}
         settled: list[ProbeState] = []
-        troubled = uses_nccl = False
+        troubled = is_slow = False
+        accelerated = any(member.arrival.accelerated for member in self._crew.members)
 
         def note(member: Member, message: Message) -> None:
-            nonlocal troubled, uses_nccl
+            nonlocal troubled, is_slow
             if isinstance(message, ProbeNews) and message.state.rank in waiting:
                 state = waiting[message.state.rank] = replace(message.state, host=member.node.host)
                 troubled |= bool(state.error)
-                uses_nccl |= state.backend == "nccl"
+                is_slow |= state.backend == "nccl" or (state.backend in ("JAX", "XLA") and accelerated)
                 if state.settled:
                     settled.append(waiting.pop(state.rank))
 
@@ -133,8 +140,8 @@ class Preflight:
         await self._crew.ask_all(StartProbe(store), Done)
         given = self._plan.preflight.probe_timeout
         seconds = given or _PROBE_SECONDS + _PROBE_SECONDS_PER_RANK * run.world_size
-        if not await self._crew.wait_until(over, seconds) and uses_nccl and not given:
-            await self._crew.wait_until(over, _NCCL_PROBE_SECONDS - _PROBE_SECONDS)
+        if not await self._crew.wait_until(over, seconds) and is_slow and not given:
+            await self._crew.wait_until(over, _SLOW_PROBE_SECONDS - _PROBE_SECONDS)
         if troubled:  # ranks that fail for the same reason do so together
             await self._crew.wait_until(lambda: not waiting, _ECHO_SECONDS)
         states, waited = [*settled, *waiting.values()], time.monotonic() - began
@@ -145,7 +152,7 @@ class Preflight:
 def whole(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[CheckResult, ...]:
     """A result for every check, so that none that was not made can be taken for passed."""
     rest = {
-        name: CheckResult(name, "skipped") if name in skip else CheckResult.unchecked(name, "not reached")
+        name: CheckResult(name, "skipped") if name in skip else CheckResult.unchecked(name, NOT_REACHED)
         for name in CHECKS
     }
     return tuple({**rest, **results}.values())
@@ -159,13 +166,11 @@ def roll_call_results(ending: Ending) -> dict[str, CheckResult]:
     return {name: CheckResult(name, "fail")}
 
 
-def _why_no_probe(runtimes: set[str]) -> str:
-    if len(runtimes) > 1:
+def _why_no_probe(arrivals: Collection[Arrival]) -> str:
+    runtimes = {arrival.runtime for arrival in arrivals}
+    if len(runtimes) > 1 or not runtimes <= RUNTIMES.keys():
         return f"the nodes use different runtimes: {', '.join(sorted(runtimes))}"
-    (name,) = runtimes
-    if name == "none":
-        return "no framework found; name one with --runtime"
-    return "" if name in RUNTIMES and RUNTIMES[name].module else f"there is no probe for {name}"
+    return next((arrival.why_no_probe for arrival in arrivals if arrival.why_no_probe), "")
 
 
 def _merge(results: Mapping[Node, CheckResult]) -> CheckResult:
@@ -176,5 +181,7 @@ def _merge(results: Mapping[Node, CheckResult]) -> CheckResult:
         {n: r.findings for n, r in results.items() if r.status == worst.status}
     )[:2]:
         where = f"on {name_nodes(nodes)}: " if len(nodes) < len(results) else ""
-        findings += [finding_on(nodes, f.code, f.severity, where + f.message, f.fix) for f in of_group]
+        findings += [
+            finding_on(nodes, f.code, f.severity, where + f.message, f.fix, f.locations) for f in of_group
+        ]
     return replace(worst, findings=tuple(findings))

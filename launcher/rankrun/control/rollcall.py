@@ -24,6 +24,7 @@ NOTICE_SECONDS = 30
 # Once the job is known to be wrong, stragglers get this long to arrive and hear why.
 _STRAGGLER_SECONDS = 5
 _REVIEW_SECONDS = 0.2
+_LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|::1?")
 
 
 async def call_roll(crew: Crew, rendezvous: Rendezvous) -> Run:
@@ -54,9 +55,18 @@ def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:
         first_role_ranks.append(role_sizes.get(member.arrival.role, 0))
         role_sizes[member.arrival.role] = first_role_ranks[-1] + member.arrival.nproc
     master_addr = members[0].arrival.local_addr
+    # Node 0 may know itself as localhost, or by a name that only it resolves.
+    dialled = [member.arrival.dialled for member in (*members[1:], members[0])]
+    shared_addr = master_addr or next((name for name in dialled if not _LOOPBACK.fullmatch(name)), dialled[0])
     return {
         member: Place(
-            run, member.node, first, role_sizes[member.arrival.role], master_addr, socket.gethostname()
+            run,
+            member.node,
+            first,
+            role_sizes[member.arrival.role],
+            master_addr,
+            shared_addr,
+            socket.gethostname(),
         )
         for member, first in zip(members, first_role_ranks, strict=True)
     }

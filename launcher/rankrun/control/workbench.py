@@ -7,15 +7,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from rankrun.control import ports
-from rankrun.control.messages import Arrival
+from rankrun.control.survey import Survey
 from rankrun.plan import Plan
-from rankrun.process.environment import Place, Store, rank_variables
-from rankrun.runtimes import RUNTIMES
-from rankrun.runtimes.sidecar import Sidecar, SidecarError
-from rankrun.runtimes.store import StoreOnDemand
+from rankrun.probes.sidecar import Sidecar, SidecarError
+from rankrun.probes.store import StoreOnDemand
+from rankrun.process.environment import Place, Store, changes_for_rank
+from rankrun.runtimes import RUNTIMES, neuron
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.reachability.probe import ProbeState
-from rankrun_preflight.symmetry.script import ScriptFacts
 
 _SLOW_IMPORT_SECONDS = 15
 
@@ -23,12 +22,11 @@ _SLOW_IMPORT_SECONDS = 15
 class Workbench:
     """Whatever goes wrong with the sidecar, the job can still start: rank 0 then hosts the store."""
 
-    def __init__(self, plan: Plan, arrival: Arrival, say: Callable[[str], None]) -> None:
+    def __init__(self, plan: Plan, survey: Survey, say: Callable[[str], None]) -> None:
         self.on_probe: Callable[[ProbeState], None] = lambda _: None
-        self._plan, self._say, self._name = plan, say, arrival.runtime
-        self._runtime = RUNTIMES[arrival.runtime]
-        self._traits = arrival.script.traits if isinstance(arrival.script, ScriptFacts) else ()
-        has_torch = isinstance(arrival.script, ScriptFacts) and "torch" in arrival.script.versions
+        self._plan, self._say, self._setting = plan, say, survey.setting
+        self._runtime = RUNTIMES[survey.setting.runtime]
+        has_torch = "torch" in survey.script.versions
         self._store_python = plan.command.python if has_torch else find_spec("torch") and sys.executable
         self._store: StoreOnDemand | None = None
         self._sidecar: Sidecar | None = None
@@ -36,8 +34,8 @@ class Workbench:
 
     def begin_loading(self) -> None:
         """The import is slow, so it overlaps the roll call and the other checks."""
-        if self._loading is None and self._runtime.module:
-            self._loading = asyncio.create_task(self._load(self._runtime.module))
+        if self._loading is None and self._runtime.probe:
+            self._loading = asyncio.create_task(self._load(self._runtime.probe))
 
     async def load(self) -> str:
         """Returns why the framework cannot be used, if it cannot."""
@@ -46,26 +44,28 @@ class Workbench:
 
     async def open_store(self, for_probe: bool) -> Store | Finding:
         port, wanted = self._plan.rendezvous.store_port, self._runtime.has_store
+        spare = ports.spare_port(neuron.ROOT_PORT if self._setting.runtime == "neuron" else None)
         if wanted and self._sidecar and not await self.load():
             with contextlib.suppress(SidecarError):
-                return Store(await self._sidecar.host_store(port), hosted=True)
+                return Store(await self._sidecar.host_store(port), hosted=True, spare_port=spare)
         if not for_probe:
             await self.close()
         try:
             # If a sidecar could not host it, another process would do no better.
             if wanted and self._store_python and not self._loading:
                 self._store = StoreOnDemand(ports.listen(port), self._store_python, self._plan.environment)
-                if self._runtime.module:  # it is sure to be used
+                if self._runtime.probe:  # it is sure to be used
                     self._store.start()
-                return Store(self._store.port, hosted=True)
-            return Store(ports.free_port(port), hosted=False)
+                return Store(self._store.port, hosted=True, spare_port=spare)
+            return Store(ports.free_port(port), hosted=False, spare_port=spare)
         except OSError as error:
             return ports.port_in_use(port, error)
 
     def start_probe(self, place: Place, store: Store) -> None:
         if self._sidecar:
-            ranks = [rank_variables(self._plan, place, store, 0, local) for local in range(self._plan.nproc)]
-            self._sidecar.start_probe(ranks, self._traits)
+            plan, setting = self._plan, self._setting
+            ranks = [changes_for_rank(plan, setting, place, store, 0, local) for local in range(plan.nproc)]
+            self._sidecar.start_probe(ranks, setting)
 
     async def end_probe(self, keep_for_store: bool) -> None:
         if self._sidecar and keep_for_store and self._runtime.has_store:
@@ -86,7 +86,7 @@ class Workbench:
     async def _load(self, module: str) -> str:
         loop = asyncio.get_running_loop()
         reminder = loop.call_later(
-            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._name} for the checks"
+            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._setting.runtime} for the checks"
         )
         try:
             self._sidecar = Sidecar(self._plan, module, lambda state: self.on_probe(state))

@@ -8,7 +8,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 # A framework's module, and the module of ours whose `adapt` takes it.
-ADAPTERS = {"torch.distributed.rendezvous": "torch_store"}
+ADAPTERS = {
+    "jax._src.distributed": "jax_cluster",
+    "torch.distributed.rendezvous": "torch_store",
+    "torch_xla._internal.pjrt": "xla_spawn",
+    "torch_xla.torch_xla": "xla_launch",
+}
 
 
 class _Finder:

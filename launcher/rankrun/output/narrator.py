@@ -1,10 +1,13 @@
 """What rankrun itself says about a job, each thing once."""
 
+from collections.abc import Collection
+
 from rankrun.output.console import Consoles
 from rankrun.plan import Plan
 from rankrun.process.environment import Place
-from rankrun.report import Report
-from rankrun_preflight.findings import Finding
+from rankrun.process.stale import REPLACED
+from rankrun.report import NOT_REACHED, Report
+from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.ranksets import name_ranks
 
 
@@ -16,8 +19,13 @@ class Narrator:
         self._place: Place | None = None
         self._shown: set[Finding] = set()
 
-    def assigned(self, place: Place) -> None:
+    def assigned(self, place: Place, stale: Collection[str]) -> None:
         self._place = place
+        if stale:
+            hint = "; keep one with --env NAME" * bool(set(stale) - REPLACED)
+            self.say(
+                f"dropped stale rank variables, which do not fit this job: {', '.join(sorted(stale))}{hint}"
+            )
         for flag in self._plan.flags:
             if beyond := {rank for rank in flag.gate or () if rank >= place.run.world_size}:
                 self.say(f"the gate of {flag.name} names {name_ranks(beyond)}, which this job does not have")
@@ -28,6 +36,8 @@ class Narrator:
             self.say(f"starting {self._job()}: {_checks(report)}")
 
     def conclude(self, report: Report) -> None:
+        if self._plan.command.source:  # `spawn` raises what there is to say
+            return
         self._show_new_findings(report)
         if report.ending.outcome == "refused":
             self.say(f"refused, and no rank was started: {_checks(report)}")
@@ -50,6 +60,11 @@ class Narrator:
 
 
 def _checks(report: Report) -> str:
-    return ", ".join(
-        f"{check.name} {check.status}" + (f" ({check.note})" if check.note else "") for check in report.checks
-    )
+    """On one line: what was never reached or asked for is in the report."""
+    made = [check for check in report.checks if check.status != "skipped" and check.note != NOT_REACHED]
+    return ", ".join(f"{check.name} {check.status}{_aside(check)}" for check in made) or "no checks were made"
+
+
+def _aside(check: CheckResult) -> str:
+    says_little = check.status == "pass" and check.name == "known-issues"
+    return f" ({check.note})" if check.note and not says_little else ""

@@ -1,43 +1,76 @@
 """The variables that a rank starts with."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankrun import inside
 from rankrun.flagset import variables_for
 from rankrun.plan import Plan
+from rankrun.process.stale import stale_variables
 from rankrun.report import Run
+from rankrun.runtimes import RUNTIMES, jax
+from rankrun.runtimes.setting import Seat, Setting
 from rankrun_preflight.hosts import Node
-
-# `--env` may not set these: a rank would lose its identity.
-RANK_VARIABLES = frozenset(
-    "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_NAME ROLE_RANK "
-    "ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
-)
 
 
 @dataclass(frozen=True)
 class Place:
-    """This node's place in the job. `master_addr` is empty where each node uses the address it was given."""
+    """This node's place in the job. `master_addr` is empty where each node uses the address it was given.
+
+    `shared_addr` is an address of node 0 that all nodes reach.
+    """
 
     run: Run
     node: Node
     first_role_rank: int
     role_size: int
     master_addr: str
+    shared_addr: str
     coordinator_host: str
 
 
 @dataclass(frozen=True)
 class Store:
-    """Where the ranks find each other. Unless it is `hosted` for them, rank 0 binds the port."""
+    """Where the ranks find each other. Unless it is `hosted` for them, rank 0 binds the port.
+
+    `spare_port` is also free on node 0, for a runtime's own rendezvous.
+    """
 
     port: int
     hosted: bool
+    spare_port: int
 
 
-def rank_variables(plan: Plan, place: Place, store: Store, attempt: int, local_rank: int) -> dict[str, str]:
-    """What one rank gets on top of `plan.environment`."""
+def changes_for_rank(
+    plan: Plan, setting: Setting, place: Place, store: Store, attempt: int, local_rank: int
+) -> dict[str, str | None]:
+    """What one rank gets on top of `plan.environment`. None removes a variable."""
+    dropped = stale_in(plan, setting, place)
+    setting = replace(setting, environ={n: v for n, v in setting.environ.items() if n not in dropped})
+    seat = Seat(
+        place.node.first_rank + local_rank,
+        local_rank,
+        place.run.world_size,
+        place.shared_addr,
+        store.spare_port,
+    )
+    for_runtime = RUNTIMES[setting.runtime].variables(setting, seat)
+    return {
+        **dict.fromkeys([*dropped, "RANKRUN_JAX"]),
+        **jax.hook_variables(setting, seat),
+        **{name: value for name, value in for_runtime.items() if name not in plan.vouched_for},
+        **_for_any_runtime(plan, place, store, attempt, local_rank),
+        "RANKRUN_RANK_RUNTIME": setting.runtime,
+    }
+
+
+def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:
+    if setting.runtime == "jax" and jax.larger_world(setting):  # they describe that world
+        return set()
+    return stale_variables(plan.environment, place.node, place.run.world_size) - plan.vouched_for
+
+
+def _for_any_runtime(plan: Plan, place: Place, store: Store, attempt: int, local_rank: int) -> dict[str, str]:
     rank = place.node.first_rank + local_rank
     variables = {
         "RANK": rank,
@@ -78,5 +111,5 @@ def path_with_hook(plan: Plan) -> str:
 def script_folder(plan: Plan) -> str:
     """The first entry of a rank's `sys.path`."""
     if plan.command.kind == "script" and plan.command.target:
-        return os.path.dirname(os.path.realpath(plan.command.target))
+        return os.path.dirname(os.path.realpath(plan.command.source or plan.command.target))
     return os.getcwd()

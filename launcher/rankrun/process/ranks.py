@@ -12,11 +12,12 @@ from rankrun.output.console import Consoles
 from rankrun.output.logfiles import LogFolder
 from rankrun.output.routing import AttemptOutput
 from rankrun.plan import Plan
-from rankrun.process.environment import Place, Store, path_with_hook, rank_variables
+from rankrun.process.environment import Place, Store, changes_for_rank, path_with_hook
 from rankrun.process.hooks import HookListener, News
 from rankrun.process.oom import OomWitness
 from rankrun.process.scope import Child, Event, Scope
 from rankrun.report import signal_name
+from rankrun.runtimes.setting import Setting
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
@@ -32,6 +33,7 @@ class Surroundings:
     """What stays the same from one attempt to the next."""
 
     plan: Plan
+    setting: Setting
     place: Place
     consoles: Consoles
     logs: LogFolder
@@ -93,13 +95,14 @@ class Ranks:
 
     def _child(self, store: Store, local: int) -> Child:
         plan = self._around.plan
-        env = {
+        changed = {
             **plan.environment,
-            **rank_variables(plan, self._around.place, store, self._attempt, local),
+            **changes_for_rank(plan, self._around.setting, self._around.place, store, self._attempt, local),
             **(self._hooks.variables(local) if self._hooks else {}),
             "PYTHONPATH": path_with_hook(plan),
             "TORCHELASTIC_ERROR_FILE": self._error_files[local],
         }
+        env = {name: value for name, value in changed.items() if value is not None}
         output = self.output.ranks[local]
         stdio = (None, output.stdout.rank_end, output.stderr.rank_end)
         return Child(plan.command.argv(local), env, stdio, plan.cpus[local] if plan.cpus else frozenset())

@@ -1,45 +1,84 @@
-"""JAX on CPU, whose processes communicate over gloo."""
+"""What a JAX process needs. It reads no variable for its id or the count: see inside/jax_cluster.py."""
 
-import importlib.util
-import os
-from collections.abc import Callable, Collection
+import json
 
-import jax
-import numpy as np
-from jax.experimental import multihost_utils
+from rankrun.runtimes import neuron, tpu
+from rankrun.runtimes.setting import Seat, Setting
 
-from rankrun.runtimes import Unprobeable
-from rankrun_preflight.reachability.probe import Stage
-
-_ELEMENTS = 1 << 18
-_PATIENCE_SECONDS = 3600
+_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 
-def check_usable() -> None:
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if has_accelerator and os.environ.get("JAX_PLATFORMS") != "cpu":
-        raise Unprobeable("there is no probe for JAX on accelerators")
+def variables(setting: Setting, seat: Seat) -> dict[str, str]:
+    if larger_world(setting):
+        return {}
+    address = _coordinator(setting, seat)
+    host, _, port = address.rpartition(":")
+    given = {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_NUM_PROCESSES": str(seat.world_size),
+        "JAX_PROCESS_ID": str(seat.rank),
+        "JAX_COORDINATOR_IP": host,
+        "JAX_COORDINATOR_PORT": port,
+    }
+    # MaxText passes these on as the count and the id of processes. Other scripts take them for nodes.
+    if setting.nproc == 1 or "maxtext" in setting.traits or "node-rank" not in setting.traits:
+        given |= {"NNODES": str(seat.world_size), "NODE_RANK": str(seat.rank)}
+    if any(map(setting.environ.get, _PROXIES)):  # the connection to the coordinator would hang in a proxy
+        exempt = setting.environ.get("no_grpc_proxy") or setting.environ.get("no_proxy")
+        given["no_grpc_proxy"] = ",".join(filter(None, (exempt, host.strip("[]"))))
+    if gpus := _gpus(setting, seat):
+        return given | {"JAX_LOCAL_DEVICE_IDS": gpus}
+    if setting.inventory.kind == "neuron":
+        # The coordinator has the spare port, and rankrun hosts no store for JAX.
+        return given | neuron.variables_for_many_cores(setting, seat, neuron.ROOT_PORT)
+    return given | tpu.variables(setting, seat.local_rank)
 
 
-def serve_store(port: int) -> tuple[object, int]:
-    raise Unprobeable("JAX's process 0 hosts its own coordinator")
+def hook_variables(setting: Setting, seat: Seat) -> dict[str, str]:
+    """For every rank, since a wrapper may turn out to start JAX."""
+    if larger_world(setting):
+        return {}
+    job = {
+        "address": _coordinator(setting, seat),
+        "processes": seat.world_size,
+        "id": seat.rank,
+        "gpus": _gpus(setting, seat),
+        "mask": setting.environ.get("CUDA_VISIBLE_DEVICES"),
+    }
+    return {"RANKRUN_JAX": json.dumps(job)}
 
 
-def probe(traits: Collection[str], progress: Callable[[Stage, str], None]) -> bool:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    host = os.environ["MASTER_ADDR"]
-    jax.config.update("jax_platforms", "cpu")
-    progress("store", "JAX")
-    jax.distributed.initialize(
-        coordinator_address=f"{f'[{host}]' if ':' in host else host}:{os.environ['MASTER_PORT']}",
-        num_processes=size,
-        process_id=rank,
-        cluster_detection_method="deactivate",  # detection would ask a cloud's metadata server
-        initialization_timeout=_PATIENCE_SECONDS,
-    )
-    progress("collective", "JAX")
-    pattern = np.arange(_ELEMENTS, dtype=np.int32)
-    # A broadcast is a sum to which only one process contributes; the gather hears from them all.
-    received = multihost_utils.broadcast_one_to_all(pattern if rank == 0 else np.zeros_like(pattern))
-    ranks = multihost_utils.process_allgather(np.int32(rank))
-    return bool(np.array_equal(received, pattern)) and sorted(np.ravel(ranks)) == list(range(size))
+def larger_world(setting: Setting) -> str:
+    """What makes a lone rank part of a job that JAX finds by itself, as under `srun rankrun job.py`."""
+    environ = setting.environ
+    if setting.nproc * setting.nnodes > 1:
+        return ""
+    if setting.tpu_slice and setting.tpu_slice.spans_hosts:
+        return "the TPU slice"
+    signs = {
+        "the SLURM step": "SLURM_STEP_NODELIST" in environ and environ.get("SLURM_NTASKS", "1") != "1",
+        "the MPI job": environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1",
+        "the Kubernetes job": "JOB_COMPLETION_INDEX" in environ,
+        "JAX_NUM_PROCESSES": environ.get("JAX_NUM_PROCESSES", "1") != "1" and "JAX_PROCESS_ID" in environ,
+        "NNODES": environ.get("NNODES", "1") != "1" and "JAX_COORDINATOR_IP" in environ,
+    }
+    return next((name for name, present in signs.items() if present), "")
+
+
+def _coordinator(setting: Setting, seat: Seat) -> str:
+    chosen = setting.environ.get("JAX_COORDINATOR_ADDRESS", "")
+    if ":" in chosen:
+        return chosen
+    host = setting.environ.get("JAX_COORDINATOR_IP") or chosen or seat.bracketed_host
+    return f"{host}:{setting.environ.get('JAX_COORDINATOR_PORT') or seat.port}"
+
+
+def _gpus(setting: Setting, seat: Seat) -> str:
+    """An equal share. Left to itself, JAX takes one GPU under SLURM, and elsewhere all in every process."""
+    inventory = setting.inventory
+    if inventory.kind not in ("nvidia", "amd") or "JAX_LOCAL_DEVICE_IDS" in setting.environ:
+        return ""
+    if not inventory.count:  # they cannot be counted
+        return str(seat.local_rank) if setting.nproc > 1 else ""
+    each = max(1, inventory.count // setting.nproc)
+    return ",".join(str((seat.local_rank * each + n) % inventory.count) for n in range(each))

@@ -17,12 +17,17 @@ _ACTIVITY: dict[Stage, str] = {
     "collective": "in the collective",
     "done": "finished",
 }
+_CPU_ON_PURPOSE = {"JAX": "JAX_PLATFORMS=cpu", "XLA": "PJRT_DEVICE=CPU"}
 _MAX_ROWS = 6
 
 
 @dataclass(frozen=True)
 class ProbeState:
-    """One rank's last word. A `broken` probe failed for reasons that say nothing about the job."""
+    """One rank's last word. A `broken` probe failed for reasons that say nothing about the job.
+
+    `world` is the number of processes that it found itself among. It `fell_back` if it computed on the CPU
+    although its job is meant for the host's accelerator.
+    """
 
     rank: int
     stage: Stage = "starting"
@@ -30,6 +35,8 @@ class ProbeState:
     error: str = ""
     wrong_result: bool = False
     broken: bool = False
+    world: int = 0
+    fell_back: bool = False
     host: str = ""
 
     @property
@@ -42,18 +49,40 @@ def check_reachability(states: Sequence[ProbeState], waited: float, doubt: str =
     if broken := next((state for state in states if state.broken), None):
         return CheckResult.unchecked("reachability", broken.error)
     backend = next((state.backend for state in states if state.backend), "")
-    if all(state.stage == "done" for state in states):
+    all_done = all(state.stage == "done" for state in states)
+    finding = _wrong_world(states, backend) or (None if all_done else _explain(states, backend, waited))
+    if finding is None:
         return CheckResult.of("reachability", [], backend)
-    finding = _explain(states, backend, waited)
     if doubt:
         finding = replace(finding, severity="warning", message=f"{finding.message}\nGoing on, since {doubt}.")
     return CheckResult.of("reachability", [finding], backend)
 
 
+def _wrong_world(states: Sequence[ProbeState], backend: str) -> Finding | None:
+    """A collective may succeed, and still not be the one that the job needs."""
+    if at_fault := [state for state in states if state.fell_back]:
+        code, message = (
+            "cpu-fallback",
+            f"{_who(at_fault)} fell back to the CPU, although the host has an accelerator",
+        )
+        fix = "install the framework's build for that device, and check its driver."
+        fix += f" If the CPU is meant, set {_CPU_ON_PURPOSE.get(backend, 'CUDA_VISIBLE_DEVICES to nothing')}."
+    elif at_fault := [state for state in states if 0 < state.world < len(states)]:
+        sizes = " or ".join(map(str, sorted({state.world for state in at_fault})[:3]))
+        code, message = "world-split", f"{_who(at_fault)} formed worlds of {sizes}, not one of {len(states)}"
+        message += "\nCollectives would return without error, each with a part of the result."
+        fix = "check the variables that describe the topology on each host."
+        if backend == "XLA":
+            fix += " On the CPU, torch-xla cannot communicate: use one rank, or gloo."
+    else:
+        return None
+    return _against(at_fault, code, message, fix)
+
+
 def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Finding:
     trial = f"a trial {backend} all-reduce" if backend else "a trial all-reduce"
-    interface = "NCCL_SOCKET_IFNAME" if backend == "nccl" else "GLOO_SOCKET_IFNAME"
-    fix = f"check {interface}, what each host's name resolves to, and the firewall between the hosts."
+    interface = {"nccl": "NCCL_SOCKET_IFNAME, ", "JAX": "", "XLA": ""}.get(backend, "GLOO_SOCKET_IFNAME, ")
+    fix = f"check {interface}what each host's name resolves to, and the firewall between the hosts."
     if at_fault := [state for state in states if state.wrong_result]:
         code, headline = "collective-wrong", f"{trial} gave a wrong sum on {_who(at_fault)}"
         fix = "check those hosts' devices and network adapters, or leave the hosts out."
@@ -67,8 +96,11 @@ def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Findi
         at_fault = [state for state in states if state.stage == earliest]
         code, headline = "collective-timeout", f"{trial} did not finish within {waited:.0f} s"
         fix += " If the hosts are only slow, raise --probe-timeout."
+    return _against(at_fault, code, "\n".join([headline, *_rows(states)]), fix)
+
+
+def _against(at_fault: Sequence[ProbeState], code: str, message: str, fix: str) -> Finding:
     ranks = tuple(sorted(state.rank for state in at_fault))
-    message = "\n".join([headline, *_rows(states)])
     return Finding(code, "error", message, fix, ranks, host_names(state.host for state in at_fault))
 
 

@@ -16,22 +16,12 @@ from typing import Literal
 from rankrun_preflight.findings import Finding, Location
 from rankrun_preflight.spelling import nearest
 from rankrun_preflight.symmetry.sources import Source, find_module, follow_imports, parse
+from rankrun_preflight.symmetry.traits import find_traits
 
 Kind = Literal["script", "module", "program"]
 
 FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib")
 _LARGEST_SCRIPT = 16 << 20
-# Signs in the source that decide what to probe, and how far a result can be trusted.
-_TRAITS = {
-    "gloo": rb"""["'][^"'\n]{0,20}\bgloo\b""",
-    "nccl": rb"""["'][^"'\n]{0,20}\bnccl\b""",
-    "torch-distributed": rb"torch\.distributed|from torch import .*\bdistributed\b|init_process_group",
-    "jax-distributed": rb"jax\.distributed",
-    "sets-network": rb"""["'](?:GLOO|NCCL|FI|UCX)_\w+["']\s*(?:\]\s*=[^=]|[,:])|load_dotenv"""
-    rb"|environ\.update",
-    "trainer": rb"Trainer\b|Accelerator\b",
-    "saves-memory": rb"(?i:fsdp|fully_shard|deepspeed|zeroredundancy|\bpeft\b|bitsandbytes)",
-}
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,8 @@ class ScriptFacts:
     problem: Finding | None = None
     imports: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    packages: dict[str, str] = field(default_factory=dict)
 
 
 def inspect_python(kind: Kind, target: str | None) -> ScriptFacts:
@@ -117,10 +109,11 @@ def _inspect_source(path: str, package: str, search_path: list[str]) -> ScriptFa
             compile(text, path, "exec", dont_inherit=True)  # parsing alone misses a stray `return`
     except SyntaxError as error:
         return ScriptFacts(digest=_digest(text), problem=_syntax_finding(path, error))
-    sources, imports = follow_imports(Source(package, text, parse(text, path)), search_path)
-    traits = [name for name, sign in _TRAITS.items() if any(re.search(sign, s.text) for s in sources)]
+    sources, imports = follow_imports(Source(path, package, text, parse(text, path)), search_path)
+    traits = find_traits([source.text for source in sources])
+    files = tuple(source.path for source in sources)
     imports -= sys.stdlib_module_names
-    return ScriptFacts(digest=_digest(text), imports=tuple(sorted(imports)), traits=tuple(traits))
+    return ScriptFacts(digest=_digest(text), imports=tuple(sorted(imports)), traits=traits, files=files)
 
 
 def _may_conjure_modules(package: str, search_path: list[str]) -> bool:

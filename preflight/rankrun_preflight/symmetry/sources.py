@@ -15,6 +15,7 @@ _FOLLOWED_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Source:
+    path: str
     package: str
     text: bytes
     tree: ast.Module
@@ -99,4 +100,4 @@ def _read_own_module(name: str, search_path: list[str], installed_too: bool) -> 
         tree = parse(text, spec.origin)
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None  # the import may never run
-    return Source(name if path.name == "__init__.py" else name.rpartition(".")[0], text, tree)
+    return Source(spec.origin, name if path.name == "__init__.py" else name.rpartition(".")[0], text, tree)

@@ -10,7 +10,13 @@ TRAIN = CASES / "healthy/train_ddp.py"
 
 def test_a_real_collective_passes_and_the_job_trains(lab):
     job = lab.run(f"--nproc-per-node 2 {TRAIN}")
-    assert job.report["checks"] == {"symmetry": "pass", "reachability": "pass", "memory": "unchecked"}
+    assert job.report["checks"] == {
+        "symmetry": "pass",
+        "reachability": "pass",
+        "memory": "unchecked",
+        "devices": "pass",
+        "known-issues": "pass",
+    }
     assert job.out.startswith("loss")
 
 

@@ -34,7 +34,7 @@ def test_check_prints_the_report_and_starts_nothing(lab):
     job = lab.run("check --json --nproc 2 job.py")
     assert json.loads(job.out) == job.report
     assert (job.report["schema"], job.report["outcome"], job.report["exit_code"]) == (1, "ok", 0)
-    assert job.report["checks"] == {"symmetry": "pass", "reachability": "unchecked", "memory": "unchecked"}
+    assert (job.report["checks"]["symmetry"], job.report["checks"]["reachability"]) == ("pass", "unchecked")
     assert not (lab.folder / "ran").exists()
 
 

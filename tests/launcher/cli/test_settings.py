@@ -93,7 +93,7 @@ def test_a_bad_variable_is_named(plan_of):
         ("--nnodes 2 --local-addr a", "--local-addr"),
         ("--nnodes 2 --rdzv-backend c10d --node-rank 1", "--node-rank"),
         ("--rdzv-conf read_timeout=5", "read_timeout"),
-        ("--tp 2", "--tp"),
+        ("--seq-len 2", "--seq-len"),
         ("--env UNSET", "UNSET"),
         ("--run-path -m", "--module"),
     ],

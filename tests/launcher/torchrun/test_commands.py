@@ -65,7 +65,7 @@ def test_a_healthy_launch_says_one_line_and_leaves_nothing(lab):
     lab.script("")
     (temporary := lab.folder / "tmp").mkdir()
     job = lab.run("--nproc 2 job.py", env={"TMPDIR": str(temporary)})
-    assert (job.out, len(job.err.splitlines())) == ("", 1)
+    assert (job.out, len(job.err.splitlines())) == ("", 1), job
     assert not list(temporary.iterdir())
     assert not lab.processes()
 

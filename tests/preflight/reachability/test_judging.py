@@ -30,3 +30,11 @@ def test_only_a_whole_result_passes():
 def test_many_different_errors_fit_a_screen():
     states = [ProbeState(rank, error=f"error {rank}", host=f"h{rank}") for rank in range(2000)]
     assert len(check_reachability(states, 1).findings[0].render().splitlines()) < 15
+
+
+@pytest.mark.parametrize(
+    ("odd", "code"), [({"world": 1}, "world-split"), ({"world": 2, "fell_back": True}, "cpu-fallback")]
+)
+def test_a_right_sum_in_the_wrong_world_fails(odd, code):
+    result = check_reachability([ProbeState(0, "done", world=2), ProbeState(1, "done", **odd)], 1)
+    assert (result.status, result.findings[0].code, result.findings[0].ranks) == ("fail", code, (1,))

@@ -1,15 +1,14 @@
 """torch.distributed, over NCCL where every rank has a GPU and over gloo elsewhere."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rankrun.runtimes import Unprobeable
-from rankrun_preflight.reachability.probe import Stage
+from rankrun.probes import Progress, Trial, Unprobeable
 
 # The coordinator holds the real deadline.
 _PATIENCE = timedelta(hours=1)
@@ -29,7 +28,7 @@ def serve_store(port: int) -> tuple[object, int]:
     return store, store.port
 
 
-def probe(traits: Collection[str], progress: Callable[[Stage, str], None]) -> bool:
+def probe(traits: Collection[str], progress: Progress) -> Trial:
     rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     accelerator = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
     if accelerator and accelerator.type not in ("cuda", "mps") and "gloo" not in traits:
@@ -57,7 +56,8 @@ def probe(traits: Collection[str], progress: Callable[[Stage, str], None]) -> bo
         pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
         total = pattern * (rank + 1)
         dist.all_reduce(total)
-        return bool(torch.equal(total, pattern * (size * (size + 1) // 2)))
+        right = bool(torch.equal(total, pattern * (size * (size + 1) // 2)))
+        return Trial(right, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count()))
     except RuntimeError as error:
         if fault := next((fault for fault in _OUR_OWN_FAULTS if fault in str(error)), None):
             raise Unprobeable(f"the probe could not use GPU {gpu}: {fault}") from error

@@ -16,7 +16,7 @@ class StoreOnDemand:
     def __init__(self, listener: socket.socket, python: str, environment: Mapping[str, str]) -> None:
         self.port: int = listener.getsockname()[1]
         self._listener, self._environment = listener, environment
-        self._argv = argv_for(python, "rankrun.runtimes.store_main", str(self.port))
+        self._argv = argv_for(python, "rankrun.probes.store_main", str(self.port))
         self._scope: Scope | None = None
         asyncio.get_running_loop().add_reader(listener, self.start)
 

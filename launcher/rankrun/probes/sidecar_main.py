@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from rankrun.runtimes import Framework, Unprobeable
+from rankrun.probes import Framework, Unprobeable
 from rankrun_preflight.reachability.probe import Stage
 
 _CHANNEL = 0
@@ -57,7 +57,9 @@ def _serve(framework: Framework) -> None:
             _end(probes)
             if request["do"] == "probe":
                 for variables in request["ranks"]:
-                    work = partial(_probe, framework, variables, request["traits"])
+                    work = partial(
+                        _probe, framework, variables, request["traits"], request["wants_accelerator"]
+                    )
                     probes[_fork(work)] = int(variables["RANK"])
                 continue
             _end(stores)
@@ -67,8 +69,14 @@ def _serve(framework: Framework) -> None:
                 _tell()
 
 
-def _probe(framework: Framework, variables: dict[str, str], traits: list[str]) -> None:
-    os.environ.update(variables)
+def _probe(
+    framework: Framework, variables: dict[str, Any], traits: list[str], wants_accelerator: bool
+) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     state: dict[str, Any] = {"rank": int(variables["RANK"])}
 
     def progress(stage: Stage, backend: str) -> None:
@@ -76,12 +84,15 @@ def _probe(framework: Framework, variables: dict[str, str], traits: list[str]) -
         _tell(probe=state)
 
     try:
-        right = framework.probe(traits, progress)
-        state.update({"stage": "done"} if right else {"error": "the sum is wrong", "wrong_result": True})
+        trial = framework.probe(traits, progress)
+        state.update(world=trial.world, fell_back=wants_accelerator and trial.on_cpu)
+        state.update(
+            {"stage": "done"} if trial.right else {"error": "the sum is wrong", "wrong_result": True}
+        )
     except (RuntimeError, OSError) as error:
         state.update(error=_one_line(error))
     except Unprobeable as error:
-        state.update(error=str(error), broken=True)
+        state.update(error=_one_line(error), broken=True)
     except Exception as error:  # most likely a version of the framework that we do not know
         state.update(error=f"the probe broke: {type(error).__name__}: {_one_line(error)}", broken=True)
     _tell(probe=state)

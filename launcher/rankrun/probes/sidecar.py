@@ -5,13 +5,14 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rankrun.plan import Plan
 from rankrun.process.environment import script_folder
 from rankrun.process.interpreter import argv_for
 from rankrun.process.scope import Child, Scope
+from rankrun.runtimes.setting import Setting
 from rankrun_preflight.reachability.probe import ProbeState
 
 # A first import from a network file system can take minutes.
@@ -30,7 +31,7 @@ class Sidecar:
         self._writer: asyncio.StreamWriter | None = None
         ours, theirs = socket.socketpair()
         silence = os.open(os.devnull, os.O_WRONLY)
-        argv = argv_for(plan.command.python, "rankrun.runtimes.sidecar_main", module, script_folder(plan))
+        argv = argv_for(plan.command.python, "rankrun.probes.sidecar_main", module, script_folder(plan))
         self._scope = Scope([Child(argv, plan.environment, (theirs.detach(), silence, silence))], grace=0)
         self._reading = asyncio.create_task(self._read(ours))
 
@@ -43,8 +44,9 @@ class Sidecar:
         self._ask("store", port=port)
         return int((await self._answer(_ANSWER_SECONDS))["port"])
 
-    def start_probe(self, ranks: Sequence[Mapping[str, str]], traits: Collection[str]) -> None:
-        self._ask("probe", ranks=ranks, traits=list(traits))
+    def start_probe(self, ranks: Sequence[Mapping[str, str | None]], setting: Setting) -> None:
+        """`ranks` has each one's changes to the environment."""
+        self._ask("probe", ranks=ranks, traits=setting.traits, wants_accelerator=setting.wants_accelerator)
 
     async def rest(self) -> None:
         """Returns when the probe's ranks and the store have exited, so their devices and port are free."""

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from rankrun.runtimes.sidecar_main import ignore_job_signals
+from rankrun.probes.sidecar_main import ignore_job_signals
 
 
 def main(port: str) -> None:

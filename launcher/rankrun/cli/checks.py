@@ -1,0 +1,75 @@
+"""From settings to what the checks are asked to do."""
+
+from dataclasses import fields, replace
+
+from rankrun.cli import values
+from rankrun.cli.options import MEMORY
+from rankrun.cli.settings import Settings
+from rankrun.cli.values import UsageError
+from rankrun.plan import CHECKS, MemoryRequest, Preflight
+from rankrun_preflight.devices.check import CODES as DEVICE_CODES
+from rankrun_preflight.known_issues.catalogue import CatalogueError, load_catalogue
+from rankrun_preflight.memory import (
+    LayoutError,
+    ModelError,
+    Training,
+    UnknownDeviceError,
+    device_named,
+    read_model,
+)
+
+_SKIPPABLE = (
+    *CHECKS,
+    "scan",  # skipping a check that this release does not make is harmless, and keeps job files portable
+    *("script-differs", "arguments-differ", "version-differs", "hash-seed-differs", "memory-tight"),
+    "changed-since-last-good",
+    *DEVICE_CODES,
+)
+_ALSO_FOR_NEURON = ("device", "tp", "pp", "cp")
+
+
+def preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
+    try:
+        catalogue = load_catalogue(settings["known_issues"])
+    except CatalogueError as error:
+        raise UsageError(str(error)) from error
+    skip = set(CHECKS if settings["no_preflight"] else ())
+    skippable = values.choice((*_SKIPPABLE, *catalogue.codes), listed=CHECKS)
+    for names, place in zip(settings["skip"], settings.places("skip"), strict=True):
+        try:
+            skip.update(map(skippable, names))
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from error
+    return Preflight(
+        only=check_only,
+        skip=frozenset(skip),
+        strict=settings["strict"],
+        runtime=settings["runtime"],
+        probe_timeout=settings["probe_timeout"],
+        memory=None if "memory" in skip else memory_request(settings, nproc),
+        named_device=settings["device"] or "",
+        catalogue=catalogue,
+    )
+
+
+def memory_request(settings: Settings, nproc: int) -> MemoryRequest | None:
+    try:
+        device = device_named(settings["device"], nproc) if settings["device"] else None
+    except UnknownDeviceError as error:
+        raise settings.error("device", error) from error
+    if settings["model"] is None:
+        for option in MEMORY:
+            if option.key not in _ALSO_FOR_NEURON:
+                settings.note_unused(option.key, "no --model is given")
+        return None
+    try:
+        model = read_model(settings["model"])
+    except ModelError as error:
+        raise settings.error("model", error) from error
+    training = Training(**{f.name: settings[f.name] for f in fields(Training) if f.name != "world_size"})
+    try:
+        world_size = settings["world_size"] or training.tp * training.pp * training.cp
+        replace(training, world_size=world_size).validate(model.shape.layers if model.shape else None)
+    except LayoutError as error:
+        raise UsageError(str(error)) from error
+    return MemoryRequest(model, training, device, settings["world_size"])

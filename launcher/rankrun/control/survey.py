@@ -1,0 +1,130 @@
+"""What an agent finds out on its own host before it joins the job, and what it tells the coordinator."""
+
+import asyncio
+import os
+import re
+import socket
+from dataclasses import dataclass, replace
+
+from rankrun.control.inspection import inspect
+from rankrun.control.messages import Arrival
+from rankrun.plan import Degrees, Plan
+from rankrun.platforms.tpu_slice import find_slice
+from rankrun.runtimes import RUNTIMES, jax
+from rankrun.runtimes.detection import detect
+from rankrun.runtimes.setting import Setting
+from rankrun_preflight.devices.inventory import take_inventory
+from rankrun_preflight.neuron.layout import Layout
+from rankrun_preflight.redaction import Redactor, looks_secret, mask
+from rankrun_preflight.symmetry.script import ScriptFacts
+
+_DEGREE = r"(?:^|[\s.-])(?:{0}[-_](?:model[-_])?parallel|{1})[-_](?:size|degree)[= ](\d{{1,6}})(?!\S)"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`script` is empty where the `arrival` gives a reason instead."""
+
+    script: ScriptFacts
+    setting: Setting
+    degrees: Degrees
+    arrival: Arrival
+
+
+async def survey(plan: Plan, redactor: Redactor) -> Survey:
+    environ, command = plan.environment, plan.command
+    found, inventory = await asyncio.gather(
+        inspect(command, environ), asyncio.to_thread(take_inventory, environ)
+    )
+    script = _with_users_word(plan, found) if isinstance(found, ScriptFacts) else ScriptFacts()
+    runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
+    tpu_slice = await asyncio.to_thread(find_slice, environ) if inventory.kind == "tpu" else None
+    setting = Setting(
+        runtime, plan.nproc, plan.rendezvous.nnodes, script.traits, environ, inventory, tpu_slice
+    )
+    degrees = _degrees(plan)
+    arrival = Arrival(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        is_coordinator=False,
+        node_rank=plan.rendezvous.node_rank,
+        nnodes=plan.rendezvous.nnodes,
+        nproc=plan.nproc,
+        role=plan.role,
+        local_addr=plan.rendezvous.local_addr or "",
+        dialled=plan.rendezvous.host,
+        patience=plan.rendezvous.join_timeout,
+        target=command.target or "",
+        arguments=redactor.arguments,
+        script=found if isinstance(found, str) else _for_the_network(script, redactor),
+        runtime=runtime,
+        accelerated=setting.wants_accelerator,
+        why_no_probe=_why_no_probe(setting),
+        layout=_layout(setting, degrees),
+        flags={
+            f"flag {flag.name}": (mask if looks_secret(flag.name) else redactor.scrub)(flag.describe())
+            for flag in plan.flags
+        },
+        hash_seed=environ.get("PYTHONHASHSEED", ""),
+        check_only=plan.preflight.only,
+        skip=tuple(sorted(plan.preflight.skip)),
+        strict=plan.preflight.strict,
+        max_restarts=plan.supervision.max_restarts,
+    )
+    return Survey(script, setting, degrees, arrival)
+
+
+def _with_users_word(plan: Plan, script: ScriptFacts) -> ScriptFacts:
+    traits = script.traits
+    says_gloo = "gloo" in " ".join(plan.command.arguments)  # as in `--backend gloo`
+    if says_gloo or plan.environment.get("NXD_CPU_MODE", "0") != "0":
+        traits = (*(trait for trait in traits if trait != "nccl"), "gloo")
+    if plan.preflight.runtime:
+        traits += (RUNTIMES[plan.preflight.runtime].trait,)
+    if {"MaxText", "maxtext", "maxdiffusion"}.intersection(script.imports):
+        traits += ("maxtext",)
+    return replace(script, traits=traits)
+
+
+def _for_the_network(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
+    problem = script.problem and replace(script.problem, message=redactor.scrub(script.problem.message))
+    return replace(script, problem=problem, files=(), packages={})
+
+
+def _why_no_probe(setting: Setting) -> str:
+    if setting.runtime == "none":
+        return "no framework found; name one with --runtime"
+    if setting.runtime == "jax" and (world := jax.larger_world(setting)):
+        return f"JAX finds its peers from {world}"
+    if setting.inventory.kind == "tpu" and setting.wants_accelerator:
+        # A probe would wait for hosts that are not part of this launch.
+        if setting.tpu_slice is None and setting.nnodes == 1:
+            return "the size of the TPU slice is unknown"
+        if setting.tpu_slice and len(setting.tpu_slice.hosts) * setting.tpu_slice.slices > setting.nnodes:
+            return "the TPU slice has more hosts than --nnodes"
+    return ""
+
+
+def _degrees(plan: Plan) -> Degrees:
+    """Those given to rankrun, else those that the script is given under their usual names."""
+    if plan.degrees != Degrees():
+        return plan.degrees
+    arguments = " ".join(plan.command.arguments)
+    names = (("tensor", "tp"), ("pipeline", "pp"), ("context", "cp"))
+    found = (re.search(_DEGREE.format(*pair), arguments) for pair in names)
+    return Degrees(*(max(1, int(match[1])) if match else 1 for match in found))
+
+
+def _layout(setting: Setting, degrees: Degrees) -> Layout | None:
+    if setting.runtime != "neuron" or degrees == Degrees():
+        return None
+    world_size, inventory = setting.nnodes * setting.nproc, setting.inventory
+    return Layout(
+        world_size,
+        setting.nproc,
+        degrees.tp,
+        degrees.pp,
+        degrees.cp,
+        inventory.family,
+        inventory.logical_core_size,
+    )

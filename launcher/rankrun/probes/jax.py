@@ -1,0 +1,37 @@
+"""JAX, on whichever backend it picks for the job."""
+
+import os
+from collections.abc import Collection
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from rankrun.inside.jax_cluster import arguments_from_launcher
+from rankrun.probes import Progress, Trial, Unprobeable
+
+_ELEMENTS = 1 << 18
+_PATIENCE_SECONDS = 3600
+
+
+def check_usable() -> None:
+    pass
+
+
+def serve_store(port: int) -> tuple[object, int]:
+    raise Unprobeable("JAX's process 0 hosts its own coordinator")
+
+
+def probe(traits: Collection[str], progress: Progress) -> Trial:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    progress("store", "JAX")
+    jax.distributed.initialize(**arguments_from_launcher(), initialization_timeout=_PATIENCE_SECONDS)
+    progress("connecting", "JAX")
+    index, world = jax.process_index(), jax.process_count()
+    progress("collective", "JAX")
+    pattern = np.arange(_ELEMENTS, dtype=np.int32)
+    # A broadcast is a sum to which only one process contributes; the gather hears from them all.
+    received = multihost_utils.broadcast_one_to_all(pattern if index == 0 else np.zeros_like(pattern))
+    indexes = multihost_utils.process_allgather(np.int32(index))
+    right = bool(np.array_equal(received, pattern)) and sorted(np.ravel(indexes)) == list(range(world))
+    return Trial(right, world, on_cpu=jax.default_backend() == "cpu")

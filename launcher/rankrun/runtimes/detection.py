@@ -1,0 +1,64 @@
+"""Tells a job's runtime from its script and the host's devices, and how far a probe speaks for it."""
+
+from collections.abc import Mapping
+
+from rankrun.runtimes import RUNTIMES
+from rankrun_preflight.devices.inventory import Inventory
+from rankrun_preflight.symmetry.script import ScriptFacts
+
+# These start torch.distributed by themselves when they find a rank's variables.
+_TORCH_TRAINERS = frozenset(
+    "accelerate axolotl composer deepspeed fairseq lightning llamafactory megatron mmengine nemo "
+    "optimum pytorch_lightning torchtitan torchtune transformers trl".split()
+)
+_JAX_LIBRARIES = frozenset({"jax", "flax", "MaxText", "maxtext", "maxdiffusion"})
+_NEURON_LIBRARIES = frozenset({"torch_neuronx", "neuronx_distributed", "neuronx_distributed_training"})
+_XLA_LIBRARIES = _NEURON_LIBRARIES | {"torch_xla"}
+ACCELERATOR_LIBRARIES = _JAX_LIBRARIES | _XLA_LIBRARIES
+
+
+def detect(script: ScriptFacts, has_script: bool, inventory: Inventory, environ: Mapping[str, str]) -> str:
+    device = environ.get("PJRT_DEVICE", "").lower() or inventory.kind
+    has_xla_device = device in ("tpu", "neuron")
+    xla = "neuron" if device == "neuron" else "xla"
+    if not has_script:
+        if has_xla_device and "torch-xla" in script.versions:
+            return xla
+        preferred = ("jax", "torch") if has_xla_device else ("torch", "jax")
+        return next((name for name in preferred if name in script.versions), "none")
+    imports, traits = set(script.imports), set(script.traits)
+    # A JAX job often imports torch for its data loader, and a torch-xla job JAX for its kernels.
+    uses_jax = imports & _JAX_LIBRARIES and "jax" in script.versions
+    if uses_jax and "jax-distributed" in traits and "xla-distributed" not in traits:
+        return "jax"
+    if environ.get("NXD_CPU_MODE", "0") != "0" and imports & _XLA_LIBRARIES:  # it runs on gloo
+        return "torch"
+    if imports & _XLA_LIBRARIES and has_xla_device:
+        return xla
+    if "torch-xla" in script.versions:
+        only_xla = not traits & {"gloo", "nccl", "cuda"}
+        if (imports & _XLA_LIBRARIES and only_xla) or (has_xla_device and _trains(script) and not uses_jax):
+            return xla
+    if uses_jax and "torch-distributed" not in traits:
+        return "jax"
+    return "torch" if "torch" in imports or imports & _TORCH_TRAINERS else "none"
+
+
+def doubt(runtime: str, script: ScriptFacts, backend: str, fell_back: bool) -> str:
+    """Why a job might work although the probe fails, or nothing if the probe speaks for it."""
+    traits = script.traits
+    if "sets-network" in traits:
+        return "the script sets its own network variables"
+    if "picks-device" in traits and (fell_back or backend != "gloo"):
+        return "the script picks its own devices"
+    if runtime == "torch" and fell_back:
+        return "the script may be meant to run on the CPU too" if "gloo" in traits else ""
+    if backend == "gloo" and "nccl" in traits and "gloo" not in traits:
+        return "the script names only nccl"
+    if not script.imports or _trains(script) or RUNTIMES[runtime].trait in traits:
+        return ""
+    return "the script may not need one" if fell_back else "the script may use no collective"
+
+
+def _trains(script: ScriptFacts) -> bool:
+    return "trainer" in script.traits and not _TORCH_TRAINERS.isdisjoint(script.imports)

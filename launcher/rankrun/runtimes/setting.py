@@ -1,0 +1,75 @@
+"""What a runtime has to go on: this node's facts, and one rank's seat in the job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rankrun.platforms.tpu_slice import Slice
+from rankrun_preflight.devices.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`traits` are the signs found in the script; `environ` is what the ranks inherit."""
+
+    runtime: str
+    nproc: int = 1
+    nnodes: int = 1
+    traits: tuple[str, ...] = ()
+    environ: Mapping[str, str] = field(default_factory=dict)
+    inventory: Inventory = field(default_factory=Inventory)
+    tpu_slice: Slice | None = None
+
+    @property
+    def drives_many(self) -> bool:
+        """Whether a rank takes an equal share of the host's devices, instead of one."""
+        if self.runtime in ("xla", "neuron"):
+            spawns_itself = self.nproc == 1 and self.inventory.kind == "tpu" and "xmp-spawn" in self.traits
+            return spawns_itself or "xla-spmd" in self.traits or self.environ.get("XLA_USE_SPMD") == "1"
+        return self.runtime == "jax"
+
+    @property
+    def wants_cpu(self) -> bool:
+        """Whether the job is meant to run on the CPU, whatever else the host has."""
+        if self.runtime == "jax":
+            chosen = self.environ.get("JAX_PLATFORMS") or self.environ.get("JAX_PLATFORM_NAME", "")
+            return chosen.lower().startswith("cpu")
+        if self.runtime in ("xla", "neuron"):
+            return self.environ.get("PJRT_DEVICE") == "CPU"
+        return "gloo" in self.traits and not {"nccl", "cuda"}.intersection(self.traits)
+
+    @property
+    def wants_accelerator(self) -> bool:
+        """Whether this host has one that the runtime can drive, and the job is meant to."""
+        kind = self.inventory.kind
+        if self.wants_cpu or kind == "cpu":
+            return False
+        if self.runtime in ("xla", "neuron"):
+            return kind in ("tpu", "neuron")
+        return self.runtime == "jax" or (
+            self.runtime == "torch" and kind == "nvidia" and "nccl" in self.traits
+        )
+
+    def share(self, local_rank: int) -> range:
+        """The positions, among the visible devices, of those that a rank gets. Empty if there are too few."""
+        each = self.inventory.count // self.nproc
+        each = each if self.drives_many else min(each, 1)
+        return range(local_rank * each, (local_rank + 1) * each)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """All hosts reach node 0 at `host`, where `port` is free for rank 0 to listen on."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    host: str
+    port: int
+
+    @property
+    def address(self) -> str:
+        return f"{self.bracketed_host}:{self.port}"
+
+    @property
+    def bracketed_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host

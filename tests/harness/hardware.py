@@ -1,0 +1,67 @@
+"""Accelerators faked at their boundary, for real launches, and the real torch-xla to judge the result."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import ROOT, require
+from harness.launching import RANKRUN
+
+DUMP = "--skip reachability --no-python sh -c 'env -0 > env$RANK'"
+_PCI_IDS = {"v4": "0x005e", "v6e": "0x006f"}
+
+
+def xla_python():
+    python = Path(sys.prefix, "xla/python")
+    require(python.exists(), "needs torch-xla, which `make test` installs with micromamba")
+    return str(python)
+
+
+def dumped(lab, ranks):
+    """The environments that ranks started with DUMP were given."""
+    texts = [(lab.folder / f"env{rank}").read_text() for rank in range(ranks)]
+    return [dict(entry.split("=", 1) for entry in text.split("\0") if entry) for text in texts]
+
+
+class Hardware:
+    def __init__(self, lab):
+        self._lab = lab
+
+    def tpu(self, family, chips=4, command=RANKRUN):
+        """Returns the command that starts rankrun on such a host."""
+        require(os.geteuid() == 0, "replacing sysfs needs root")
+        for chip in range(chips):
+            for name, value in (("vendor", "0x1ae0"), ("device", _PCI_IDS[family])):
+                self._lab.write(f"pci/0000:00:0{chip + 4}.0/{name}", f"{value}\n")
+        mount = 'mount --bind "$0" /sys/bus/pci/devices && exec "$@"'
+        return ("unshare", "-m", "sh", "-c", mount, str(self._lab.folder / "pci"), *command)
+
+    def two_gpus(self):
+        """Puts a stand-in for NVML's library on the lab's path. The second card is busy."""
+        require(shutil.which("cc"), "there is no C compiler")
+        source = ROOT / "tests/preflight/devices/fake_nvml.c"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-o", self._lab.folder / "libnvidia-ml.so.1", source], check=True
+        )
+        paths = (str(self._lab.folder), self._lab.environ.get("LD_LIBRARY_PATH"))
+        self._lab.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
+
+    def trn1(self, devices=16, holder=None):
+        """Puts a `neuron-ls` on the lab's PATH."""
+        listing = [
+            {
+                "neuron_device": device,
+                "bdf": f"0000:10:{device:02x}.0",
+                "connected_to": None,
+                "nc_count": 2,
+                "memory_size": 32 << 30,
+                "neuroncore_ids": [2 * device, 2 * device + 1],
+                "neuron_processes": [holder] if holder and device == 0 else [],
+            }
+            for device in range(devices)
+        ]
+        self._lab.write("bin/neuron-ls", f"#!/bin/sh\necho '{json.dumps(listing)}'\n", executable=True)
+        self._lab.environ["PATH"] = f"{self._lab.folder}/bin:{self._lab.environ['PATH']}"

@@ -1,0 +1,33 @@
+import pytest
+
+from rankrun.runtimes.detection import detect
+from rankrun_preflight.devices.inventory import Inventory
+from rankrun_preflight.symmetry.script import ScriptFacts
+from rankrun_preflight.symmetry.traits import find_traits
+
+EVERYTHING = dict.fromkeys(("torch", "torch-xla", "jax"), "1")
+
+
+@pytest.mark.parametrize(
+    ("imports", "source", "device", "environ", "expected"),
+    [
+        ("torch", "init_process_group('gloo')", "cpu", {}, "torch"),
+        ("torch", "init_process_group('gloo')", "tpu", {}, "torch"),
+        ("torch jax", "jax.distributed.initialize(); torch.distributed", "nvidia", {}, "jax"),
+        ("jax", "", "neuron", {}, "jax"),
+        ("torch torch_xla jax", "xmp.spawn(f)", "tpu", {}, "xla"),
+        ("torch torch_xla", "torch_xla.launch(f)", "cpu", {}, "xla"),
+        ("torch torch_xla", "'xla' if on_tpu else 'nccl'", "nvidia", {}, "torch"),
+        ("torch torch_xla", "", "neuron", {}, "neuron"),
+        ("torch torch_xla", "", "cpu", {"PJRT_DEVICE": "NEURON"}, "neuron"),
+        ("neuronx_distributed", "", "neuron", {"NXD_CPU_MODE": "1"}, "torch"),
+        ("transformers", "Trainer()", "tpu", {}, "xla"),
+        ("transformers", "Trainer()", "nvidia", {}, "torch"),
+        ("numpy", "", "tpu", {}, "none"),
+    ],
+)
+def test_from_the_script_and_the_devices(imports, source, device, environ, expected):
+    script = ScriptFacts(
+        versions=EVERYTHING, imports=tuple(imports.split()), traits=find_traits([source.encode()])
+    )
+    assert detect(script, True, Inventory(device), environ) == expected

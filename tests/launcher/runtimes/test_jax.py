@@ -1,0 +1,135 @@
+"""Real JAX processes, communicating over gloo."""
+
+import shutil
+import signal
+import sys
+
+import pytest
+
+from harness import CASES, require
+from harness.hosts import Hosts
+from harness.launching import RANKRUN, free_port
+
+PROFILE = CASES / "healthy/profile_everywhere_jax.py"
+JOINED = """
+    import jax
+    from jax.experimental import multihost_utils
+    jax.distributed.initialize()
+    multihost_utils.sync_global_devices("start")
+"""
+SLURM_TASK = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
+# Were a rank left to use it, the test would fail for want of patience.
+ENDLESS_GRACE = "--no-preflight --shutdown-timeout 9999"
+
+
+def test_a_bare_initialize(lab):
+    job = lab.run(f"--nproc-per-node 2 {PROFILE}")
+    assert "profiled 8.0" in job.out
+    assert (job.report["checks"]["reachability"], job.report["findings"]) == ("pass", [])
+
+
+def test_one_process_on_each_node_behind_a_proxy(lab):
+    proxied = {"http_proxy": f"http://127.0.0.1:{free_port()}"}
+    first, _ = (node.ends() for node in lab.nodes(PROFILE, PROFILE, env=[proxied] * 2))
+    assert "profiled 8.0" in first.out
+
+
+def test_behind_a_wrapper_and_without_the_watch(lab):
+    assert "profiled" in lab.run("--nproc 2 --no-watch --no-python sh -c", f"{sys.executable} {PROFILE}").out
+
+
+def test_two_processes_in_one_real_slurm_task(lab, tmp_path_factory):
+    require(shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"), "needs Slurm")
+    with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
+        job = lab.run(f"--nproc-per-node 2 {PROFILE}", command=hosts.on(0, "srun", "-n1", *RANKRUN))
+    assert "profiled 8.0" in job.out
+    assert f"on {hosts.names[1]}: symmetry pass, reachability pass" in job.err
+
+
+def test_lone_ranks_are_left_to_find_their_slurm_step(lab):
+    step = {**SLURM_TASK, "SLURM_NTASKS": "2", "JAX_COORDINATOR_PORT": str(free_port())}
+    for task in [lab.start(str(PROFILE), env={**step, "SLURM_PROCID": task}) for task in "01"]:
+        assert task.ends().report["checks"]["reachability"] == "unchecked"
+
+
+def test_explicit_arguments_win(lab):
+    lab.script(f"""
+        import jax
+        jax.distributed.initialize("localhost:{free_port()}", process_id=1 - rank)
+        print(json.dumps([rank, jax.process_index(), jax.process_count()]), file=open(f"seen{{rank}}", "w"))
+    """)
+    lab.run("--no-preflight --nproc 2 job.py")
+    assert [(lab.folder / f"seen{rank}").read_text() for rank in range(2)] == ["[0, 1, 2]\n", "[1, 0, 2]\n"]
+
+
+def test_maxtexts_way_of_starting(lab):
+    lab.script("""
+        import jax
+        address = f"{os.environ['JAX_COORDINATOR_IP']}:{os.environ['JAX_COORDINATOR_PORT']}"
+        jax.distributed.initialize(address, int(os.environ["NNODES"]), int(os.environ["NODE_RANK"]))
+        print("world", jax.process_count())
+    """)
+    assert lab.run("--no-preflight --nproc 2 job.py", env={"NNODES": "1"}).out.count("world 2") == 2
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize(("action", "code"), [("raise KeyError('shard')", 1), ("sys.exit(5)", 5)])
+def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, culprit, action, code):
+    lab.script(f"{JOINED}    if rank == {culprit}: {action}\n    idle()")
+    assert lab.run(f"{ENDLESS_GRACE} --nproc 2 job.py", exits=code).cause["ranks"] == [culprit]
+
+
+def test_an_exit_that_was_caught_still_waits_for_the_others(lab):
+    lab.script(f"""{JOINED}
+    try: sys.exit(1)
+    except SystemExit as error: assert error.code == 1
+    time.sleep(3 * rank)
+    """)
+    assert lab.run(f"{ENDLESS_GRACE} --nproc 2 job.py").report["findings"] == []
+
+
+def test_sigterm_ends_a_script_that_does_not_listen_for_preemption(lab):
+    lab.script(f"{JOINED}    idle()")
+    job = lab.start(f"{ENDLESS_GRACE} --nproc 2 job.py")
+    lab.wait_until_idle(2)
+    job.signal(signal.SIGTERM)
+    job.ends(143)
+
+
+def test_a_script_that_listens_gets_its_notice(lab):
+    lab.script(f"""{JOINED}
+    step = 0
+    while not multihost_utils.reached_preemption_sync_point(step := step + 1):
+        touch(f"idle{{rank}}")
+        time.sleep(0.05)
+    print("saved")
+    """)
+    job = lab.start(f"{ENDLESS_GRACE} --nproc 2 job.py")
+    lab.wait_until_idle(2)
+    job.signal(signal.SIGTERM)
+    assert job.ends(143).out.count("saved") == 2
+
+
+@pytest.mark.parametrize(("platforms", "code"), [("", 78), ("cpu", 0)], ids=["silent", "meant"])
+def test_a_fall_back_to_the_cpu(lab, hardware, platforms, code):
+    hardware.trn1(devices=1)
+    job = lab.run(f"check --nproc 2 {PROFILE}", env={"JAX_PLATFORMS": platforms}, exits=code)
+    assert [finding["code"] for finding in job.report["findings"]] == ["cpu-fallback"] * bool(code)
+
+
+@pytest.mark.parametrize(
+    ("words", "first", "seen"),
+    [
+        ("", "", ["0,1"]),
+        ("--nproc gpu", "", ["0", "1"]),
+        ("--nproc 2", "os.environ['CUDA_VISIBLE_DEVICES'] = '1'", ["all"] * 2),
+    ],
+    ids=["one for the host", "one for each GPU", "its own mask"],
+)
+def test_no_gpu_is_left_idle_in_a_slurm_task(lab, hardware, words, first, seen):
+    hardware.two_gpus()
+    lab.script(
+        f"{first}\nimport jax; jax.distributed.initialize(); print(jax.config.read('jax_cuda_visible_devices'))"
+    )
+    task = {**SLURM_TASK, "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
+    assert sorted(lab.run(f"--no-preflight {words} job.py", env=task).out.split()) == seen

@@ -1,0 +1,45 @@
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from harness.launching import free_port
+from rankrun.platforms.tpu_slice import Slice, find_slice
+
+ATTRIBUTES = {
+    "tpu-env": "WORKER_ID: '1'\nTPU_PROCESS_BOUNDS: '1,1,2'\nTPU_CHIPS_PER_PROCESS_BOUNDS: '2,2,1'\n",
+    "worker-network-endpoints": "a:1:192.0.2.1,b:2:192.0.2.2",
+}
+
+
+@pytest.fixture
+def metadata():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            text = attributes.get(self.path.removeprefix("/computeMetadata/v1/instance/attributes/"))
+            self.send_response(200 if text and self.headers["Metadata-Flavor"] == "Google" else 404)
+            self.end_headers()
+            self.wfile.write((text or "").encode())
+
+    attributes = dict(ATTRIBUTES)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield attributes, {"GCE_METADATA_IP": f"127.0.0.1:{server.server_port}"}
+        server.shutdown()
+
+
+def test_from_the_metadata_server(metadata):
+    attributes, environ = metadata
+    assert find_slice(environ) == Slice(("192.0.2.1", "192.0.2.2"), 1, (1, 1, 2), (2, 2, 1))
+    assert find_slice({**environ, "TPU_SKIP_MDS_QUERY": "0"}) == Slice()
+    attributes.clear()
+    assert find_slice(environ) is None
+
+
+def test_no_server():
+    assert find_slice({"GCE_METADATA_IP": f"127.0.0.1:{free_port()}"}) is None
+
+
+def test_from_gkes_variables():
+    found = find_slice({"TPU_WORKER_HOSTNAMES": "w0", "TPU_WORKER_ID": "0", "MEGASCALE_NUM_SLICES": "2"})
+    assert (found.hosts, found.spans_hosts) == (("w0",), True)
