@@ -25,7 +25,8 @@ _SIGNS = {
     "xla-spmd": rb"use_spmd|XLA_USE_SPMD",
     "sets-network": rb"""["'](?:GLOO|NCCL|FI|UCX)_\w+["']\s*(?:\]\s*=[^=]|[,:])"""
     rb"""|load_dotenv|environ\.update""",
-    "picks-device": rb"""(?:JAX_PLATFORM\w+|PJRT_DEVICE|_VISIBLE_\w+|_NC_CONFIG|_CORE_SIZE)["']\s*(?:\]\s*=[^=]|,)"""
+    "picks-device": rb"""(?:JAX_PLATFORM\w+|PJRT_DEVICE|_VISIBLE_\w+|_NC_CONFIG|_CORE_SIZE)"""
+    rb"""["']\s*(?:\]\s*=[^=]|,)"""
     rb"""|["']jax_platform|set_device_type""",
     "saves-memory": rb"(?i:fsdp|fully_shard|deepspeed|zeroredundancy|\bpeft\b|bitsandbytes)",
 }

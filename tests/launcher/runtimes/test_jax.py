@@ -128,8 +128,11 @@ def test_a_fall_back_to_the_cpu(lab, hardware, platforms, code):
 )
 def test_no_gpu_is_left_idle_in_a_slurm_task(lab, hardware, words, first, seen):
     hardware.two_gpus()
-    lab.script(
-        f"{first}\nimport jax; jax.distributed.initialize(); print(jax.config.read('jax_cuda_visible_devices'))"
-    )
+    lab.script(f"""
+        {first}
+        import jax
+        jax.distributed.initialize()
+        print(jax.config.read("jax_cuda_visible_devices"))
+    """)
     task = {**SLURM_TASK, "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
     assert sorted(lab.run(f"--no-preflight {words} job.py", env=task).out.split()) == seen
