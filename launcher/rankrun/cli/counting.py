@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from rankrun.cli.settings import Settings
 from rankrun.control.inspection import inspect
 from rankrun.plan import Command
+from rankrun.runtimes.detection import detect, with_users_word
 from rankrun_preflight.devices.inventory import take_inventory
 from rankrun_preflight.devices.presence import accelerators_present
 from rankrun_preflight.devices.tpu import OWNERS_PER_CHIP
@@ -44,11 +45,16 @@ def _ranks_that_the_script_expects(command: Command, environ: Mapping[str, str])
     script = asyncio.run(inspect(command, environ))
     if isinstance(script, str) or "torch_xla" not in script.imports or "xla-per-core" not in script.traits:
         return 1
-    if {"xla-spmd", "xla-one-process"}.intersection(script.traits) or environ.get(
+    if {"xla-spmd", "xla-counts-processes"}.intersection(script.traits) or environ.get(
         "TPU_PROCESS_BOUNDS"
     ) == "1,1,1":
         return 1
     inventory = take_inventory(environ)
+    if detect(with_users_word(script, command.arguments, environ), True, inventory, environ) not in (
+        "xla",
+        "neuron",
+    ):
+        return 1
     if on_tpu:
         return inventory.count * OWNERS_PER_CHIP.get(inventory.family, 1) or 1
     return int(neuron_cores) if inventory.kind == "neuron" else 1

@@ -11,7 +11,7 @@ from rankrun.control.messages import Arrival
 from rankrun.plan import Degrees, Plan
 from rankrun.platforms.tpu_slice import find_slice
 from rankrun.runtimes import RUNTIMES, jax
-from rankrun.runtimes.detection import detect
+from rankrun.runtimes.detection import detect, with_users_word
 from rankrun.runtimes.setting import Setting
 from rankrun_preflight.devices.inventory import take_inventory
 from rankrun_preflight.neuron.layout import Layout
@@ -36,7 +36,7 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     found, inventory = await asyncio.gather(
         inspect(command, environ), asyncio.to_thread(take_inventory, environ)
     )
-    script = _with_users_word(plan, found) if isinstance(found, ScriptFacts) else ScriptFacts()
+    script = _as_launched(plan, found) if isinstance(found, ScriptFacts) else ScriptFacts()
     runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
     tpu_slice = await asyncio.to_thread(find_slice, environ) if inventory.kind == "tpu" else None
     setting = Setting(
@@ -74,15 +74,12 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     return Survey(script, setting, degrees, arrival)
 
 
-def _with_users_word(plan: Plan, script: ScriptFacts) -> ScriptFacts:
-    traits = script.traits
-    says_gloo = "gloo" in " ".join(plan.command.arguments)  # as in `--backend gloo`
-    if says_gloo or plan.environment.get("NXD_CPU_MODE", "0") != "0":
-        traits = (*(trait for trait in traits if trait != "nccl"), "gloo")
+def _as_launched(plan: Plan, script: ScriptFacts) -> ScriptFacts:
+    traits = with_users_word(script, plan.command.arguments, plan.environment).traits
+    if plan.nproc > 1:  # SPMD has one process on a host, so it is only an option that the script offers
+        traits = tuple(trait for trait in traits if trait != "xla-spmd")
     if plan.preflight.runtime:
         traits += (RUNTIMES[plan.preflight.runtime].trait,)
-    if {"MaxText", "maxtext", "maxdiffusion"}.intersection(script.imports):
-        traits += ("maxtext",)
     return replace(script, traits=traits)
 
 

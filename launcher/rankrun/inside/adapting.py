@@ -1,5 +1,6 @@
 """Fits a framework to the job when the script imports it. A script that never does pays nothing."""
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -14,6 +15,9 @@ ADAPTERS = {
     "torch_xla._internal.pjrt": "xla_spawn",
     "torch_xla.torch_xla": "xla_launch",
 }
+
+# The script and its framework may change these.
+AT_START = dict(os.environ)
 
 
 class _Finder:

@@ -1,9 +1,18 @@
 """`xmp.spawn` runs its function in place, since the ranks have already been started."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from .adapting import AT_START
+
+# torchrun's, and those that torch-xla derives from them on import.
+_OF_THIS_RANK = (
+    "TORCHELASTIC_RUN_ID TORCHELASTIC_USE_AGENT_STORE RANK LOCAL_RANK NEURON_PJRT_PROCESS_INDEX "
+    "NEURON_PJRT_WORLD_SIZE NEURON_RT_VISIBLE_CORES PJRT_LOCAL_PROCESS_RANK PJRT_LOCAL_PROCESS_COUNT"
+).split()
 
 
 def adapt(pjrt: Any) -> None:
@@ -11,16 +20,34 @@ def adapt(pjrt: Any) -> None:
 
     @functools.wraps(spawn)
     def spawn_once(fn: Any, nprocs: Any = None, start_method: str = "spawn", args: Any = ()) -> Any:
-        # One rank on a TPU host stands for all its chips, as it does under torchrun.
-        stands_for_host = (
-            os.environ.get("LOCAL_WORLD_SIZE", "1") == "1" and pjrt.runtime.device_type() == "TPU"
-        )
-        if nprocs == 1 or stands_for_host or "LOCAL_RANK" not in os.environ:
+        if nprocs == 1 or "LOCAL_RANK" not in AT_START:
             return spawn(fn, nprocs, start_method, args)
+        if AT_START["WORLD_SIZE"] == "1":  # nothing has been spawned yet
+            with _as_without_a_launcher():
+                return spawn(fn, nprocs, start_method, args)
+        if AT_START["LOCAL_WORLD_SIZE"] == "1" and pjrt.runtime.device_type() == "TPU":
+            return spawn(fn, nprocs, start_method, args)  # the rank stands for all its host's chips
         run_in_place(pjrt, lambda index: fn(index, *args))
         return None
 
     pjrt.spawn = spawn_once
+
+
+@contextlib.contextmanager
+def _as_without_a_launcher() -> "Iterator[None]":
+    """The children would all take themselves for our one rank. What they leave is undone, too."""
+    before = dict(os.environ)
+    for name in _OF_THIS_RANK:
+        os.environ.pop(name, None)
+    if os.environ.get("MASTER_PORT") == AT_START["MASTER_PORT"]:  # our store is there
+        os.environ.pop("MASTER_PORT")
+    if mask := AT_START.get("RANKRUN_NEURON_MASK") or AT_START.get("NEURON_RT_VISIBLE_CORES"):
+        os.environ["NEURON_RT_VISIBLE_CORES"] = mask
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def run_in_place(pjrt: Any, work: "Callable[[int], Any]") -> "dict[int, Any]":

@@ -1,5 +1,6 @@
 """JAX, on whichever backend it picks for the job."""
 
+import json
 import os
 from collections.abc import Collection
 
@@ -25,7 +26,10 @@ def serve_store(port: int) -> tuple[object, int]:
 def probe(traits: Collection[str], progress: Progress) -> Trial:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     progress("store", "JAX")
-    jax.distributed.initialize(**arguments_from_launcher(), initialization_timeout=_PATIENCE_SECONDS)
+    # An address that the user chose may be that of a coordinator which is already at work.
+    own = {"coordinator_address": json.loads(os.environ["RANKRUN_JAX"])["spare"]}
+    os.environ.pop("JAX_COORDINATOR_BIND_ADDRESS", None)
+    jax.distributed.initialize(**arguments_from_launcher() | own, initialization_timeout=_PATIENCE_SECONDS)
     progress("connecting", "JAX")
     index, world = jax.process_index(), jax.process_count()
     progress("collective", "JAX")

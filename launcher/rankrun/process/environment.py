@@ -67,7 +67,10 @@ def changes_for_rank(
 def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:
     if setting.runtime == "jax" and jax.larger_world(setting):  # they describe that world
         return set()
-    return stale_variables(plan.environment, place.node, place.run.world_size) - plan.vouched_for
+    return (
+        stale_variables(plan.environment, place.node, place.run.world_size, place.run.nnodes)
+        - plan.vouched_for
+    )
 
 
 def _for_any_runtime(plan: Plan, place: Place, store: Store, attempt: int, local_rank: int) -> dict[str, str]:

@@ -30,13 +30,15 @@ _OF_ONE_PROCESS = frozenset(
 )
 
 
-def stale_variables(environ: Mapping[str, str], node: Node, world_size: int) -> set[str]:
+def stale_variables(environ: Mapping[str, str], node: Node, world_size: int, nnodes: int) -> set[str]:
     """Those that contradict this job. A value that fits it is taken to be meant."""
 
     def fits(name: str) -> bool:
         value, is_local = environ[name].strip(), "LOCAL" in name
         if name == "NEURON_PJRT_PROCESSES_NUM_DEVICES":
             return len(value.split(",")) == world_size
+        if name == "WORLD_SIZE" and value == str(nnodes):  # an older PyTorchJob counts pods
+            return True
         if name in _SIZES:
             return value == str(node.nproc if is_local else world_size)
         if name == "RANK":  # a PyTorchJob gives the pod's

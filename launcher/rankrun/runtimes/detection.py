@@ -1,6 +1,7 @@
 """Tells a job's runtime from its script and the host's devices, and how far a probe speaks for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.devices.inventory import Inventory
@@ -17,6 +18,16 @@ _XLA_LIBRARIES = _NEURON_LIBRARIES | {"torch_xla"}
 ACCELERATOR_LIBRARIES = _JAX_LIBRARIES | _XLA_LIBRARIES
 
 
+def with_users_word(script: ScriptFacts, arguments: Sequence[str], environ: Mapping[str, str]) -> ScriptFacts:
+    """What the job is told outranks what its source mentions."""
+    traits = script.traits
+    if "gloo" in " ".join(arguments) or environ.get("NXD_CPU_MODE", "0") != "0":  # as in `--backend gloo`
+        traits = (*(trait for trait in traits if trait != "nccl"), "gloo", "told-to-use-gloo")
+    if {"MaxText", "maxtext", "maxdiffusion"}.intersection(script.imports):
+        traits += ("maxtext",)
+    return replace(script, traits=traits)
+
+
 def detect(script: ScriptFacts, has_script: bool, inventory: Inventory, environ: Mapping[str, str]) -> str:
     device = environ.get("PJRT_DEVICE", "").lower() or inventory.kind
     has_xla_device = device in ("tpu", "neuron")
@@ -31,15 +42,16 @@ def detect(script: ScriptFacts, has_script: bool, inventory: Inventory, environ:
     uses_jax = imports & _JAX_LIBRARIES and "jax" in script.versions
     if uses_jax and "jax-distributed" in traits and "xla-distributed" not in traits:
         return "jax"
-    if environ.get("NXD_CPU_MODE", "0") != "0" and imports & _XLA_LIBRARIES:  # it runs on gloo
+    has_other_backend = "torch-xla" not in script.versions and traits & {"gloo", "nccl"}
+    if imports & _XLA_LIBRARIES and ("told-to-use-gloo" in traits or has_other_backend):
         return "torch"
     if imports & _XLA_LIBRARIES and has_xla_device:
         return xla
     if "torch-xla" in script.versions:
         only_xla = not traits & {"gloo", "nccl", "cuda"}
-        if (imports & _XLA_LIBRARIES and only_xla) or (has_xla_device and _trains(script) and not uses_jax):
+        if (imports & _XLA_LIBRARIES and only_xla) or (has_xla_device and _trains(script)):
             return xla
-    if uses_jax and "torch-distributed" not in traits:
+    if uses_jax and "torch-distributed" not in traits and not _trains(script):
         return "jax"
     return "torch" if "torch" in imports or imports & _TORCH_TRAINERS else "none"
 
@@ -51,6 +63,8 @@ def doubt(runtime: str, script: ScriptFacts, backend: str, fell_back: bool) -> s
         return "the script sets its own network variables"
     if "picks-device" in traits and (fell_back or backend != "gloo"):
         return "the script picks its own devices"
+    if backend == "XLA" and "nccl" in traits:
+        return "the script has another backend too"
     if runtime == "torch" and fell_back:
         return "the script may be meant to run on the CPU too" if "gloo" in traits else ""
     if backend == "gloo" and "nccl" in traits and "gloo" not in traits:

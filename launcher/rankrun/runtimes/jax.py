@@ -40,6 +40,7 @@ def hook_variables(setting: Setting, seat: Seat) -> dict[str, str]:
         return {}
     job = {
         "address": _coordinator(setting, seat),
+        "spare": seat.address,
         "processes": seat.world_size,
         "id": seat.rank,
         "gpus": _gpus(setting, seat),

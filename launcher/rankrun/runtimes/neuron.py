@@ -15,6 +15,7 @@ def variables(setting: Setting, seat: Seat) -> dict[str, str]:
     # torch-xla picks each rank's core from the mask, which must list one for each rank and no more.
     if (cores := visible_cores(setting.environ)) and len(cores) > setting.nproc:
         given["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, cores[: setting.nproc]))
+        given["RANKRUN_NEURON_MASK"] = setting.environ["NEURON_RT_VISIBLE_CORES"]
     return given | _for_any_framework(setting, seat, seat.port)
 
 
@@ -35,7 +36,8 @@ def variables_for_many_cores(setting: Setting, seat: Seat, root_port: int) -> di
 
 def _for_any_framework(setting: Setting, seat: Seat, root_port: int) -> dict[str, str]:
     defaults = dict(_EFA) if setting.nnodes > 1 else {}
-    if setting.inventory.family in ("trn2", "trn3"):  # the runtime must agree with the compiler
+    # The runtime must agree with the compiler.
+    if setting.inventory.family in ("trn2", "trn3") and "picks-device" not in setting.traits:
         size = str(setting.inventory.logical_core_size)
         defaults |= {"NEURON_LOGICAL_NC_CONFIG": size, "NEURON_RT_VIRTUAL_CORE_SIZE": size}
     given = {name: value for name, value in defaults.items() if name not in setting.environ}

@@ -1,5 +1,6 @@
 """The launcher of one phase, in a process of its own: the caller keeps its signals and limits."""
 
+import json
 import os
 import shutil
 import signal
@@ -24,7 +25,9 @@ from rankrun_preflight.devices.inventory import take_inventory
 _CALLER_POLL_SECONDS = 0.2
 
 
-def main(caller: str, folder: str, source: str, *words: str) -> None:
+def main(caller: str, folder: str) -> None:
+    source, words = os.path.join(folder, "outline.py"), json.loads(Path(folder, "options").read_text())
+
     def run(typed: Mapping[str, Sequence[str]], script: Sequence[str]) -> int:
         if "nproc_per_node" not in typed:
             typed = {**typed, "nproc_per_node": [str(take_inventory(os.environ).count or 1)]}

@@ -13,11 +13,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from rankrun.process.interpreter import argv_for
 from rankrun.process.stale import scrubbed
 from rankrun.spawning import rank_main, shipping
+from rankrun_preflight.devices.presence import accelerators_present
 from rankrun_preflight.findings import Finding
 
 _T = TypeVar("_T")
@@ -25,6 +26,7 @@ _T = TypeVar("_T")
 _TRACEBACK = re.compile(r"(?<=\n).*?(?=\n\nranks? \d|\Z)", re.DOTALL)
 _START_METHODS = ("spawn", "fork", "forkserver")
 _NOT_FOR_A_PHASE = ("nproc_per_node", "nnodes", "module", "no_python", "run_path", "dry_run")
+_phases_begun = threading.Event()
 
 
 class SpawnError(RuntimeError):
@@ -63,19 +65,19 @@ def spawn(
         return _in_order([rank_main.call(fn, tuple(args))])
     with tempfile.TemporaryDirectory(prefix="rankrun-") as name:
         folder = Path(name)
-        source = shipping.pack(fn, tuple(args), folder)
-        exit_code = _launch(
-            folder, source, [f"--nproc-per-node={nprocs}"] * bool(nprocs) + list(_as_words(options))
-        )
-        return _results(folder, exit_code)
+        shipping.pack(fn, tuple(args), folder)
+        # In a file, since an option may hold a secret.
+        (folder / "options").write_text(json.dumps(list(_as_words({**options, "nproc_per_node": nprocs}))))
+        _phases_begun.set()
+        return _results(folder, _launch(folder))
 
 
 def _runs_in_place(nprocs: int | None) -> bool:
     if "RANKRUN_RUN_ID" not in os.environ or "RANK" not in os.environ:
         return False
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
-    if world_size == 1:  # a lone rank may direct phases of its own
-        return nprocs in (None, 1)
+    if world_size == 1:  # a lone rank may direct phases of its own, and must then leave them the devices
+        return nprocs in (None, 1) and not _phases_begun.is_set() and not (nprocs and accelerators_present())
     if (
         nprocs not in (None, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         and os.environ["RANK"] == "0"
@@ -103,7 +105,7 @@ def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}={value}"
 
 
-def _launch(folder: Path, source: str, words: list[str]) -> int:
+def _launch(folder: Path) -> int:
     environment = {
         name: value
         for name, value in scrubbed(os.environ).items()
@@ -111,9 +113,7 @@ def _launch(folder: Path, source: str, words: list[str]) -> int:
         and name != "PYTHON_EXEC"
         and name.removeprefix("RANKRUN_").lower() not in _NOT_FOR_A_PHASE
     }
-    argv = argv_for(
-        sys.executable, "rankrun.spawning.launcher_main", str(os.getpid()), str(folder), source, *words
-    )
+    argv = argv_for(sys.executable, "rankrun.spawning.launcher_main", str(os.getpid()), str(folder))
     # A notebook shows what is written to `sys.stdout`, not to its descriptor.
     streams = ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
     stdout, stderr = (subprocess.PIPE if ours and ours is not real else None for ours, real in streams)
@@ -173,7 +173,9 @@ def _failure(folder: Path, report: dict[str, Any]) -> Exception:
     )
     with contextlib.suppress(Exception):  # its class may not be rebuilt from its arguments
         if first:
-            raised: Exception = pickle.loads((folder / first.name.replace("traceback", "error")).read_bytes())
+            packed = (folder / first.name.replace("traceback", "error")).read_bytes()
+            raised, arguments = cast(tuple[Exception, tuple[object, ...]], pickle.loads(packed))
+            raised.args = arguments  # unpickling passes a formatted message through its constructor again
             raised.__cause__ = error
             return raised
     return error

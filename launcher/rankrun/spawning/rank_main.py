@@ -35,7 +35,7 @@ def main(folder: Path) -> None:
     import cloudpickle
 
     try:
-        spawn.prepare(setup)
+        spawn.prepare({**setup, "authkey": bytes.fromhex(setup["authkey"])})
         with open(folder / "call", "rb") as packed:
             fn, args = pickle.load(packed)
             linecache.cache.update(pickle.load(packed))
@@ -48,7 +48,7 @@ def main(folder: Path) -> None:
         text = "".join(traceback.format_exception(type(error), error, trace))
         (folder / f"traceback{rank}").write_text(text, "utf-8", "replace")
         with contextlib.suppress(Exception):  # the caller then gets its text alone
-            (folder / f"error{rank}").write_bytes(cloudpickle.dumps(error))
+            (folder / f"error{rank}").write_bytes(cloudpickle.dumps((error, error.args)))
         raise
 
 

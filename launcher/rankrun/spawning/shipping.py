@@ -5,8 +5,6 @@ Where that cannot work, as in a notebook or without a `__main__` guard, the func
 """
 
 import ast
-import dis
-import functools
 import inspect
 import io
 import json
@@ -16,18 +14,21 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import current_process
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from rankrun.spawning.outline import names_in, outline
 
-def pack(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> str:
-    """Returns a source file from which the checks can tell the function's framework."""
+
+def pack(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> None:
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
     setup: dict[str, Any] = {"sys_path": [os.path.abspath(entry) for entry in sys.path], "sys_argv": sys.argv}
+    setup["authkey"] = current_process().authkey.hex()  # for a manager's proxies
     main = sys.modules["__main__"]
     call = _by_reference((fn, args)) if _can_be_imported_again(main) else None
     if call and main.__spec__ and not main.__spec__.name.endswith("__main__"):
@@ -43,7 +44,13 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> str:
             ) from error
     (folder / "setup").write_text(json.dumps(setup))
     (folder / "call").write_bytes(call or b"")
-    return _source_of(fn, folder)
+    (folder / "outline.py").write_text(outline(fn), "utf-8")
+    if any(map(_is_shared_tensor, args)):
+        sys.stderr.write("rankrun: each rank gets a copy of a shared tensor; return what it writes there\n")
+
+
+def _is_shared_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor) and value.is_shared()
 
 
 def _by_reference(call: object) -> bytes | None:
@@ -83,13 +90,14 @@ def _can_be_imported_again(main: ModuleType) -> bool:
         return False
     rest = [node for node in tree.body if node not in guards]
     statements = (node for node in rest if not isinstance(node, ast.FunctionDef | ast.ClassDef))
-    if any("spawn(" in ast.unparse(node) for node in statements):
+    calls = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call))
+    if any(ast.unparse(call.func).endswith("spawn") for call in calls):
         return False
     made_under_guard = set(_bound_names(guards)) - set(_bound_names(rest))
     own = [value for value in vars(main).values() if getattr(value, "__module__", None) == "__main__"]
     needed = {getattr(value, "__name__", "") for value in own}
     for function in filter(inspect.isfunction, own):
-        needed.update(_names(function.__code__, "LOAD_GLOBAL"))
+        needed.update(names_in(function.__code__, "LOAD_GLOBAL"))
     return made_under_guard.isdisjoint(needed)
 
 
@@ -111,33 +119,3 @@ def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield node.id
         else:
             yield from _bound_names(ast.iter_child_nodes(node))
-
-
-def _names(code: CodeType, operation: str) -> Iterator[Any]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == operation)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant, operation)
-
-
-def _source_of(fn: Callable[..., Any], folder: Path) -> str:
-    """Its file, or else an outline of it: the modules, names and texts that it uses."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    function = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
-    code: CodeType | None = getattr(function, "__code__", None)
-    lines = []
-    if code and code.co_filename.endswith(".py") and os.path.isfile(code.co_filename):
-        return os.path.abspath(code.co_filename)
-    if code:
-        used = [function.__globals__.get(name) for name in _names(code, "LOAD_GLOBAL")]
-        modules = [
-            *(module.__name__ for module in used if inspect.ismodule(module)),
-            *_names(code, "IMPORT_NAME"),
-        ]
-        lines = [f"import {name}" for name in modules if name and all(map(str.isidentifier, name.split(".")))]
-        lines += [
-            ascii(text) for text in (*code.co_names, *_names(code, "LOAD_CONST")) if isinstance(text, str)
-        ]
-    (folder / "outline.py").write_text("\n".join(lines), "utf-8")
-    return str(folder / "outline.py")

@@ -50,7 +50,7 @@ def follow_imports(entry: Source, search_path: list[str]) -> tuple[list[Source],
                 continue
             seen.add(name)
             top = name.partition(".")[0]
-            if budget <= 0 or top in sys.stdlib_module_names:
+            if budget <= 0 or top in sys.stdlib_module_names or top.startswith("rankrun"):
                 continue
             if source := _read_own_module(name, search_path, installed_too=top == own_package):
                 budget -= len(source.text)

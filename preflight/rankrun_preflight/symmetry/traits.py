@@ -20,7 +20,7 @@ _SIGNS = {
     "node-rank": rb"NODE_RANK|NNODES",
     "xmp-spawn": _XMP_SPAWN,
     "xla-per-core": _XLA_PER_CORE + rb"|rankrun(\.| import )spawn",
-    "xla-one-process": rb"nprocs ?= ?1\b|debug_single_process ?= ?True",
+    "xla-counts-processes": rb"nprocs ?= ?(?! |None)|debug_single_process ?= ?(?! |False)",
     "xla-distributed": _XLA_PER_CORE + rb"|xm\.(all_|optimizer_step|rendezvous)|neuronx_distributed",
     "xla-spmd": rb"use_spmd|XLA_USE_SPMD",
     "sets-network": rb"""["'](?:GLOO|NCCL|FI|UCX)_\w+["']\s*(?:\]\s*=[^=]|[,:])"""

@@ -1,6 +1,6 @@
 import pytest
 
-from rankrun.runtimes.detection import detect
+from rankrun.runtimes.detection import detect, with_users_word
 from rankrun_preflight.devices.inventory import Inventory
 from rankrun_preflight.symmetry.script import ScriptFacts
 from rankrun_preflight.symmetry.traits import find_traits
@@ -21,6 +21,7 @@ EVERYTHING = dict.fromkeys(("torch", "torch-xla", "jax"), "1")
         ("torch torch_xla", "", "neuron", {}, "neuron"),
         ("torch torch_xla", "", "cpu", {"PJRT_DEVICE": "NEURON"}, "neuron"),
         ("neuronx_distributed", "", "neuron", {"NXD_CPU_MODE": "1"}, "torch"),
+        ("transformers jax", "Trainer()", "nvidia", {}, "torch"),
         ("transformers", "Trainer()", "tpu", {}, "xla"),
         ("transformers", "Trainer()", "nvidia", {}, "torch"),
         ("numpy", "", "tpu", {}, "none"),
@@ -30,4 +31,10 @@ def test_from_the_script_and_the_devices(imports, source, device, environ, expec
     script = ScriptFacts(
         versions=EVERYTHING, imports=tuple(imports.split()), traits=find_traits([source.encode()])
     )
-    assert detect(script, True, Inventory(device), environ) == expected
+    assert detect(with_users_word(script, (), environ), True, Inventory(device), environ) == expected
+
+
+@pytest.mark.parametrize(("versions", "arguments"), [(EVERYTHING, ["--backend=gloo"]), ({"torch": "1"}, [])])
+def test_a_script_with_several_backends_on_a_tpu_host(versions, arguments):
+    script = ScriptFacts(versions=versions, imports=("torch", "torch_xla"), traits=("gloo", "xmp-spawn"))
+    assert detect(with_users_word(script, arguments, {}), True, Inventory("tpu"), {}) == "torch"

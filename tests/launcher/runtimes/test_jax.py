@@ -1,7 +1,9 @@
 """Real JAX processes, communicating over gloo."""
 
+import select
 import shutil
 import signal
+import socket
 import sys
 
 import pytest
@@ -136,3 +138,10 @@ def test_no_gpu_is_left_idle_in_a_slurm_task(lab, hardware, words, first, seen):
     """)
     task = {**SLURM_TASK, "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
     assert sorted(lab.run(f"--no-preflight {words} job.py", env=task).out.split()) == seen
+
+
+def test_the_probe_keeps_away_from_the_users_coordinator(lab):
+    with socket.create_server(("127.0.0.1", port := free_port())) as coordinator:
+        job = lab.run(f"check {PROFILE}", env={"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{port}"})
+        assert job.report["checks"]["reachability"] == "pass"
+        assert not select.select([coordinator], [], [], 0)[0]

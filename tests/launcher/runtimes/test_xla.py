@@ -131,7 +131,7 @@ def test_two_trainium_hosts(lab, hardware, derive):
     [
         ("xmp.spawn(f)", 4),
         ("torch_xla.launch(f)", 4),
-        ("xmp.spawn(f, nprocs=1)", 1),
+        ("xmp.spawn(f, nprocs=flags.cores)", 1),
         ("torch_xla.device()", 1),
     ],
 )
@@ -150,3 +150,17 @@ def test_a_device_without_its_library_is_no_silent_cpu_job(lab, xla, hardware, d
         hardware.trn1(devices=1)
     job = lab.run("job.py", command=command, exits=78, env={"TPU_ACCELERATOR_TYPE": "v4-8"})
     assert library in job.cause["message"]
+
+
+def test_a_lone_rank_spawns_clean_phases_as_plain_python_would(lab, run):
+    script = SCRIPT.format("xmp.spawn(work, args=(7,)); xmp.spawn(work, args=(8,))")
+    lab.script(
+        script.replace("in_place =", "dist.init_process_group('xla', init_method='xla://'); in_place =")
+    )
+    assert run("--no-preflight job.py").printed == [[0, 14, False], [0, 16, False]]
+
+
+def test_an_spmd_option_that_is_not_taken_leaves_one_core_to_a_rank(lab, hardware):
+    hardware.trn1(devices=1)
+    lab.script("if False: import torch_xla; xr.use_spmd()\nprint(os.environ.get('NEURON_RT_VISIBLE_CORES'))")
+    assert lab.run("--no-preflight --nproc 2 job.py").out == "None\n" * 2

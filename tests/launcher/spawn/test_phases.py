@@ -39,6 +39,7 @@ def test_phases_of_any_size_in_any_order_leave_nothing_behind(lab, python):
 
 def test_a_guarded_script_is_imported_again_as_with_xmp_spawn(python):
     job = python("""
+    "In place of xmp.spawn(work)."
     import dataclasses, random, threading
     random.seed(3)
     LOCK = threading.Lock()
@@ -188,5 +189,44 @@ def test_under_rankrun_it_runs_in_place(lab):
 
 
 def test_a_lone_rank_may_direct_phases(lab):
-    lab.script("import rankrun; print(rankrun.spawn(lambda index: int(os.environ['WORLD_SIZE']), nprocs=2))")
-    assert lab.run("job.py").out == "[2, 2]\n"
+    lab.script("""
+        import rankrun
+        print([rankrun.spawn(lambda _, pid: os.getpid() == pid, [os.getpid()], size) for size in (2, 1)])
+    """)
+    assert lab.run("job.py").out == "[[False, False], [False]]\n"
+
+
+def test_a_managers_queue_and_an_exception_that_formats_its_message(python):
+    job = python("""
+    class StepError(Exception):
+        def __init__(self, step): super().__init__(f"failed at step {step}")
+    def work(index, queue):
+        queue.put(index)
+        raise StepError(3)
+    if __name__ == "__main__":
+        queue = __import__("multiprocessing").Manager().Queue()
+        try: rankrun.spawn(work, (queue,))
+        except StepError as error: print(queue.get(), error)
+    """)
+    assert job.ends().out == "0 failed at step 3\n"
+
+
+def test_a_phase_is_judged_by_its_own_function(python, hardware):
+    hardware.two_gpus()
+    job = python("""
+    def connect():
+        import torch.distributed as dist
+        dist.init_process_group("nccl")
+    def train(index): connect()
+    def tokenize(index): return index
+    print(rankrun.spawn(tokenize, nprocs=3))
+    rankrun.spawn(train, nprocs=3)
+    """)
+    assert job.ends(1).out == "[0, 1, 2]\n"
+    assert "too-many-ranks" in job.err
+
+
+def test_options_stay_out_of_the_process_list(lab, python):
+    python("    rankrun.spawn(lambda index: idle(), env={'HF_TOKEN': 'hunter22'})")
+    lab.wait_until_idle(1)
+    assert not [process for process in lab.processes() if "hunter22" in " ".join(process.cmdline())]
