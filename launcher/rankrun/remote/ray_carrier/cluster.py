@@ -1,0 +1,111 @@
+"""Connects to a running Ray cluster, or says quickly why not, and reads its nodes."""
+
+import logging
+import os
+import socket
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rankrun.remote.ray_carrier import shipping
+from rankrun.remote.ray_carrier.placement import Node
+from rankrun.remote.ray_carrier.refusal import Refusal, last_words
+
+_CONNECT_SECONDS = 5
+_SUBMIT = "run rankrun on a node of the cluster, or through `ray job submit --working-dir . -- rankrun ...`."
+_START = "start one with `ray start --head`, or set RAY_ADDRESS to its head's HOST:PORT."
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`subfolder` is the working folder's place in the shipped one."""
+
+    subfolder: str
+    may_grow: bool
+
+
+def connect() -> Cluster:
+    try:
+        import ray
+    except ImportError as error:
+        raise Refusal(
+            "ray-not-installed",
+            f"Ray cannot be imported here: {error}",
+            f"run `{sys.executable} -m pip install ray`, in the cluster's version.",
+        ) from error
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    if not address.startswith("ray://"):
+        _check_address(address)
+    folder = Path.cwd()
+    subfolder = shipping.within_shipped(folder, os.environ)
+    if subfolder is None:
+        shipping.check_size(folder, os.environ)
+        # Lets our folder replace a submitted job's. The rest of its runtime environment stays.
+        os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+    try:
+        ray.init(
+            address,
+            runtime_env=None if subfolder else {"working_dir": str(folder)},
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+    except Exception as error:
+        raise _explain(error) from error
+    return Cluster(subfolder or ".", _may_grow())
+
+
+def living_nodes() -> list[Node]:
+    import ray
+
+    return [
+        Node(node["NodeManagerHostname"], node["Resources"], node.get("Labels") or {}, node["NodeID"])
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def _check_address(address: str) -> None:
+    """Ray itself retries each of these for minutes, and for "local" it starts a new cluster."""
+    host, _, port = address.rpartition(":")
+    if "://" in address:
+        raise Refusal("ray-outside-cluster", "RAY_ADDRESS is a dashboard's, which takes only jobs", _SUBMIT)
+    if address != "auto":
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise Refusal("ray-no-cluster", f"RAY_ADDRESS={address} names no running Ray cluster", _START)
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise Refusal(
+                "ray-no-cluster", f"no Ray cluster answers at {address}: {error}", _START
+            ) from error
+    if any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        return
+    here = socket.gethostname()
+    if address == "auto":
+        raise Refusal("ray-no-cluster", f"Ray is not running on {here}", f"{_START} If one runs, {_SUBMIT}")
+    raise Refusal("ray-outside-cluster", f"{here} is not a node of the Ray cluster at {address}", _SUBMIT)
+
+
+def _explain(error: Exception) -> Refusal:
+    # By name, since older versions lack these classes.
+    kind = type(error).__name__
+    if kind == "AuthenticationError" or "authentication token" in str(error).lower():
+        return Refusal(
+            "ray-token-refused",
+            "the Ray cluster did not let us in: its token is missing here, or wrong",
+            "put what `ray get-auth-token` prints on the head in ~/.ray/auth_token, RAY_AUTH_TOKEN or the\n"
+            "file that RAY_AUTH_TOKEN_PATH names. RAY_AUTH_MODE must be the same as the cluster's.",
+        )
+    if kind == "RuntimeEnvSetupError":
+        message = f"Ray could not ship the working folder\n{last_words(error)}"
+        return Refusal("ray-folder-unshipped", message, shipping.LEAVE_OUT)
+    message = f"could not connect to the Ray cluster\n{last_words(error)}"
+    return Refusal("ray-no-cluster", message, "see whether `ray status` works here.")
+
+
+def _may_grow() -> bool:
+    """Ray has no call for this. Autoscalers put their nodes in groups, and `ray up` leaves its file."""
+    grouped = any(node.labels.get("ray.io/node-group") for node in living_nodes())
+    return grouped or os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml"))

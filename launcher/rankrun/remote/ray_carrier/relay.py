@@ -1,0 +1,63 @@
+"""Copies the carrier's input to every launcher, and their output back in whole lines."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from rankrun.remote import frames
+from rankrun.remote.ray_carrier.refusal import last_words
+from rankrun.remote.ray_carrier.streams import Input, Output
+
+# Beyond the ranks' grace, for a launcher to kill them and report.
+_MARGIN_SECONDS = 15
+_KILL_SECONDS = 5
+
+
+async def relay(actors: Sequence[Any], source: Input, out: Output, err: Output, grace: float) -> None:
+    """Until all launchers have ended, or have outstayed the end of the input."""
+    feeding = [asyncio.create_task(_feed(actor, source)) for actor in actors]
+    draining: asyncio.Future[Any] = asyncio.gather(
+        *(_drain(actor, node, out, err) for node, actor in enumerate(actors))
+    )
+    ending = asyncio.create_task(source.ended.wait())
+    await asyncio.wait([draining, ending], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait([draining], timeout=grace + _MARGIN_SECONDS)
+    while not draining.done() and out.waiting:  # a slow reader is not the launchers' fault
+        await asyncio.wait([draining], timeout=_MARGIN_SECONDS)
+    if not draining.done():
+        for actor in actors:
+            actor.kill.remote()
+        await asyncio.wait([draining], timeout=_KILL_SECONDS)
+    for task in (*feeding, ending):
+        task.cancel()
+
+
+async def _feed(actor: Any, source: Input) -> None:
+    import ray
+
+    numbers = itertools.count()
+    with contextlib.suppress(ray.exceptions.RayError):  # the reading side tells of it
+        async for piece in source.pieces():
+            await actor.write.remote(next(numbers), piece)
+
+
+async def _drain(actor: Any, node: int, out: Output, err: Output) -> None:
+    """Asks for more only when the last is written, so that a slow reader slows the launcher."""
+    import ray
+
+    outputs, unfinished = {1: out, 2: err}, {1: b"", 2: b""}
+    numbers = itertools.count()
+    try:
+        while pieces := await actor.read.remote(next(numbers)):
+            for stream, data in pieces:
+                lines, newline, unfinished[stream] = (unfinished[stream] + data).rpartition(b"\n")
+                if newline:
+                    await outputs[stream].write(lines + newline)
+    except ray.exceptions.RayError as error:
+        await err.write(f"rankrun: Ray lost node {node}: {last_words(error).splitlines()[-1]}\n".encode())
+    for stream, rest in unfinished.items():
+        if rest:
+            await outputs[stream].write(rest + b"\n")
+    await out.write(b"".join(frames.message_frames(node, "gone")))
