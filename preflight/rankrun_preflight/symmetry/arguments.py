@@ -65,7 +65,7 @@ def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
     if len(set(values.values())) == 1:
         return None
     per_host_name = bool(_PER_HOST_NAME.search(name))
-    if _follows_the_node(values):
+    if follows_the_node(values):
         return None if per_host_name and "rank" in name.lower() and "lora" not in name.lower() else "warning"
     files = {value.rpartition("/")[2] for value in values.values() if not _TEMPORARY.search(value)}
     if _MUST_MATCH_NAME.search(name) and len(files) > 1:
@@ -75,7 +75,7 @@ def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
     return "error"
 
 
-def _follows_the_node(values: Mapping[Node, str]) -> bool:
+def follows_the_node(values: Mapping[Node, str]) -> bool:
     """Whether the values are one pattern, filled in with each node's own rank or host name."""
     first_node, first_value = next(iter(values.items()))
     for identity in (lambda node: str(node.node_rank), lambda node: node.host):

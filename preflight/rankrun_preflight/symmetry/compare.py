@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rankrun_preflight.findings import CheckResult, Finding, Severity
 from rankrun_preflight.hosts import Node, finding_on, name_nodes
 from rankrun_preflight.symmetry.arguments import compare_arguments
-from rankrun_preflight.symmetry.grouping import disagreement, group_nodes
+from rankrun_preflight.symmetry.grouping import advice, disagreement, group_nodes
 from rankrun_preflight.symmetry.script import FRAMEWORKS, ScriptFacts
 
 
@@ -64,7 +64,7 @@ def _compare_scripts(hosts: Sequence[HostFacts]) -> list[Finding]:
 
 
 def _compare_versions(scripts: dict[Node, ScriptFacts], used: Collection[str]) -> list[Finding]:
-    fix = "use the same environment on every host."
+    fix = advice("use the same environment on every host", "version-differs")
     findings = []
     # When the framework is unknown, any of them may be the one.
     for name in used or FRAMEWORKS:

@@ -66,7 +66,7 @@ def inspect_program(name: str, search_path: str | None) -> ScriptFacts:
     if not os.path.exists(interpreter):
         fix = "save it with Unix line endings." if interpreter.endswith("\r") else ""
         return _missing(f"{name} asks for the interpreter {interpreter!r}, which does not exist", fix)
-    return ScriptFacts(digest=_digest(text))
+    return ScriptFacts(digest=text_digest(text))
 
 
 def _inspect_script(target: str) -> ScriptFacts:
@@ -102,18 +102,18 @@ def _inspect_source(path: str, package: str, search_path: list[str]) -> ScriptFa
     except OSError as error:
         return _missing(f"cannot read {path}: {error.strerror}")
     if b"\0" in text:  # bytecode or a zip archive, which Python also runs
-        return ScriptFacts(digest=_digest(text))
+        return ScriptFacts(digest=text_digest(text))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             compile(text, path, "exec", dont_inherit=True)  # parsing alone misses a stray `return`
     except SyntaxError as error:
-        return ScriptFacts(digest=_digest(text), problem=_syntax_finding(path, error))
+        return ScriptFacts(digest=text_digest(text), problem=_syntax_finding(path, error))
     sources, imports = follow_imports(Source(path, package, text, parse(text, path)), search_path)
     traits = find_traits([source.text for source in sources])
     files = tuple(source.path for source in sources)
     imports -= sys.stdlib_module_names
-    return ScriptFacts(digest=_digest(text), imports=tuple(sorted(imports)), traits=traits, files=files)
+    return ScriptFacts(digest=text_digest(text), imports=tuple(sorted(imports)), traits=traits, files=files)
 
 
 def _may_conjure_modules(package: str, search_path: list[str]) -> bool:
@@ -164,7 +164,7 @@ def _suggest_module(name: str, search_path: list[str]) -> str:
     return f"did you mean {package}{dot}{match}?" if match else ""
 
 
-def _digest(text: bytes) -> str:
+def text_digest(text: bytes) -> str:
     """A checkout with Windows line endings is still the same script."""
     return hashlib.sha256(text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()[:12]
 

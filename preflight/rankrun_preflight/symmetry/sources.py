@@ -59,6 +59,23 @@ def follow_imports(entry: Source, search_path: list[str]) -> tuple[list[Source],
     return sources, {name.partition(".")[0] for name in seen}
 
 
+def names_in(statement: ast.Import | ast.ImportFrom, package: str) -> Iterator[str]:
+    """All that may be a module, parents first: `from a import b` gives "a" and "a.b"."""
+    if isinstance(statement, ast.Import):
+        names = [alias.name for alias in statement.names]
+    else:
+        base = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
+        module = ".".join(filter(None, (base, statement.module)))
+        names = [f"{module}.{alias.name}" for alias in statement.names] if module else []
+    for name in names:
+        yield from with_parents(name)
+
+
+def with_parents(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def _ask_other_finders(name: str) -> importlib.machinery.ModuleSpec | None:
     """Built-in modules and editable installs."""
     for finder in sys.meta_path:
@@ -75,17 +92,8 @@ def _folders(package: importlib.machinery.ModuleSpec) -> list[str]:
 
 def _imported_names(source: Source) -> Iterator[str]:
     for node in ast.walk(source.tree):
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = source.package.rsplit(".", node.level - 1)[0] if node.level else ""
-            module = ".".join(filter(None, (base, node.module)))
-            names = [f"{module}.{alias.name}" for alias in node.names] if module else []
-        else:
-            continue
-        for name in names:
-            parts = name.split(".")
-            yield from (".".join(parts[: depth + 1]) for depth in range(len(parts)))
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from names_in(node, source.package)
 
 
 def _read_own_module(name: str, search_path: list[str], installed_too: bool) -> Source | None:

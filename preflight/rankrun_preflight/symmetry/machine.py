@@ -1,0 +1,118 @@
+"""Drivers, devices, InfiniBand, limits and clocks. A job can run on unlike machines, so these only warn."""
+
+import bisect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from rankrun_preflight.devices.facts import NOUNS, Inventory, counted
+from rankrun_preflight.devices.kernel_files import text_of
+from rankrun_preflight.devices.limits import Limits
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.hosts import Node
+from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, shortfall
+
+_KIND, _COUNT, _INFINIBAND = "the kind of device", "the number of devices", "InfiniBand"
+_DRIVERS = {"nvidia": "the NVIDIA driver", "neuron": "the Neuron driver"}
+_AMPLE = "ample"
+_AMPLE_BYTES, _AMPLE_FILES = 1 << 30, 4096
+_SKEW_SECONDS = 5
+
+
+def read_devices(inventory: Inventory, drives_many: bool, root: Path = Path("/")) -> dict[str, str]:
+    if inventory.unread:
+        return {}
+    models = (
+        ", ".join(sorted({unit.name for unit in inventory.units} - {""}))
+        if inventory.kind == "nvidia"
+        else ""
+    )
+    entries = {
+        _KIND: "none" if inventory.kind == "cpu" else models or inventory.family or NOUNS[inventory.kind]
+    }
+    # A mask is the user's or the scheduler's choice, and matters only where a rank takes all that it sees.
+    if inventory.count and inventory.exact and (drives_many or not inventory.masked):
+        entries[_COUNT] = counted(inventory.count, NOUNS[inventory.kind])
+    if inventory.kind in _DRIVERS and (version := _driver_version(inventory.kind, root)):
+        entries[_DRIVERS[inventory.kind]] = version
+    return entries
+
+
+def read_infiniband(environ: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]:
+    if environ.get("NCCL_IB_DISABLE") == "1":
+        return {}
+    states = (text_of(file) for file in root.glob("sys/class/infiniband/*/ports/*/state"))
+    return {_INFINIBAND: counted(sum(state.endswith(": ACTIVE") for state in states), "active port")}
+
+
+def describe_limits(limits: Limits) -> dict[str, str]:
+    """All values that are large enough read alike, since most defaults follow the size of the host."""
+    files = limits.open_files
+    entries = {
+        "the limit on open files": _AMPLE if files is None or files >= _AMPLE_FILES else str(files),
+        "the size of /dev/shm": _size(limits.shm_bytes),
+    }
+    if limits.has_rdma:  # nothing else locks much memory
+        entries["the limit on locked memory"] = _size(limits.memlock_bytes)
+    return entries
+
+
+def compare_machines(entries: Entries) -> list[Finding]:
+    findings = []
+    for name, values in differences(entries):
+        if name in _DRIVERS.values():
+            fix = advice("install one driver on every host", "driver-differs")
+            findings += disagreement(values, name, "driver-differs", "warning", fix)
+        elif name in (_KIND, _COUNT):
+            fix = advice("use hosts of one kind; the weakest sets the pace", "devices-differ")
+            # Whoever starts fewer ranks on a host knows that it is smaller.
+            for nproc in sorted({node.nproc for node in values}) if name == _COUNT else [0]:
+                alike = {node: value for node, value in values.items() if nproc in (0, node.nproc)}
+                findings += disagreement(alike, name, "devices-differ", "warning", fix)
+        elif name == _INFINIBAND:
+            findings += _compare_ports(values)
+        else:
+            low = [node for node, value in values.items() if value != _AMPLE]
+            fix = advice("raise it there, with ulimit or the container's options", "limits-differ")
+            findings += shortfall(values, low, f"{name} is lower", "limits-differ", "warning", fix)
+    return findings
+
+
+def compare_clocks(readings: Mapping[Node, float], round_trip: float) -> list[Finding]:
+    """All clocks were read within one `round_trip`, so that much of a difference proves nothing."""
+    allowed, times = _SKEW_SECONDS + round_trip, sorted(readings.values())
+
+    def company(node: Node) -> tuple[int, int]:
+        low, high = readings[node] - allowed, readings[node] + allowed
+        return bisect.bisect_right(times, high) - bisect.bisect_left(times, low), -node.node_rank
+
+    reference = readings[max(readings, key=company)]
+    skews = {node: time - reference for node, time in readings.items() if abs(time - reference) > allowed}
+    shown = dict.fromkeys(readings, "in step") | {
+        node: f"{abs(skew):,.0f} s {'ahead' if skew > 0 else 'behind'}" for node, skew in skews.items()
+    }
+    fix = advice(
+        "run NTP or chrony there; names and deadlines taken from the time will differ", "clock-differs"
+    )
+    return shortfall(shown, list(skews), "the clock differs", "clock-differs", "warning", fix)
+
+
+def _compare_ports(values: Mapping[Node, str]) -> list[Finding]:
+    fix = advice("look at ibstat there; NCCL fails or slows down when hosts differ", "infiniband-differs")
+    down = [node for node, value in values.items() if value.startswith("0 ")]
+    if down:
+        return shortfall(values, down, "InfiniBand is not active", "infiniband-differs", "warning", fix)
+    return disagreement(values, _INFINIBAND, "infiniband-differs", "warning", fix)
+
+
+def _driver_version(module: str, root: Path) -> str:
+    text = text_of(root / "sys/module" / module / "version") or text_of(
+        root / "proc/driver" / module / "version"
+    )
+    return match[0] if (match := re.search(r"[0-9]+(\.[0-9]+)+", text)) else ""
+
+
+def _size(size: int | None) -> str:
+    if size is None or size >= _AMPLE_BYTES:
+        return _AMPLE
+    return f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
