@@ -7,9 +7,15 @@ from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
+from rankrun.control import description
 from rankrun.control import messages as m
+from rankrun.control.comparison_messages import ComparisonRequest
+from rankrun.control.crew import HOST_LOST_FIX
 from rankrun.control.link import Link, LinkError
 from rankrun.control.local_checks import check_locally
+from rankrun.control.mesh_messages import CloseMesh, Dial, MeshOpened, OpenMesh
+from rankrun.control.outpost import Outpost
+from rankrun.control.proxies import check_proxies
 from rankrun.control.survey import Survey
 from rankrun.control.workbench import Workbench
 from rankrun.diagnose.facts import RankState
@@ -20,6 +26,7 @@ from rankrun.process.environment import Place, stale_in
 from rankrun.process.ranks import Ranks, Surroundings
 from rankrun.report import Ending, Report
 from rankrun_preflight.findings import Finding
+from rankrun_preflight.hosts import finding_on, name_nodes
 from rankrun_preflight.redaction import Redactor
 
 # After a signal, how long to wait for a verdict, and for a reader that has stopped reading.
@@ -36,6 +43,7 @@ class Agent:
         self._place: Place | None = None
         self._logs: LogFolder | None = None
         self._ranks: Ranks | None = None
+        self._outpost = Outpost()
 
     def interrupt(self, signum: int) -> None:
         if not self.interruption.done():
@@ -79,6 +87,7 @@ class Agent:
             listening.cancel()
             working.cancel()
             link.close()
+            self._outpost.close()
 
     async def close(self) -> None:
         """Ends whatever still runs, and delivers the last of its output."""
@@ -123,14 +132,18 @@ class Agent:
                     case request if isinstance(request, m.Request):
                         requests.put_nowait(request)
         except LinkError as error:
-            self.report = replace(self.report, ending=Ending.host_lost(self._coordinator_lost(error)))
+            finding = await self._explain_loss(link, error)
+            self.report = replace(self.report, ending=Ending.host_lost(finding))
             return False
 
-    def _coordinator_lost(self, error: LinkError) -> Finding:
+    async def _explain_loss(self, link: Link, error: LinkError) -> Finding:
+        if self._place and link.silent and await self._outpost.is_cut_off():
+            here = [self._place.node]
+            message = f"{name_nodes(here)} is cut off: neither the coordinator nor any other host answers"
+            return finding_on(here, "host-lost", "error", message, HOST_LOST_FIX)
         message = f"lost the coordinator at {self._plan.rendezvous.endpoint}: {error}"
         host = self._place.coordinator_host if self._place else self._plan.rendezvous.host
-        fix = "check that host and its network, then run the job again."
-        return Finding("host-lost", "error", message, fix, hosts=(host,))
+        return Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=(host,))
 
     async def _work(
         self, link: Link, requests: asyncio.Queue[m.Request], survey: Survey, workbench: Workbench
@@ -145,15 +158,24 @@ class Agent:
             case m.Assign(place, skip):
                 self._place = place
                 self._narrator.assigned(place, stale_in(self._plan, survey.setting, place))
-                return m.Assigned(
-                    await asyncio.to_thread(check_locally, self._plan, survey, place.run.world_size, skip)
-                )
+                size = place.run.world_size
+                results = await asyncio.to_thread(check_locally, self._plan, survey, size, skip)
+                return m.Assigned((*results, check_proxies(self._plan, survey.setting, place)))
+            case OpenMesh():
+                station = await self._outpost.open(request, survey.setting, link.own_address)
+                return MeshOpened(station)
+            case Dial():
+                return await self._outpost.dial(request)
+            case CloseMesh():
+                self._outpost.close()
+            case _ if isinstance(request, ComparisonRequest) and self._place:
+                return await description.answer(request, self._plan, survey, self._place, self._redactor)
             case m.LoadFramework():
                 return m.Done(await workbench.load())
             case m.OpenStore(for_probe):
                 return m.StoreOpened(await workbench.open_store(for_probe))
             case m.StartProbe(store) if self._place:
-                workbench.start_probe(self._place, store)
+                workbench.start_probe(self._place, store, self._outpost.cures)
             case m.EndProbe() if self._place:
                 await workbench.end_probe(keep_for_store=self._place.node.node_rank == 0)
             case m.StartRanks() if self._place and not self._plan.preflight.only:
@@ -175,7 +197,7 @@ class Agent:
         self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
         around = Surroundings(
             plan,
-            survey.setting,
+            replace(survey.setting, cures=self._outpost.cures),
             place,
             consoles,
             self._logs,

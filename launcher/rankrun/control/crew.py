@@ -10,10 +10,14 @@ from typing import TypeVar
 from rankrun.control.link import Link, LinkError
 from rankrun.control.messages import Arrival, Interrupt, Message, Reply, Request
 from rankrun.report import Ending, JobEnded
+from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import Node, finding_on, name_nodes
 
 _R = TypeVar("_R", bound=Reply)
+HOST_LOST_FIX = "check that host and its network, then run the job again."
 _FAREWELL_SECONDS = 2
+# Launchers that are killed together are not all heard of at once.
+_TOGETHER_SECONDS = 0.3
 
 
 @dataclass(eq=False)
@@ -68,7 +72,7 @@ class Crew:
             member, message = heard
             if isinstance(message, LinkError):
                 member.lost = str(message)
-                self._miss(member)
+                await self._miss(member)
             elif isinstance(message, Interrupt):
                 if member.needed or member.arrival.is_coordinator:
                     raise JobEnded(Ending.interrupted(message.signum, member.node.host))
@@ -89,7 +93,7 @@ class Crew:
                 on_news(member, message)
 
         for member, request in requests.items():
-            self._miss(member)
+            await self._miss(member)
             member.link.send(request)
         self.on_news = sort
         try:
@@ -108,11 +112,32 @@ class Crew:
         for task in self._listening:
             task.cancel()
 
-    def _miss(self, member: Member) -> None:
-        if member.lost and member.needed:
-            message = f"lost the launcher of {name_nodes([member.node])}: {member.lost}"
-            fix = "check that host and its network, then run the job again."
-            raise JobEnded(Ending.host_lost(finding_on([member.node], "host-lost", "error", message, fix)))
+    async def _miss(self, member: Member) -> None:
+        if not (member.lost and member.needed):
+            return
+        needed = [other for other in self.members if other.needed]
+        deadline = time.monotonic() + _TOGETHER_SECONDS
+        while time.monotonic() < deadline and (heard := await self.hear(deadline)):
+            if isinstance(heard[1], LinkError):
+                heard[0].lost = str(heard[1])
+        lost = [other for other in needed if other.lost or (member.link.silent and other.link.silent)]
+        raise JobEnded(Ending.host_lost(self._explain_loss(lost, member.lost)))
+
+    def _explain_loss(self, lost: list[Member], reason: str) -> Finding:
+        afar = [member for member in self.members if member.link.leaves_host]
+        if len({member.node.host for member in afar}) > 1 and all(member.link.silent for member in afar):
+            lost = [member for member in self.members if member not in afar]
+            message = f"{name_nodes([m.node for m in lost])} is cut off: all other hosts went silent at once"
+        elif len(lost) > 1:
+            how = (
+                "they went silent"
+                if all(member.link.silent for member in lost)
+                else "their connections closed"
+            )
+            message = f"lost the launchers of {name_nodes([m.node for m in lost])}: {how}"
+        else:
+            message = f"lost the launcher of {name_nodes([lost[0].node])}: {reason}"
+        return finding_on([member.node for member in lost], "host-lost", "error", message, HOST_LOST_FIX)
 
     async def _listen(self, member: Member) -> None:
         with contextlib.closing(member.link):

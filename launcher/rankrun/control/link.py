@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import dataclasses
+import ipaddress
 import json
 import socket
+import sys
 import typing
 from typing import TypeVar
 
+from rankrun.control import silence
 from rankrun.control.codec import decode
 from rankrun.control.messages import Message
+from rankrun.control.outbox import Outbox
 
 MAX_MESSAGE_BYTES = 16 << 20
-# The kernel finds a dead peer. Heartbeats of our own would mistake a busy or suspended launcher for one.
-SILENCE_SECONDS = 60
-_KEEPALIVE_SECONDS = 5
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
 _M = TypeVar("_M", bound=Message)
 
@@ -24,11 +25,28 @@ class LinkError(Exception):
 
 
 class Link:
+    """`own_address` is empty within a process. It `leaves_host` if the peer seems to be on another."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         connection = writer.get_extra_info("socket")
+        self.own_address, self.leaves_host = "", False
+        self._outbox: Outbox | None = None
+        self._went_silent = False
         if connection.family != socket.AF_UNIX:
-            _keep_alive(connection)
+            silence.keep_alive(connection)
+            with contextlib.suppress(OSError):
+                own, peer = _plain(connection.getsockname()[0]), _plain(connection.getpeername()[0])
+                self.own_address, self.leaves_host = str(own), own != peer and not peer.is_loopback
+                if sys.platform == "linux" and self.leaves_host:
+                    # Small pieces would otherwise wait for each other's acknowledgement.
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._outbox = Outbox(connection.dup())
+
+    @property
+    def silent(self) -> bool:
+        """Whether the peer has stopped answering, even if the kernel has not given up on it yet."""
+        return self._went_silent or bool(self._outbox and silence.is_fading(self._outbox.connection))
 
     @classmethod
     async def pair(cls) -> tuple["Link", "Link"]:
@@ -37,7 +55,7 @@ class Link:
 
     def send(self, message: Message) -> None:
         if not self._writer.is_closing():
-            self._writer.write(encode(message))
+            (self._outbox or self._writer).write(encode(message))
 
     async def receive(self, limit: int = MAX_MESSAGE_BYTES) -> Message:
         try:
@@ -45,10 +63,11 @@ class Link:
             if size > limit:
                 raise LinkError("it sent a message past the size limit")
             body = await self._reader.readexactly(size)
-        except (asyncio.IncompleteReadError, ConnectionError) as error:
-            raise LinkError("its connection closed") from error
-        except OSError as error:
-            raise LinkError(f"it gave no answer for {SILENCE_SECONDS} s") from error
+        except (asyncio.IncompleteReadError, OSError) as error:
+            # A peer that gives up on us first resets the connection, which is silence all the same.
+            self._went_silent = self.silent or not isinstance(error, EOFError | ConnectionError)
+            reason = f"it gave no answer for {silence.limit()} s" if self.silent else "its connection closed"
+            raise LinkError(reason) from error
         try:
             document = json.loads(body)
             return decode(_KINDS[document["kind"]], document["body"])
@@ -66,6 +85,8 @@ class Link:
 
     def close(self) -> None:
         self._writer.close()
+        if self._outbox:
+            self._outbox.close()
 
 
 def encode(message: Message) -> bytes:
@@ -73,15 +94,7 @@ def encode(message: Message) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
-def _keep_alive(connection: socket.socket) -> None:
-    options = {
-        "TCP_KEEPIDLE": _KEEPALIVE_SECONDS,
-        "TCP_KEEPINTVL": _KEEPALIVE_SECONDS,
-        "TCP_KEEPCNT": SILENCE_SECONDS // _KEEPALIVE_SECONDS,
-        "TCP_USER_TIMEOUT": SILENCE_SECONDS * 1000,
-    }
-    with contextlib.suppress(OSError):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in options.items():
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+def _plain(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """A listener for both families sees IPv4 addresses in IPv6 form."""
+    parsed = ipaddress.ip_address(address)
+    return getattr(parsed, "ipv4_mapped", None) or parsed

@@ -6,6 +6,8 @@ An agent answers each request below with one reply. News may be sent at any time
 import re
 from dataclasses import dataclass
 
+from rankrun.control.comparison_messages import ComparisonReply, ComparisonRequest
+from rankrun.control.mesh_messages import MeshReply, MeshRequest
 from rankrun.diagnose.facts import RankState
 from rankrun.process.environment import Place, Store
 from rankrun.report import Report
@@ -15,7 +17,7 @@ from rankrun_preflight.ranksets import MAX_RANK
 from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.symmetry.script import ScriptFacts
 
-PROTOCOL = 1
+PROTOCOL = 2
 HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
 
 # The handshake. The coordinator speaks first, so a stranger on the port is never sent anything.
@@ -182,7 +184,18 @@ class Interrupt:
             raise ValueError("no such signal")
 
 
-Request = Assign | LoadFramework | OpenStore | StartProbe | EndProbe | StartRanks | Inquire | StopRanks
-Reply = Assigned | StoreOpened | Done
+Request = (
+    Assign
+    | LoadFramework
+    | OpenStore
+    | StartProbe
+    | EndProbe
+    | StartRanks
+    | Inquire
+    | StopRanks
+    | ComparisonRequest
+    | MeshRequest
+)
+Reply = Assigned | StoreOpened | Done | ComparisonReply | MeshReply
 Handshake = Greeting | Knock | Admission | Arrival
 Message = Handshake | Request | Reply | Notice | Progress | Verdict | ProbeNews | RankNews | Interrupt

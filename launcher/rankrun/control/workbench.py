@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 
 from rankrun.control import ports
 from rankrun.control.survey import Survey
 from rankrun.plan import Plan
+from rankrun.probes import FIRST_RANK
 from rankrun.probes.sidecar import Sidecar, SidecarError
 from rankrun.probes.store import StoreOnDemand
 from rankrun.process.environment import Place, Store, changes_for_rank
@@ -61,11 +63,12 @@ class Workbench:
         except OSError as error:
             return ports.port_in_use(port, error)
 
-    def start_probe(self, place: Place, store: Store) -> None:
+    def start_probe(self, place: Place, store: Store, cures: Mapping[str, str]) -> None:
         if self._sidecar:
-            plan, setting = self._plan, self._setting
+            plan, setting = self._plan, replace(self._setting, cures=cures)
             ranks = [changes_for_rank(plan, setting, place, store, 0, local) for local in range(plan.nproc)]
-            self._sidecar.start_probe(ranks, setting)
+            first = {FIRST_RANK: str(place.node.first_rank)}
+            self._sidecar.start_probe([changes | first for changes in ranks], setting)
 
     async def end_probe(self, keep_for_store: bool) -> None:
         if self._sidecar and keep_for_store and self._runtime.has_store:

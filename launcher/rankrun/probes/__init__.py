@@ -9,6 +9,9 @@ from typing import Protocol
 
 from rankrun_preflight.reachability.probe import Stage
 
+# The variable that gives a trial rank the lowest rank of its node.
+FIRST_RANK = "RANKRUN_PROBE_FIRST_RANK"
+
 Progress = Callable[[Stage, str], None]
 
 

@@ -80,6 +80,7 @@ def _probe(
     state: dict[str, Any] = {"rank": int(variables["RANK"])}
 
     def progress(stage: Stage, backend: str) -> None:
+        state.update(passed_within=state.get("passed_within") or state.get("stage") == "within")
         state.update(stage=stage, backend=backend)
         _tell(probe=state)
 

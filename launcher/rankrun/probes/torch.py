@@ -1,14 +1,15 @@
 """torch.distributed, over NCCL where every rank has a GPU and over gloo elsewhere."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rankrun.probes import Progress, Trial, Unprobeable
+from rankrun.probes import FIRST_RANK, Progress, Trial, Unprobeable
 
 # The coordinator holds the real deadline.
 _PATIENCE = timedelta(hours=1)
@@ -16,6 +17,8 @@ _PATIENCE = timedelta(hours=1)
 _ELEMENTS = 1 << 17
 # These come of how the probe picks its GPU, which the script may do differently.
 _OUR_OWN_FAULTS = ("Duplicate GPU", "out of memory", "busy or unavailable")
+# Kept open: a rank that closed its group would fail the slower ones.
+_groups: list[Any] = []
 
 
 def check_usable() -> None:
@@ -51,17 +54,35 @@ def probe(traits: Collection[str], progress: Progress) -> Trial:
         device = torch.device("cuda", gpu) if backend == "nccl" else torch.device("cpu")
         if backend == "nccl":
             torch.cuda.set_device(device)
+        first = int(os.environ[FIRST_RANK])
+        here = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
+        in_two_steps = 1 < len(here) < size
+        right = True
+        if in_two_steps and backend == "gloo":  # whose world connects all hosts as soon as it is made
+            progress("within", backend)
+            own_store = dist.PrefixStore(f"probe/node{first}", store)
+            _groups.append(dist.ProcessGroupGloo(own_store, rank - first, len(here), _PATIENCE))
+            right = _sums(lambda total: _groups[-1].allreduce([total]).wait(), rank, here, device)
+            progress("connecting", backend)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        if in_two_steps and backend == "nccl":
+            progress("within", backend)
+            group = dist.new_group(list(here), timeout=_PATIENCE, use_local_synchronization=True)
+            right = _sums(partial(dist.all_reduce, group=group), rank, here, device)
         progress("collective", backend)
-        pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
-        total = pattern * (rank + 1)
-        dist.all_reduce(total)
-        right = bool(torch.equal(total, pattern * (size * (size + 1) // 2)))
+        right &= _sums(dist.all_reduce, rank, range(size), device)
         return Trial(right, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count()))
     except RuntimeError as error:
         if fault := next((fault for fault in _OUR_OWN_FAULTS if fault in str(error)), None):
             raise Unprobeable(f"the probe could not use GPU {gpu}: {fault}") from error
         raise
+
+
+def _sums(all_reduce: Callable[[Any], object], rank: int, ranks: range, device: Any) -> bool:
+    pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
+    total = pattern * (rank + 1)
+    all_reduce(total)
+    return bool(torch.equal(total, pattern * (sum(ranks) + len(ranks))))
 
 
 def _agree_on_backend(store: Any, size: int, has_gpu: bool) -> str:

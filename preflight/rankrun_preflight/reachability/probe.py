@@ -1,5 +1,6 @@
 """The reachability check: judges how far each rank got in a trial collective."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,11 +9,12 @@ from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.hosts import host_names
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 
-Stage = Literal["starting", "store", "connecting", "collective", "done"]
+Stage = Literal["starting", "store", "within", "connecting", "collective", "done"]
 
 _ACTIVITY: dict[Stage, str] = {
     "starting": "starting",
     "store": "reaching the store",
+    "within": "in the collective within the host",
     "connecting": "connecting to the other ranks",
     "collective": "in the collective",
     "done": "finished",
@@ -26,7 +28,8 @@ class ProbeState:
     """One rank's last word. A `broken` probe failed for reasons that say nothing about the job.
 
     `world` is the number of processes that it found itself among. It `fell_back` if it computed on the CPU
-    although its job is meant for the host's accelerator.
+    although its job is meant for the host's accelerator. It has `passed_within` once a collective among
+    its own host's ranks has finished.
     """
 
     rank: int
@@ -38,6 +41,7 @@ class ProbeState:
     world: int = 0
     fell_back: bool = False
     host: str = ""
+    passed_within: bool = False
 
     @property
     def settled(self) -> bool:
@@ -96,7 +100,19 @@ def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Findi
         at_fault = [state for state in states if state.stage == earliest]
         code, headline = "collective-timeout", f"{trial} did not finish within {waited:.0f} s"
         fix += " If the hosts are only slow, raise --probe-timeout."
+    if all(state.stage == "within" for state in at_fault):
+        headline += f", within {name_hosts(state.host for state in at_fault)}"
+        fix = "check that host's devices, its /dev/shm and its own firewall: no other host was involved."
+    elif not at_fault[0].wrong_result and _only_across(states):
+        headline += ", across hosts; within each it worked"
     return _against(at_fault, code, "\n".join([headline, *_rows(states)]), fix)
+
+
+def _only_across(states: Sequence[ProbeState]) -> bool:
+    """A rank that is alone on its host has no first step to pass."""
+    ranks_on = Counter(state.host for state in states)
+    shared = [state for state in states if ranks_on[state.host] > 1]
+    return bool(shared) and all(state.passed_within for state in shared)
 
 
 def _against(at_fault: Sequence[ProbeState], code: str, message: str, fix: str) -> Finding:

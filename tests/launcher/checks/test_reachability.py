@@ -79,15 +79,15 @@ def test_a_script_that_may_use_no_collective_only_gets_a_warning(lab):
 
 
 @pytest.mark.parametrize(
-    "rule",
-    [
-        "iifname eth0 meta length > 1400 tcp sport != 29500 tcp dport != 29500",
-        "iifname eth0 tcp sport != 29500",
-    ],
-    ids=["large packets are dropped", "only the rendezvous port is open"],
+    ("options", "codes"), [("", []), ("--env no_grpc_proxy=other", ["proxy-in-the-way"])]
 )
-def test_a_broken_network_is_refused_at_the_deadline(lab, hosts, rule):
-    hosts.drop(1, rule)
-    meeting = f"--nnodes 2 --master-addr {hosts.names[0]} --probe-timeout 4"
-    for node in [hosts.start(lab, node, f"{meeting} --node-rank {node} {TRAIN}") for node in range(2)]:
-        assert node.ends(78).cause["code"] == "collective-timeout"
+def test_a_proxy_is_named_only_where_rankrun_cannot_exempt_the_coordinator(lab, options, codes):
+    lab.write("jax/__init__.py", "")
+    lab.script("import jax  # jax.distributed")
+    job = lab.run(f"check --runtime jax --nproc 2 {options} job.py", env={"http_proxy": "http://127.0.0.1:1"})
+    assert [finding["code"] for finding in job.report["findings"]] == codes
+
+
+def test_the_trial_within_each_node_comes_first(lab):
+    for node in lab.nodes(f"--nproc 2 {TRAIN}", TRAIN):
+        assert node.ends().report["checks"]["reachability"] == "pass"

@@ -38,3 +38,10 @@ def test_many_different_errors_fit_a_screen():
 def test_a_right_sum_in_the_wrong_world_fails(odd, code):
     result = check_reachability([ProbeState(0, "done", world=2), ProbeState(1, "done", **odd)], 1)
     assert (result.status, result.findings[0].code, result.findings[0].ranks) == ("fail", code, (1,))
+
+
+@pytest.mark.parametrize(("stage", "words"), [("within", ", within b"), ("connecting", ", across hosts")])
+def test_a_failure_says_which_step_broke(stage, words):
+    states = [ProbeState(rank, "connecting", host="a", passed_within=True) for rank in (0, 1)]
+    states += [ProbeState(rank, stage, host="b", passed_within=stage != "within") for rank in (2, 3)]
+    assert words in check_reachability(states, 1).findings[0].message.splitlines()[0]
