@@ -82,6 +82,8 @@ def tpu_slice(name, hosts):
         (GPUS, {"nproc": 2}, {"GPU": 2}),
         (GPUS, {"runtime": "torch"}, {"GPU": 1}),
         (GPUS, {"runtime": "jax"}, {"GPU": 8}),
+        (GPUS, {}, {"GPU": 8}),
+        (GPUS, {"nproc": 1}, {"GPU": 1}),
         (GPUS, {"nproc": 9}, {"CPU": 9}),
         (GPUS, {"nproc": 999}, {"CPU": 64}),
         (GPUS, {"nproc": "cpu"}, {"CPU": 64}),
@@ -296,6 +298,11 @@ def test_a_folder_that_is_too_large(cluster, lab):
     os.truncate(lab.write("data/shard", ""), 1 << 30)
     refusal = Carrier(cluster, lab).refusal
     assert (refusal["code"], "1,024 MiB  data" in refusal["message"]) == ("ray-folder-unshipped", True)
+
+
+def test_resources_that_would_crash_a_raylet(cluster, lab):
+    refusal = Carrier(cluster, lab, resources={"object_store_memory": 10}).refusal
+    assert (refusal["code"], "object_store_memory" in refusal["message"]) == ("ray-cannot-fit", True)
 
 
 def test_a_node_without_rankrun(cluster, lab):

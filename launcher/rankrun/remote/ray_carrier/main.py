@@ -28,7 +28,7 @@ def main(spec: str) -> None:
 
 
 async def _carry(request: Request) -> NoReturn:
-    source, out, err = Input(), Output(1), Output(2)
+    source, out, err = Input(request.nnodes), Output(1), Output(2)
     reservation = Reservation(request, err.say)
     code = 0
     try:

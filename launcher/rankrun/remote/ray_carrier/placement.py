@@ -105,7 +105,8 @@ def _only_kind(request: Request, nodes: Sequence[Node], may_grow: bool) -> str |
 
 def _devices(kind: str, request: Request, nodes: Sequence[Node], may_grow: bool) -> float:
     ranks = request.nproc or 1
-    one_drives_all = ranks == 1 and request.runtime in ("jax", "xla", "neuron")
+    # An unknown runtime may be JAX, whose one process on each host is what no count usually means.
+    one_drives_all = ranks == 1 and request.runtime != "torch" and bool(request.runtime or not request.nproc)
     if isinstance(ranks, int) and kind != "TPU" and not one_drives_all:
         return ranks
     most = _most(kind, request.nnodes, nodes) or _most(kind, 1, nodes)

@@ -17,7 +17,7 @@ _KILL_SECONDS = 5
 
 async def relay(actors: Sequence[Any], source: Input, out: Output, err: Output, grace: float) -> None:
     """Until all launchers have ended, or have outstayed the end of the input."""
-    feeding = [asyncio.create_task(_feed(actor, source)) for actor in actors]
+    feeding = [asyncio.create_task(_feed(actor, node, source)) for node, actor in enumerate(actors)]
     draining: asyncio.Future[Any] = asyncio.gather(
         *(_drain(actor, node, out, err) for node, actor in enumerate(actors))
     )
@@ -34,13 +34,15 @@ async def relay(actors: Sequence[Any], source: Input, out: Output, err: Output, 
         task.cancel()
 
 
-async def _feed(actor: Any, source: Input) -> None:
+async def _feed(actor: Any, node: int, source: Input) -> None:
     import ray
 
     numbers = itertools.count()
     with contextlib.suppress(ray.exceptions.RayError):  # the reading side tells of it
-        async for piece in source.pieces():
-            await actor.write.remote(next(numbers), piece)
+        while data := await source.read(node):
+            await actor.write.remote(next(numbers), data)
+        await actor.write.remote(next(numbers), b"")
+    source.forget(node)
 
 
 async def _drain(actor: Any, node: int, out: Output, err: Output) -> None:

@@ -73,6 +73,8 @@ class Reservation:
 
         nnodes, patience = self._request.nnodes, self._request.patience
         bundles = placement.choices(self._request, living_nodes(), may_grow)
+        # Ray checks only an actor's resources, and object_store_memory in a group crashes a raylet.
+        _actor_class(bundles[0])
         deadline = time.monotonic() + patience
         for turn in itertools.count(1):
             bundle = bundles[(turn - 1) % len(bundles)]
@@ -96,20 +98,9 @@ class Reservation:
         )
 
     def _actors(self, bundle: Bundle, order: Sequence[int]) -> list[Any]:
-        import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        ray.cloudpickle.register_pickle_by_value(actor)
-        custom = {name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")}
-        # Ray masks the devices by what the actor takes, not by what its bundle holds.
-        remote = ray.remote(
-            num_cpus=bundle.get("CPU", 0),
-            num_gpus=bundle.get("GPU", 0),
-            resources=custom,
-            max_concurrency=8,
-            max_task_retries=-1,
-            runtime_env={"env_vars": _ACTOR_VARIABLES},
-        )(actor.LauncherActor)
+        remote = _actor_class(bundle)
         return [
             remote.options(scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index)).remote()
             for index in order
@@ -135,6 +126,22 @@ class Reservation:
                 failed,
             )
         return answers
+
+
+def _actor_class(bundle: Bundle) -> Any:
+    """Raises ValueError for resources that Ray does not take."""
+    import ray
+
+    ray.cloudpickle.register_pickle_by_value(actor)
+    # Ray masks the devices by what the actor takes, not by what its bundle holds.
+    return ray.remote(
+        num_cpus=bundle.get("CPU", 0),
+        num_gpus=bundle.get("GPU", 0),
+        resources={name: amount for name, amount in bundle.items() if name not in ("CPU", "GPU", "memory")},
+        max_concurrency=8,
+        max_task_retries=-1,
+        runtime_env={"env_vars": _ACTOR_VARIABLES},
+    )(actor.LauncherActor)
 
 
 def _held_whole(bundle: Bundle, node: Node) -> list[str]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 _READ_BYTES = 1 << 16
@@ -35,25 +34,26 @@ class Output:
 
 
 class Input:
-    """Keeps all that came, which is a job and a few orders, so that each launcher reads at its own pace."""
+    """Has a backlog for each launcher, so that one that is cut off holds up no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, launchers: int) -> None:
         self.ended = asyncio.Event()
-        self._pieces: list[bytes] = []
+        self._backlogs = {node: bytearray() for node in range(launchers)}
         self._more = asyncio.Event()
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._read, args=(_take(0), loop), daemon=True).start()
 
-    async def pieces(self) -> AsyncIterator[bytes]:
-        """From the start. The last is empty."""
-        taken = 0
-        while True:
-            while taken == len(self._pieces):
-                await self._more.wait()
-            piece, taken = self._pieces[taken], taken + 1
-            yield piece
-            if not piece:
-                return
+    async def read(self, node: int) -> bytes:
+        """Empty at the end."""
+        backlog = self._backlogs[node]
+        while not backlog and not self.ended.is_set():
+            await self._more.wait()
+        data = bytes(backlog)
+        backlog.clear()
+        return data
+
+    def forget(self, node: int) -> None:
+        del self._backlogs[node]
 
     def _read(self, descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
         with contextlib.suppress(OSError):
@@ -62,7 +62,8 @@ class Input:
         loop.call_soon_threadsafe(self._add, b"")
 
     def _add(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+        for backlog in self._backlogs.values():
+            backlog += piece
         self._more.set()
         self._more.clear()
         if not piece:
