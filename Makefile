@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
 test: $(VENV)/.dev $(VENV)/.model $(VENV)/xla/python
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -25,14 +25,14 @@ from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.symmetry.script import ScriptFacts
 
 
-def launch(plan: Plan) -> Report:
-    return asyncio.run(_Launcher(plan).run())
+def launch(plan: Plan, narrator: Narrator | None = None) -> Report:
+    narrator = narrator or Narrator(Consoles(), plan.voice, plan.preflight.only, plan.flags)
+    return asyncio.run(_Launcher(plan, narrator).run())
 
 
 class _Launcher:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._narrator = Narrator(plan, Consoles())
+    def __init__(self, plan: Plan, narrator: Narrator) -> None:
+        self._plan, self._narrator = plan, narrator
         flags = {flag.name: str(flag.value) for flag in plan.flags}
         secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
         self._redactor = Redactor(secrets, plan.command.arguments)

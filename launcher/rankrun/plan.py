@@ -3,14 +3,19 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from rankrun.flagset import Flag
+from rankrun.platforms.membership import HostShare
 from rankrun_preflight.known_issues.catalogue import Catalogue
 from rankrun_preflight.memory import Device, Model, Training
 from rankrun_preflight.symmetry.script import Kind
 
 CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues")
 STDOUT, STDERR = 1, 2
+# What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
+# only that the coordinator is gone; or nothing.
+Voice = Literal["node", "job", "start", "deputy", "none"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,10 @@ class Command:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the launchers meet. With a `node_rank` it is static, and the ranks' store takes the same port."""
+    """Where the launchers meet. With a `node_rank` it is static, and the ranks' store takes the same port.
+
+    A platform may know the nodes' `names`, and have `advice` for when one is missing.
+    """
 
     nnodes: int
     node_rank: int | None
@@ -52,6 +60,8 @@ class Rendezvous:
     local_addr: str | None
     is_host: bool | None
     join_timeout: float
+    names: tuple[str, ...] = ()
+    advice: str = ""
 
     @property
     def endpoint(self) -> str:
@@ -113,6 +123,8 @@ class Preflight:
     memory: MemoryRequest | None
     named_device: str
     catalogue: Catalogue
+    shared_dirs: tuple[str, ...]
+    output_dirs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -144,3 +156,5 @@ class Plan:
     preflight: Preflight
     supervision: Supervision
     output: Output
+    share: HostShare | None
+    voice: Voice

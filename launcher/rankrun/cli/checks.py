@@ -6,6 +6,7 @@ from rankrun.cli import values
 from rankrun.cli.options import MEMORY
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
+from rankrun.control import comparison
 from rankrun.plan import CHECKS, MemoryRequest, Preflight
 from rankrun_preflight.devices.check import CODES as DEVICE_CODES
 from rankrun_preflight.known_issues.catalogue import CatalogueError, load_catalogue
@@ -17,11 +18,14 @@ from rankrun_preflight.memory import (
     device_named,
     read_model,
 )
+from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
 
 _SKIPPABLE = (
     *CHECKS,
     "scan",  # skipping a check that this release does not make is harmless, and keeps job files portable
-    *("script-differs", "arguments-differ", "version-differs", "hash-seed-differs", "memory-tight"),
+    "memory-tight",
+    *comparison.SKIPPABLE,
+    *REACHABILITY_CODES,
     "changed-since-last-good",
     *DEVICE_CODES,
 )
@@ -49,6 +53,8 @@ def preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
         memory=None if "memory" in skip else memory_request(settings, nproc),
         named_device=settings["device"] or "",
         catalogue=catalogue,
+        shared_dirs=tuple(settings["shared_dir"]),
+        output_dirs=tuple(settings["output_dir"]),
     )
 
 

@@ -15,11 +15,13 @@ from rankrun.cli.checks import memory_request
 from rankrun.cli.counting import ranks_per_node
 from rankrun.cli.planning import check_folder, make_plan
 from rankrun.cli.settings import Settings
+from rankrun.cli.spreading import make_mission
 from rankrun.cli.values import UsageError
 from rankrun.control.local_checks import NO_DEVICE, NO_MODEL
 from rankrun.launch import launch
 from rankrun.output.torchelastic import write_error_file
 from rankrun.plan import Command, Plan
+from rankrun.remote.driver import Mission, drive
 from rankrun.report import Ending, Report, write_json
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory import LayoutError, assess, device_found
@@ -63,22 +65,29 @@ def memory(typed: Typed, words: Sequence[str]) -> int:
     return report.ending.exit_code
 
 
-def carry_out(settings: Settings, plan: Plan) -> Report:
+def carry_out(settings: Settings, intent: Plan | Mission) -> Report:
+    speaks = isinstance(intent, Plan) and intent.voice not in ("deputy", "none")
+    if not speaks:  # another launcher says them
+        settings.notes.clear()
     _prepare(settings)
-    report = launch(plan)
-    _publish(settings, report.to_json())
+    report = launch(intent) if isinstance(intent, Plan) else drive(intent)
+    _publish(settings, report.to_json(), to_console=speaks or isinstance(intent, Mission))
     return report
 
 
 def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
-    plan = make_plan(settings, words, check_only)
+    intent = make_mission(settings, words, check_only) or make_plan(settings, words, check_only)
     if settings["dry_run"]:
         for key in ("report", "json"):
             settings.note_unused(key, "a dry run has no outcome")
         _prepare(settings)
-        click.echo(dry_run.describe(plan, os.environ))
+        click.echo(
+            dry_run.describe(intent, os.environ)
+            if isinstance(intent, Plan)
+            else dry_run.describe_mission(intent)
+        )
         return 0
-    report = carry_out(settings, plan)
+    report = carry_out(settings, intent)
     # As torchrun does, for a scheduler that reads the launcher's own error file.
     if report.ending.outcome == "failed" and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
         headline, _, details = report.findings[0].message.partition("\n")
@@ -96,8 +105,8 @@ def _prepare(settings: Settings) -> None:
         _say(note)
 
 
-def _publish(settings: Settings, document: dict[str, Any]) -> None:
-    if settings["json"]:
+def _publish(settings: Settings, document: dict[str, Any], to_console: bool = True) -> None:
+    if settings["json"] and to_console:
         click.echo(json.dumps(document, indent=2))
     if path := settings["report"]:
         try:

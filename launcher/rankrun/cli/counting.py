@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from rankrun.cli.settings import Settings
 from rankrun.control.inspection import inspect
 from rankrun.plan import Command
+from rankrun.platforms.membership import Membership
 from rankrun.runtimes.detection import detect, with_users_word
 from rankrun_preflight.devices.inventory import take_inventory
 from rankrun_preflight.devices.presence import accelerators_present
@@ -26,14 +27,33 @@ print(module.device_count() if module.is_available() else 0)
 """
 
 
-def ranks_per_node(settings: Settings, command: Command, environ: Mapping[str, str]) -> int:
+def ranks_per_node(
+    settings: Settings, command: Command, environ: Mapping[str, str], member: Membership | None = None
+) -> int:
     if not settings.place("nproc_per_node"):
-        return _ranks_that_the_script_expects(command, environ)
+        if member and member.nproc:
+            return member.nproc
+        is_torchruns = any(map(settings.place, ("rdzv_endpoint", "node_rank")))  # its default stays
+        gpus = _one_for_each_gpu(command, environ) if member and member.fills_gpus and not is_torchruns else 0
+        return gpus or _ranks_that_the_script_expects(command, environ)
     wanted: int | str = settings["nproc_per_node"]
     try:
         return wanted if isinstance(wanted, int) else _count(wanted, command.python, environ)
     except ValueError as error:
         raise settings.error("nproc_per_node", error) from error
+
+
+def _one_for_each_gpu(command: Command, environ: Mapping[str, str]) -> int:
+    """For a distributed torch script, on the GPUs that a scheduler has granted; else 0."""
+    granted = [entry for entry in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if entry.strip()]
+    inventory = take_inventory(environ)
+    gpus = inventory.count if inventory.kind == "nvidia" else len(granted)
+    if gpus < 2 or isinstance(script := asyncio.run(inspect(command, environ)), str):
+        return 0
+    is_distributed = {"torch-distributed", "trainer"}.intersection(
+        script.traits
+    ) and "mp-spawn" not in script.traits
+    return gpus if is_distributed and detect(script, True, inventory, environ) == "torch" else 0
 
 
 def _ranks_that_the_script_expects(command: Command, environ: Mapping[str, str]) -> int:

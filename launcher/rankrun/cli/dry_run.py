@@ -1,10 +1,11 @@
 """`--dry-run`: the plan in words, with nothing started."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rankrun.plan import CHECKS, Plan
-from rankrun_preflight.ranksets import format_ranks
+from rankrun.remote.driver import Mission
+from rankrun_preflight.ranksets import format_ranks, name_hosts
 from rankrun_preflight.redaction import Redactor, looks_secret, mask
 
 
@@ -30,4 +31,21 @@ def describe(plan: Plan, environ: Mapping[str, str]) -> str:
         *(("cpus", f"local rank {local}: {format_ranks(cpus)}") for local, cpus in enumerate(plan.cpus)),
         *([("logs", plan.output.log_dir)] if plan.output.log_dir else []),
     ]
+    return _table(rows)
+
+
+def describe_mission(mission: Mission) -> str:
+    fleet, job = mission.fleet, mission.job
+    names = [host.name for host in fleet.hosts if host.name]
+    rows = [
+        ("command", shlex.join(Redactor({}, job.words).arguments) or "from the job file"),
+        ("platform", fleet.platform),
+        ("nodes", f"{len(fleet.hosts)}" + f": {name_hosts(names)}" * bool(names)),
+        ("started by", shlex.join(fleet.carriers[0].argv).partition("'")[0].strip() + " ..."),
+        ("forwarded", ", ".join(sorted(job.environment)) or "nothing more"),
+    ]
+    return _table(rows)
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"{label:12}{text}" for label, text in rows)

@@ -35,6 +35,7 @@ class Given:
 
 @dataclass
 class JobFile:
+    text: str | None = None
     options: dict[str, list[Given]] = field(default_factory=dict)
     flags: dict[str, Flag] = field(default_factory=dict)
     script: str | None = None
@@ -42,16 +43,17 @@ class JobFile:
     notes: list[str] = field(default_factory=list)
 
 
-def load(path: str) -> JobFile:
+def load(path: str, text: str | None = None) -> JobFile:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        text = read_text(path)
-        document = tomllib.loads(text)
+        text = read_text(path) if text is None else text
     except UnreadableFileError as error:
         raise UsageError(str(error)) from error
+    try:
+        document = tomllib.loads(text)
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply; a job file has at most three levels") from None
     except ValueError as error:
@@ -69,7 +71,7 @@ def load(path: str) -> JobFile:
 class _Reader:
     def __init__(self, path: str, text: str) -> None:
         self._path, self._text = path, text
-        self._job = JobFile()
+        self._job = JobFile(text)
         self._keys: tuple[str, ...] = ()
 
     def read(self, document: dict[str, Any]) -> JobFile:
@@ -117,12 +119,14 @@ class _Reader:
         if isinstance(value, bool) != (option.kind == "switch"):
             wanted = "true or false" if option.kind == "switch" else "a number or text"
             raise ValueError(f"expected {wanted}, not {json.dumps(value, default=str)}")
-        if isinstance(value, list) and option.key in _LISTS:
+        if isinstance(value, list) and option.key == "hosts":
+            value = ",".join(map(_text, value))
+        elif isinstance(value, list) and option.key in _LISTS:
             value = ",".join(_text(item).replace(",", ",,") for item in value)
         texts = [
             _text(item) for item in (value if isinstance(value, list) and option.kind == "many" else [value])
         ]
-        if option.kind == "path" or option.metavar == "FILE":
+        if option.kind == "path" or option.metavar in ("FILE", "DIR"):
             texts = [self._beside_the_file(values.nonempty(text)) for text in texts]
         self._job.options[option.key] = [Given(option.parse(text), self._place()) for text in texts]
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from rankrun.cli import values as v
 from rankrun.flagset import parse_switch
 from rankrun.plan import StreamChoice
+from rankrun.platforms import PLATFORMS
+from rankrun.platforms.hostlist import parse_hosts
 from rankrun.process.numa import MODES as NUMA_MODES
 from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.memory import ACTIVATION_CHECKPOINTING, OPTIMIZERS, PRECISIONS
@@ -54,6 +56,16 @@ NODES = (
     Option("local-addr", "HOST", v.host, "The address at which others reach this node, with c10d."),
     Option("role", "NAME", str, "The ranks' role. Each role may run its own script.", "default"),
 )
+HOSTS = (
+    Option("platform", "NAME", v.platform, f"Detected by default: {', '.join(PLATFORMS)}."),
+    Option("hosts", "A,B", parse_hosts, "Start on these hosts through ssh, such as gpu[01-04]."),
+    Option("hostfile", "FILE", v.nonempty, "The same, from a plain, MPI or DeepSpeed host file.", kind="path"),
+    Option("tpu", "NAME", v.nonempty, "Start on all workers of this TPU, through gcloud."),
+    Option("zone", "ZONE", v.nonempty, "The TPU's zone."),
+    Option("project", "ID", v.nonempty, "The TPU's project."),
+    Option("remote-python", "PATH", v.nonempty, "The hosts' interpreter (default: this one; python3 on a TPU)."),
+    Option("ray-resources", "K=N,...", v.amounts, "What each Ray node reserves, such as GPU=8 (default: inferred).", {}),
+)
 PROCESSES = (
     _switch("module", "Run SCRIPT as a module, like python -m.", "m"),
     _switch("no-python", "Run SCRIPT as a program."),
@@ -91,6 +103,8 @@ PREFLIGHT = (
     Option("skip", "CHECK", v.words, "Skip a check, or silence a finding by its code.", kind="many"),
     _switch("no-preflight", "Skip all checks."),
     _switch("strict", "Refuse on warnings too."),
+    Option("shared-dir", "DIR", v.nonempty, "Prove that a folder is the same writable storage on all hosts.", kind="many"),
+    Option("output-dir", "DIR", v.nonempty, "Prove that each host can write in a folder.", kind="many"),
     Option("known-issues", "FILE", v.nonempty, "A site's own file of known issues.", kind="many"),
     Option("probe-timeout", "SECONDS", v.seconds, "Deadline for the trial collective."),
 )
@@ -114,6 +128,7 @@ JSON = _switch("json", "Print the report as JSON on standard output.")
 TORCHRUN = (*NODES, *PROCESSES, *OUTPUT)
 SECTIONS = {
     "Nodes": NODES,
+    "Other hosts": HOSTS,
     "Processes": PROCESSES,
     "Output": OUTPUT,
     "Job": JOB,

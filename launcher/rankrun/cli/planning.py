@@ -10,6 +10,7 @@ from rankrun import flagset
 from rankrun.cli import rendezvous, values
 from rankrun.cli.checks import preflight
 from rankrun.cli.counting import ranks_per_node
+from rankrun.cli.placement import find_membership
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
 from rankrun.plan import (
@@ -20,23 +21,31 @@ from rankrun.plan import (
     Output,
     Plan,
     Supervision,
+    Voice,
 )
+from rankrun.platforms.membership import Membership
 from rankrun.process import numa
 from rankrun_preflight.devices.nvidia import visible_gpus
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.symmetry.script import Kind
 
+NO_SCRIPT = "name the script to run, as in: rankrun --nproc-per-node 2 train.py (see --help)"
 _GRACE_VARIABLE, _GRACE_SECONDS = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30
 _UNSUPPORTED_VARIABLES = ("TORCHELASTIC_ENABLE_FILE_TIMER", "TORCHELASTIC_HEALTH_CHECK_PORT")
 
 
-def make_plan(settings: Settings, words: Sequence[str], check_only: bool) -> Plan:
+def make_plan(
+    settings: Settings, words: Sequence[str], check_only: bool, driven: Membership | None = None
+) -> Plan:
+    """`driven` is the place that a driver has given this launcher."""
     environment = _inherited(settings)
     command = _command(settings, words, environment)
     if command.target is None and not check_only:
-        raise UsageError("name the script to run, as in: rankrun --nproc-per-node 2 train.py (see --help)")
-    meeting = rendezvous.resolve(settings)
-    nproc = ranks_per_node(settings, command, environment)
+        raise UsageError(NO_SCRIPT)
+    member = driven or find_membership(settings)
+    meeting = rendezvous.resolve(settings, member, is_driven=driven is not None)
+    share = member.share if member else None
+    nproc = 1 if share else ranks_per_node(settings, command, environment, member)
     if nproc > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     flags = settings.flags()
@@ -64,7 +73,15 @@ def make_plan(settings: Settings, words: Sequence[str], check_only: bool) -> Pla
         preflight=preflight(settings, nproc, check_only),
         supervision=_supervision(settings),
         output=_output(settings, nproc),
+        share=share,
+        voice=_voice(member),
     )
+
+
+def _voice(member: Membership | None) -> Voice:
+    if member is None or not member.one_console:
+        return "node"
+    return "job" if member.node_rank == 0 else "deputy" if member.node_rank == 1 else "none"
 
 
 def _inherited(settings: Settings) -> dict[str, str]:
@@ -136,18 +153,17 @@ def _supervision(settings: Settings) -> Supervision:
     settings.note_unused("monitor_interval", "rankrun notices an exit at once")
     if settings["start_method"] != "spawn":
         settings.note_unused("start_method", "each rank starts as a new process")
-    grace = settings["shutdown_timeout"]
+    watch = not settings["no_watch"]
+    return Supervision(settings["max_restarts"], grace_period(settings), settings["signals_to_handle"], watch)
+
+
+def grace_period(settings: Settings) -> float:
+    if settings.place("shutdown_timeout"):
+        return float(settings["shutdown_timeout"])
     try:
-        grace = (
-            values.seconds(settings.environ.get(_GRACE_VARIABLE) or str(_GRACE_SECONDS))
-            if grace is None
-            else grace
-        )
+        return values.seconds(settings.environ.get(_GRACE_VARIABLE) or str(_GRACE_SECONDS))
     except ValueError as error:
         raise UsageError(f"{_GRACE_VARIABLE}: {error}") from error
-    return Supervision(
-        settings["max_restarts"], grace, settings["signals_to_handle"], not settings["no_watch"]
-    )
 
 
 def _output(settings: Settings, nproc: int) -> Output:

@@ -2,16 +2,21 @@
 
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from rankrun.cli import values
 from rankrun.cli.settings import Settings
 from rankrun.flagset import parse_switch
 from rankrun.plan import Rendezvous
+from rankrun.platforms import slurm
+from rankrun.platforms.membership import Membership
 from rankrun_preflight.spelling import did_you_mean
 
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _STATIC_JOIN_SECONDS, _C10D_JOIN_SECONDS = 900, 600
+_FORGOTTEN_SRUN_SECONDS = 30
+_FORGOTTEN_SRUN = "this is a SLURM job's shell, which runs once: put srun in front, or leave out --node-rank."
 _CONF_USED: dict[str, Callable[[str], Any]] = {
     "join_timeout": values.seconds,
     "timeout": values.seconds,
@@ -24,7 +29,43 @@ _CONF_UNUSED = (
 )
 
 
-def resolve(settings: Settings) -> Rendezvous:
+def resolve(settings: Settings, member: Membership | None, is_driven: bool) -> Rendezvous:
+    """A driver's word is final. A platform's fills in what the options leave out."""
+    if member is None or (member.nnodes == 1 and not is_driven):
+        meeting = _from_options(settings)
+        if meeting.nnodes > 1 and slurm.allocation(settings.environ):
+            patience = settings["join_timeout"] or _FORGOTTEN_SRUN_SECONDS
+            return replace(meeting, advice=_FORGOTTEN_SRUN, join_timeout=patience)
+        return meeting
+    is_final = is_driven or (member.share is not None and settings["nnodes"] != member.nnodes)
+    if not is_final and settings["rdzv_backend"] == "c10d" and settings["rdzv_endpoint"]:
+        return replace(_from_options(settings), advice=member.advice)
+    host, port = member.host, member.port or _STATIC_PORT
+    if not is_driven:
+        named = settings["master_addr"] if settings.place("master_addr") else None
+        named, chosen = settings["rdzv_endpoint"] or (named, settings["master_port"])
+        host, port = named or host, chosen or port
+    if not host:
+        raise settings.error("master_addr", "the platform does not say which host is node 0; name it")
+    node_rank = settings["node_rank"] if settings.place("node_rank") and not is_final else member.node_rank
+    if node_rank >= member.nnodes:
+        raise settings.error("node_rank", f"node ranks go from 0 to {member.nnodes - 1}")
+    job_id, patience = (
+        settings["rdzv_id"] or member.id or "none",
+        _join_timeout(settings, _STATIC_JOIN_SECONDS),
+    )
+    return Rendezvous(
+        member.nnodes, node_rank, host, port, job_id, None, None, patience, member.names, member.advice
+    )
+
+
+def _join_timeout(settings: Settings, default: float) -> float:
+    conf = _conf(settings)
+    timeouts = (settings["join_timeout"], conf.get("join_timeout"), conf.get("timeout"))
+    return next((timeout for timeout in timeouts if timeout is not None), default)
+
+
+def _from_options(settings: Settings) -> Rendezvous:
     nnodes, endpoint = settings["nnodes"], settings["rdzv_endpoint"]
     static = settings["rdzv_backend"] == "static"
     conf = _conf(settings)
@@ -39,9 +80,7 @@ def resolve(settings: Settings) -> Rendezvous:
     if port == 0 and nnodes > 1:
         key = "rdzv_endpoint" if endpoint else "master_port"
         raise settings.error(key, "several nodes need a port that they all know, not 0")
-    timeouts = (settings["join_timeout"], conf.get("join_timeout"), conf.get("timeout"))
-    default_timeout = _STATIC_JOIN_SECONDS if static else _C10D_JOIN_SECONDS
-    join_timeout = next((timeout for timeout in timeouts if timeout is not None), default_timeout)
+    join_timeout = _join_timeout(settings, _STATIC_JOIN_SECONDS if static else _C10D_JOIN_SECONDS)
     local_addr = None if node_rank is not None else settings["local_addr"]
     return Rendezvous(nnodes, node_rank, host, port, job_id, local_addr, conf.get("is_host"), join_timeout)
 
@@ -104,5 +143,6 @@ def _conf(settings: Settings) -> dict[str, Any]:
                 raise settings.error("rdzv_conf", f"{key}: {error}") from error
         else:
             hint = "" if key in _CONF_UNUSED else did_you_mean(key, [*_CONF_USED, *_CONF_UNUSED])
-            settings.notes.append(f"{key} in {settings.place('rdzv_conf')} has no effect{hint}")
+            note = f"{key} in {settings.place('rdzv_conf')} has no effect{hint}"
+            settings.notes += [note] * (note not in settings.notes)
     return conf

@@ -19,13 +19,16 @@ _GATE_PREFIX = "RANKRUN_GATE_"
 class Settings:
     """`notes` collects what the user should hear about options that have no effect."""
 
-    def __init__(self, typed: Mapping[str, Sequence[str]], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, typed: Mapping[str, Sequence[str]], environ: Mapping[str, str], config: str | None = None
+    ) -> None:
+        """`config` is the job file's text, on a host that may not have the file."""
         self.environ = environ
         self.notes: list[str] = []
-        self._typed = typed
+        self.typed = typed
         self.job = JobFile()
         if path := self["config"]:
-            self.job = jobfile.load(path)
+            self.job = jobfile.load(path, config)
             self.notes += self.job.notes
         self._note_misspelt_variables()
 
@@ -73,7 +76,7 @@ class Settings:
         """From the weakest source to the strongest. Text that is overridden is not parsed."""
         option = BY_KEY[key]
         texts = [(self.environ[name], name) for name in _variables(option) if self.environ.get(name)]
-        texts += [(text, f"--{option.name}") for text in self._typed.get(key, ())]
+        texts += [(text, f"--{option.name}") for text in self.typed.get(key, ())]
         texts = texts if option.kind == "many" else texts[-1:]
         return [*self.job.options.get(key, []), *(_parse(option, text, place) for text, place in texts)]
 

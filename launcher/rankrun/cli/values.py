@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from rankrun import flagset
 from rankrun.control.messages import HOST_NAME
 from rankrun.plan import StreamChoice
+from rankrun.platforms import PLATFORMS
 from rankrun.process.stale import REPLACED
 from rankrun_preflight.ranksets import MAX_RANK, parse_ranks
 from rankrun_preflight.spelling import did_you_mean
@@ -110,6 +111,19 @@ def pairs(text: str) -> dict[str, str]:
             raise ValueError(f"expected KEY=VALUE, not {pair!r}")
         result[key] = value
     return result
+
+
+def amounts(text: str) -> dict[str, float]:
+    result = pairs(text)
+    for key, value in result.items():
+        if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]+)?", value):
+            raise ValueError(f"expected a number for {key}, not {value!r}")
+    return {key: float(value) for key, value in result.items()}
+
+
+def platform(text: str) -> str:
+    name = text.strip().replace("_", "-")
+    return choice(PLATFORMS)({"tpu": "tpu-pod", "k8s": "kubernetes"}.get(name, name))
 
 
 def streams(text: str) -> StreamChoice:

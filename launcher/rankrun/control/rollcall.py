@@ -91,15 +91,21 @@ async def _await_everyone(crew: Crew, rendezvous: Rendezvous) -> None:
         ):
             break
         if now >= next_notice and conflict_since == math.inf:
-            absent = rollcall.describe_absent(_claims(crew.members), rendezvous.nnodes)
-            crew.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}"))
+            absent = rollcall.describe_absent(_claims(crew.members), rendezvous.nnodes, rendezvous.names)
+            aside = f"; {rendezvous.advice}" * (bool(rendezvous.advice) and now < began + NOTICE_SECONDS)
+            crew.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}{aside}"))
             next_notice = now + NOTICE_SECONDS
     if conflicts := _conflicts(crew.members):
         raise JobEnded(Ending.refused(conflicts))
     if len(crew.members) < rendezvous.nnodes:
         waited = time.monotonic() - began
         finding = rollcall.missing_hosts(
-            _claims(crew.members), rendezvous.nnodes, rendezvous.endpoint, waited
+            _claims(crew.members),
+            rendezvous.nnodes,
+            rendezvous.endpoint,
+            waited,
+            rendezvous.names,
+            rendezvous.advice,
         )
         raise JobEnded(Ending.host_lost(finding))
     if len(crew.members) > rendezvous.nnodes:  # several arrived at once

@@ -39,9 +39,7 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     script = _as_launched(plan, found) if isinstance(found, ScriptFacts) else ScriptFacts()
     runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
     tpu_slice = await asyncio.to_thread(find_slice, environ) if inventory.kind == "tpu" else None
-    setting = Setting(
-        runtime, plan.nproc, plan.rendezvous.nnodes, script.traits, environ, inventory, tpu_slice
-    )
+    setting = Setting(runtime, *_size(plan), script.traits, environ, inventory, tpu_slice)
     degrees = _degrees(plan)
     arrival = Arrival(
         host=socket.gethostname(),
@@ -72,6 +70,15 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
         max_restarts=plan.supervision.max_restarts,
     )
     return Survey(script, setting, degrees, arrival)
+
+
+def _size(plan: Plan) -> tuple[int, int]:
+    """The ranks that divide the visible devices, and the groups of them in the job."""
+    mask = plan.environment.get("CUDA_VISIBLE_DEVICES", "")
+    # A task that was given GPUs of its own numbers them from 0, and that is where its LOCAL_RANK must point.
+    if plan.share and not (mask and len(mask.split(",")) < plan.share.local_size):
+        return plan.share.local_size, plan.share.hosts
+    return plan.nproc, plan.rendezvous.nnodes
 
 
 def _as_launched(plan: Plan, script: ScriptFacts) -> ScriptFacts:

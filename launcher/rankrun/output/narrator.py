@@ -1,9 +1,10 @@
 """What rankrun itself says about a job, each thing once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
+from rankrun.flagset import Flag
 from rankrun.output.console import Consoles
-from rankrun.plan import Plan
+from rankrun.plan import Voice
 from rankrun.process.environment import Place
 from rankrun.process.stale import REPLACED
 from rankrun.report import NOT_REACHED, Report
@@ -12,12 +13,17 @@ from rankrun_preflight.ranksets import name_ranks
 
 
 class Narrator:
-    def __init__(self, plan: Plan, consoles: Consoles) -> None:
+    def __init__(
+        self, consoles: Consoles, voice: Voice, check_only: bool = False, flags: Iterable[Flag] = ()
+    ) -> None:
         self.consoles = consoles
-        self.say = consoles.say
-        self._plan = plan
+        self._voice, self._check_only, self._flags = voice, check_only, flags
         self._place: Place | None = None
         self._shown: set[Finding] = set()
+
+    def say(self, text: str) -> None:
+        if self._voice not in ("deputy", "none"):
+            self.consoles.say(text)
 
     def assigned(self, place: Place, stale: Collection[str]) -> None:
         self._place = place
@@ -26,23 +32,31 @@ class Narrator:
             self.say(
                 f"dropped stale rank variables, which do not fit this job: {', '.join(sorted(stale))}{hint}"
             )
-        for flag in self._plan.flags:
+        for flag in self._flags:
             if beyond := {rank for rank in flag.gate or () if rank >= place.run.world_size}:
                 self.say(f"the gate of {flag.name} names {name_ranks(beyond)}, which this job does not have")
 
     def progress(self, report: Report) -> None:
-        self._show_new_findings(report)
+        if self._voice not in ("deputy", "none"):
+            self._show_new_findings(report)
         if not report.restarts:
-            self.say(f"starting {self._job()}: {_checks(report)}")
+            self.say(f"starting {self._job(report)}: {_checks(report)}")
 
     def conclude(self, report: Report) -> None:
-        if self._plan.command.source:  # `spawn` raises what there is to say
+        if self._voice == "deputy" and self._is_without_coordinator(report):
+            self.consoles.show(report.ending.findings[0].render())
+        if self._voice not in ("node", "job"):
             return
         self._show_new_findings(report)
         if report.ending.outcome == "refused":
             self.say(f"refused, and no rank was started: {_checks(report)}")
-        elif report.ending.outcome == "ok" and self._plan.preflight.only:
-            self.say(f"checked {self._job()}: {_checks(report)}")
+        elif report.ending.outcome == "ok" and self._check_only:
+            self.say(f"checked {self._job(report)}: {_checks(report)}")
+
+    def _is_without_coordinator(self, report: Report) -> bool:
+        if report.ending.outcome != "host-lost":
+            return False
+        return self._place is None or self._place.coordinator_host in report.ending.findings[0].hosts
 
     def _show_new_findings(self, report: Report) -> None:
         for finding in report.findings:
@@ -51,11 +65,13 @@ class Narrator:
                 text = finding.render()
                 self.consoles.show(f"{text}\n" if "\n" in text else text)
 
-    def _job(self) -> str:
-        if self._place is None:
+    def _job(self, report: Report) -> str:
+        if (run := report.run) is None:
             return "the job"
-        run, node = self._place.run, self._place.node
-        here = f" (node {node.node_rank} of {run.nnodes} here: {name_ranks(node.ranks)})" * (run.nnodes > 1)
+        here = ""
+        if self._place and self._voice == "node" and run.nnodes > 1:
+            node = self._place.node
+            here = f" (node {node.node_rank} of {run.nnodes} here: {name_ranks(node.ranks)})"
         return f"{run.world_size} rank{'s' * (run.world_size != 1)} on {run.hosts}{here}"
 
 

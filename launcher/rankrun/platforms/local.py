@@ -22,6 +22,7 @@ from rankrun.control.rollcall import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from rankrun.plan import Plan
 from rankrun.report import Ending, JobEnded
 from rankrun_preflight.findings import Finding
+from rankrun_preflight.ranksets import name_hosts
 
 _CONNECT_SECONDS = 5
 _STRANGER_SECONDS = 3
@@ -54,7 +55,7 @@ async def join(plan: Plan, say: Callable[[str], None]) -> Seat:
             if waited >= rendezvous.join_timeout:
                 raise JobEnded(Ending.host_lost(_no_coordinator(plan, waited, search.obstacle)))
             if time.monotonic() >= next_notice:
-                say(f"waiting for {_whom(plan)} at {rendezvous.endpoint}: {search.obstacle}")
+                say(f"waiting for {_whom(plan)} at {rendezvous.endpoint}: {search.obstacle}{_others(plan)}")
                 next_notice += NOTICE_SECONDS
             await asyncio.sleep(min(_RETRY_SECONDS + waited / 20, _SLOWEST_RETRY_SECONDS))
         return seat
@@ -164,7 +165,17 @@ def _whom(plan: Plan) -> str:
     return "node 0" if plan.rendezvous.node_rank else "the coordinator"
 
 
+def _others(plan: Plan) -> str:
+    """Without a coordinator there is no roll call, so any of them may be missing."""
+    others = [name for node, name in enumerate(plan.rendezvous.names) if node != plan.rendezvous.node_rank]
+    return f"; the job also needs {name_hosts(others)}" * bool(others)
+
+
 def _no_coordinator(plan: Plan, waited: float, obstacle: str) -> Finding:
     message = f"{_whom(plan)} was not found at {plan.rendezvous.endpoint} within {waited:.0f} s: {obstacle}"
-    fix = "start rankrun on that host, and check the address, the port and the firewall."
+    message += _others(plan)
+    fix = (
+        plan.rendezvous.advice
+        or "start rankrun on that host, and check the address, the port and the firewall."
+    )
     return Finding("host-missing", "error", message, fix, hosts=(plan.rendezvous.host,))

@@ -19,6 +19,15 @@ class Slice:
     host_bounds: Bounds | None = None
     chip_bounds: Bounds | None = None
     slices: int = 1
+    slice_id: int = 0
+    coordinator: str = ""
+
+    @property
+    def first_host(self) -> str | None:
+        """Worker 0 of slice 0."""
+        if self.slices > 1 and self.coordinator:
+            return self.coordinator.partition(":")[0]
+        return self.hosts[0] if self.slice_id == 0 else None
 
     @property
     def spans_hosts(self) -> bool:
@@ -33,6 +42,7 @@ def find_slice(environ: Mapping[str, str]) -> Slice | None:
         if environ.get("TPU_SKIP_MDS_QUERY"):
             return Slice()
         described = dict(re.findall(r"^(\w+): *'?([^'\n]*)", _metadata(environ, "tpu-env"), re.MULTILINE))
+        described |= {name: value for name, value in environ.items() if name.startswith("MEGASCALE_")}
         workers = _metadata(environ, "worker-network-endpoints")
         return _slice(
             workers, described.get("WORKER_ID") or _metadata(environ, "agent-worker-number"), described
@@ -49,6 +59,8 @@ def _slice(workers: str, worker: str, described: Mapping[str, str]) -> Slice:
         host_bounds=_bounds(described, "HOST_BOUNDS", "PROCESS_BOUNDS"),
         chip_bounds=_bounds(described, "CHIPS_PER_HOST_BOUNDS", "CHIPS_PER_PROCESS_BOUNDS"),
         slices=int(described.get("MEGASCALE_NUM_SLICES") or 1),
+        slice_id=int(described.get("MEGASCALE_SLICE_ID") or 0),
+        coordinator=described.get("MEGASCALE_COORDINATOR_ADDRESS", ""),
     )
 
 

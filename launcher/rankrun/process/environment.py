@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from rankrun import inside
 from rankrun.flagset import variables_for
 from rankrun.plan import Plan
+from rankrun.platforms.membership import HostShare
 from rankrun.process.stale import stale_variables
 from rankrun.report import Run
 from rankrun.runtimes import RUNTIMES, jax
@@ -47,9 +48,10 @@ def changes_for_rank(
     """What one rank gets on top of `plan.environment`. None removes a variable."""
     dropped = stale_in(plan, setting, place)
     setting = replace(setting, environ={n: v for n, v in setting.environ.items() if n not in dropped})
+    on_host = local_rank + (plan.share.local_rank if plan.share and setting.nproc > 1 else 0)
     seat = Seat(
         place.node.first_rank + local_rank,
-        local_rank,
+        on_host,
         place.run.world_size,
         place.shared_addr,
         store.spare_port,
@@ -59,9 +61,24 @@ def changes_for_rank(
         **dict.fromkeys([*dropped, "RANKRUN_JAX"]),
         **jax.hook_variables(setting, seat),
         **{name: value for name, value in for_runtime.items() if name not in plan.vouched_for},
+        **setting.cures,
         **_for_any_runtime(plan, place, store, attempt, local_rank),
+        **_for_a_shared_host(plan.share, on_host),
         "RANKRUN_RANK_RUNTIME": setting.runtime,
     }
+
+
+def _for_a_shared_host(share: HostShare | None, local_rank: int) -> dict[str, str]:
+    if share is None:
+        return {}
+    values = (local_rank, share.local_size, share.host_rank, share.hosts)
+    return dict(
+        zip(
+            ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
+            map(str, values),
+            strict=True,
+        )
+    )
 
 
 def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:

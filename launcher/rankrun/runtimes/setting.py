@@ -9,7 +9,10 @@ from rankrun_preflight.devices.inventory import Inventory
 
 @dataclass(frozen=True)
 class Setting:
-    """`traits` are the signs found in the script; `environ` is what the ranks inherit."""
+    """`traits` are the signs found in the script; `environ` is what the ranks inherit.
+
+    `cures` are variables that preflight has found this node's ranks to need.
+    """
 
     runtime: str
     nproc: int = 1
@@ -18,6 +21,7 @@ class Setting:
     environ: Mapping[str, str] = field(default_factory=dict)
     inventory: Inventory = field(default_factory=Inventory)
     tpu_slice: Slice | None = None
+    cures: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def drives_many(self) -> bool:

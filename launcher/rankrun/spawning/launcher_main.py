@@ -33,7 +33,9 @@ def main(caller: str, folder: str) -> None:
             typed = {**typed, "nproc_per_node": [str(take_inventory(os.environ).count or 1)]}
         settings = Settings(typed, os.environ)
         plan = make_plan(settings, script, check_only=False)
-        report = carry_out(settings, replace(plan, command=replace(plan.command, source=source)))
+        report = carry_out(
+            settings, replace(plan, voice="start", command=replace(plan.command, source=source))
+        )
         write_json(report.to_json(), os.path.join(folder, "report"))
         return report.ending.exit_code
 

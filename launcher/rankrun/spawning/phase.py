@@ -25,7 +25,18 @@ _T = TypeVar("_T")
 # In a verdict, a traceback runs up to the line about the other ranks.
 _TRACEBACK = re.compile(r"(?<=\n).*?(?=\n\nranks? \d|\Z)", re.DOTALL)
 _START_METHODS = ("spawn", "fork", "forkserver")
-_NOT_FOR_A_PHASE = ("nproc_per_node", "nnodes", "module", "no_python", "run_path", "dry_run")
+_NOT_FOR_A_PHASE = (
+    "nproc_per_node",
+    "nnodes",
+    "module",
+    "no_python",
+    "run_path",
+    "dry_run",
+    "platform",
+    "hosts",
+    "hostfile",
+    "tpu",
+)
 _phases_begun = threading.Event()
 
 

@@ -30,20 +30,33 @@ def duplicate_node_ranks(claims: Sequence[Claim]) -> list[Finding]:
     return [Finding("duplicate-node-rank", "error", "\n".join(lines), fix, hosts=at_fault)]
 
 
-def describe_absent(claims: Sequence[Claim], expected: int) -> str:
+def describe_absent(claims: Sequence[Claim], expected: int, names: Sequence[str] = ()) -> str:
     claimed = {node_rank for _, node_rank in claims}
     if None in claimed:
         return f"{expected - len(claims)} of {expected} nodes"
-    return name_ranks(set(range(expected)) - claimed, "node")
+    hosts = _absent_hosts(claims, names)
+    return name_ranks(set(range(expected)) - claimed, "node") + f" ({name_hosts(hosts)})" * bool(hosts)
 
 
-def missing_hosts(claims: Sequence[Claim], expected: int, endpoint: str, waited: float) -> Finding:
+def _absent_hosts(claims: Sequence[Claim], names: Sequence[str]) -> tuple[str, ...]:
+    claimed = {node_rank for _, node_rank in claims}
+    return host_names(name for node, name in enumerate(names) if node not in claimed and None not in claimed)
+
+
+def missing_hosts(
+    claims: Sequence[Claim],
+    expected: int,
+    endpoint: str,
+    waited: float,
+    names: Sequence[str] = (),
+    advice: str = "",
+) -> Finding:
     message = (
-        f"{describe_absent(claims, expected)} did not join within {waited:.0f} s\n"
+        f"{describe_absent(claims, expected, names)} did not join within {waited:.0f} s\n"
         f"{len(claims)} of {expected} came to {endpoint}, from {name_hosts(host for host, _ in claims)}."
     )
     fix = "start rankrun on every node with the same address, port and --rdzv-id, or raise --join-timeout."
-    return Finding("host-missing", "error", message, fix)
+    return Finding("host-missing", "error", message, advice or fix, hosts=_absent_hosts(claims, names))
 
 
 def surplus_host(host: str, expected: int) -> Finding:

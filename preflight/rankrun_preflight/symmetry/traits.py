@@ -14,6 +14,7 @@ _SIGNS = {
     "looks-for-gpu": rb"is_available|device_count",
     "cuda": rb"cuda\b",
     "torch-distributed": rb"torch\.distributed|from torch import .*\bdistributed\b|init_process_group",
+    "mp-spawn": rb"(mp|multiprocessing)\.spawn\(",
     "trainer": rb"Trainer\b|Accelerator\b",
     "jax-distributed": rb"jax\.distributed|from jax import .*\bdistributed\b",
     "maxtext": rb"JAX_COORDINATOR_IP",

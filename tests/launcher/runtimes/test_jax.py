@@ -1,14 +1,13 @@
 """Real JAX processes, communicating over gloo."""
 
 import select
-import shutil
 import signal
 import socket
 import sys
 
 import pytest
 
-from harness import CASES, require
+from harness import CASES
 from harness.hosts import Hosts
 from harness.launching import RANKRUN, free_port
 
@@ -41,7 +40,6 @@ def test_behind_a_wrapper_and_without_the_watch(lab):
 
 
 def test_two_processes_in_one_real_slurm_task(lab, tmp_path_factory):
-    require(shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"), "needs Slurm")
     with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
         job = lab.run(f"--nproc-per-node 2 {PROFILE}", command=hosts.on(0, "srun", "-n1", *RANKRUN))
     assert "profiled 8.0" in job.out
@@ -50,7 +48,9 @@ def test_two_processes_in_one_real_slurm_task(lab, tmp_path_factory):
 
 def test_lone_ranks_are_left_to_find_their_slurm_step(lab):
     step = {**SLURM_TASK, "SLURM_NTASKS": "2", "JAX_COORDINATOR_PORT": str(free_port())}
-    for task in [lab.start(str(PROFILE), env={**step, "SLURM_PROCID": task}) for task in "01"]:
+    for task in [
+        lab.start(f"--platform local {PROFILE}", env={**step, "SLURM_PROCID": task}) for task in "01"
+    ]:
         assert task.ends().report["checks"]["reachability"] == "unchecked"
 
 

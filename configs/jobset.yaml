@@ -1,0 +1,37 @@
+# Two pods of eight GPUs. Each takes its node rank from its index, and finds the first pod by name.
+apiVersion: jobset.x-k8s.io/v1alpha2
+kind: JobSet
+metadata:
+  name: train
+spec:
+  network:
+    enableDNSHostnames: true
+  replicatedJobs:
+    - name: node
+      replicas: 1
+      template:
+        spec:
+          completionMode: Indexed
+          completions: 2
+          parallelism: 2
+          backoffLimit: 0
+          template:
+            spec:
+              restartPolicy: Never
+              containers:
+                - name: train
+                  image: your-image-with-rankrun
+                  command: [rankrun, --nnodes, "2", --nproc-per-node, gpu, train.py]
+                  env:
+                    - name: MASTER_ADDR
+                      value: train-node-0-0.train
+                  resources:
+                    limits:
+                      nvidia.com/gpu: 8
+                  volumeMounts:
+                    - name: shm
+                      mountPath: /dev/shm
+              volumes:
+                - name: shm
+                  emptyDir:
+                    medium: Memory

@@ -1,0 +1,61 @@
+"""Whether a platform that started this launcher gives it its place. Options that are given come first."""
+
+from dataclasses import replace
+
+from rankrun.cli.settings import Settings
+from rankrun.cli.values import UsageError
+from rankrun.platforms import FINDERS
+from rankrun.platforms.membership import Membership
+
+
+def may_detect(settings: Settings) -> bool:
+    """A launch inside a rank inherits the platform's variables, but is no part of that job."""
+    return not settings["standalone"] and (
+        bool(settings["platform"]) or "RANKRUN_RUN_ID" not in settings.environ
+    )
+
+
+def given_nnodes(settings: Settings) -> int | None:
+    return settings["nnodes"] if settings.place("nnodes") else None
+
+
+def find_membership(settings: Settings) -> Membership | None:
+    chosen, nnodes = settings["platform"], given_nnodes(settings)
+    for name, find in FINDERS.items() if may_detect(settings) else ():
+        try:
+            found = find(settings.environ, nnodes) if chosen in (None, name) else None
+        except ValueError as error:
+            raise UsageError(
+                f"cannot read {name}'s variables: {error}; --platform local passes them over"
+            ) from error
+        if found:
+            return _if_it_agrees(settings, found, name)
+    if chosen in FINDERS and chosen != "tpu-pod" and may_detect(settings):  # a slice may be one host
+        raise settings.error("platform", f"this process has none of the variables that {chosen} sets")
+    return None
+
+
+def _if_it_agrees(settings: Settings, found: Membership, name: str) -> Membership | None:
+    nnodes, share = given_nnodes(settings), found.share
+    if nnodes == found.nnodes:
+        return replace(found, share=None) if settings["nproc_per_node"] != 1 else found
+    if share and (nnodes == share.hosts > 1 or (nnodes is None and not settings["rdzv_endpoint"])):
+        return _one_rank_each(settings, found, name)
+    if nnodes is None:
+        return None if settings["rdzv_endpoint"] or settings.place("node_rank") else found
+    if nnodes > 1 and found.nnodes > 1 and not settings["rdzv_endpoint"] and not settings.place("node_rank"):
+        raise settings.error(
+            "nnodes", f"it asks for {nnodes} nodes, but {name} started {found.nnodes} launchers"
+        )
+    return None
+
+
+def _one_rank_each(settings: Settings, found: Membership, name: str) -> Membership:
+    """The platform has started a launcher for each rank, so none may start several."""
+    here, nproc = found.share.local_size if found.share else 1, settings["nproc_per_node"]
+    if isinstance(nproc, int) and nproc not in (1, here):
+        problem = f"{name} started {here} tasks on this host, and each would start {nproc} ranks"
+        raise settings.error(
+            "nproc_per_node", f"{problem}; start one task on each host, or leave the option out"
+        )
+    return found

@@ -1,0 +1,138 @@
+"""Whether this command drives a job on other hosts, and from settings to the driver's mission."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from rankrun.cli.options import LAUNCH
+from rankrun.cli.placement import given_nnodes, may_detect
+from rankrun.cli.planning import NO_SCRIPT, grace_period
+from rankrun.cli.settings import Settings
+from rankrun.cli.values import UsageError
+from rankrun.platforms import slurm
+from rankrun.platforms.hostlist import read_hostfile
+from rankrun.remote import carriers
+from rankrun.remote.carriers import Fleet
+from rankrun.remote.driver import Mission
+from rankrun.remote.forwarding import forwarded
+from rankrun.remote.orders import Job, silence_seconds
+
+_PATIENCE_SECONDS = 900
+_PLATFORM_OF = {"hosts": "ssh", "hostfile": "ssh", "tpu": "tpu-pod"}
+
+
+def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> Mission | None:
+    python = settings["remote_python"] or ("python3" if settings["tpu"] else sys.executable)
+    if not (fleet := _fleet(settings, python)):
+        for key in ("remote_python", "zone", "project", "ray_resources"):
+            settings.note_unused(key, "no other host is started from here")
+        return None
+    if not (words or settings.job.script or check_only):
+        raise UsageError(NO_SCRIPT)
+    for option in LAUNCH:  # a mistake is said once, before any host is called
+        settings[option.key]
+    for key in ("standalone", "node_rank"):
+        if settings[key]:
+            raise settings.error(
+                key, "it is for a launcher that you start yourself, and rankrun starts these"
+            )
+    if (
+        fleet.platform == "ray" and words and words[0].startswith(os.getcwd() + os.sep)
+    ):  # the folder is shipped
+        words = (os.path.relpath(words[0]), *words[1:])
+    named = tuple(name for name, value in settings["env"] if value is None)
+    job = Job(
+        typed={key: tuple(texts) for key, texts in settings.typed.items()},
+        words=tuple(words),
+        config=settings.job.text,
+        check_only=check_only,
+        folder="" if fleet.platform == "ray" else os.getcwd(),
+        environment={}
+        if fleet.platform == "slurm"
+        else forwarded(settings.environ, named, not fleet.own_files),
+        named=named,
+    )
+    address, port = settings["rdzv_endpoint"] or (
+        settings.place("master_addr") and settings["master_addr"],
+        None,
+    )
+    if fleet.platform == "slurm" or address in (
+        "localhost",
+        "127.0.0.1",
+    ):  # its batch host need not be node 0
+        address = None
+    patience = settings["join_timeout"] or _PATIENCE_SECONDS
+    return Mission(
+        fleet,
+        job,
+        python,
+        address,
+        port or settings["master_port"] or 0,
+        patience,
+        settings["signals_to_handle"],
+    )
+
+
+def _fleet(settings: Settings, python: str) -> Fleet | None:
+    given = [key for key in _PLATFORM_OF if settings[key]]
+    platform, nnodes = settings["platform"], given_nnodes(settings)
+    if len(given) > 1 or (given and platform not in (None, _PLATFORM_OF[given[0]])):
+        other = settings.place(given[1] if len(given) > 1 else "platform")
+        raise settings.error(given[0], f"it cannot be combined with {other}")
+    try:
+        if given == ["tpu"]:
+            return _tpu(settings, python)
+        if given:
+            hosts = settings["hosts"] or read_hostfile(settings["hostfile"])
+            if (nnodes or 0) > len(hosts):
+                raise settings.error(
+                    "nnodes", f"it asks for {nnodes} nodes, and only {len(hosts)} are listed"
+                )
+            return carriers.through_ssh(hosts[:nnodes], python, settings["join_timeout"], silence_seconds())
+        if platform == "ssh":
+            raise ValueError("name the hosts with --hosts or --hostfile")
+        return _ray(settings) if platform == "ray" else _slurm(settings, python)
+    except ValueError as error:
+        raise settings.error(given[0] if given else "platform", error) from error
+
+
+def _tpu(settings: Settings, python: str) -> Fleet:
+    place = [f"--{key}={settings[key]}" for key in ("zone", "project") if settings[key]]
+    fleet = carriers.through_gcloud(settings["tpu"], place, python, silence_seconds())
+    if given_nnodes(settings) not in (None, len(fleet.hosts)):
+        raise settings.error(
+            "nnodes", f"{settings['tpu']} has {len(fleet.hosts)} workers, and a job needs them all"
+        )
+    return fleet
+
+
+def _ray(settings: Settings) -> Fleet:
+    spec = {
+        "nnodes": settings["nnodes"],
+        "nproc": settings["nproc_per_node"] if settings.place("nproc_per_node") else None,
+        "resources": settings["ray_resources"],
+        "runtime": settings["runtime"],
+        "patience": settings["join_timeout"] or _PATIENCE_SECONDS,
+        "grace": grace_period(settings),
+    }
+    return carriers.through_ray(spec)
+
+
+def _slurm(settings: Settings, python: str) -> Fleet | None:
+    environ, nnodes = settings.environ, given_nnodes(settings)
+    if (
+        settings["platform"] not in (None, "slurm")
+        or not may_detect(settings)
+        or "OMPI_COMM_WORLD_SIZE" in environ
+    ):
+        return None
+    places_itself = settings.place("node_rank") or (nnodes is None and settings["rdzv_endpoint"])
+    if places_itself or not (held := slurm.allocation(environ)):
+        return None
+    if (nnodes or 0) > len(held.hosts):
+        if settings["rdzv_endpoint"]:  # it may meet another job's launchers
+            return None
+        raise settings.error("nnodes", f"it asks for {nnodes} nodes, and the SLURM job has {len(held.hosts)}")
+    if held.is_here or (nnodes == 1 and "SLURMD_NODENAME" in environ):
+        return None
+    return carriers.through_srun(environ, held, nnodes or len(held.hosts), python)

@@ -1,0 +1,27 @@
+"""Open MPI, whose mpirun starts a launcher for each of its ranks."""
+
+import re
+import zlib
+from collections.abc import Mapping
+
+from rankrun.platforms.membership import HostShare, Membership, number
+
+
+def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
+    if "OMPI_COMM_WORLD_SIZE" not in environ:
+        return None
+    size, rank = number(environ, "OMPI_COMM_WORLD_SIZE"), number(environ, "OMPI_COMM_WORLD_RANK")
+    here = max(1, number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+    # There is no list of peers. Up to version 4 this names mpirun's host, which usually has rank 0.
+    mpirun = re.search(r"tcp://([0-9.]+)", environ.get("OMPI_MCA_orte_hnp_uri", ""))
+    job = environ.get("PMIX_NAMESPACE") or environ.get("OMPI_MCA_ess_base_jobid")
+    local_rank = number(environ, "OMPI_COMM_WORLD_LOCAL_RANK", 0)
+    return Membership(
+        nnodes=size,
+        node_rank=rank,
+        host=environ.get("MASTER_ADDR") or ("localhost" if here == size else mpirun[1] if mpirun else None),
+        port=number(environ, "MASTER_PORT", 20000 + zlib.crc32(job.encode()) % 9000 if job else 0) or None,
+        advice="give --master-addr the host of MPI's rank 0.",
+        share=HostShare(local_rank, here, rank // here, -(-size // here)) if here > 1 else None,
+        one_console=True,
+    )

@@ -1,0 +1,200 @@
+"""Starts a launcher on each host, passes on signals, and gives the job's one verdict."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from rankrun.cli.values import UsageError
+from rankrun.control.codec import decode
+from rankrun.control.preflight import roll_call_results, whole
+from rankrun.control.rollcall import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from rankrun.output.console import Consoles
+from rankrun.output.narrator import Narrator
+from rankrun.process import signals
+from rankrun.remote import verdicts
+from rankrun.remote.carriers import Fleet
+from rankrun.remote.downlink import Downlink, News
+from rankrun.remote.orders import BEAT_SECONDS, Job, Start
+from rankrun.report import Ending, JobEnded, Report
+from rankrun_preflight.devices.limits import raise_soft_limits
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.ranksets import name_hosts
+
+# Hosts that fail for one reason do so together, and all say the same thing at the same time.
+_ECHO_SECONDS = 1.0
+_REPEAT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Mission:
+    """`address` and `port` are node 0's, if the user chose them."""
+
+    fleet: Fleet
+    job: Job
+    python: str
+    address: str | None
+    port: int
+    patience: float
+    signals: tuple[str, ...]
+
+
+def drive(mission: Mission) -> Report:
+    """Raises `UsageError` for options that a host cannot take."""
+    raise_soft_limits()
+    return asyncio.run(_Driver(mission).run())
+
+
+class _Driver:
+    def __init__(self, mission: Mission) -> None:
+        self._mission = mission
+        self._narrator = Narrator(Consoles(), "job", mission.job.check_only)
+        self._names = [
+            host.name.rpartition("@")[2] or f"node {n}" for n, host in enumerate(mission.fleet.hosts)
+        ]
+        self._heard: dict[str, dict[int, dict[str, Any]]] = {
+            kind: {} for kind in ("hello", "found", "ended", "gone")
+        }
+        self._said_at: dict[str, float] = {}
+        self._progress: Report | None = None
+        self._started = False
+        self._interruption: Ending | None = None
+
+    async def run(self) -> Report:
+        self._link = Downlink(self._mission.fleet, self._narrator.consoles)
+        signals.listen(self._mission.signals, self._interrupt, self._forward)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
+        beating = asyncio.create_task(self._beat())
+        try:
+            await self._link.start()
+            await self._gather()
+            report = await self._follow()
+        except JobEnded as ended:
+            checks = whole({} if self._started else roll_call_results(ended.ending), ())
+            report = replace(self._progress or Report(ended.ending, checks), ending=ended.ending)
+        finally:
+            beating.cancel()
+            await self._link.close(self._silent("ended" if self._progress else "hello"))
+        self._narrator.conclude(report)
+        await self._narrator.consoles.caught_up()
+        return report
+
+    async def _gather(self) -> None:
+        mission, job_id = self._mission, os.urandom(8).hex()
+        self._link.tell_all("greet", port=mission.port, id=job_id)
+        hellos = await self._hear_from_all("hello")
+        versions = {self._names[node]: hello["version"] for node, hello in hellos.items()}
+        self._refuse(verdicts.other_versions(versions, mission.python))
+        port, known_as = hellos[0]["port"], self._names[:1] if mission.fleet.hosts[0].name else []
+        addresses = [mission.address] if mission.address else [*known_as, *hellos[0]["addresses"]]
+        self._names = [hellos[node]["host"] for node in range(len(hellos))]
+        self._link.tell_all("search", addresses=addresses, port=port)
+        obstacles = {node: found["obstacle"] for node, found in (await self._hear_from_all("found")).items()}
+        self._refuse(verdicts.unreachable(self._names, obstacles, f"{addresses[0]}:{port}"))
+        slots = tuple(host.slots or 0 for host in mission.fleet.hosts)
+        token = os.urandom(32).hex()
+        start = Start(mission.job, mission.fleet.platform, token, job_id, port, tuple(self._names), slots)
+        self._link.tell_all("start", **asdict(start))
+        self._started = True
+
+    async def _hear_from_all(self, kind: str) -> dict[int, dict[str, Any]]:
+        heard, gone = self._heard[kind], self._heard["gone"]
+        deadline, pause = time.monotonic() + self._mission.patience, FIRST_NOTICE_SECONDS
+        while not await self._until(
+            lambda: len(heard) == len(self._names) or bool(gone), min(pause, deadline - time.monotonic())
+        ):
+            absent = [self._names[node] for node in self._silent(kind)]
+            if time.monotonic() >= deadline:
+                words = dict.fromkeys(absent, f"There was no answer within {self._mission.patience:.0f} s.")
+                raise JobEnded(verdicts.never_came(words, self._mission.python))
+            if self._mission.fleet.platform != "ray":  # it says itself what it waits for
+                self._narrator.say(f"waiting for {name_hosts(absent)}")
+            pause = NOTICE_SECONDS
+        if gone:
+            await self._until(lambda: not self._silent(kind) - gone.keys(), _ECHO_SECONDS)
+            words = {self._names[node]: fields.get("last_words", "") for node, fields in gone.items()}
+            raise JobEnded(verdicts.never_came(words, self._mission.python))
+        return heard
+
+    async def _follow(self) -> Report:
+        ended, gone = self._heard["ended"], self._heard["gone"]
+        reports: dict[int, Report] = {}
+
+        def is_over() -> bool:
+            reports.update(
+                {node: decode(Report, ended[node]["report"]) for node in ended.keys() - reports.keys()}
+            )
+            if not self._progress and (gone.keys() - ended.keys()) and not reports:
+                return True  # its peers may not have met it, and would wait for it
+            lost = (report.ending for report in reports.values() if report.ending.outcome == "host-lost")
+            cut_off = {host for ending in lost for host in ending.findings[0].hosts}
+            return all(self._names[node] in cut_off for node in self._silent("ended") - gone.keys())
+
+        await self._until(is_over, None)
+        if reports:
+            return verdicts.prevailing(reports)
+        node, fields = next(iter(gone.items()))
+        raise JobEnded(self._interruption or verdicts.lost(self._names[node], fields.get("last_words", "")))
+
+    async def _until(self, condition: Callable[[], bool], seconds: float | None) -> bool:
+        deadline = None if seconds is None else time.monotonic() + seconds
+        with contextlib.suppress(asyncio.TimeoutError):
+            while not condition():
+                timeout = None if deadline is None else deadline - time.monotonic()
+                self._take(await asyncio.wait_for(self._link.news.get(), timeout))
+        return condition()
+
+    def _take(self, news: News) -> None:
+        fields = news.fields
+        if news.kind == "interrupted" and self._interruption:
+            raise JobEnded(self._interruption)
+        if news.kind == "usage":
+            raise UsageError(f"on {self._names[news.node]}: {fields['text']}")
+        if news.kind == "refusal":
+            self._refuse(decode(Finding, fields["finding"]))
+        elif (
+            news.kind == "say"
+            and time.monotonic() > self._said_at.get(fields["text"], -_REPEAT_SECONDS) + _REPEAT_SECONDS
+        ):
+            self._said_at[fields["text"]] = time.monotonic()
+            self._narrator.say(fields["text"])
+        elif news.kind == "progress":
+            report = decode(Report, fields["report"])
+            if not self._progress or report.restarts > self._progress.restarts:
+                self._progress = report
+                self._narrator.progress(report)
+        elif news.kind in self._heard and 0 <= news.node < len(self._names):
+            self._heard[news.kind].setdefault(news.node, fields)
+
+    def _silent(self, kind: str) -> set[int]:
+        return set(range(len(self._names))) - self._heard[kind].keys()
+
+    @staticmethod
+    def _refuse(finding: Finding | None) -> None:
+        if finding:
+            raise JobEnded(Ending.refused([finding]))
+
+    def _interrupt(self, signum: int) -> None:
+        self._interruption = self._interruption or Ending.interrupted(signum, socket.gethostname())
+        if self._started:
+            self._link.tell_all("signal", signum=signum)
+        else:
+            self._link.news.put_nowait(News(0, "interrupted", {}))
+
+    def _forward(self, signum: int) -> None:
+        self._link.tell_all("signal", signum=signum)
+
+    def _suspend(self) -> None:
+        """Ctrl-Z must not look like a cut connection."""
+        self._link.tell_all("pause")
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            self._link.tell_all("beat")

@@ -1,0 +1,116 @@
+"""A launcher that a driver has started. It leaves all talk of the job, and the exit code, to the driver."""
+
+import contextlib
+import os
+import signal
+import socket
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+from rankrun import __version__
+from rankrun.cli.planning import make_plan
+from rankrun.cli.settings import Settings
+from rankrun.cli.values import UsageError
+from rankrun.control import ports
+from rankrun.control.codec import decode
+from rankrun.launch import launch
+from rankrun.output.console import Consoles
+from rankrun.output.narrator import Narrator
+from rankrun.plan import Plan
+from rankrun.platforms.membership import Membership
+from rankrun.remote import homing
+from rankrun.remote.forwarding import on_top_of
+from rankrun.remote.orders import Start
+from rankrun.remote.uplink import Uplink
+from rankrun.report import Report
+from rankrun_preflight.findings import Finding
+
+
+class _Refusal(Exception):
+    pass
+
+
+class _Reporter(Narrator):
+    """Tells the driver from a thread, since a slow reader must not hold up the launcher."""
+
+    def __init__(self, uplink: Uplink, plan: Plan) -> None:
+        super().__init__(Consoles(), "none", flags=plan.flags)
+        self._uplink = uplink
+        self.errands = ThreadPoolExecutor(1)
+
+    def say(self, text: str) -> None:
+        self.errands.submit(self._uplink.tell, "say", text=text)
+
+    def progress(self, report: Report) -> None:
+        self.errands.submit(self._uplink.tell, "progress", report=asdict(report))
+
+
+def main(number: str | None = None) -> None:
+    node = int(number or os.environ["SLURM_NODEID"])
+    for warning in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(warning, lambda *_: None)
+    uplink = Uplink(node)
+    ending: dict[str, object]
+    try:
+        ending = {"kind": "ended", "report": asdict(_take_part(uplink, node))}
+    except UsageError as error:
+        ending = {"kind": "usage", "text": str(error)}
+    except _Refusal as refusal:
+        ending = {"kind": "refusal", "finding": asdict(refusal.args[0])}
+    except BaseException:
+        traceback.print_exc()
+        ending = {"kind": "gone"}
+    uplink.drain()
+    uplink.tell(str(ending.pop("kind")), **ending)
+
+
+def _take_part(uplink: Uplink, node: int) -> Report:
+    address, start = _gather(uplink, node)
+    job = start.job
+    _enter(job.folder, must=start.platform in ("ssh", "slurm"))
+    os.environ.update(on_top_of(os.environ, job.environment, job.named), RANKRUN_TOKEN=start.token)
+    membership = Membership(
+        nnodes=len(start.names),
+        node_rank=node,
+        host=address,
+        port=start.port,
+        id=start.id,
+        names=start.names,
+        nproc=start.slots[node] or None,
+        fills_gpus=start.platform == "slurm",
+    )
+    settings = Settings(job.typed, os.environ, job.config)
+    plan = make_plan(settings, job.words, job.check_only, membership)
+    for note in settings.notes:
+        uplink.tell("say", text=note)
+    reporter = _Reporter(uplink, plan)
+    with reporter.errands:
+        return launch(plan, reporter)
+
+
+def _gather(uplink: Uplink, node: int) -> tuple[str, Start]:
+    """Returns node 0's address, once every node has found one."""
+    greeting = uplink.next_order()
+    try:
+        beacon = homing.Beacon(greeting["port"], greeting["id"]) if node == 0 else None
+    except OSError as error:
+        raise _Refusal(ports.port_in_use(greeting["port"], error)) from error
+    with contextlib.closing(beacon) if beacon else contextlib.nullcontext():
+        where = {"port": beacon.port, "addresses": homing.own_addresses()} if beacon else {}
+        uplink.tell("hello", version=__version__, host=socket.gethostname(), **where)
+        search = uplink.next_order()
+        address, obstacle = homing.reach(search["addresses"], search["port"], greeting["id"])
+        uplink.tell("found", obstacle=obstacle)
+        return address, decode(Start, uplink.next_order())
+
+
+def _enter(folder: str, must: bool) -> None:
+    try:
+        os.chdir(folder or os.curdir)
+    except OSError as error:
+        if must:
+            host = socket.gethostname()
+            message = f"cannot enter the working folder {folder} on {host}: {error.strerror}"
+            fix = "start from a folder that all hosts have."
+            raise _Refusal(Finding("folder-missing", "error", message, fix, hosts=(host,))) from error

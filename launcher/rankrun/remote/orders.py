@@ -1,0 +1,39 @@
+"""What a driver asks of the launchers that it has started."""
+
+import os
+from dataclasses import dataclass
+
+BEAT_SECONDS = 2
+_SILENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Job:
+    """The command line as typed, for each host to resolve. `config` is the job file's text."""
+
+    typed: dict[str, tuple[str, ...]]
+    words: tuple[str, ...]
+    config: str | None
+    check_only: bool
+    folder: str
+    environment: dict[str, str]
+    named: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Start:
+    """`names` and `slots` are by node; a slot count of 0 stands for none."""
+
+    job: Job
+    platform: str
+    token: str
+    id: str
+    port: int
+    names: tuple[str, ...]
+    slots: tuple[int, ...]
+
+
+def silence_seconds() -> float:
+    """How long a connection may be silent before it counts as cut."""
+    text = os.environ.get("RANKRUN_HOST_TIMEOUT", "")
+    return max(1, int(text)) if text.isascii() and text.isdigit() else _SILENCE_SECONDS

@@ -1,0 +1,71 @@
+"""What the driver concludes from what its nodes have said."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rankrun import __version__
+from rankrun.report import Ending, Report
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.hosts import host_names
+from rankrun_preflight.ranksets import name_hosts
+
+_NOT_INSTALLED = re.compile(
+    r"No module named|ImportError|python[\d.]*'?: (No such file|(command )?not found)", re.I
+)
+_INSTALL = "on each of those hosts, run `python -m pip install .` in a clone of rankrun {}, with {}."
+_OTHER_PYTHON = " If it is installed for another interpreter, name that with --remote-python."
+
+
+def never_came(last_words: Mapping[str, str], python: str) -> Ending:
+    """For hosts whose carrier ended before their launcher said a word."""
+    said = next(iter(last_words.values()))
+    hosts = host_names(last_words)
+    who = name_hosts(hosts)
+    if _NOT_INSTALLED.search(said):
+        message = f"rankrun is not installed on {who}\n{said.splitlines()[-1]}"
+        fix = _INSTALL.format(__version__, python) + _OTHER_PYTHON
+        return Ending.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
+    fix = "check that you can run a command there without a prompt. For a slow login, raise --join-timeout."
+    return Ending.host_lost(
+        Finding("host-missing", "error", f"could not start on {who}\n{said}", fix, hosts=hosts)
+    )
+
+
+def other_versions(versions: Mapping[str, str], python: str) -> Finding | None:
+    if not (odd := {host: version for host, version in versions.items() if version != __version__}):
+        return None
+    message = f"{name_hosts(odd)} has rankrun {next(iter(odd.values()))}, and this is {__version__}"
+    return Finding(
+        "rankrun-differs", "error", message, _INSTALL.format(__version__, python), hosts=host_names(odd)
+    )
+
+
+def unreachable(names: Sequence[str], obstacles: Mapping[int, str], endpoint: str) -> Finding | None:
+    """If several nodes try and none gets through, the fault is node 0's."""
+    if not (failed := {node: obstacle for node, obstacle in obstacles.items() if obstacle}):
+        return None
+    others = [names[node] for node in failed if node]
+    at_fault = names[:1] if not others or len(others) == len(names) - 1 > 1 else others
+    if len(names) == 2:  # either end may be at fault
+        at_fault = names
+    obstacle = next(iter(failed.values()))
+    message = f"{name_hosts(others or names[:1])} cannot reach {names[0]} at {endpoint}: {obstacle}"
+    fix = "open that port between the hosts, or choose others with --master-port and --master-addr."
+    return Finding("host-unreachable", "error", message, fix, hosts=host_names(at_fault))
+
+
+def lost(host: str, last_words: str) -> Ending:
+    message = f"lost the launcher on {host}\n{last_words}".rstrip()
+    fix = "check that host and its network, then run the job again."
+    return Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=(host,)))
+
+
+def prevailing(reports: Mapping[int, Report]) -> Report:
+    """The nodes agree unless the network has split them. Then the larger side is heard."""
+
+    def gist(report: Report) -> object:
+        return report.ending.exit_code, tuple(finding.hosts for finding in report.ending.findings[:1])
+
+    votes = Counter(map(gist, reports.values()))
+    return max((reports[node] for node in sorted(reports)), key=lambda report: votes[gist(report)])

@@ -1,0 +1,47 @@
+import pytest
+
+from harness.hosts import Hosts
+
+SUMS = {
+    "torch": """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        model(torch.tensor([[dist.get_world_size() * (rank + 1.0)]])).sum().backward()
+        print("gradient", round(model.module.weight.grad.item()))
+        dist.destroy_process_group()
+    """,
+    "jax": """
+        import jax, numpy as np
+        jax.distributed.initialize()
+        rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("d",)), jax.P("d"))
+        batch = jax.make_array_from_process_local_data(rows, np.full(1, rank + 1, np.float32))
+        gradient = jax.jit(jax.grad(lambda weight, batch: (weight * batch).sum()))(1.0, batch)
+        print("gradient", round(float(gradient)))
+    """,
+}
+
+
+@pytest.fixture(params=SUMS)
+def training(request, lab):
+    """Writes job.py, a training step. Its result checks that three ranks took it together."""
+    lab.script(SUMS[request.param])
+
+    def check(job):
+        assert job.ends().out.count("gradient 6\n") == 3, job
+        assert job.report["checks"]["symmetry"] == job.report["checks"]["reachability"] == "pass", job
+
+    return check
+
+
+@pytest.fixture
+def ssh(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts"), "ssh") as hosts:
+        hosts.all = f"--hosts '{hosts.names[0][:-1]}[1-3]'"
+        yield hosts
+
+
+@pytest.fixture
+def slurm(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
+        yield hosts

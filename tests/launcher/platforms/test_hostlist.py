@@ -1,0 +1,73 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun.platforms.hostlist import Host, expand, parse_hosts, read_hostfile
+from rankrun.platforms.slurm import task_counts
+from rankrun.remote import frames
+from rankrun_preflight.ranksets import name_hosts
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("gpu[08-10,12],head", "gpu08 gpu09 gpu10 gpu12 head"),
+        ("r[1-2]n[9-10].ib", "r1n9.ib r1n10.ib r2n9.ib r2n10.ib"),
+        (" b, a ,", "b a"),
+    ],
+)
+def test_ranges(text, names):
+    assert expand(text) == names.split()
+
+
+@given(st.frozensets(st.integers(0, 120), min_size=1, max_size=6))
+def test_the_short_form_of_hosts_reads_back(numbers):
+    names = sorted(f"gpu{number:03}" for number in numbers)
+    assert expand(name_hosts(names)) == names
+
+
+@given(st.text("ab01-,[]:@ ", max_size=10))
+def test_no_text_gives_a_name_that_ssh_would_take_for_an_option(text):
+    with contextlib.suppress(ValueError):
+        assert not any(host.name.startswith("-") or " " in host.name for host in parse_hosts(text))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a[1-", "a[3-1]", "a[0-999999999]", "a[0-999][0-999]", "-oProxyCommand=x", "a:0", "a;b"]
+)
+def test_bad_lists(text):
+    with pytest.raises(ValueError, match=r"host|range|unmatched"):
+        parse_hosts(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_host_files_in_every_form(tmp_path, encoding):
+    text = "# ours\r\n\r\n a slots = 8 max_slots=8\r\nb[1-2]:4 # two\r\nc\r\nc\r\nme@d\r\noff slots=0"
+    (tmp_path / "hosts").write_bytes(text.encode(encoding))
+    expected = [Host("a", 8), Host("b1", 4), Host("b2", 4), Host("c", 2), Host("me@d")]
+    assert read_hostfile(str(tmp_path / "hosts")) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("a\nb slot=2", "hosts:2: expected slots=N"), ("a 8", "slots=8"), ("#", "no host")],
+)
+def test_bad_host_files(tmp_path, text, complaint):
+    (tmp_path / "hosts").write_text(text)
+    with pytest.raises(ValueError, match=complaint):
+        read_hostfile(str(tmp_path / "hosts"))
+
+
+def test_slurms_task_counts():
+    assert task_counts("3,1(x2),2") == [3, 1, 1, 2]
+
+
+@given(st.binary(min_size=1, max_size=3000), st.integers(1, 2000))
+def test_frames_pass_a_noisy_carrier_in_any_pieces(data, size):
+    lines = frames.output_frames(3, frames.STDOUT, data)
+    sent, reader = b"Welcome\nno newline" + b"".join(lines), frames.Reader()
+    received = [got for start in range(0, len(sent), size) for got in reader.feed(sent[start : start + size])]
+    assert b"".join(got.data for got in received if (got.node, got.stream) == (3, frames.STDOUT)) == data
+    assert max(map(len, lines)) < 1024

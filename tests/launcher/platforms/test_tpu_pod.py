@@ -1,0 +1,87 @@
+"""Workers with a TPU in sysfs, a mock of the metadata server, and a gcloud that forwards to the real sshd."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+METADATA = """
+    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+    workers = sys.argv[1:]
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            text = {
+                "tpu-env": f"WORKER_ID: '{workers.index(self.client_address[0])}'\\n",
+                "worker-network-endpoints": ",".join(f"w:1:{address}" for address in workers),
+            }[self.path.rpartition("/")[2]]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(text.encode())
+    server = ThreadingHTTPServer(("", 8080), Handler)
+    touch("serving")
+    server.serve_forever()
+"""
+GCLOUD = """
+    #!{python}
+    import json, os, sys
+    workers, words = {workers}, sys.argv[1:]
+    options = [word[2:].partition("=")[::2] for word in words if word.startswith("--")]
+    if words[:3] != ["compute", "tpus", "tpu-vm"] or words[4] != "pod" or ("zone", "z1") not in options:
+        sys.exit("ERROR: NOT_FOUND")
+    if words[3] == "describe":
+        print(json.dumps(dict(state="READY", networkEndpoints=[dict(ipAddress=ip) for ip in workers])))
+    else:
+        flags, given = [value for name, value in options if name == "ssh-flag"], dict(options)
+        print("SSH: Attempting to connect to worker", given["worker"], file=sys.stderr, flush=True)
+        os.execvp("ssh", ["ssh", *flags, workers[int(given["worker"])], given["command"]])
+"""
+
+
+@pytest.fixture
+def pod(lab, ssh, hardware):
+    """Returns the variables of a worker. Worker 0 is host 3, so that order cannot come from names."""
+    workers = [ssh.address(number) for number in (3, 1, 2)]
+    hardware.tpu("v4")
+    for number in (1, 2, 3):
+        subprocess.run(
+            ssh.on(number, "mount", "--bind", lab.folder / "pci", "/sys/bus/pci/devices"), check=True
+        )
+    lab.script(METADATA, "metadata.py")
+    lab.start("metadata.py", *workers, command=ssh.on(0, sys.executable))
+    lab.wait_for("serving")
+    lab.write("bin/gcloud", GCLOUD.format(python=sys.executable, workers=workers), executable=True)
+    return (f"GCE_METADATA_IP={ssh.address(0)}:8080", "TPU_SKIP_MDS_QUERY=", "JAX_PLATFORMS=cpu")
+
+
+def test_from_a_laptop_a_job_trains(lab, ssh, pod, training):
+    words = f"--tpu pod --zone z1 --remote-python {sys.executable} job.py"
+    training(ssh.start(lab, 0, words, f"PATH={lab.folder}/bin:/usr/bin:/bin", "JAX_PLATFORMS=cpu"))
+
+
+def test_a_tpu_that_gcloud_does_not_know(lab, ssh, pod):
+    job = ssh.start(lab, 0, "--tpu other --zone z1 job.py", f"PATH={lab.folder}/bin:/usr/bin:/bin")
+    assert job.ends(2).err == "rankrun: --tpu: gcloud cannot describe other: ERROR: NOT_FOUND\n"
+
+
+def test_workers_find_each_other(lab, ssh, pod):
+    workers = [
+        ssh.start(lab, number, "--no-python sh -c 'echo $RANK/$WORLD_SIZE'", *pod) for number in (1, 2, 3)
+    ]
+    assert [worker.ends().out for worker in workers] == ["1/3\n", "2/3\n", "0/3\n"]
+
+
+@pytest.mark.parametrize("alone", [3, 1], ids=["worker 0", "another"])
+def test_a_start_on_one_worker_says_which_are_missing(lab, ssh, pod, alone):
+    cause = ssh.start(lab, alone, "--join-timeout 1 --no-python true", *pod).ends(75).cause
+    assert ("10.77.0.[11-12]" if alone == 3 else "10.77.0.[12-13]") in cause["message"]
+    assert "--worker=all" in cause["fix"]
+
+
+def test_a_host_without_a_tpu_never_asks_for_metadata(lab):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        mock = {"GCE_METADATA_IP": f"127.0.0.1:{server.getsockname()[1]}", "TPU_SKIP_MDS_QUERY": ""}
+        lab.run("--platform tpu-pod --no-python true", env=mock)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
