@@ -48,14 +48,13 @@ def _transport(setting: Setting) -> Transport:
         if has_gpus and ("nccl" in traits or "gloo" not in traits):
             return "nccl"
         return "gloo" if inventory.kind == "cpu" or "gloo" in traits else "unknown"
-    if setting.runtime == "jax" and setting.wants_accelerator:
+    if setting.runtime != "jax":
+        return "unknown"
+    if setting.wants_accelerator:
         return "nccl" if has_gpus else "unknown"
-    if (
-        setting.runtime == "jax"
-        and setting.environ.get("JAX_CPU_COLLECTIVES_IMPLEMENTATION", "gloo") == "gloo"
-    ):
-        return "gloo"
-    return "unknown"
+    on_cpu = setting.wants_cpu or not setting.environ.get("JAX_PLATFORMS")
+    collectives = setting.environ.get("JAX_CPU_COLLECTIVES_IMPLEMENTATION", "gloo")
+    return "gloo" if on_cpu and collectives == "gloo" else "unknown"
 
 
 def _for_gloo(station: Station, setting: Setting, interfaces: Sequence[Interface], working: str) -> Station:
