@@ -34,7 +34,7 @@ class Hardware:
         """Returns the command that starts rankrun on such a host."""
         require(os.geteuid() == 0, "replacing sysfs needs root")
         for chip in range(chips):
-            for name, value in (("vendor", "0x1ae0"), ("device", _PCI_IDS[family])):
+            for name, value in (("vendor", "0x1ae0"), ("device", _PCI_IDS[family]), ("class", "0xff0000")):
                 self._lab.write(f"pci/0000:00:0{chip + 4}.0/{name}", f"{value}\n")
         mount = 'mount --bind "$0" /sys/bus/pci/devices && exec "$@"'
         return ("unshare", "-m", "sh", "-c", mount, str(self._lab.folder / "pci"), *command)

@@ -63,7 +63,7 @@ class Hosts:
 
     def commands(self, number):
         """The command line of each process on a host, by its id there."""
-        listing = r"""for p in /proc/[0-9]*; do printf '%s ' ${p#/proc/}; tr '\0\n' '  ' <$p/cmdline; echo; done"""
+        listing = r"cd /proc; for p in [0-9]*; do printf '%s ' $p; tr '\0\n' '  ' <$p/cmdline; echo; done"
         lines = subprocess.run(
             self.on(number, "sh", "-c", listing), capture_output=True, text=True
         ).stdout.splitlines()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
 from rankrun.platforms import FINDERS
-from rankrun.platforms.membership import Membership
+from rankrun.platforms.membership import Membership, Told
 
 
 def may_detect(settings: Settings) -> bool:
@@ -23,7 +23,7 @@ def find_membership(settings: Settings) -> Membership | None:
     chosen, nnodes = settings["platform"], given_nnodes(settings)
     for name, find in FINDERS.items() if may_detect(settings) else ():
         try:
-            found = find(settings.environ, nnodes) if chosen in (None, name) else None
+            found = find(settings.environ, Told(nnodes, chosen == name)) if chosen in (None, name) else None
         except ValueError as error:
             raise UsageError(
                 f"cannot read {name}'s variables: {error}; --platform local passes them over"

@@ -44,7 +44,8 @@ def resolve(settings: Settings, member: Membership | None, is_driven: bool) -> R
     if not is_driven:
         named = settings["master_addr"] if settings.place("master_addr") else None
         named, chosen = settings["rdzv_endpoint"] or (named, settings["master_port"])
-        host, port = named or host, chosen or port
+        host, port = named or host, chosen or (_STATIC_PORT if named else port)
+    settings.note_unused("local_addr", "the platform tells where node 0 is")
     if not host:
         raise settings.error("master_addr", "the platform does not say which host is node 0; name it")
     node_rank = settings["node_rank"] if settings.place("node_rank") and not is_final else member.node_rank

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from rankrun.platforms import kubernetes, mpi, sagemaker, slurm, tpu_pod
-from rankrun.platforms.membership import Membership
+from rankrun.platforms.membership import Membership, Told
 
-# Each takes the environment and `--nnodes`. The innermost comes first: mpirun may run under SLURM.
-FINDERS: dict[str, Callable[[Mapping[str, str], int | None], Membership | None]] = {
+# The innermost comes first: mpirun may run under SLURM.
+FINDERS: dict[str, Callable[[Mapping[str, str], Told], Membership | None]] = {
     "mpi": mpi.find,
     "slurm": slurm.find,
     "tpu-pod": tpu_pod.find,

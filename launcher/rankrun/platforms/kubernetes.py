@@ -7,19 +7,19 @@ import re
 import socket
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import Membership, number
+from rankrun.platforms.membership import Membership, Told, number
 
 
-def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
-    if "JOB_COMPLETION_INDEX" in environ and nnodes:
-        return _indexed(environ, nnodes)
-    if "KUBERNETES_SERVICE_HOST" not in environ or "LOCAL_RANK" in environ:
+def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+    if "JOB_COMPLETION_INDEX" in environ and told.nnodes:
+        return _indexed(environ, told.nnodes)
+    if not told.is_named and ("KUBERNETES_SERVICE_HOST" not in environ or "LOCAL_RANK" in environ):
         return None
     if environ.keys() >= {"JAX_NUM_PROCESSES", "JAX_PROCESS_ID", "JAX_COORDINATOR_ADDRESS"}:
         host = environ["JAX_COORDINATOR_ADDRESS"].rpartition(":")[0].strip("[]") or None
         return Membership(number(environ, "JAX_NUM_PROCESSES"), number(environ, "JAX_PROCESS_ID"), host)
     if environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR"}:  # RANK is the pod's
-        pods, port = nnodes or number(environ, "WORLD_SIZE"), number(environ, "MASTER_PORT", 0)
+        pods, port = told.nnodes or number(environ, "WORLD_SIZE"), number(environ, "MASTER_PORT", 0)
         return Membership(pods, number(environ, "RANK"), environ["MASTER_ADDR"], port or None)
     return None
 

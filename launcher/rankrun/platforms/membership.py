@@ -5,6 +5,14 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Told:
+    """What the user gave: `--nnodes`, and whether `--platform` names this platform."""
+
+    nnodes: int | None
+    is_named: bool
+
+
+@dataclass(frozen=True)
 class HostShare:
     """Where a platform starts a launcher for each rank, several share a host and each counts as a node."""
 

@@ -4,10 +4,10 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import HostShare, Membership, number
+from rankrun.platforms.membership import HostShare, Membership, Told, number
 
 
-def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
+def find(environ: Mapping[str, str], told: Told) -> Membership | None:
     if "OMPI_COMM_WORLD_SIZE" not in environ:
         return None
     size, rank = number(environ, "OMPI_COMM_WORLD_SIZE"), number(environ, "OMPI_COMM_WORLD_RANK")

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import Membership
+from rankrun.platforms.membership import Membership, Told
 
 _PORT = 7777
 
 
-def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
+def find(environ: Mapping[str, str], told: Told) -> Membership | None:
     if "SM_HOSTS" not in environ or "SM_CURRENT_HOST" not in environ:
         return None
     hosts, own = json.loads(environ["SM_HOSTS"]), environ["SM_CURRENT_HOST"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankrun.platforms.hostlist import MAX_HOSTS, expand
-from rankrun.platforms.membership import HostShare, Membership, number
+from rankrun.platforms.membership import HostShare, Membership, Told, number
 
 # The numbers of the batch, external and interactive steps lie above those of real ones.
 _LAST_STEP = 0xFFFFFFF0
@@ -26,7 +26,7 @@ class Allocation:
     is_here: bool
 
 
-def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
+def find(environ: Mapping[str, str], told: Told) -> Membership | None:
     if in_task(environ):
         return _task(environ)
     if (held := allocation(environ)) and held.is_here:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import Membership
+from rankrun.platforms.membership import Membership, Told
 from rankrun.platforms.tpu_slice import find_slice
 from rankrun_preflight.devices.presence import accelerators_present
 
@@ -12,9 +12,10 @@ _ADVICE = (
 )
 
 
-def find(environ: Mapping[str, str], nnodes: int | None) -> Membership | None:
+def find(environ: Mapping[str, str], told: Told) -> Membership | None:
     has_variables = environ.keys() >= {"TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID"}
-    if not has_variables and "tpu" not in accelerators_present():
+    has_named_server = told.is_named and "GCE_METADATA_IP" in environ
+    if not has_variables and not has_named_server and "tpu" not in accelerators_present():
         return None
     if environ.get("TPU_PROCESS_BOUNDS") == "1,1,1" and "MEGASCALE_NUM_SLICES" not in environ:
         return None  # the way to use one worker of a slice by itself

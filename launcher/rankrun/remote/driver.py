@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from rankrun.cli.values import UsageError
@@ -180,11 +181,13 @@ class _Driver:
             raise JobEnded(Ending.refused([finding]))
 
     def _interrupt(self, signum: int) -> None:
+        insists = self._interruption is not None and signum == signal.SIGINT  # a silent host is then left
         self._interruption = self._interruption or Ending.interrupted(signum, socket.gethostname())
         if self._started:
             self._link.tell_all("signal", signum=signum)
-        else:
-            self._link.news.put_nowait(News(0, "interrupted", {}))
+        if insists or not self._started:
+            leave = partial(self._link.news.put_nowait, News(0, "interrupted", {}))
+            asyncio.get_running_loop().call_later(_ECHO_SECONDS * insists, leave)
 
     def _forward(self, signum: int) -> None:
         self._link.tell_all("signal", signum=signum)

@@ -10,6 +10,7 @@ from harness import ROOT, eventually
 from harness.launching import RANKRUN
 
 COMMAND = shlex.join(RANKRUN)
+FIRST_HOST = "$(scontrol show hostnames | head -1)"
 WHO = """
     if False: import torch.distributed
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
@@ -31,7 +32,10 @@ def shell(lab, slurm):
 
 
 def batch(options, line):
-    return f"sbatch --quiet --wait -o out -e err {options} --wrap {shlex.quote(line)}; code=$?; cat out; cat err >&2; exit $code"
+    """`sbatch --wait` looks ever more rarely, so the script says itself when it has ended."""
+    script = shlex.quote(f"{line}; echo $? > code")
+    wait = "until [ -s code ]; do sleep 0.1; done; cat out; cat err >&2; exit $(cat code)"
+    return f"sbatch --quiet -o out -e err {options} --wrap {script}; {wait}"
 
 
 def layout(counts):
@@ -53,7 +57,7 @@ def test_a_job_trains(shell, training, line):
 def test_every_way_to_lay_out_tasks(lab, shell):
     lab.script(WHO)
     job = "rankrun --no-preflight"
-    torchruns = f"{job} --nnodes 3 --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint $(scontrol show hostnames | head -1):29500"
+    torchruns = f"{job} --nnodes 3 --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint {FIRST_HOST}:29500"
     for line, counts in {
         f"salloc -Q -N3 --gres=gpu:2 {job} job.py": [2, 2, 2],
         f"salloc -Q -N3 -n5 {job} job.py": [3, 1, 1],
@@ -84,9 +88,7 @@ def test_the_causing_ranks_code_survives(lab, shell, start):
 
 
 def test_the_usual_mistakes_are_named(shell):
-    static = (
-        "rankrun --nnodes 3 --master-addr $(scontrol show hostnames | head -1) --node-rank ${SLURM_NODEID:-0}"
-    )
+    static = f"rankrun --nnodes 3 --master-addr {FIRST_HOST} --node-rank ${{SLURM_NODEID:-0}}"
     assert (
         shell(f"salloc -Q -N3 bash -c 'srun {static} --no-python true'").ends(78).cause["code"]
         == "duplicate-node-rank"

@@ -111,8 +111,12 @@ def test_hosts_that_cannot_take_part_are_named(lab, ssh):
     assert (job.cause["code"], job.cause["hosts"]) == ("rankrun-missing", ssh.names[1:])
     assert "pip install" in job.cause["fix"]
 
-    older = "import rankrun; rankrun.__version__ = '0.0.1'"
-    python = f'#!/bin/sh\n[ $(hostname) = {ssh.names[2]} ] && o="{older}"\nc=$2; shift 2\nexec {sys.executable} -c "$o\n$c" "$@"'
+    python = f"""
+        #!/bin/sh
+        [ $(hostname) = {ssh.names[2]} ] && older="import rankrun; rankrun.__version__ = '0.0.1';"
+        code=$2; shift 2
+        exec {sys.executable} -c "$older$code" "$@"
+    """
     job = ssh.start(
         lab, 0, f"{ssh.all} --remote-python {lab.write('python', python, True)} --no-python true"
     ).ends(78)

@@ -81,7 +81,7 @@ def test_a_start_on_one_worker_says_which_are_missing(lab, ssh, pod, alone):
 def test_a_host_without_a_tpu_never_asks_for_metadata(lab):
     with socket.create_server(("127.0.0.1", 0)) as server:
         mock = {"GCE_METADATA_IP": f"127.0.0.1:{server.getsockname()[1]}", "TPU_SKIP_MDS_QUERY": ""}
-        lab.run("--platform tpu-pod --no-python true", env=mock)
+        lab.run("--no-python true", env=mock)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
