@@ -110,6 +110,7 @@ def test_any_whole_slice_will_do():
     [
         (GPUS, Request(3, "gpu"), "3 nodes with GPU=8\nit has     2 nodes with GPU=8,CPU=64 (gpu0, gpu1)"),
         (GPUS, Request(2, "tpu"), "2 nodes with TPU=1"),
+        (GPUS, Request(2, resources={"object_store_memory": 10}), "cannot be reserved"),
         (GPUS, Request(4), "4 nodes with CPU=1"),
         (tpu_slice("a", 4), Request(2, "tpu"), "no TPU slice in the Ray cluster has 2 hosts"),
     ],
@@ -298,11 +299,6 @@ def test_a_folder_that_is_too_large(cluster, lab):
     os.truncate(lab.write("data/shard", ""), 1 << 30)
     refusal = Carrier(cluster, lab).refusal
     assert (refusal["code"], "1,024 MiB  data" in refusal["message"]) == ("ray-folder-unshipped", True)
-
-
-def test_resources_that_would_crash_a_raylet(cluster, lab):
-    refusal = Carrier(cluster, lab, resources={"object_store_memory": 10}).refusal
-    assert (refusal["code"], "object_store_memory" in refusal["message"]) == ("ray-cannot-fit", True)
 
 
 def test_a_node_without_rankrun(cluster, lab):

@@ -38,6 +38,8 @@ class Node:
 def choices(request: Request, nodes: Sequence[Node], may_grow: bool = False) -> list[Bundle]:
     """Bundles, any one of which will do for all the job's nodes: several if several TPU slices would."""
     bundle = {name: amount for name, amount in request.resources.items() if amount}
+    if "object_store_memory" in bundle:  # Ray takes it in a placement group, and then a raylet crashes
+        raise Refusal("ray-cannot-fit", "object_store_memory cannot be reserved", "change --ray-resources.")
     given = bool(bundle)
     kind = KINDS.get(str(request.nproc))
     if not given:

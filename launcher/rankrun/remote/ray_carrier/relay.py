@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,26 +13,36 @@ from rankrun.remote.ray_carrier.streams import Input, Output
 
 # Beyond the ranks' grace, for a launcher to kill them and report.
 _MARGIN_SECONDS = 15
-_KILL_SECONDS = 5
+_ANSWER_SECONDS = 5
+_CAUSE_CHARACTERS = 400
 
 
 async def relay(actors: Sequence[Any], source: Input, out: Output, err: Output, grace: float) -> None:
     """Until all launchers have ended, or have outstayed the end of the input."""
     feeding = [asyncio.create_task(_feed(actor, node, source)) for node, actor in enumerate(actors)]
-    draining: asyncio.Future[Any] = asyncio.gather(
-        *(_drain(actor, node, out, err) for node, actor in enumerate(actors))
-    )
+    draining = [asyncio.create_task(_drain(actor, node, out, err)) for node, actor in enumerate(actors)]
+    drained = asyncio.create_task(asyncio.wait(draining))
     ending = asyncio.create_task(source.ended.wait())
-    await asyncio.wait([draining, ending], return_when=asyncio.FIRST_COMPLETED)
-    await asyncio.wait([draining], timeout=grace + _MARGIN_SECONDS)
-    while not draining.done() and out.waiting:  # a slow reader is not the launchers' fault
-        await asyncio.wait([draining], timeout=_MARGIN_SECONDS)
-    if not draining.done():
+    await asyncio.wait([drained, ending], return_when=asyncio.FIRST_COMPLETED)
+    if not drained.done():
+        # Ray takes a minute to give up a node that is cut off. The launcher there ends by itself.
+        await asyncio.wait(feeding, timeout=_ANSWER_SECONDS)
+        for actor, feed, drain in zip(actors, feeding, draining, strict=True):
+            if not feed.done():
+                actor.kill.remote()
+                drain.cancel()
+    await asyncio.wait([drained], timeout=grace + _MARGIN_SECONDS)
+    while not drained.done() and out.waiting:  # a slow reader is not the launchers' fault
+        await asyncio.wait([drained], timeout=_MARGIN_SECONDS)
+    if not drained.done():
         for actor in actors:
             actor.kill.remote()
-        await asyncio.wait([draining], timeout=_KILL_SECONDS)
+        await asyncio.wait([drained], timeout=_ANSWER_SECONDS)
     for task in (*feeding, ending):
         task.cancel()
+    for drain in draining:
+        if drain.done() and not drain.cancelled():
+            drain.result()
 
 
 async def _feed(actor: Any, node: int, source: Input) -> None:
@@ -58,7 +69,8 @@ async def _drain(actor: Any, node: int, out: Output, err: Output) -> None:
                 if newline:
                     await outputs[stream].write(lines + newline)
     except ray.exceptions.RayError as error:
-        await err.write(f"rankrun: Ray lost node {node}: {last_words(error).splitlines()[-1]}\n".encode())
+        cause = textwrap.shorten(last_words(error).splitlines()[-1], _CAUSE_CHARACTERS)
+        await err.write(f"rankrun: Ray lost node {node}: {cause}\n".encode())
     for stream, rest in unfinished.items():
         if rest:
             await outputs[stream].write(rest + b"\n")

@@ -73,8 +73,7 @@ class Reservation:
 
         nnodes, patience = self._request.nnodes, self._request.patience
         bundles = placement.choices(self._request, living_nodes(), may_grow)
-        # Ray checks only an actor's resources, and object_store_memory in a group crashes a raylet.
-        _actor_class(bundles[0])
+        _actor_class(bundles[0])  # a mistake shows before the wait
         deadline = time.monotonic() + patience
         for turn in itertools.count(1):
             bundle = bundles[(turn - 1) % len(bundles)]
