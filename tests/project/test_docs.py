@@ -11,7 +11,10 @@ from rankrun_preflight.devices.check import CODES as DEVICE_CODES
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
-TABLES = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("findings", "devices", "known-issues"))
+TABLES = "".join(
+    (ROOT / f"docs/{page}.md").read_text()
+    for page in ("findings", "symmetry", "reachability", "devices", "known-issues", "ray")
+)
 
 
 def test_every_option_is_documented():

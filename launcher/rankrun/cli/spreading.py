@@ -15,7 +15,7 @@ from rankrun.remote import carriers
 from rankrun.remote.carriers import Fleet
 from rankrun.remote.driver import Mission
 from rankrun.remote.forwarding import forwarded
-from rankrun.remote.orders import Job, silence_seconds
+from rankrun.remote.orders import Job
 
 _PATIENCE_SECONDS = 900
 _PLATFORM_OF = {"hosts": "ssh", "hostfile": "ssh", "tpu": "tpu-pod"}
@@ -62,6 +62,8 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
     ):  # its batch host need not be node 0
         address = None
     patience = settings["join_timeout"] or _PATIENCE_SECONDS
+    if fleet.platform == "ray":  # the carrier gives up first, and knows why
+        patience += _PATIENCE_SECONDS
     return Mission(
         fleet,
         job,
@@ -88,7 +90,7 @@ def _fleet(settings: Settings, python: str) -> Fleet | None:
                 raise settings.error(
                     "nnodes", f"it asks for {nnodes} nodes, and only {len(hosts)} are listed"
                 )
-            return carriers.through_ssh(hosts[:nnodes], python, settings["join_timeout"], silence_seconds())
+            return carriers.through_ssh(hosts[:nnodes], python, settings["join_timeout"])
         if platform == "ssh":
             raise ValueError("name the hosts with --hosts or --hostfile")
         return _ray(settings) if platform == "ray" else _slurm(settings, python)
@@ -98,7 +100,7 @@ def _fleet(settings: Settings, python: str) -> Fleet | None:
 
 def _tpu(settings: Settings, python: str) -> Fleet:
     place = [f"--{key}={settings[key]}" for key in ("zone", "project") if settings[key]]
-    fleet = carriers.through_gcloud(settings["tpu"], place, python, silence_seconds())
+    fleet = carriers.through_gcloud(settings["tpu"], place, python)
     if given_nnodes(settings) not in (None, len(fleet.hosts)):
         raise settings.error(
             "nnodes", f"{settings['tpu']} has {len(fleet.hosts)} workers, and a job needs them all"

@@ -93,7 +93,7 @@ def roll_call_results(ending: Ending) -> dict[str, CheckResult]:
     """For a job that ended before it had formed."""
     if ending.outcome == "interrupted":
         return {}
-    name = "reachability" if ending.findings[0].code == "port-in-use" else "symmetry"
+    name = "reachability" if ending.findings[0].code in ("port-in-use", "host-unreachable") else "symmetry"
     return {name: CheckResult(name, "fail")}
 
 

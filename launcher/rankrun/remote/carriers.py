@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rankrun.control import silence
 from rankrun.platforms import slurm
 from rankrun.platforms.hostlist import Host
 from rankrun.process.interpreter import argv_for
@@ -43,8 +44,8 @@ class Fleet:
         return self.platform in ("ray", "tpu-pod")
 
 
-def through_ssh(hosts: Sequence[Host], python: str, patience: float | None, silence: float) -> Fleet:
-    ssh = ["ssh", *_ssh_options(patience, silence)]
+def through_ssh(hosts: Sequence[Host], python: str, patience: float | None) -> Fleet:
+    ssh = ["ssh", *_ssh_options(patience)]
     carriers = []
     for node, host in enumerate(hosts):
         argv = launcher_argv(python, node)
@@ -68,24 +69,24 @@ def through_ray(spec: dict[str, Any]) -> Fleet:
     return Fleet("ray", [Host("")] * spec["nnodes"], [Carrier(argv, range(spec["nnodes"]))])
 
 
-def through_gcloud(name: str, place: Sequence[str], python: str, silence: float) -> Fleet:
+def through_gcloud(name: str, place: Sequence[str], python: str) -> Fleet:
     """One gcloud for each worker: under `--worker=all` they would share one input. Raises ValueError."""
     addresses = _tpu_workers(name, place)
     carriers = []
     for node in range(len(addresses)):
         command = shlex.join(launcher_argv(python, node))
-        options = [f"--ssh-flag={option}" for option in _ssh_options(_GCLOUD_SECONDS, silence)]
+        options = [f"--ssh-flag={option}" for option in _ssh_options(_GCLOUD_SECONDS)]
         argv = [*_TPU_VM, "ssh", name, *place, f"--worker={node}", *options, f"--command=exec {command}"]
         carriers.append(Carrier(argv, range(node, node + 1)))
     return Fleet("tpu-pod", [Host(address) for address in addresses], carriers)
 
 
-def _ssh_options(patience: float | None, silence: float) -> list[str]:
+def _ssh_options(patience: float | None) -> list[str]:
     options = {
         "BatchMode": "yes",  # many hosts cannot share one prompt
         "ConnectTimeout": max(1, round(patience or _CONNECT_SECONDS)),
-        "ServerAliveInterval": _ALIVE_SECONDS,
-        "ServerAliveCountMax": max(2, round(silence / _ALIVE_SECONDS)),
+        "ServerAliveInterval": _ALIVE_SECONDS,  # it also bounds the key exchange
+        "ServerAliveCountMax": max(2, round(silence.limit() / _ALIVE_SECONDS)),
     }
     return ["-T", *(f"-o{name}={value}" for name, value in options.items())]
 

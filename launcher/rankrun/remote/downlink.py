@@ -64,11 +64,11 @@ class Downlink:
             if process.stdin:
                 process.stdin.close()
             if unheard.issuperset(carrier.nodes) and self._fleet.platform != "ray":
-                _end(process)
+                _end(process, signal.SIGTERM)
         exits = [asyncio.create_task(process.wait()) for _, process in self._processes]
         if exits and (await asyncio.wait(exits, timeout=_FAREWELL_SECONDS))[1]:
             for _, process in self._processes:
-                _end(process)
+                _end(process, signal.SIGKILL)
             await asyncio.wait(exits, timeout=_FAREWELL_SECONDS)
 
     def _read(self, carrier: Carrier, source: int) -> None:
@@ -123,8 +123,8 @@ class _Lines:
                 del held[:end]
 
 
-def _end(process: asyncio.subprocess.Process) -> None:
+def _end(process: asyncio.subprocess.Process, signum: int) -> None:
     """With its group, as gcloud leaves the work to an ssh."""
     if process.returncode is None:
         with contextlib.suppress(OSError):
-            os.killpg(process.pid, signal.SIGTERM)
+            os.killpg(process.pid, signum)

@@ -76,7 +76,9 @@ class _Driver:
             await self._gather()
             report = await self._follow()
         except JobEnded as ended:
-            checks = whole({} if self._started else roll_call_results(ended.ending), ())
+            checks = whole(
+                roll_call_results(ended.ending) if self._heard["hello"] and not self._started else {}, ()
+            )
             report = replace(self._progress or Report(ended.ending, checks), ending=ended.ending)
         finally:
             beating.cancel()
@@ -138,9 +140,12 @@ class _Driver:
 
         await self._until(is_over, None)
         if reports:
-            return verdicts.prevailing(reports)
-        node, fields = next(iter(gone.items()))
-        raise JobEnded(self._interruption or verdicts.lost(self._names[node], fields.get("last_words", "")))
+            report = verdicts.prevailing(reports)
+            if self._interruption and report.ending.outcome == "interrupted":  # they only passed it on
+                return replace(report, ending=self._interruption)
+            return report
+        last_words = next(iter(gone.values())).get("last_words", "")
+        raise JobEnded(self._interruption or verdicts.lost([self._names[node] for node in gone], last_words))
 
     async def _until(self, condition: Callable[[], bool], seconds: float | None) -> bool:
         deadline = None if seconds is None else time.monotonic() + seconds

@@ -1,10 +1,8 @@
 """What a driver asks of the launchers that it has started."""
 
-import os
 from dataclasses import dataclass
 
 BEAT_SECONDS = 2
-_SILENCE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,3 @@ class Start:
     port: int
     names: tuple[str, ...]
     slots: tuple[int, ...]
-
-
-def silence_seconds() -> float:
-    """How long a connection may be silent before it counts as cut."""
-    text = os.environ.get("RANKRUN_HOST_TIMEOUT", "")
-    return max(1, int(text)) if text.isascii() and text.isdigit() else _SILENCE_SECONDS

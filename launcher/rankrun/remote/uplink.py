@@ -7,8 +7,9 @@ import select
 import threading
 from typing import Any
 
+from rankrun.control import silence
 from rankrun.remote import frames
-from rankrun.remote.orders import BEAT_SECONDS, silence_seconds
+from rankrun.remote.orders import BEAT_SECONDS
 from rankrun.report import EXIT_HOST_LOST
 
 _PART_SECONDS = 0.1
@@ -20,8 +21,8 @@ class Uplink:
         self._input, self._output = os.dup(0), os.dup(1)
         self._writing = threading.Lock()
         self._orders: queue.Queue[dict[str, Any]] = queue.Queue()
-        self._silence = os.open(os.devnull, os.O_RDWR)
-        os.dup2(self._silence, 0)
+        self._nowhere = os.open(os.devnull, os.O_RDWR)
+        os.dup2(self._nowhere, 0)
         self._pumps = [self._capture(1, frames.STDOUT), self._capture(2, frames.STDERR)]
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -34,7 +35,7 @@ class Uplink:
     def drain(self) -> None:
         """Returns when all that has been printed is on its way."""
         for descriptor in (1, 2):
-            os.dup2(self._silence, descriptor)
+            os.dup2(self._nowhere, descriptor)
         for pump in self._pumps:
             pump.join()
 
@@ -66,7 +67,7 @@ class Uplink:
         """Without its driver a launcher exits at once. Its keeper kills the ranks, and its peers miss it."""
         reader, silent_for, paused = frames.Reader(), 0, False
         # Waits are counted, not timed, so that a suspended job does not take its own sleep for silence.
-        while paused or silent_for < silence_seconds() + 2 * BEAT_SECONDS:
+        while paused or silent_for < silence.limit() + 2 * BEAT_SECONDS:
             if not select.select([self._input], [], [], 1)[0]:
                 silent_for += 1
                 continue

@@ -13,6 +13,7 @@ from rankrun_preflight.ranksets import name_hosts
 _NOT_INSTALLED = re.compile(
     r"No module named|ImportError|python[\d.]*'?: (No such file|(command )?not found)", re.I
 )
+_STALLED_HANDSHAKE = re.compile(r"^Connection to \S+ port \d+ timed out", re.MULTILINE)
 _INSTALL = "on each of those hosts, run `python -m pip install .` in a clone of rankrun {}, with {}."
 _OTHER_PYTHON = " If it is installed for another interpreter, name that with --remote-python."
 
@@ -27,6 +28,8 @@ def never_came(last_words: Mapping[str, str], python: str) -> Ending:
         fix = _INSTALL.format(__version__, python) + _OTHER_PYTHON
         return Ending.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
     fix = "check that you can run a command there without a prompt. For a slow login, raise --join-timeout."
+    if _STALLED_HANDSHAKE.search(said):
+        fix = "check the MTU: ssh connected, and stalled at its first large packet. " + fix.partition(". ")[2]
     return Ending.host_lost(
         Finding("host-missing", "error", f"could not start on {who}\n{said}", fix, hosts=hosts)
     )
@@ -46,19 +49,20 @@ def unreachable(names: Sequence[str], obstacles: Mapping[int, str], endpoint: st
     if not (failed := {node: obstacle for node, obstacle in obstacles.items() if obstacle}):
         return None
     others = [names[node] for node in failed if node]
-    at_fault = names[:1] if not others or len(others) == len(names) - 1 > 1 else others
-    if len(names) == 2:  # either end may be at fault
-        at_fault = names
+    if len(others) == 1:  # either end of that link
+        at_fault = [names[0], *others]
+    else:
+        at_fault = others if 0 < len(others) < len(names) - 1 else [names[0]]
     obstacle = next(iter(failed.values()))
     message = f"{name_hosts(others or names[:1])} cannot reach {names[0]} at {endpoint}: {obstacle}"
     fix = "open that port between the hosts, or choose others with --master-port and --master-addr."
     return Finding("host-unreachable", "error", message, fix, hosts=host_names(at_fault))
 
 
-def lost(host: str, last_words: str) -> Ending:
-    message = f"lost the launcher on {host}\n{last_words}".rstrip()
+def lost(hosts: Sequence[str], last_words: str) -> Ending:
+    message = f"lost the connection to {name_hosts(hosts)}\n{last_words}".rstrip()
     fix = "check that host and its network, then run the job again."
-    return Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=(host,)))
+    return Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=host_names(hosts)))
 
 
 def prevailing(reports: Mapping[int, Report]) -> Report:

@@ -92,6 +92,21 @@ def test_a_lost_host_ends_the_job_everywhere(lab, ssh, fault, victim):
     eventually(lambda: not ssh.leftovers(), ssh.leftovers)
 
 
+def test_a_driver_that_is_cut_off_leaves_nothing_running(lab, ssh):
+    lab.script("idle()")
+    job = ssh.start(lab, 0, f"{ssh.all} job.py", "RANKRUN_HOST_TIMEOUT=4")
+    lab.wait_until_idle(3)
+    ssh.drop(0, "iifname eth0")
+    assert job.ends(75).cause["code"] == "host-lost"
+    eventually(lambda: not ssh.leftovers(), ssh.leftovers)
+
+
+def test_a_login_that_stalls_on_large_packets(lab, ssh):
+    ssh.drop(3, "iifname eth0 meta length > 1400")
+    cause = ssh.start(lab, 0, f"{ssh.all} --no-python true", QUICK_TO_MISS).ends(75).cause
+    assert (cause["hosts"], "MTU" in cause["fix"]) == ([ssh.names[3]], True)
+
+
 def test_a_short_interruption_ends_nothing(lab, ssh):
     lab.script("touch(f'idle{rank}'); wait_for('go'); print('done')")
     job = ssh.start(lab, 0, f"{ssh.all} job.py")
@@ -124,7 +139,7 @@ def test_hosts_that_cannot_take_part_are_named(lab, ssh):
 
     ssh.drop(1, f"ip saddr {ssh.address(3)}")
     job = ssh.start(lab, 0, f"{ssh.all} --no-python true").ends(78)
-    assert (job.cause["code"], job.cause["hosts"]) == ("host-unreachable", [ssh.names[3]])
+    assert (job.cause["code"], job.cause["hosts"]) == ("host-unreachable", [ssh.names[1], ssh.names[3]])
     eventually(lambda: not ssh.leftovers(), ssh.leftovers)
 
 
@@ -157,8 +172,8 @@ def test_an_option_that_a_host_cannot_take(lab):
 
 
 def test_a_suspended_driver_is_no_cut_connection(lab):
-    lab.script("touch('idle0'); time.sleep(7); touch('finished')")
-    job = lab.start("--hosts localhost job.py", env={"RANKRUN_HOST_TIMEOUT": "1"}, stdin=subprocess.PIPE)
+    lab.script("touch('idle0'); time.sleep(10); touch('finished')")
+    job = lab.start("--hosts localhost job.py", env={"RANKRUN_HOST_TIMEOUT": "4"}, stdin=subprocess.PIPE)
     lab.wait_until_idle(1)
     job.signal(signal.SIGTSTP)
     lab.wait_for("finished")
