@@ -60,6 +60,7 @@ class _Launcher:
             agent.report = replace(agent.report, ending=ending)
         self._narrator.conclude(agent.report)
         await agent.await_output(self._narrator.consoles.caught_up())
+        signals.outlast_termination()
         return agent.report
 
     async def _take_part(self, agent: Agent) -> None:
@@ -78,12 +79,16 @@ class _Launcher:
     def _consult_history(self, report: Report, found: Survey) -> Report:
         """Remembers a good run, and tells a bad one what has changed since."""
         plan, ending = self._plan, report.ending
+        codes = (finding.code for finding in report.findings[:1])
+        has_unknown_cause = ending.outcome == "failed" or any(
+            code.startswith("collective-") for code in codes
+        )
         key = f"{plan.command.identity} {plan.role}"
         flags = {name.removeprefix("flag "): value for name, value in found.arrival.flags.items()}
         snapshot = history.take_snapshot(describe_job(plan, found), flags, found.script.digest)
         if ending.outcome == "ok" and report.run and not plan.preflight.only:
             history.remember(key, snapshot, report.run.id, os.environ)
-        elif ending.outcome in ("failed", "refused") and "changed-since-last-good" not in plan.preflight.skip:
+        elif has_unknown_cause and "changed-since-last-good" not in plan.preflight.skip:
             changes = history.changes_since_last_good(key, snapshot, os.environ)
             return replace(report, remarks=(*report.remarks, changes)) if changes else report
         return report

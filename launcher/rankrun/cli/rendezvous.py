@@ -33,8 +33,9 @@ def resolve(settings: Settings, member: Membership | None, is_driven: bool) -> R
     """A driver's word is final. A platform's fills in what the options leave out."""
     if member is None or (member.nnodes == 1 and not is_driven):
         meeting = _from_options(settings)
-        if meeting.nnodes > 1 and slurm.allocation(settings.environ):
-            patience = settings["join_timeout"] or _FORGOTTEN_SRUN_SECONDS
+        held = slurm.allocation(settings.environ) if meeting.nnodes > 1 else None
+        if held and len(held.hosts) >= meeting.nnodes and meeting.node_rank is not None:
+            patience = _join_timeout(settings, _FORGOTTEN_SRUN_SECONDS)
             return replace(meeting, advice=_FORGOTTEN_SRUN, join_timeout=patience)
         return meeting
     is_final = is_driven or (member.share is not None and settings["nnodes"] != member.nnodes)
@@ -47,7 +48,9 @@ def resolve(settings: Settings, member: Membership | None, is_driven: bool) -> R
         host, port = named or host, chosen or (_STATIC_PORT if named else port)
     settings.note_unused("local_addr", "the platform tells where node 0 is")
     if not host:
-        raise settings.error("master_addr", "the platform does not say which host is node 0; name it")
+        raise settings.error(
+            "master_addr", "the platform does not say which host is node 0; name it, or add --standalone"
+        )
     node_rank = settings["node_rank"] if settings.place("node_rank") and not is_final else member.node_rank
     if node_rank >= member.nnodes:
         raise settings.error("node_rank", f"node ranks go from 0 to {member.nnodes - 1}")

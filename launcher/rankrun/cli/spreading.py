@@ -41,15 +41,16 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
     ):  # the folder is shipped
         words = (os.path.relpath(words[0]), *words[1:])
     named = tuple(name for name, value in settings["env"] if value is None)
+    environment = forwarded(settings.environ, named, not fleet.own_files)
+    if fleet.platform == "slurm":  # srun takes the rest along
+        environment = slurm.of_the_users_tasks(settings.environ)
     job = Job(
         typed={key: tuple(texts) for key, texts in settings.typed.items()},
         words=tuple(words),
         config=settings.job.text,
         check_only=check_only,
         folder="" if fleet.platform == "ray" else os.getcwd(),
-        environment={}
-        if fleet.platform == "slurm"
-        else forwarded(settings.environ, named, not fleet.own_files),
+        environment=environment,
         named=named,
     )
     address, port = settings["rdzv_endpoint"] or (
@@ -135,6 +136,8 @@ def _slurm(settings: Settings, python: str) -> Fleet | None:
         if settings["rdzv_endpoint"]:  # it may meet another job's launchers
             return None
         raise settings.error("nnodes", f"it asks for {nnodes} nodes, and the SLURM job has {len(held.hosts)}")
+    if settings["rdzv_endpoint"] and slurm.has_steps(environ):  # srun is not forgotten: this is one more node
+        return None
     if held.is_here or (nnodes == 1 and "SLURMD_NODENAME" in environ):
         return None
     return carriers.through_srun(environ, held, nnodes or len(held.hosts), python)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from rankrun.platforms.membership import Membership, Told
 
 _PORT = 7777
+_ADVICE = "every instance must start rankrun; to use this one alone, add --standalone."
 
 
 def find(environ: Mapping[str, str], told: Told) -> Membership | None:
@@ -15,4 +16,6 @@ def find(environ: Mapping[str, str], told: Told) -> Membership | None:
     if not isinstance(hosts, list) or own not in hosts:
         raise ValueError(f"SM_HOSTS is not a list that holds {own}")
     names = tuple(map(str, hosts))
-    return Membership(len(names), names.index(own), names[0], _PORT, names=names, fills_gpus=True)
+    return Membership(
+        len(names), names.index(own), names[0], _PORT, names=names, advice=_ADVICE, fills_gpus=True
+    )

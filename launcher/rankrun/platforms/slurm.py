@@ -1,6 +1,8 @@
 """SLURM. A task of srun is a launcher; in a batch script or an salloc shell, a driver calls srun."""
 
+import os
 import re
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,6 +11,7 @@ from rankrun.platforms.membership import HostShare, Membership, Told, number
 
 # The numbers of the batch, external and interactive steps lie above those of real ones.
 _LAST_STEP = 0xFFFFFFF0
+_SQUEUE_SECONDS = 10
 _FIRST_PORT, _PORTS = 20000, 9000
 # These would divide the allocation among tasks, or put words before each line.
 _NOT_FOR_OUR_STEP = re.compile(
@@ -38,7 +41,33 @@ def in_task(environ: Mapping[str, str]) -> bool:
     """A batch script has SLURM_PROCID too, and `srun --pty` gives a shell of which only one takes input."""
     step = environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID") or ""
     is_step = int(step) <= _LAST_STEP if step.isdigit() else "SLURM_STEP_NODELIST" in environ
-    return is_step and "SLURM_PROCID" in environ and "SLURM_PTY_PORT" not in environ
+    return is_step and "SLURM_PROCID" in environ and not _is_pty_shell(environ)
+
+
+def _is_pty_shell(environ: Mapping[str, str]) -> bool:
+    """The tasks of an srun typed in that shell inherit its variables, but not its terminal."""
+    if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"] != "0":
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def has_steps(environ: Mapping[str, str]) -> bool:
+    """Whether the job runs something through srun just now."""
+    argv = ["squeue", "--noheader", "--steps", f"--job={environ['SLURM_JOB_ID']}", "--format=%i"]
+    try:
+        steps = subprocess.run(argv, capture_output=True, text=True, timeout=_SQUEUE_SECONDS).stdout.split()
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return any(step.rpartition(".")[2].isdigit() for step in steps)
+
+
+def of_the_users_tasks(environ: Mapping[str, str]) -> dict[str, str]:
+    """What our own step loses, and scripts read to size their loaders."""
+    return {name: value for name, value in environ.items() if re.fullmatch(r"SLURM_.PUS_PER_TASK", name)}
 
 
 def allocation(environ: Mapping[str, str]) -> Allocation | None:
@@ -57,15 +86,17 @@ def allocation(environ: Mapping[str, str]) -> Allocation | None:
 
 def srun(environ: Mapping[str, str], held: Allocation, nnodes: int) -> tuple[list[str], dict[str, str]]:
     """The command and the environment for one task on each node, with all that the job has there."""
-    argv = ["srun", f"--nodes={nnodes}", f"--ntasks={nnodes}", "--ntasks-per-node=1", "--job-name=rankrun"]
+    argv = ["srun", f"--nodes={nnodes}", f"--ntasks={nnodes}", "--ntasks-per-node=1"]
     argv += ["--mpi=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"]
     if nnodes < len(held.hosts):
         argv.append(f"--nodelist={','.join(held.hosts[:nnodes])}")
     if held.tasks and (each := environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]).isdigit():
         argv.append(f"--gpus-per-node={int(each) * min(held.tasks)}")
     kept = {name: value for name, value in environ.items() if not _NOT_FOR_OUR_STEP.fullmatch(name)}
-    # As variables, which releases before 20.11 pass over.
-    return argv, {**kept, "SLURM_OVERLAP": "1", "SLURM_WHOLE": "1"}
+    # As variables, which releases before 20.11 pass over. Overlapping is needed only inside a step, and
+    # elsewhere loses GPUs that were asked for with --gpus.
+    overlap = {"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in environ else {}
+    return argv, {**kept, **overlap, "SLURM_WHOLE": "1"}
 
 
 def task_counts(text: str) -> list[int]:

@@ -114,14 +114,14 @@ class _Driver:
             absent = [self._names[node] for node in self._silent(kind)]
             if time.monotonic() >= deadline:
                 words = dict.fromkeys(absent, f"There was no answer within {self._mission.patience:.0f} s.")
-                raise JobEnded(verdicts.never_came(words, self._mission.python))
+                raise JobEnded(verdicts.never_came(words, self._mission.python, self._mission.fleet.platform))
             if self._mission.fleet.platform != "ray":  # it says itself what it waits for
                 self._narrator.say(f"waiting for {name_hosts(absent)}")
             pause = NOTICE_SECONDS
         if gone:
             await self._until(lambda: not self._silent(kind) - gone.keys(), _ECHO_SECONDS)
             words = {self._names[node]: fields.get("last_words", "") for node, fields in gone.items()}
-            raise JobEnded(verdicts.never_came(words, self._mission.python))
+            raise JobEnded(verdicts.never_came(words, self._mission.python, self._mission.fleet.platform))
         return heard
 
     async def _follow(self) -> Report:

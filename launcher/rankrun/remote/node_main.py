@@ -58,6 +58,8 @@ def main(number: str | None = None) -> None:
         ending = {"kind": "usage", "text": str(error)}
     except _Refusal as refusal:
         ending = {"kind": "refusal", "finding": asdict(refusal.args[0])}
+    except ImportError as error:
+        ending = {"kind": "gone", "last_words": f"ImportError: {error}"}
     except BaseException:
         traceback.print_exc()
         ending = {"kind": "gone"}

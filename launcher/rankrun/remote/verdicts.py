@@ -11,14 +11,14 @@ from rankrun_preflight.hosts import host_names
 from rankrun_preflight.ranksets import name_hosts
 
 _NOT_INSTALLED = re.compile(
-    r"No module named|ImportError|python[\d.]*'?: (No such file|(command )?not found)", re.I
+    r"No module named|ImportError|(sh|execve\(\)):.*(No such file|not found)|cannot run /"
 )
 _STALLED_HANDSHAKE = re.compile(r"^Connection to \S+ port \d+ timed out", re.MULTILINE)
 _INSTALL = "on each of those hosts, run `python -m pip install .` in a clone of rankrun {}, with {}."
 _OTHER_PYTHON = " If it is installed for another interpreter, name that with --remote-python."
 
 
-def never_came(last_words: Mapping[str, str], python: str) -> Ending:
+def never_came(last_words: Mapping[str, str], python: str, platform: str) -> Ending:
     """For hosts whose carrier ended before their launcher said a word."""
     said = next(iter(last_words.values()))
     hosts = host_names(last_words)
@@ -28,7 +28,9 @@ def never_came(last_words: Mapping[str, str], python: str) -> Ending:
         fix = _INSTALL.format(__version__, python) + _OTHER_PYTHON
         return Ending.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
     fix = "check that you can run a command there without a prompt. For a slow login, raise --join-timeout."
-    if _STALLED_HANDSHAKE.search(said):
+    if platform in ("slurm", "ray"):
+        fix = "start the launchers yourself with srun rankrun, if that works." * (platform == "slurm")
+    elif _STALLED_HANDSHAKE.search(said):
         fix = "check the MTU: ssh connected, and stalled at its first large packet. " + fix.partition(". ")[2]
     return Ending.host_lost(
         Finding("host-missing", "error", f"could not start on {who}\n{said}", fix, hosts=hosts)

@@ -12,13 +12,14 @@ _ABSENT = "not given"
 _MAX_FINDINGS = 4
 _PER_HOST_NAME = re.compile(
     r"(^|[-_.])((node|machine|host|process|worker|group|local|global)[-_]?(rank|id|idx|index|name)?|rank"
-    r"|addr|address|ip|url|port|ifname|interface|gpus?|gpu[-_]ids|devices?|workers|nproc"
-    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?(file|level)|verbose|quiet"
+    r"|addr|address|ip|url|port|gpus?|gpu[-_]ids|devices?|workers|nproc"
+    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?(file|level)|verbose|quiet|progress|pid|save[-_]\w+"
     r"|seed|offset|shard([-_]?(id|index))?|master|main|chief|leader|report[-_]to|wandb|tensorboard)$",
     re.IGNORECASE,
 )
+_NEVER_ALIKE = re.compile(r"(^|[-_.])(ifname|iface|interface)$", re.IGNORECASE)
 # Ranks that disagree on these read different weights or settings, wherever the files lie.
-_MUST_MATCH_NAME = re.compile(r"model|config|lora|checkpoint|resume", re.IGNORECASE)
+_MUST_MATCH_NAME = re.compile(r"^(?!-*save).*(model|config|lora|checkpoint|resume)", re.IGNORECASE)
 # Paths, time stamps and secrets.
 _LOCAL_VALUE = re.compile(rf"/|([0-9]{{2}}[-_:T ]?){{5}}|{MASK_PREFIX}")
 _TEMPORARY = re.compile(r"(^|/)tmp[\w.-]{4}")
@@ -63,6 +64,8 @@ def _by_name(words: Sequence[str]) -> dict[str, str]:
 
 def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
     if len(set(values.values())) == 1:
+        return None
+    if _NEVER_ALIKE.search(name):
         return None
     per_host_name = bool(_PER_HOST_NAME.search(name))
     if follows_the_node(values):

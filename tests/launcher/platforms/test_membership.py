@@ -52,6 +52,7 @@ def place(environ, **options):
         ({**MPI, "MASTER_ADDR": "m"}, (3, 2, "m")),
         ({**MPI, **TASK, "OMPI_MCA_orte_hnp_uri": "1.0;tcp://192.0.2.1,192.0.2.2:99"}, (3, 2, "192.0.2.1")),
         (TASK, (2, 1, "n1")),
+        ({**TASK, "SLURM_PTY_PORT": "1"}, (2, 1, "n1")),
     ],
 )
 def test_rank_and_peers(environ, expected):
@@ -63,6 +64,8 @@ def test_rank_and_peers(environ, expected):
     [
         (POD, {}),
         ({**POD, "JOB_COMPLETION_INDEX": "5"}, {}),
+        ({"JOB_COMPLETION_INDEX": "3"}, {"nnodes": 1}),
+        ({**POD, "RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "m"}, {"nnodes": 1}),
         (TASK, {"standalone": True}),
         (TASK, {"nnodes": 1}),
         (TASK, {"platform": "local"}),

@@ -80,11 +80,24 @@ def test_each_rank_finds_its_gpu(lab, shell):
         assert sorted(job.out.split()) == ["0", "0", "1", "1"], line
 
 
-@pytest.mark.parametrize("start", ["srun -N3", "salloc -Q -N3"])
+@pytest.mark.parametrize("start", ["srun -N3 --kill-on-bad-exit=1", "salloc -Q -N3"])
 def test_the_causing_ranks_code_survives(lab, shell, start):
     lab.script("sys.exit(7) if rank == 1 else idle()")
     job = shell(f"{start} rankrun job.py").ends(7)
     assert (job.cause["ranks"], job.err.count("rank-exited")) == ([1], 1)
+
+
+def test_ranks_get_all_that_the_job_was_given(lab, shell):
+    names = "CUDA_VISIBLE_DEVICES SLURM_CPUS_PER_TASK SLURM_JOB_NAME"
+    job = shell(f"salloc -Q -N2 -G8 -c4 -J exp7 rankrun --no-python printenv {names}").ends()
+    assert sorted(job.out.split()) == sorted(["0,1,2,3", "4", "exp7"] * 2)
+
+
+def test_a_shell_may_be_a_node_beside_one_that_srun_starts(shell):
+    node = f"rankrun --nnodes 2 --rdzv-backend c10d --rdzv-endpoint {FIRST_HOST} --no-python printenv RANK"
+    other = "srun -N1 -n1 -w $(scontrol show hostnames | tail -1) sh -c 'touch begun; exec \"$@\"' -"
+    job = shell(batch("-N2", f"{other} {node} & until [ -e begun ]; do sleep 0.1; done; {node}; wait")).ends()
+    assert sorted(job.out.split()) == ["0", "1"]
 
 
 def test_the_usual_mistakes_are_named(shell):

@@ -28,6 +28,8 @@ def severities(*lines):
         ("--start 2026-12-25_04-20-01", "--start 2026-12-25_04-20-03", ["warning"]),
         ("--is-master --report_to wandb", "--report_to none", ["warning", "warning"]),
         ("--data data/part_a --rank_offset 0", "--data data/part_b --rank_offset 8", ["warning", "warning"]),
+        ("--ifname eth0", "--ifname ens5", []),
+        ("--save_model --job_pid 71", "--job_pid 93", ["warning", "warning"]),
         ("--seed 0", "--seed 1", ["warning"]),
         ("--tag 20260101-120001", "--tag 20260101-120002", ["warning"]),
     ],
