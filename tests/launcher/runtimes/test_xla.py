@@ -101,7 +101,9 @@ def test_tpu_topology(lab, hardware, derive, name, hosts, host_bounds, bounds):
         {**pod, "TPU_WORKER_ID": str(hosts - 1 - node)} for node in range(hosts)
     ]  # worker 0 comes last
     command = hardware.tpu(name.partition("-")[0])
-    for node in lab.nodes(*[f"--runtime xla --nproc tpu {DUMP}"] * hosts, env=workers, command=command):
+    for node in lab.nodes(
+        *[f"--master-addr 127.0.0.1 --runtime xla --nproc tpu {DUMP}"] * hosts, env=workers, command=command
+    ):
         node.ends()
     given = dumped(lab, 4 * hosts)
     bare = [{name: value for name, value in environ.items() if name not in TOPOLOGY} for environ in given]
