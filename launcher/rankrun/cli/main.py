@@ -8,7 +8,6 @@ from typing import NoReturn
 import click
 
 from rankrun import __version__
-from rankrun.cli import commands
 from rankrun.cli.options import BY_KEY, JSON, LAUNCH, MEMORY
 from rankrun.cli.parsing import TableCommand
 from rankrun.cli.values import UsageError
@@ -18,6 +17,8 @@ _EPILOG = """\b
 Other commands:
   rankrun check [OPTIONS] [SCRIPT [ARGS]...]   the same checks, then stop
   rankrun memory [OPTIONS]                     the memory budget alone
+  rankrun status [RUN]                         where each rank of a live job is
+  rankrun explain [RUN | LOG...]               why a run ended; also reads any job's logs
 
 Options may also come from PET_* and RANKRUN_* variables, such as RANKRUN_NPROC_PER_NODE."""
 _MEMORY_OPTIONS = (
@@ -29,6 +30,10 @@ _MEMORY_OPTIONS = (
 
 def command_for(words: Sequence[str]) -> tuple[click.Command, Sequence[str]]:
     """`run` may be left out, as torchrun has no subcommands."""
+    if list(words[:1]) in (["status"], ["explain"]):
+        return _inspecting_command(words[0]), words[1:]
+    from rankrun.cli import commands  # slow to import, and `status` and `explain` need none of it
+
     match words[:1]:
         case ["check"]:
             return TableCommand(
@@ -55,6 +60,14 @@ def main() -> NoReturn:
         sys.exit(EXIT_USAGE)
     except click.Abort:
         sys.exit(130)
+
+
+def _inspecting_command(name: str) -> click.Command:
+    from rankrun.cli.inspecting import EXPLAIN_OPTIONS, STATUS_OPTIONS, explain, status
+
+    if name == "status":
+        return TableCommand("rankrun status", STATUS_OPTIONS, status, "[RUN]", interspersed=True)
+    return TableCommand("rankrun explain", EXPLAIN_OPTIONS, explain, "[RUN | LOG...]", interspersed=True)
 
 
 def _fill_closed_streams() -> None:

@@ -13,7 +13,10 @@ _BUILT_IN = ("help", "version")
 
 
 class TableCommand(click.Command):
-    """Calls `action` with the options that were given, as text, and the words from SCRIPT on."""
+    """Calls `action` with the options that were given, as text, and the words from SCRIPT on.
+
+    With `interspersed` there is no SCRIPT, and options may also follow the operands.
+    """
 
     def __init__(
         self,
@@ -22,13 +25,14 @@ class TableCommand(click.Command):
         action: Callable[[Mapping[str, Sequence[str]], Sequence[str]], int],
         operands: str,
         epilog: str | None = None,
+        interspersed: bool = False,
     ) -> None:
         self._options = {option.name: option for option in options}
-        self._action, self._operands = action, operands
+        self._action, self._operands, self._interspersed = action, operands, interspersed
         parameters: list[click.Parameter] = [_to_click(option) for option in options]
         parameters.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED))
         settings = {
-            "allow_interspersed_args": False,
+            "allow_interspersed_args": interspersed,
             "help_option_names": ["-h", "--help"],
             "max_content_width": 110,
         }
@@ -44,9 +48,7 @@ class TableCommand(click.Command):
         listed = {option for options in SECTIONS.values() for option in map(id, options)}
         others = tuple(option for option in self._options.values() if id(option) not in listed)
         for title, options in {**SECTIONS, "Report": others}.items():
-            if rows := [
-                (_synopsis(option), option.help) for option in options if option.name in self._options
-            ]:
+            if rows := [(_synopsis(o), o.help) for o in options if self._options.get(o.name) is o]:
                 with formatter.section(title):
                     formatter.write_dl(rows, col_max=34)
 
@@ -58,9 +60,11 @@ class TableCommand(click.Command):
         """Gives each option before SCRIPT its full name. What follows SCRIPT is not looked at."""
         rest, spelt = list(reversed(words)), []
         shorts = {option.short: option for option in self._options.values() if option.short}
-        while rest and rest[-1].startswith("-") and rest[-1] not in ("-", "--"):
+        while rest and rest[-1] != "--" and (self._interspersed or _is_option(rest[-1])):
             word = rest.pop()
-            if word.startswith("--"):
+            if not _is_option(word):
+                takes_next = False
+            elif word.startswith("--"):
                 typed, equals, value = word.partition("=")
                 name = self._full_name(typed)
                 word = f"--{name}{equals}{value}"
@@ -94,6 +98,10 @@ class TableCommand(click.Command):
         longer = [name for name in names if name.startswith(f"--{typed.lstrip('-')}")]
         hint = f"; did you mean {longer[0]}?" if len(longer) == 1 else did_you_mean(typed, names)
         return UsageError(f"unknown option {typed} on the command line{hint or f'; see {self.name} --help'}")
+
+
+def _is_option(word: str) -> bool:
+    return word.startswith("-") and word != "-"
 
 
 def _to_click(option: Option) -> click.Option:

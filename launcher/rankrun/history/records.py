@@ -11,6 +11,7 @@ from dataclasses import asdict, fields
 from typing import NamedTuple
 
 from rankrun.history.snapshot import Snapshot
+from rankrun.runs.state import make_private, state_folder, write_whole
 from rankrun_preflight.textfile import read_text
 
 FORMAT = 1
@@ -29,15 +30,14 @@ def remember(key: str, snapshot: Snapshot, run_id: str, environ: Mapping[str, st
     with contextlib.suppress(OSError, ValueError):
         path = _path(key, environ)
         folder = os.path.dirname(path)
-        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
-        os.makedirs(folder, 0o700, exist_ok=True)
+        make_private(folder)
         document = {
             "format": FORMAT,
             "run_id": run_id,
             "time": int(time.time()),
             "snapshot": asdict(snapshot),
         }
-        _write(path, json.dumps(document, indent=1))
+        write_whole(path, json.dumps(document, indent=1))
         _prune(folder)
 
 
@@ -60,29 +60,8 @@ def recall(key: str, environ: Mapping[str, str]) -> Record | None:
 
 
 def _path(key: str, environ: Mapping[str, str]) -> str:
-    folder = os.path.expanduser(environ.get("RANKRUN_STATE_DIR", ""))
-    if not folder:
-        state = environ.get("XDG_STATE_HOME", "")
-        if not os.path.isabs(state):  # as the XDG specification asks
-            state = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".local", "state")
-        if not os.path.isabs(state):
-            raise ValueError("this user has no home folder")
-        folder = os.path.join(state, "rankrun")
     name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:32]
-    return os.path.join(folder, "last-good", f"{name}.json")
-
-
-def _write(path: str, text: str) -> None:
-    """Hosts that share a home folder write at once; a reader sees one whole record."""
-    draft = f"{path}.{os.urandom(8).hex()}.part"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(descriptor, "w") as file:
-            file.write(text)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    return os.path.join(state_folder(environ), "last-good", f"{name}.json")
 
 
 def _prune(folder: str) -> None:

@@ -1,0 +1,96 @@
+"""A launcher's side of a run folder. It is a courtesy: whatever goes wrong with it, there is just none."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from rankrun.diagnose.scene import Scene
+from rankrun.report import Report
+from rankrun.runs.layout import CARD, FORMAT, REPORT, REQUEST, SCENE, Card, new_id, runs_folder
+from rankrun.runs.liveness import Launcher
+from rankrun.runs.pruning import prune
+from rankrun.runs.state import make_private, write_whole
+
+
+class RunFolder:
+    """`command` must be redacted already. `id` is empty while there is no folder. No method raises."""
+
+    def __init__(self, environ: Mapping[str, str], command: str) -> None:
+        self.id = ""
+        self._environ, self._command = environ, command
+        self._folder = ""
+        self._started = time.time()
+        # A driver and its node may share the folder, so each has a file of its own.
+        self._launcher_file = f"launcher-{os.urandom(4).hex()}.json"
+        self._last_request = b""
+
+    def begin(self, report: Report) -> None:
+        """The ranks are about to start, or to start again."""
+        with contextlib.suppress(Exception):
+            if self.id:
+                self._remove(SCENE)  # it is of ranks that are gone
+            self._make(report)
+            self._write(self._launcher_file, asdict(Launcher.this()))
+            self._describe({**report.to_json(), "outcome": "unknown", "exit_code": None}, ended=None)
+
+    def scene_wanted(self) -> bool:
+        """True once for each request by `rankrun status`. Calling it is also the sign of life."""
+        if not self.id:
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(self._path(self._launcher_file))
+        with contextlib.suppress(OSError):
+            if REQUEST in os.listdir(self._folder):  # a listing makes NFS forget that there was none
+                with open(self._path(REQUEST), "rb") as file:
+                    previous, self._last_request = self._last_request, file.read(64)
+                return self._last_request != previous
+        return False
+
+    def show(self, scene: Scene) -> None:
+        with contextlib.suppress(Exception):
+            if self.id:
+                # The stamp tells `status` that this is a new answer, without comparing two hosts' clocks.
+                self._write(SCENE, {"stamp": os.urandom(8).hex(), **asdict(scene)}, indent=None)
+
+    def end(self, report: Report) -> None:
+        with contextlib.suppress(Exception):
+            self._make(report)
+            self._describe(report.to_json(), ended=time.time())
+        if self._folder:
+            self._remove(self._launcher_file)
+
+    def _make(self, report: Report) -> None:
+        if not self._folder:
+            self._folder = os.path.join(runs_folder(self._environ), report.run.id if report.run else new_id())
+        make_private(os.path.dirname(self._folder))
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        if not self.id:
+            prune(os.path.dirname(self._folder))
+
+    def _describe(self, report_json: dict[str, Any], ended: float | None) -> None:
+        """The card comes last, so that a reader who sees it finds the report that goes with it."""
+        card = Card(os.path.basename(self._folder), self._command, _working_folder(), self._started, ended)
+        self._write(REPORT, report_json)
+        self._write(CARD, {"format": FORMAT, **asdict(card)})
+        self.id = card.id
+
+    def _write(self, name: str, document: dict[str, Any], indent: int | None = 1) -> None:
+        write_whole(self._path(name), json.dumps(document, indent=indent) + "\n")
+
+    def _remove(self, name: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            os.unlink(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name)
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""

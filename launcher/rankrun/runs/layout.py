@@ -1,0 +1,116 @@
+"""The files of a run folder, and how each is read."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from rankrun.control.codec import decode
+from rankrun.report import SCHEMA
+from rankrun.runs.state import state_folder
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.textfile import UnreadableFileError, read_text
+
+FORMAT = 1
+CARD = "run.json"
+REPORT = "report.json"
+SCENE = "scene.json"
+REQUEST = "request"
+RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
+LAUNCHER = re.compile(r"launcher-[0-9a-f]{8}\.json")
+OWN_FILE = re.compile(rf"({CARD}|{REPORT}|{SCENE}|{REQUEST}|{LAUNCHER.pattern})(\.[0-9a-f]{{16}}\.part)?")
+MAX_BYTES = 64 << 20
+
+_T = TypeVar("_T")
+
+
+class RunError(Exception):
+    """An unknown run, or a file that cannot be read. The message names it."""
+
+
+class NewerFormatError(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Card:
+    """What was started, in which working `folder`, and when. The times are Unix times."""
+
+    id: str
+    command: str
+    folder: str
+    started: float
+    ended: float | None
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    world_size: int
+    hosts: str
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The part of a report that is shown. Later releases may have more outcomes, so any is taken."""
+
+    outcome: str
+    exit_code: int | None
+    findings: tuple[Finding, ...]
+    checks: dict[str, str] = field(default_factory=dict)
+    check_notes: dict[str, str] = field(default_factory=dict)
+    run: Job | None = None
+
+
+def runs_folder(environ: Mapping[str, str]) -> str:
+    return os.path.abspath(os.path.join(state_folder(environ), "runs"))
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def read_card(folder: str) -> Card:
+    path = os.path.join(folder, CARD)
+    document = read_json(path)
+    _check_version(path, document, "format", FORMAT)
+    return rebuild(Card, document, path)
+
+
+def read_report(path: str) -> tuple[dict[str, Any], Verdict]:
+    document = read_json(path)
+    _check_version(path, document, "schema", SCHEMA)
+    return document, rebuild(Verdict, document, path)
+
+
+def read_json(path: str) -> dict[str, Any]:
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+        raise RunError(f"{path} is not a file")
+    try:
+        document = json.loads(read_text(path, MAX_BYTES))
+    except UnreadableFileError as error:
+        raise RunError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise RunError(f"{path} is damaged: {error}") from error
+    if not isinstance(document, dict):
+        raise RunError(f"{path} is damaged: it holds no JSON object")
+    return document
+
+
+def rebuild(kind: type[_T], document: dict[str, Any], path: str) -> _T:
+    try:
+        return decode(kind, document)
+    except ValueError as error:
+        raise RunError(f"{path} is damaged: a key is missing or has the wrong type") from error
+
+
+def _check_version(path: str, document: dict[str, Any], key: str, known: int) -> None:
+    version = document.get(key)
+    if isinstance(version, int) and version > known:
+        raise NewerFormatError(f"{path} has {key} {version}, and this rankrun reads {known}; upgrade rankrun")
+    if version != known:
+        raise RunError(f'{path} is damaged: it lacks "{key}": {known}')

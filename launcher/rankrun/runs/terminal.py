@@ -1,0 +1,68 @@
+"""A run and its scene in words. They fit a screen at any rank count."""
+
+import time
+from collections.abc import Sequence
+
+from rankrun.diagnose.scene import Frame, Lane, Scene
+from rankrun.runs.catalogue import StoredRun
+from rankrun.runs.layout import Verdict
+from rankrun.runs.wording import count, duration, ending, odd_first, place, printable, size, who
+
+MAX_LANES = 6
+MAX_OTHER_RUNS = 3
+_MAX_FRAME_LINES = 20  # shared between the lanes
+_MAX_OWN_FRAMES = 6
+_WIDTH = 160
+
+
+def summary(run: StoredRun, verdict: Verdict) -> str:
+    ago, lasted = duration(time.time() - run.last_sign), duration(run.last_sign - run.card.started)
+    state = {
+        "live": f"is live, for {duration(time.time() - run.card.started)}",
+        "ended": f"ended {ago} ago, after {lasted}: {ending(verdict)}",
+        "dead": f"is dead: its launcher went without a verdict, as after SIGKILL; last seen {ago} ago",
+        "silent": f"is dead, or suspended: it has no verdict, and gave its last sign of life {ago} ago",
+    }[run.state]
+    job = f" ({size(verdict.run)})" if verdict.run else ""
+    return f"{_line(f'run {run.card.id} {state}')}\n{_line(f'  {_line(run.card.command, 100)}{job}')}"
+
+
+def other_runs(runs: Sequence[StoredRun]) -> str:
+    lines = [_line(f"also live: {run.card.id}  {run.card.command}") for run in runs[:MAX_OTHER_RUNS]]
+    if len(runs) > MAX_OTHER_RUNS:
+        lines.append(f"and {len(runs) - MAX_OTHER_RUNS} more, which --json lists")
+    return "\n".join(lines)
+
+
+def lanes(scene: Scene) -> str:
+    ordered = odd_first(scene.lanes)
+    shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
+    lines = []
+    for lane in shown:
+        hosts = f" ({_line(lane.hosts, 40)})" if lane.hosts else ""
+        lines.append(_line(f"{'*' if lane.odd else ' '} {_line(who(lane.ranks), 50)}{hosts} {lane.doing}"))
+        lines += [_line(f"      {row}") for row in _stack(lane, _MAX_FRAME_LINES // len(shown))]
+    if rest:
+        lines.append(f"  ... and ranks in {count(len(rest), 'more place')}; --html FILE shows them all")
+    if any(lane.odd for lane in shown):
+        lines += ["", "* at fault, or holding up the others"]
+    return "\n".join(lines)
+
+
+def _stack(lane: Lane, room: int) -> list[str]:
+    """The user's innermost frames, and the library frame that they have led to."""
+    inside = [frame for frame in lane.stack[-1:] if not frame.own]
+    own = [frame for frame in lane.stack if frame.own]
+    frames = [*own[-min(_MAX_OWN_FRAMES, room - len(inside)) :], *inside]
+    width = max((len(_name(frame)) for frame in frames if frame.own), default=0)
+    return [f"{_name(f):{width}}    {f.text.strip()}".rstrip() if f.own else _name(f) for f in frames]
+
+
+def _name(frame: Frame) -> str:
+    where = place(frame)
+    return f"{where if len(where) <= 70 else f'...{where[-67:]}'} in {frame.function}"
+
+
+def _line(text: str, width: int = _WIDTH) -> str:
+    text = printable(text).replace("\n", " ")
+    return text if len(text) <= width else f"{text[: width - 3]}..."
