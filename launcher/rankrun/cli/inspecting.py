@@ -22,6 +22,7 @@ _HTML = Option("html", "FILE", str, "Write one self-contained page with the time
 _REPORT = Option("report", "FILE", str, "Write the outcome and findings as JSON.")
 STATUS_OPTIONS = (JSON, _HTML)
 EXPLAIN_OPTIONS = (JSON, _REPORT, _HTML)
+_LOG_SUFFIXES = (".log", ".out", ".err")
 
 Typed = Mapping[str, Sequence[str]]
 
@@ -105,8 +106,11 @@ def _target(key: str, typed: Typed, words: Sequence[str]) -> str:
     path = typed[key][-1]
     if not os.path.basename(path) or os.path.isdir(path):
         raise UsageError(f"--{key}: {path!r} is not a file's name")
-    if os.path.isfile(path) and any(os.path.exists(word) and os.path.samefile(word, path) for word in words):
-        raise UsageError(f"--{key}: {path} is also to be read; name another file")
+    if os.path.isfile(path) and (
+        path.endswith(_LOG_SUFFIXES)  # as in `explain --html job.log`
+        or any(os.path.exists(word) and os.path.samefile(word, path) for word in words)
+    ):
+        raise UsageError(f"--{key} would overwrite {path}; give it a file of its own to write")
     return path
 
 

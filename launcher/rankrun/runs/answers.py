@@ -40,7 +40,7 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
         paragraphs += [_headline(f) for f in verdict.findings[:1] if f.severity == "error"]
         if verdict.findings or (scene and scene.lanes):
             paragraphs.append(f"For more: rankrun explain {run.card.id}")
-    more = {
+    more: dict[str, Any] = {
         "state": _state(run),
         "launch": asdict(run.card),
         "scene": asdict(scene) if scene else None,
@@ -51,7 +51,7 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
 
 
 def status_without_runs(where: str) -> Answer:
-    more = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
+    more: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
     return Answer((f"No run is live, and {where} has no record of one.",), {**_report(()), **more}, "no run")
 
 

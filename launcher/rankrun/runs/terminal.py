@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rankrun.diagnose.scene import Frame, Lane, Scene
 from rankrun.runs.catalogue import StoredRun
 from rankrun.runs.layout import Verdict
-from rankrun.runs.wording import count, duration, ending, odd_first, place, printable, size, who
+from rankrun.runs.wording import all_ranks, count, duration, ending, odd_first, place, printable, size, who
+from rankrun_preflight.ranksets import name_hosts
 
 MAX_LANES = 6
 MAX_OTHER_RUNS = 3
@@ -35,7 +37,7 @@ def other_runs(runs: Sequence[StoredRun]) -> str:
 
 
 def lanes(scene: Scene) -> str:
-    ordered = odd_first(scene.lanes)
+    ordered = odd_first(_merged(scene.lanes))
     shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
     lines = []
     for lane in shown:
@@ -47,6 +49,19 @@ def lanes(scene: Scene) -> str:
     if any(lane.odd for lane in shown):
         lines += ["", "* at fault, or holding up the others"]
     return "\n".join(lines)
+
+
+def _merged(lanes: Sequence[Lane]) -> list[Lane]:
+    """Lanes that differ only in their steps, as tensor-parallel groups do, read the same here."""
+    alike: dict[tuple[bool, str, tuple[Frame, ...]], list[Lane]] = {}
+    for lane in lanes:
+        alike.setdefault((lane.odd, lane.doing, lane.stack), []).append(lane)
+    return [replace(same[0], ranks=all_ranks(same), hosts=_all_hosts(same)) for same in alike.values()]
+
+
+def _all_hosts(lanes: Sequence[Lane]) -> str:
+    hosts = list(dict.fromkeys(lane.hosts for lane in lanes))
+    return ",".join(hosts) if any("[" in each or "," in each for each in hosts) else name_hosts(hosts)
 
 
 def _stack(lane: Lane, room: int) -> list[str]:

@@ -2,9 +2,11 @@
 
 import re
 import time
+from collections.abc import Iterable
 
 from rankrun.diagnose.scene import Frame, Lane
 from rankrun.runs.layout import Job, Verdict
+from rankrun_preflight.ranksets import name_ranks, parse_ranks
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NOT_PLAIN = re.compile(r"[^\n -~]")
@@ -39,6 +41,14 @@ def who(ranks: str) -> str:
     return f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}"
 
 
+def all_ranks(lanes: Iterable[Lane]) -> str:
+    ranks = ",".join(lane.ranks for lane in lanes)
+    try:
+        return name_ranks(parse_ranks(ranks)).partition(" ")[2]
+    except ValueError:  # a lane's ranks may have been cut short
+        return ranks
+
+
 def place(frame: Frame) -> str:
     return f"{frame.file if frame.own else _LIBRARY_ROOT.sub('', frame.file)}:{frame.line}"
 
@@ -52,7 +62,7 @@ def ending(verdict: Verdict) -> str:
     return f"{verdict.outcome} (exit {verdict.exit_code})" if verdict.exit_code else verdict.outcome
 
 
-def odd_first(lanes: tuple[Lane, ...]) -> list[Lane]:
+def odd_first(lanes: Iterable[Lane]) -> list[Lane]:
     return sorted(lanes, key=lambda lane: not lane.odd)
 
 

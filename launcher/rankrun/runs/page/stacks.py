@@ -5,8 +5,7 @@ from itertools import groupby
 
 from rankrun.diagnose.scene import Frame, Lane
 from rankrun.runs.page.markup import Markup, join, tag
-from rankrun.runs.wording import count, place, who
-from rankrun_preflight.ranksets import name_ranks, parse_ranks
+from rankrun.runs.wording import all_ranks, count, place, who
 
 _MAX_OPEN_CARDS = 8
 _MAX_LANES_NAMED = 3
@@ -35,21 +34,13 @@ def _card(lanes: Sequence[Lane], is_open: bool) -> Markup:
             for lane in lanes
         ]
     else:
-        names = [tag("span", tag("b", _everyone(lanes)))]
+        names = [tag("span", tag("b", who(all_ranks(lanes))))]
     return tag(
         "details.card.odd" if lanes[0].odd else "details.card",
         tag("summary", *names),
         *_frames(lanes[0].stack),
         open="open" * is_open,
     )
-
-
-def _everyone(lanes: Sequence[Lane]) -> str:
-    ranks = ",".join(lane.ranks for lane in lanes)
-    try:
-        return name_ranks(parse_ranks(ranks))
-    except ValueError:  # a lane's ranks may have been cut short
-        return who(ranks)
 
 
 def _frames(stack: Sequence[Frame]) -> list[Markup]:

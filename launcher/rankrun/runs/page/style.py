@@ -57,7 +57,7 @@ footer { margin-top: 32px; }
 
 /* Reversed, so that a wide table opens scrolled to its end, where the parting point is. */
 .timeline {
-  display: flex; flex-direction: row-reverse; align-items: start; max-height: 80vh; overflow: auto;
+  display: flex; flex-direction: row-reverse; align-items: start; max-height: min(80vh, 640px); overflow: auto;
 }
 table { flex: 1 0 auto; border-spacing: 0; overflow-wrap: normal; }
 th, td { padding: 6px 4px; border-bottom: 1px solid var(--rule); background: var(--card); text-align: left; }
@@ -89,7 +89,8 @@ th.parting, td.parting { padding-inline: 10px; border-inline: 2px solid var(--re
 .issued { border: 1px solid var(--blue-rule); background: var(--blue-wash); }
 .waiting { border: 1px solid var(--amber-rule); border-left-width: 5px; background: var(--amber-wash); }
 .age { color: var(--amber); font-weight: 700; }
-.parted { border: 1px solid var(--red); background: var(--red); color: var(--card); }
+.parted { border: 2px solid var(--red); background: var(--red-wash); }
+.odd .parted { background: var(--red); color: var(--card); }
 .absent { border: 1px dashed var(--faint); color: var(--faint); text-align: center; }
 .odd .absent { border-color: var(--red); color: var(--red); font-weight: 700; }
 .dense tbody th, .dense td { padding-block: 3px; line-height: 1.25; }
