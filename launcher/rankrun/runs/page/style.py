@@ -57,7 +57,8 @@ footer { margin-top: 32px; }
 
 /* Reversed, so that a wide table opens scrolled to its end, where the parting point is. */
 .timeline {
-  display: flex; flex-direction: row-reverse; align-items: start; max-height: min(80vh, 640px); overflow: auto;
+  display: flex; flex-direction: row-reverse; align-items: start;
+  max-height: min(80vh, 640px); overflow: auto;
 }
 table { flex: 1 0 auto; border-spacing: 0; overflow-wrap: normal; }
 th, td { padding: 6px 4px; border-bottom: 1px solid var(--rule); background: var(--card); text-align: left; }
