@@ -41,6 +41,6 @@ $(VENV)/.model: $(VENV)/.dev
 # torch-xla needs its own release of torch, and conda-forge has a CPU build of that. Without micromamba,
 # the tests that need it are skipped.
 $(VENV)/xla/python: pyproject.toml | $(BIN)/pip
-	-micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip \
+	-micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.12 'pytorch=2.9.*=cpu_generic*' pip \
 		&& $(@D)/bin/python -m pip install -q torch-xla==2.9.0 -e . \
 		&& install tests/harness/xla-python $@

@@ -19,20 +19,21 @@ from rankrun.plan import Plan
 from rankrun.platforms import local
 from rankrun.process import signals
 from rankrun.report import Ending, JobEnded, Report
+from rankrun.runs.recorder import Recorder
 from rankrun_preflight.devices.limits import raise_soft_limits
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.symmetry.script import ScriptFacts
 
 
-def launch(plan: Plan, narrator: Narrator | None = None) -> Report:
+def launch(plan: Plan, recorder: Recorder, narrator: Narrator | None = None) -> Report:
     narrator = narrator or Narrator(Consoles(), plan.voice, plan.preflight.only, plan.flags)
-    return asyncio.run(_Launcher(plan, narrator).run())
+    return asyncio.run(_Launcher(plan, narrator, recorder).run())
 
 
 class _Launcher:
-    def __init__(self, plan: Plan, narrator: Narrator) -> None:
-        self._plan, self._narrator = plan, narrator
+    def __init__(self, plan: Plan, narrator: Narrator, recorder: Recorder) -> None:
+        self._plan, self._narrator, self._recorder = plan, narrator, recorder
         flags = {flag.name: str(flag.value) for flag in plan.flags}
         secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
         self._redactor = Redactor(secrets, plan.command.arguments)
@@ -41,9 +42,8 @@ class _Launcher:
 
     async def run(self) -> Report:
         plan = self._plan
-        agent = Agent(
-            plan, self._narrator, self._redactor, Report(Ending.refused(), whole({}, plan.preflight.skip))
-        )
+        unborn = Report(Ending.refused(), whole({}, plan.preflight.skip))
+        agent = Agent(plan, self._narrator, self._recorder, self._redactor, unborn)
         raise_soft_limits()
         signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
@@ -58,7 +58,7 @@ class _Launcher:
         if self._problem and agent.report.ending.outcome == "host-lost":  # no retry would help
             ending = Ending.refused([self._problem, *agent.report.ending.findings])
             agent.report = replace(agent.report, ending=ending)
-        self._narrator.conclude(agent.report)
+        self._narrator.conclude(agent.report, await self._recorder.end(agent.report))
         await agent.await_output(self._narrator.consoles.caught_up())
         signals.outlast_termination()
         return agent.report
@@ -79,10 +79,9 @@ class _Launcher:
     def _consult_history(self, report: Report, found: Survey) -> Report:
         """Remembers a good run, and tells a bad one what has changed since."""
         plan, ending = self._plan, report.ending
+        vague = ("collective-", "hang-") if ending.outcome == "refused" else "hang-"
         codes = (finding.code for finding in report.findings[:1])
-        has_unknown_cause = ending.outcome == "failed" or any(
-            code.startswith("collective-") for code in codes
-        )
+        has_unknown_cause = ending.outcome == "failed" or any(code.startswith(vague) for code in codes)
         key = f"{plan.command.identity} {plan.role}"
         flags = {name.removeprefix("flag "): value for name, value in found.arrival.flags.items()}
         snapshot = history.take_snapshot(describe_job(plan, found), flags, found.script.digest)

@@ -129,10 +129,14 @@ class Preflight:
 
 @dataclass(frozen=True)
 class Supervision:
+    """`wants_scenes` is for a launcher that writes a page."""
+
     max_restarts: int
     shutdown_timeout: float
     signals: tuple[str, ...]
     watch: bool
+    hang_timeout: float | None
+    wants_scenes: bool
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from rankrun_preflight.findings import CheckResult, Finding, errors_first
 
 SCHEMA = 1
 EXIT_USAGE = 2
+EXIT_DIVERGED = 70
 EXIT_HOST_LOST = 75
 EXIT_REFUSED = 78
 NOT_REACHED = "not reached"
 
-Outcome = Literal["ok", "failed", "interrupted", "host-lost", "refused"]
+Outcome = Literal["ok", "failed", "interrupted", "diverged", "host-lost", "refused"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Ending:
         return cls("refused", EXIT_REFUSED, tuple(findings))
 
     @classmethod
+    def diverged(cls, findings: Iterable[Finding]) -> "Ending":
+        return cls("diverged", EXIT_DIVERGED, tuple(findings))
+
+    @classmethod
     def host_lost(cls, finding: Finding) -> "Ending":
         return cls("host-lost", EXIT_HOST_LOST, (finding,))
 
@@ -66,7 +71,7 @@ class JobEnded(Exception):
 
 @dataclass(frozen=True)
 class Report:
-    """`remarks` did not end the job: they are of attempts before a restart, or of what has changed."""
+    """`remarks` did not end the job: they are of earlier attempts, of delays, or of what has changed."""
 
     ending: Ending
     checks: tuple[CheckResult, ...]

@@ -28,6 +28,8 @@ _SKIPPABLE = (
     *REACHABILITY_CODES,
     "changed-since-last-good",
     *DEVICE_CODES,
+    "ranks-waiting",
+    "collectives-differ",
 )
 _ALSO_FOR_NEURON = ("device", "tp", "pp", "cp")
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -23,8 +24,12 @@ from rankrun.output.torchelastic import write_error_file
 from rankrun.plan import Command, Plan
 from rankrun.remote.driver import Mission, drive
 from rankrun.report import Ending, Report, write_json
+from rankrun.runs.folder import RunFolder
+from rankrun.runs.page import write_page
+from rankrun.runs.recorder import Recorder
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory import LayoutError, assess, device_found
+from rankrun_preflight.redaction import Redactor
 
 Typed = Mapping[str, Sequence[str]]
 
@@ -70,15 +75,23 @@ def carry_out(settings: Settings, intent: Plan | Mission) -> Report:
     if not speaks:  # another launcher says them
         settings.notes.clear()
     _prepare(settings)
-    report = launch(intent) if isinstance(intent, Plan) else drive(intent)
+    title = _title(settings, intent)
+    is_a_run = not (intent.preflight.only if isinstance(intent, Plan) else intent.job.check_only)
+    recorder = Recorder(RunFolder(os.environ, title) if is_a_run else None)
+    report = launch(intent, recorder) if isinstance(intent, Plan) else drive(intent, recorder)
     _publish(settings, report.to_json(), to_console=speaks or isinstance(intent, Mission))
+    if path := settings["html"]:
+        try:
+            write_page(path, report.to_json(), recorder.scene, title)
+        except OSError as error:
+            _say(f"cannot write the page {path}: {error.strerror}")
     return report
 
 
 def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     intent = make_mission(settings, words, check_only) or make_plan(settings, words, check_only)
     if settings["dry_run"]:
-        for key in ("report", "json"):
+        for key in ("report", "html", "json"):
             settings.note_unused(key, "a dry run has no outcome")
         _prepare(settings)
         click.echo(
@@ -95,12 +108,23 @@ def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     return report.ending.exit_code
 
 
+def _title(settings: Settings, intent: Plan | Mission) -> str:
+    if isinstance(intent, Mission):
+        words = intent.job.words or (settings.job.script or "", *settings.job.arguments)
+    elif intent.command.source:
+        return "rankrun.spawn"
+    else:
+        words = (intent.command.target or "", *intent.command.arguments)
+    given = {name: value or "" for name, value in settings["env"] if value}
+    return shlex.join(Redactor({**os.environ, **given}, words).arguments)
+
+
 def _prepare(settings: Settings) -> None:
-    if path := settings["report"]:
-        if os.path.isdir(path) or path.endswith(os.sep):
-            raise settings.error("report", f"{path} is a folder; name a file")
-        if not os.path.exists(path):
-            check_folder(settings, "report", os.path.dirname(path))
+    for key in ("report", "html"):
+        if (path := settings[key]) and (os.path.isdir(path) or path.endswith(os.sep)):
+            raise settings.error(key, f"{path} is a folder; name a file")
+        if path and not os.path.exists(path):
+            check_folder(settings, key, os.path.dirname(path))
     for note in settings.notes:
         _say(note)
 

@@ -94,9 +94,11 @@ JOB = (
     Option("gate", "NAME=RANKS", v.gate, "Limit a flag's side effects to ranks such as 0-3,7.", kind="many"),
     Option("env", "NAME[=VALUE]", v.variable, "Set a variable for the ranks.", kind="many"),
     Option("join-timeout", "SECONDS", v.seconds, "How long to wait for all nodes (default 900; 600 with c10d)."),
-    _switch("no-watch", "Put no exception hook into the ranks."),
+    Option("hang-timeout", "SECONDS", v.seconds, "Stop the job when ranks have waited this long for another."),
+    _switch("no-watch", "Do not watch the ranks' collectives, stacks and exceptions."),
     _switch("dry-run", "Print what would be started, and stop."),
     Option("report", "FILE", v.nonempty, "Write the outcome and findings as JSON.", kind="path"),
+    Option("html", "FILE", v.nonempty, "Write them as a page, with the ranks' timeline and stacks.", kind="path"),
 )
 PREFLIGHT = (
     _choice("runtime", tuple(RUNTIMES), "The job's framework, detected by default"),

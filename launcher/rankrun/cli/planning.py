@@ -71,7 +71,7 @@ def make_plan(
         token=settings.environ.get("RANKRUN_TOKEN") or None,
         rendezvous=meeting,
         preflight=preflight(settings, nproc, check_only),
-        supervision=_supervision(settings),
+        supervision=_supervision(settings, is_driven=driven is not None),
         output=_output(settings, nproc),
         share=share,
         voice=_voice(member),
@@ -149,12 +149,20 @@ def _cpus(settings: Settings, nproc: int, environment: Mapping[str, str]) -> tup
         raise settings.error("numa_binding", error) from error
 
 
-def _supervision(settings: Settings) -> Supervision:
+def _supervision(settings: Settings, is_driven: bool) -> Supervision:
     settings.note_unused("monitor_interval", "rankrun notices an exit at once")
     if settings["start_method"] != "spawn":
         settings.note_unused("start_method", "each rank starts as a new process")
-    watch = not settings["no_watch"]
-    return Supervision(settings["max_restarts"], grace_period(settings), settings["signals_to_handle"], watch)
+    if settings["no_watch"]:
+        settings.note_unused("hang_timeout", "the watch is off")
+    return Supervision(
+        max_restarts=settings["max_restarts"],
+        shutdown_timeout=grace_period(settings),
+        signals=settings["signals_to_handle"],
+        watch=not settings["no_watch"],
+        hang_timeout=settings["hang_timeout"] or None,
+        wants_scenes=bool(settings["html"]) and not is_driven,
+    )
 
 
 def grace_period(settings: Settings) -> float:

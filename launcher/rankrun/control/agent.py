@@ -25,6 +25,8 @@ from rankrun.plan import Plan
 from rankrun.process.environment import Place, stale_in
 from rankrun.process.ranks import Ranks, Surroundings
 from rankrun.report import Ending, Report
+from rankrun.runs.recorder import Recorder
+from rankrun.watch.messages import Poll
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import finding_on, name_nodes
 from rankrun_preflight.redaction import Redactor
@@ -35,10 +37,13 @@ _STALLED_OUTPUT_PATIENCE = 3.0
 
 
 class Agent:
-    def __init__(self, plan: Plan, narrator: Narrator, redactor: Redactor, report: Report) -> None:
+    def __init__(
+        self, plan: Plan, narrator: Narrator, recorder: Recorder, redactor: Redactor, report: Report
+    ) -> None:
         self.report = report
         self.interruption: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._plan, self._narrator, self._redactor = plan, narrator, redactor
+        self._recorder = recorder
         self._link: Link | None = None
         self._place: Place | None = None
         self._logs: LogFolder | None = None
@@ -75,6 +80,8 @@ class Agent:
         listening = asyncio.create_task(self._listen(link, requests))
         working = asyncio.create_task(self._work(link, requests, survey, workbench))
         link.send(survey.arrival)
+        if survey.arrival.is_coordinator:
+            self._recorder.open(lambda: link.send(m.SceneWanted()))
         try:
             await self.until_interrupted(listening, working)
             if working.done():
@@ -99,7 +106,7 @@ class Agent:
                 )
             await self._ranks.gone()
             await self.await_output(self._ranks.output.drained())
-            if ending.outcome != "failed":  # else the verdict shows them
+            if ending.outcome not in ("failed", "diverged"):  # else the verdict shows them
                 self._ranks.release_tracebacks()
                 await self.await_output(self._ranks.output.drained())
         if self._logs:
@@ -127,8 +134,15 @@ class Agent:
                     case m.Progress(report):
                         self.report = report
                         self._narrator.progress(report)
+                        self._recorder.begin(report)
                     case m.Notice(text):
                         self._narrator.say(text)
+                    case m.Remark(finding):
+                        self._narrator.remark(finding)
+                    case m.Staged(scene):
+                        self._recorder.show(scene)
+                    case Poll() as poll if self._ranks:
+                        self._ranks.lookout.take(poll, link, self._narrator.say)
                     case request if isinstance(request, m.Request):
                         requests.put_nowait(request)
         except LinkError as error:

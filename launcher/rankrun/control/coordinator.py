@@ -4,17 +4,19 @@ from dataclasses import replace
 
 from rankrun.control.crew import Crew
 from rankrun.control.lobby import Lobby
-from rankrun.control.messages import Notice, OpenStore, Progress, StoreOpened, Verdict
+from rankrun.control.messages import Notice, OpenStore, Progress, Remark, Staged, StoreOpened, Verdict
 from rankrun.control.preflight import Preflight
 from rankrun.control.rollcall import call_roll
 from rankrun.control.supervision import Attempt
 from rankrun.diagnose.places import with_places
+from rankrun.diagnose.scene import Scene
 from rankrun.plan import Plan
 from rankrun.process.environment import Store
 from rankrun.report import Ending, JobEnded, Report, Run
+from rankrun.watch.watch import Orders
 from rankrun_preflight.findings import Finding
 
-_SETBACKS_KEPT = 20
+_REMARKS_KEPT = 20
 
 
 class Coordinator:
@@ -25,7 +27,7 @@ class Coordinator:
         self._preflight = Preflight(plan, crew, self._open_store)
         self._run: Run | None = None
         self._restarts = 0
-        self._setbacks: list[Finding] = []
+        self._remarks: list[Finding] = []
 
     async def run(self) -> None:
         try:
@@ -53,10 +55,10 @@ class Coordinator:
             self._crew.tell_all(Progress(self._report(ending)))
             if self._restarts:
                 self._crew.tell_all(Notice(f"restarting all ranks ({self._restarts} of {max_restarts})"))
-            ending = await Attempt(self._crew).run(store, self._restarts)
-            if ending.outcome == "ok" or self._restarts >= max_restarts:
+            ending = await Attempt(self._crew, self._orders()).run(store, self._restarts)
+            if ending.outcome != "failed" or self._restarts >= max_restarts:
                 return ending
-            self._setbacks += [
+            self._remarks += [
                 replace(
                     finding,
                     severity="warning",
@@ -69,6 +71,25 @@ class Coordinator:
             ending = Ending("ok", 0)
             for member in self._crew.members:
                 member.needed = True
+
+    def _orders(self) -> Orders:
+        arrivals = [member.arrival for member in self._crew.members]
+        return Orders(
+            gates={flag.name: flag.gate for flag in self._plan.flags if flag.gate},
+            hang_timeout=min((each.hang_timeout for each in arrivals if each.hang_timeout), default=None),
+            show=self._show,
+            remark=self._remark,
+        )
+
+    def _show(self, scene: Scene) -> None:
+        for member in self._crew.members:
+            if member.arrival.is_coordinator or member.arrival.wants_scenes:
+                member.link.send(Staged(scene))
+
+    def _remark(self, finding: Finding) -> None:
+        if not any(finding.code in member.arrival.skip for member in self._crew.members):
+            self._remarks.append(finding := self._placed(finding))
+            self._crew.tell_all(Remark(finding))
 
     async def _open_store(self, for_probe: bool) -> Store:
         """An empty store each time: keys left by an earlier attempt would point at dead ranks."""
@@ -84,8 +105,11 @@ class Coordinator:
             await self._lobby.close()
 
     def _report(self, ending: Ending) -> Report:
-        setbacks = tuple(self._setbacks[-_SETBACKS_KEPT:])
+        ending = replace(ending, findings=tuple(map(self._placed, ending.findings)))
+        remarks = tuple(self._remarks[-_REMARKS_KEPT:])
+        return Report(ending, self._preflight.results, self._run, self._restarts, remarks)
+
+    def _placed(self, finding: Finding) -> Finding:
         if self._run and (layout := self._crew.members[0].arrival.layout):
-            layout = replace(layout, world_size=self._run.world_size)
-            ending = replace(ending, findings=tuple(with_places(f, layout) for f in ending.findings))
-        return Report(ending, self._preflight.results, self._run, self._restarts, setbacks)
+            return with_places(finding, replace(layout, world_size=self._run.world_size))
+        return finding

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from rankrun.control.comparison_messages import ComparisonReply, ComparisonRequest
 from rankrun.control.mesh_messages import MeshReply, MeshRequest
 from rankrun.diagnose.facts import RankState
+from rankrun.diagnose.scene import Scene
 from rankrun.process.environment import Place, Store
 from rankrun.report import Report
+from rankrun.watch.messages import Poll, Sounding
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.neuron.layout import Layout
 from rankrun_preflight.ranksets import MAX_RANK
 from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.symmetry.script import ScriptFacts
 
-PROTOCOL = 2
+PROTOCOL = 3
 HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
 
 # The handshake. The coordinator speaks first, so a stranger on the port is never sent anything.
@@ -70,6 +72,9 @@ class Arrival:
     skip: tuple[str, ...]
     strict: bool
     max_restarts: int
+    watch: bool
+    hang_timeout: float | None
+    wants_scenes: bool
 
     def __post_init__(self) -> None:
         if not 0 < self.nproc <= MAX_RANK or not 0 <= (self.node_rank or 0) < self.nnodes <= MAX_RANK:
@@ -151,6 +156,18 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """A warning about a job that goes on."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Staged:
+    scene: Scene
+
+
+@dataclass(frozen=True)
 class Progress:
     """The report so far: after preflight, and before each restart."""
 
@@ -176,6 +193,11 @@ class RankNews:
 
 
 @dataclass(frozen=True)
+class SceneWanted:
+    """For `rankrun status`."""
+
+
+@dataclass(frozen=True)
 class Interrupt:
     signum: int
 
@@ -198,4 +220,6 @@ Request = (
 )
 Reply = Assigned | StoreOpened | Done | ComparisonReply | MeshReply
 Handshake = Greeting | Knock | Admission | Arrival
-Message = Handshake | Request | Reply | Notice | Progress | Verdict | ProbeNews | RankNews | Interrupt
+CoordinatorNews = Notice | Remark | Staged | Progress | Verdict | Poll
+AgentNews = ProbeNews | RankNews | SceneWanted | Interrupt | Sounding
+Message = Handshake | Request | Reply | CoordinatorNews | AgentNews

@@ -14,6 +14,7 @@ from rankrun.control.messages import Interrupt, Notice, Verdict
 from rankrun.plan import Rendezvous
 from rankrun.process.environment import Place
 from rankrun.report import Ending, JobEnded, Report, Run
+from rankrun.runs.layout import new_id
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import Node
 from rankrun_preflight.ranksets import name_hosts
@@ -42,10 +43,8 @@ async def call_roll(crew: Crew, rendezvous: Rendezvous) -> Run:
     fix = "declare the same flags on every node, for example in one job file."
     if findings := rollcall.differing_settings(flags, "flags-differ", fix):
         raise JobEnded(Ending.refused(findings))
-    now = time.time()
-    run_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{os.urandom(3).hex()}"
     hosts = name_hosts(member.node.host for member in crew.members)
-    return Run(run_id, int(now), _hash_seed(crew.members), first_rank, len(crew.members), hosts)
+    return Run(new_id(), int(time.time()), _hash_seed(crew.members), first_rank, len(crew.members), hosts)
 
 
 def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:

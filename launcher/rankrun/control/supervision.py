@@ -1,14 +1,30 @@
-"""The coordinator's part in one attempt: starts the ranks, and on a failure finds its cause."""
+"""The coordinator's part in one attempt: starts the ranks, watches them, and finds why they ended."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from rankrun.control.crew import Crew, Member
-from rankrun.control.messages import Done, Inquire, Message, Notice, RankNews, StartRanks, StopRanks
-from rankrun.diagnose.blame import blame, cause_is_clear
+from rankrun.control.messages import (
+    Done,
+    Inquire,
+    Message,
+    Notice,
+    RankNews,
+    SceneWanted,
+    StartRanks,
+    StopRanks,
+)
+from rankrun.diagnose.blame import cause_is_clear, fallen
 from rankrun.diagnose.facts import RankState
+from rankrun.diagnose.judgement import is_of_an_error, judge
+from rankrun.diagnose.scene import Scene
+from rankrun.diagnose.verdicts import Proof
 from rankrun.process.environment import Store
 from rankrun.report import Ending, JobEnded
+from rankrun.watch.messages import Sounding
+from rankrun.watch.rounds import Rounds
+from rankrun.watch.watch import Orders, Watch
 from rankrun_preflight.ranksets import name_ranks
 
 StoreOpener = Callable[[bool], Awaitable[Store]]
@@ -20,8 +36,11 @@ _IDLE_SECONDS = 10.0
 
 
 class Attempt:
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+    def __init__(self, crew: Crew, orders: Orders) -> None:
+        self._crew, self._orders = crew, orders
+        self._rounds = Rounds(crew.members)
+        is_watched = any(member.arrival.watch for member in crew.members)
+        self._watch = Watch(self._rounds, orders, len(crew.members)) if is_watched else None
         nodes = [member.node for member in crew.members]
         self._states = {rank: RankState(rank, node.host) for node in nodes for rank in node.ranks}
         self._running = {member: set(member.node.ranks) for member in crew.members}
@@ -30,47 +49,89 @@ class Attempt:
         self._reminders: list[asyncio.TimerHandle] = []
 
     async def run(self, store: Store, number: int) -> Ending:
-        """Returns an ending that a restart could mend, or "ok". Raises `JobEnded` for the others."""
+        """Raises `JobEnded` for an interrupt or a lost host."""
         self._crew.on_news = self._note
         await self._crew.ask_all(StartRanks(store, number), Done)
         try:
-            await self._crew.wait_until(lambda: self._failed or not self._running)
+            if not (proof := await self._consult(Watch.keep, until=self._is_over)):
+                await self._crew.wait_until(self._is_over)
         finally:
             for reminder in self._reminders:
                 reminder.cancel()
-        if not self._failed:
+        if not (proof or self._failed or (proof := await self._look_back())):
             return Ending("ok", 0)
         try:
             await self._crew.ask_all(Inquire(), Done)
-            await self._crew.wait_until(lambda: cause_is_clear(self._in_order()), _CAUSE_SECONDS)
-            await self._stop()
+            if not proof or is_of_an_error(proof, self._in_order()):
+                await self._crew.wait_until(lambda: cause_is_clear(self._in_order()), _CAUSE_SECONDS)
+            proof = proof or await self._consult(lambda w: w.look_into_failure(fallen(self._in_order())))
+            await self._stop(proof)
         except JobEnded as ended:
             # A scheduler's signal may reach a rank a moment before its launcher.
-            failure = blame(self._in_order())
+            failure = judge(self._in_order(), proof)
             outranked = ended.ending.outcome == "host-lost" and failure.findings[0].code == "peer-lost"
             raise JobEnded(
                 ended.ending if outranked or failure.exit_code == ended.ending.exit_code else failure
             ) from None
-        return blame(self._in_order())
+        return judge(self._in_order(), proof)
 
-    async def _stop(self) -> None:
-        reminder = asyncio.get_running_loop().call_later(_SLOW_STOP_SECONDS, self._explain_the_wait)
+    def _is_over(self) -> bool:
+        return self._failed or not self._running
+
+    async def _look_back(self) -> Proof | None:
+        try:
+            return await self._consult(Watch.look_back)
+        except JobEnded:  # the ranks have all ended well, whatever happens to a launcher now
+            return None
+
+    async def _consult(
+        self, look: Callable[[Watch], Awaitable[Proof | None]], until: Callable[[], bool] = lambda: False
+    ) -> Proof | None:
+        """Hears the agents while the watch looks."""
+        if self._watch is None:
+            return None
+        looking = asyncio.ensure_future(look(self._watch))
+        hearing = asyncio.create_task(self._crew.wait_until(lambda: until() or looking.done()))
+        try:
+            done, _ = await asyncio.wait([looking, hearing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            looking.cancel()
+            hearing.cancel()
+        if hearing in done:
+            hearing.result()
+        if looking in done and (fault := looking.exception()):  # ours, which must not cost the job
+            self._crew.tell_all(Notice(f"the watch has stopped, and the job goes on: {fault!r}"))
+            self._watch = None
+            return None
+        return looking.result() if looking in done else None
+
+    async def _stop(self, proof: Proof | None) -> None:
+        reminder = asyncio.get_running_loop().call_later(_SLOW_STOP_SECONDS, self._explain_the_wait, proof)
         try:
             await self._crew.ask_all(StopRanks(), Done)
         finally:
             reminder.cancel()
 
-    def _explain_the_wait(self) -> None:
+    def _explain_the_wait(self, proof: Proof | None) -> None:
         if running := [rank for ranks in self._running.values() for rank in ranks]:
-            headline = blame(self._in_order()).findings[0].message.partition("\n")[0]
+            headline = judge(self._in_order(), proof).findings[0].message.partition("\n")[0]
             self._crew.tell_all(
                 Notice(f"{headline}; waiting for {name_ranks(running)} to stop (--shutdown-timeout)")
             )
 
     def _note(self, member: Member, message: Message) -> None:
-        if not isinstance(message, RankNews) or message.state.rank not in member.node.ranks:
-            return
-        state = self._states[message.state.rank] = message.state
+        match message:
+            case Sounding():
+                self._rounds.hear(member, message)
+            case SceneWanted() if self._watch:
+                self._watch.show_next_round()
+            case SceneWanted():
+                self._orders.show(Scene(time.time(), ()))
+            case RankNews(state) if state.rank in member.node.ranks:
+                self._note_rank(member, state)
+
+    def _note_rank(self, member: Member, state: RankState) -> None:
+        self._states[state.rank] = state
         self._failed |= state.failed
         if state.failed or state.raised:
             self._troubled.setdefault(state.rank)

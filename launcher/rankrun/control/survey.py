@@ -68,6 +68,9 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
         skip=tuple(sorted(plan.preflight.skip)),
         strict=plan.preflight.strict,
         max_restarts=plan.supervision.max_restarts,
+        watch=plan.supervision.watch,
+        hang_timeout=plan.supervision.hang_timeout,
+        wants_scenes=plan.supervision.wants_scenes,
     )
     return Survey(script, setting, degrees, arrival)
 

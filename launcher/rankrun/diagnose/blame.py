@@ -53,6 +53,22 @@ def blame(ranks: Sequence[RankState]) -> Ending:
     return Ending("failed", exit_code, (first, *_cut_short(others)))
 
 
+def fallen(ranks: Sequence[RankState]) -> set[int]:
+    """Those that a peer's absence has brought down."""
+    return {state.rank for state in ranks if _echo(state) and (state.failed or state.raised)}
+
+
+def is_failing(state: RankState) -> bool:
+    """By an error of its own, even if it has not ended yet."""
+    return _at_fault(state) or (_unwinding(state) and not state.finished)
+
+
+def exceptions(ranks: Sequence[RankState]) -> list[Finding]:
+    """As warnings. They have been kept off the console."""
+    raised = _group_alike([state for state in ranks if state.raised and not _echo(state)])
+    return _cut_short([_finding(group, "warning") for group in raised])
+
+
 def _echo(state: RankState) -> str:
     if state.raised:
         return echo_line(state.raised.traceback)

@@ -15,14 +15,23 @@ ADAPTERS = {
     "torch_xla._internal.pjrt": "xla_spawn",
     "torch_xla.torch_xla": "xla_launch",
 }
+# The same for the watch: the module in `evidence`, and its function.
+WATCHERS = {
+    "jax._src.distributed": ("jax_worlds", "adapt_distributed"),
+    "jax._src.interpreters.pxla": ("jax_ledger", "adapt"),
+    "jax._src.xla_bridge": ("jax_worlds", "adapt_backends"),
+    "torch.distributed.distributed_c10d": ("torch_ledger", "adapt"),
+    "torch_xla.core.xla_model": ("xla_ledger", "adapt"),
+}
 
 # The script and its framework may change these.
 AT_START = dict(os.environ)
+_watched: "dict[str, tuple[str, str]]" = {}
 
 
 class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in ADAPTERS:
+        if name not in ADAPTERS and name not in _watched:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -44,12 +53,24 @@ class _Loader:
         _adapt(module)
 
 
-def install() -> None:
+def install(watch: bool) -> None:
+    _watched.update(WATCHERS if watch else {})
     sys.meta_path.insert(0, _Finder())
 
 
+def complain(text: str) -> None:
+    """Once for each host, since its ranks all meet the same releases."""
+    if AT_START.get("LOCAL_RANK", "0") == "0":
+        sys.stderr.write(f"rankrun: {text}\n")
+
+
 def _adapt(module: "ModuleType") -> None:
-    try:
-        __import__(ADAPTERS[module.__name__], globals(), level=1).adapt(module)
-    except Exception as error:  # a release that we do not know must not cost the job
-        sys.stderr.write(f"rankrun: {module.__name__} is left as it is: {error!r}\n")
+    name = module.__name__
+    # The watch comes first, so that it sees the arguments that an adapter fills in.
+    steps = [(f"evidence.{_watched[name][0]}", _watched[name][1])] if name in _watched else []
+    steps += [(ADAPTERS[name], "adapt")] if name in ADAPTERS else []
+    for ours, function in steps:
+        try:
+            getattr(__import__(ours, globals(), None, [function], 1), function)(module)
+        except Exception as error:  # a release that we do not know must not cost the job
+            complain(f"{name} is left as it is: {error!r}")

@@ -1,4 +1,4 @@
-"""Tells the agent of an uncaught exception, and on request of the one that is being handled.
+"""A process's line to its agent: it tells of an uncaught exception, and answers questions from a thread.
 
 It changes nothing that the rank prints or returns.
 """
@@ -7,21 +7,59 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import _thread
 import atexit
+import faulthandler
 import os
 import sys
 
 _ANSWER_SECONDS = 2
 _MAX_TRACEBACK = 60_000
+# A real-time signal, which the agent aims at our own thread alone when the GIL keeps it from answering.
+STACK_SIGNAL = 61
+GLIMPSE, WAITS, POSE = b"?", b"w", b"p"
+
+main_thread = _thread.get_ident()
+_hook: "Hook | None" = None
 
 
 class Hook:
-    def __init__(self, address: str, local_rank: str) -> None:
-        self._address = address
-        self._local_rank = local_rank
-        self._pid = os.getpid()
-        self._main_thread = _thread.get_ident()
+    """A child of a rank's Python is not `primary`: it is silent unless it joins a world."""
+
+    def __init__(self, address: str, local_rank: str, primary: bool) -> None:
+        self.address, self._local_rank, self._primary = address, local_rank, primary
         self._previous_hook = sys.excepthook
         self._reported = False
+        self._line: _socket.socket | None = None
+        self._line_inode = 0
+        self._stacks = -1
+
+    def begin(self) -> None:
+        if self._line:
+            return
+        self._line = _socket.socket(_socket.AF_UNIX)
+        self._line_inode = os.fstat(self._line.fileno()).st_ino
+        if sys.platform == "linux" and _signal.getsignal(STACK_SIGNAL) == _signal.SIG_DFL:
+            self._stacks = nameless_file(0)
+            faulthandler.register(STACK_SIGNAL, self._stacks, all_threads=True)
+        # The thread inherits this mask, so it never takes a signal meant for the script.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._answer, (self._line,))
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def start_afresh(self) -> None:
+        """In a forked child, which has none of our threads."""
+        global main_thread
+        main_thread = _thread.get_ident()
+        if self._line:
+            self._line.close() if self._owns(self._line) else self._line.detach()
+        self._line, self._primary = None, False
+
+    def at_exit(self) -> None:
+        self.report_uncaught()
+        ledger = sys.modules.get(f"{__package__}.evidence.ledger")
+        if ledger and ledger.current:
+            ledger.current.note("exiting", handling=ledger.in_flight(getattr(sys, "last_value", None)))
 
     def excepthook(self, kind: "type[BaseException]", error: BaseException, trace: object) -> None:
         self.report_uncaught(about_to_print=True)
@@ -30,7 +68,7 @@ class Hook:
     def report_uncaught(self, about_to_print: bool = False) -> None:
         """Also runs at exit, for scripts that replace `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
-        if self._reported or error is None or os.getpid() != self._pid:
+        if self._reported or error is None or not self._primary:
             return
         trace = error.__traceback__
         if trace is not None and trace.tb_frame.f_back is not None:  # shown by a prompt; the script goes on
@@ -38,44 +76,58 @@ class Hook:
         self._reported = True
         try:
             text = _as_printed(error)
-            self._send(kind="raised", about_to_print=about_to_print, **_describe(error, text))
+            self.send(kind="raised", about_to_print=about_to_print, **_describe(error, text))
         except Exception:  # a fault of ours must not hide the user's
             pass
 
-    def answer_inquiries(self) -> None:
+    def _answer(self, line: _socket.socket) -> None:
         try:
-            connection = self._connect("watch")
-            while connection.recv(1):
-                self._send(kind="glimpse", **self._glimpse())
+            thread = _thread.get_native_id()
+            self._connect(line, f"watch {int(self._primary)} {thread} {main_thread} {self._stacks}", None)
+            while True:
+                is_ours = self._stacks >= 0 and _signal.getsignal(STACK_SIGNAL) == _signal.SIG_DFL
+                _signal.pthread_sigmask(_signal.SIG_UNBLOCK if is_ours else _signal.SIG_BLOCK, [STACK_SIGNAL])
+                if not (question := line.recv(1)) or not self._owns(line):
+                    break
+                if question == GLIMPSE:
+                    self.send(kind="glimpse", **self._glimpse())
+                else:
+                    line.sendall(_pose(with_stack=question == POSE))
         except BaseException:
             pass
+        line.detach()
+
+    def _owns(self, line: _socket.socket) -> bool:
+        """The script may have closed our descriptor, and used its number again."""
+        try:
+            return os.fstat(line.fileno()).st_ino == self._line_inode
+        except OSError:
+            return False
 
     def _glimpse(self) -> "dict[str, object]":
         import traceback
 
-        frame = sys._current_frames().get(self._main_thread)
+        frame = sys._current_frames().get(main_thread)
         glimpse: dict[str, object] = {"stack": "".join(traceback.format_stack(frame, 200)) if frame else ""}
         by_thread = sys._current_exceptions() if hasattr(sys, "_current_exceptions") else {}  # since 3.10
-        handled = by_thread.get(self._main_thread)
+        handled = by_thread.get(main_thread)
         error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
         if error is not None:
             text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
             glimpse.update(_describe(error, text))
         return glimpse
 
-    def _connect(self, purpose: str) -> "_socket.socket":
-        connection = _socket.socket(_socket.AF_UNIX)
-        connection.settimeout(None if purpose == "watch" else _ANSWER_SECONDS)
-        connection.connect(self._address)
-        connection.sendall(f"{purpose} {self._local_rank} {self._pid}\n".encode())
-        return connection
+    def _connect(self, connection: _socket.socket, purpose: str, timeout: "float | None") -> None:
+        connection.settimeout(timeout)
+        connection.connect(self.address)
+        connection.sendall(f"{self._local_rank} {os.getpid()} {purpose}\n".encode())
 
-    def _send(self, **news: object) -> None:
+    def send(self, **news: object) -> None:
         import json
 
-        # A new connection each time: the script may have closed and reused an old descriptor.
-        connection = self._connect("tell")
+        connection = _socket.socket(_socket.AF_UNIX)
         try:
+            self._connect(connection, "tell", _ANSWER_SECONDS)
             connection.sendall(json.dumps(news).encode() + b"\n")
             connection.recv(1)  # the agent must know of a traceback before it is printed
         finally:
@@ -83,16 +135,50 @@ class Hook:
 
 
 def install(agent: str) -> None:
-    local_rank, _, address = agent.partition(":")
-    hook = Hook(address, local_rank)
-    sys.excepthook = hook.excepthook
-    atexit.register(hook.report_uncaught)
-    # The thread inherits this mask, so it never takes a signal meant for the script.
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    global _hook
+    local_rank, owner, address = agent.split(":", 2)
+    primary = owner in ("", str(os.getpid()))
+    _hook = Hook(address, local_rank, primary)
+    atexit.register(_hook.at_exit)
+    os.register_at_fork(after_in_child=_hook.start_afresh)
+    if primary:
+        os.environ["RANKRUN_HOOK"] = f"{local_rank}:{os.getpid()}:{address}"
+        sys.excepthook = _hook.excepthook
+        _hook.begin()
+
+
+def share_ledger(descriptor: int) -> None:
     try:
-        _thread.start_new_thread(hook.answer_inquiries, ())
-    finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        if _hook:
+            _hook.begin()
+            _hook.send(kind="ledger", descriptor=descriptor)
+    except (OSError, RuntimeError):  # no agent, or no more threads: the process goes unwatched
+        pass
+
+
+def nameless_file(size: int) -> int:
+    """In memory, where untouched pages cost nothing. Some builds of Python cannot make one there."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("rankrun")
+        os.ftruncate(descriptor, size)
+        return descriptor
+    path = f"{_hook and _hook.address}.{os.urandom(8).hex()}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(path)
+    if size:  # a mapped page with no room on the disk would kill the rank
+        os.posix_fallocate(descriptor, 0, size)
+    return descriptor
+
+
+def _pose(with_stack: bool) -> bytes:
+    import json
+
+    try:
+        from .evidence import pose
+
+        return json.dumps(pose.take(with_stack)).encode() + b"\n"
+    except Exception as error:
+        return json.dumps({"fault": repr(error)}).encode() + b"\n"
 
 
 def _as_printed(error: BaseException) -> str:

@@ -38,17 +38,24 @@ class Narrator:
 
     def progress(self, report: Report) -> None:
         if self._voice not in ("deputy", "none"):
-            self._show_new_findings(report)
+            self._show_new(report.findings)
         if not report.restarts:
             self.say(f"starting {self._job(report)}: {_checks(report)}")
 
-    def conclude(self, report: Report) -> None:
+    def remark(self, finding: Finding) -> None:
+        if self._voice not in ("deputy", "none"):
+            self._show_new([finding])
+
+    def conclude(self, report: Report, run_id: str) -> None:
+        """`run_id` is empty if no run folder was left here."""
         if self._voice == "deputy" and self._is_without_coordinator(report):
             self.consoles.show(report.ending.findings[0].render())
         if self._voice not in ("node", "job"):
             return
-        self._show_new_findings(report)
-        if report.ending.outcome == "refused":
+        self._show_new(report.findings)
+        if report.ending.outcome == "diverged" and run_id:
+            self.say(f"stopped the job; for every rank's stack: rankrun explain {run_id}")
+        elif report.ending.outcome == "refused":
             self.say(f"refused, and no rank was started: {_checks(report)}")
         elif report.ending.outcome == "ok" and self._check_only:
             self.say(f"checked {self._job(report)}: {_checks(report)}")
@@ -58,8 +65,8 @@ class Narrator:
             return False
         return self._place is None or self._place.coordinator_host in report.ending.findings[0].hosts
 
-    def _show_new_findings(self, report: Report) -> None:
-        for finding in report.findings:
+    def _show_new(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
             if finding not in self._shown:
                 self._shown.add(finding)
                 text = finding.render()

@@ -6,10 +6,14 @@ import json
 import os
 import shutil
 import socket
+import struct
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
+
+from rankrun.inside.hook import GLIMPSE
+from rankrun.watch.subject import Subject
 
 _LONGEST_SOCKET_FOLDER = 70
 _MAX_NEWS_BYTES = 4 << 20
@@ -23,20 +27,24 @@ class News:
 
     local_rank: int
     pid: int
-    kind: Literal["began", "raised", "glimpse", "ended"]
+    kind: Literal["began", "raised", "glimpse", "ended", "ledger"]
     type: str = ""
     traceback: str = ""
     whole: bool = True
     exit_code: int = 1
     about_to_print: bool = False
     stack: str = ""
+    descriptor: int = -1
 
 
 class HookListener:
-    """Raises OSError if there is nowhere to put its socket."""
+    """`subject` finds or makes the watch's record of a process, from its local rank and its id.
 
-    def __init__(self, on_news: Callable[[News], None]) -> None:
-        self._on_news = on_news
+    Raises OSError if there is nowhere to put its socket.
+    """
+
+    def __init__(self, on_news: Callable[[News], None], subject: Callable[[int, int], Subject]) -> None:
+        self._on_news, self._subject = on_news, subject
         self._watchers: dict[int, asyncio.StreamWriter] = {}
         self._awaited: set[int] = set()
         self._all_answered = asyncio.Event()
@@ -54,14 +62,14 @@ class HookListener:
         )
 
     def variables(self, local_rank: int) -> dict[str, str]:
-        return {"RANKRUN_HOOK": f"{local_rank}:{self._path}"}
+        return {"RANKRUN_HOOK": f"{local_rank}::{self._path}"}
 
     async def inquire(self) -> None:
         """Asks each living rank for a glimpse, and waits briefly for the answers."""
         self._awaited = set(self._watchers)
         self._all_answered.clear()
         for watcher in self._watchers.values():
-            watcher.write(b"?")
+            watcher.write(GLIMPSE)
         if self._awaited:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._all_answered.wait(), _INQUIRY_SECONDS)
@@ -80,21 +88,29 @@ class HookListener:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, TypeError):
-            purpose, local_rank, pid = (await reader.readline()).split()
+            local_rank, own_pid, purpose, *details = (await reader.readline()).split()
+            pid = _pid_of(writer) or int(own_pid)
             if purpose == b"watch":
-                await self._keep_watcher(int(local_rank), int(pid), reader, writer)
+                primary, thread, main_thread, stacks = map(int, details)
+                subject = self._subject(int(local_rank), pid)
+                # In another pid namespace, its thread's number means nothing here.
+                subject.connected(writer, thread * (pid == int(own_pid)), main_thread, stacks)
+                with self._watching(int(local_rank), pid, writer) if primary else contextlib.nullcontext():
+                    await subject.listen(reader)
+                return
+            news = News(int(local_rank), pid, **json.loads(await reader.readline()))
+            if news.kind == "ledger":
+                self._subject(news.local_rank, pid).open_ledger(news.descriptor)
             else:
-                news = News(int(local_rank), int(pid), **json.loads(await reader.readline()))
                 self._on_news(news)
                 self._stop_awaiting(news.local_rank)
 
-    async def _keep_watcher(
-        self, local_rank: int, pid: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    @contextlib.contextmanager
+    def _watching(self, local_rank: int, pid: int, writer: asyncio.StreamWriter) -> Iterator[None]:
         self._on_news(News(local_rank, pid, "began"))
         self._watchers[local_rank] = writer
         try:
-            await reader.read()
+            yield
         finally:
             self._on_news(News(local_rank, pid, "ended"))
             if self._watchers.get(local_rank) is writer:
@@ -105,3 +121,11 @@ class HookListener:
         self._awaited.discard(local_rank)
         if not self._awaited:
             self._all_answered.set()
+
+
+def _pid_of(writer: asyncio.StreamWriter) -> int:
+    """As this host numbers it, also for a process in a container."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return 0
+    credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])

@@ -18,6 +18,8 @@ from rankrun.process.oom import OomWitness
 from rankrun.process.scope import Child, Event, Scope
 from rankrun.report import signal_name
 from rankrun.runtimes.setting import Setting
+from rankrun.watch.book import Census
+from rankrun.watch.lookout import Lookout
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
@@ -53,6 +55,9 @@ class Ranks:
         self._stopping = False
         self._verdict_is_coming = False
         self._oom = OomWitness()
+        is_whole = around.place.run.nnodes > 1 or not plan.rendezvous.store_port
+        census = Census({str(store.port), str(store.spare_port)}, all_are_here=is_whole)
+        self.lookout = Lookout(node, census, self._living, self._scrub)
         self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
         self._error_files = [around.logs.error_file(attempt, local) for local in range(plan.nproc)]
         self.output = AttemptOutput(plan, node.first_rank, attempt, around.logs, around.consoles)
@@ -88,10 +93,13 @@ class Ranks:
 
     def _listen_to_hooks(self) -> HookListener | None:
         try:
-            return HookListener(self._on_news)
+            return HookListener(self._on_news, self.lookout.subject)
         except OSError as error:
-            self._say(f"exceptions will not be captured: {error}")
+            self._say(f"the ranks here are not watched: {error}")
             return None
+
+    def _living(self) -> dict[int, int]:
+        return {state.rank: state.pid for state in self._states if state.returncode is None}
 
     def _child(self, store: Store, local: int) -> Child:
         plan = self._around.plan
@@ -114,6 +122,7 @@ class Ranks:
             timer.cancel()
         if self._hooks:
             await self._hooks.close()
+        self.lookout.close()
         self._oom.close()
 
     def _update(self, local: int, **changes: Any) -> None:

@@ -15,6 +15,7 @@ from rankrun.cli.values import UsageError
 from rankrun.control.codec import decode
 from rankrun.control.preflight import roll_call_results, whole
 from rankrun.control.rollcall import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from rankrun.diagnose.scene import Scene
 from rankrun.output.console import Consoles
 from rankrun.output.narrator import Narrator
 from rankrun.process import signals
@@ -23,6 +24,7 @@ from rankrun.remote.carriers import Fleet
 from rankrun.remote.downlink import Downlink, News
 from rankrun.remote.orders import BEAT_SECONDS, Job, Start
 from rankrun.report import Ending, JobEnded, Report
+from rankrun.runs.recorder import Recorder
 from rankrun_preflight.devices.limits import raise_soft_limits
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts
@@ -45,15 +47,15 @@ class Mission:
     signals: tuple[str, ...]
 
 
-def drive(mission: Mission) -> Report:
+def drive(mission: Mission, recorder: Recorder) -> Report:
     """Raises `UsageError` for options that a host cannot take."""
     raise_soft_limits()
-    return asyncio.run(_Driver(mission).run())
+    return asyncio.run(_Driver(mission, recorder).run())
 
 
 class _Driver:
-    def __init__(self, mission: Mission) -> None:
-        self._mission = mission
+    def __init__(self, mission: Mission, recorder: Recorder) -> None:
+        self._mission, self._recorder = mission, recorder
         self._narrator = Narrator(Consoles(), "job", mission.job.check_only)
         self._names = [
             host.name.rpartition("@")[2] or f"node {n}" for n, host in enumerate(mission.fleet.hosts)
@@ -70,6 +72,7 @@ class _Driver:
         self._link = Downlink(self._mission.fleet, self._narrator.consoles)
         signals.listen(self._mission.signals, self._interrupt, self._forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
+        self._recorder.open(lambda: self._link.tell_all("scene"))
         beating = asyncio.create_task(self._beat())
         try:
             await self._link.start()
@@ -83,7 +86,7 @@ class _Driver:
         finally:
             beating.cancel()
             await self._link.close(self._silent("ended" if self._progress else "hello"))
-        self._narrator.conclude(report)
+        self._narrator.conclude(report, await self._recorder.end(report))
         await self._narrator.consoles.caught_up()
         return report
 
@@ -174,6 +177,11 @@ class _Driver:
             if not self._progress or report.restarts > self._progress.restarts:
                 self._progress = report
                 self._narrator.progress(report)
+                self._recorder.begin(report)
+        elif news.kind == "remark":
+            self._narrator.remark(decode(Finding, fields["finding"]))
+        elif news.kind == "scene":
+            self._recorder.show(decode(Scene, fields["scene"]))
         elif news.kind in self._heard and 0 <= news.node < len(self._names):
             self._heard[news.kind].setdefault(news.node, fields)
 

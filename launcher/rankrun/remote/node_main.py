@@ -14,6 +14,7 @@ from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
 from rankrun.control import ports
 from rankrun.control.codec import decode
+from rankrun.diagnose.scene import Scene
 from rankrun.launch import launch
 from rankrun.output.console import Consoles
 from rankrun.output.narrator import Narrator
@@ -24,6 +25,7 @@ from rankrun.remote.forwarding import on_top_of
 from rankrun.remote.orders import Start
 from rankrun.remote.uplink import Uplink
 from rankrun.report import Report
+from rankrun.runs.recorder import Recorder
 from rankrun_preflight.findings import Finding
 
 
@@ -44,6 +46,32 @@ class _Reporter(Narrator):
 
     def progress(self, report: Report) -> None:
         self.errands.submit(self._uplink.tell, "progress", report=asdict(report))
+
+    def remark(self, finding: Finding) -> None:
+        self.errands.submit(self._uplink.tell, "remark", finding=asdict(finding))
+
+
+class _DriversRecord:
+    """The run folder is the driver's, which hears of reports in other ways."""
+
+    id = ""
+
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+
+    def begin(self, report: Report) -> None:
+        pass
+
+    def scene_wanted(self) -> bool:
+        if wanted := self._uplink.scene_wanted.is_set():
+            self._uplink.scene_wanted.clear()
+        return wanted
+
+    def show(self, scene: Scene) -> None:
+        self._uplink.tell("scene", scene=asdict(scene))
+
+    def end(self, report: Report) -> None:
+        pass
 
 
 def main(number: str | None = None) -> None:
@@ -88,7 +116,7 @@ def _take_part(uplink: Uplink, node: int) -> Report:
         uplink.tell("say", text=note)
     reporter = _Reporter(uplink, plan)
     with reporter.errands:
-        return launch(plan, reporter)
+        return launch(plan, Recorder(_DriversRecord(uplink)), reporter)
 
 
 def _gather(uplink: Uplink, node: int) -> tuple[str, Start]:

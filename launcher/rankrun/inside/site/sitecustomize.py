@@ -9,18 +9,19 @@ import sys
 _here = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 
-# The script and its children see the environment that they would have had without us.
-_others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
-if _others:
-    os.environ["PYTHONPATH"] = os.pathsep.join(_others)
-_agent = os.environ.pop("RANKRUN_HOOK", "")
+# The watch follows a rank into its children. Without it, they get the environment that they would have had.
+_agent = os.environ.get("RANKRUN_HOOK", "")
+if not _agent:
+    _others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
+    if _others:
+        os.environ["PYTHONPATH"] = os.pathsep.join(_others)
 
-if sys.version_info[:2] >= (3, 8):  # noqa: UP036
+if sys.version_info[:2] >= (3, 8) and "_rankrun" not in sys.modules:
     # The rank's Python may not have rankrun installed, or may have another release of it.
     sys.modules["_rankrun"] = type(sys)("_rankrun")
     sys.modules["_rankrun"].__path__ = [os.path.dirname(_here)]
     try:
-        __import__("_rankrun.adapting").adapting.install()
+        __import__("_rankrun.adapting").adapting.install(watch=bool(_agent) and sys.platform == "linux")
         if _agent:
             __import__("_rankrun.hook").hook.install(_agent)
     except Exception:  # a fault of ours must not cost the job

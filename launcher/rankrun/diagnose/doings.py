@@ -1,0 +1,81 @@
+"""Says in a few words what a process is doing."""
+
+import os
+
+from rankrun.diagnose.deadlock import Waiter, waiter
+from rankrun.diagnose.standoff import Process, Standoff
+from rankrun.diagnose.views import Call
+from rankrun_preflight.ranksets import name_ranks
+
+_HOLDS = ("certain", "likely", "possible")
+# By a part of a frame, which is "file:line:function". The first that is anywhere in the stack counts.
+_ACTIVITIES = (
+    (
+        "compiling",
+        ("/torch/_dynamo/", "/torch/_inductor/", "/jax/_src/compiler.py", "neuronxcc", "libneuronxla"),
+    ),
+    (
+        "loading a checkpoint",
+        (":load_state", ":from_pretrained", ":load_checkpoint", ":restore", ":_load$", ":load_file"),
+    ),
+    ("saving", (":save$", ":_save", ":save_", ":_legacy_save", "/checkpoint/", ":savez", ":dump$")),
+    ("waiting for its data loader", ("/torch/utils/data/", "/grain/", "/datasets/")),
+    ("downloading", ("/huggingface_hub/", "/urllib", "/requests/", "/httpx/")),
+    ("importing", ("<frozen importlib",)),
+)
+
+
+def longest_wait(standoff: Standoff, process: Process) -> Waiter | None:
+    """One that lacks a member comes before one that does not."""
+    waiters = [waiter(standoff, process, wait) for wait in process.waits if wait.hold in _HOLDS]
+    waiters = [each for each in waiters if each.absent or each.wait.known]
+    return min(waiters, key=lambda each: (not each.absent, each.wait.since), default=None)
+
+
+def describe(call: Call, with_data: bool = False) -> str:
+    """Such as "all_reduce of float32[4] (in backward)"."""
+    text = call.operation + (f" of {call.detail}" if with_data and call.detail else "")
+    if call.family in ("rendezvous", "barrier") and call.detail:
+        text = f"{call.operation} ({call.detail})"
+    is_plain = not call.called or call.called.lstrip("i") in call.operation or call.operation[0] == "`"
+    return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
+
+
+_TELLING = ("sync_global_devices", "process_allgather", "broadcast_one_to_all", "assert_equal", "save")
+
+
+def waiting_in(standoff: Standoff, each: Waiter) -> str:
+    group, members = standoff.groups[each.wait.group], standoff.members(each.wait.group)
+    text = describe(each.call)
+    if group.pace == "channel":
+        peer = next(rank for rank in members if rank != each.process.claims[group.world].rank)
+        tag = each.wait.group.rpartition("/")[0].rpartition("#")[2]
+        direction = "to" if each.call.operation == "send" else "from"
+        return f"in {each.call.operation} {direction} rank {peer}" + f", tag {tag}" * (tag != "0")
+    if len(members) < each.process.claims[group.world].size:
+        text += f" among {name_ranks(members)}"
+    return f"in {text}"
+
+
+def doing(standoff: Standoff, process: Process) -> str:
+    view = process.view
+    if each := longest_wait(standoff, process):
+        return waiting_in(standoff, each)
+    if view.condition in ("exiting", "ended"):
+        return "ended with an error" if view.handling or process.has_fallen else "finished"
+    if view.claims and all(claim.state == "left" for claim in view.claims):
+        at_the_barrier = any("/jax/_src/distributed.py" in frame for frame in view.stack)
+        return "finished the script, waiting to shut down" if at_the_barrier else "has left the process group"
+    if view.condition == "stopped":
+        return f"stopped by a signal (resume it with: kill -CONT {view.pid})"
+    if view.condition == "debugging":
+        return "at a debugger's prompt"
+    if view.awaits_child:
+        return "waiting for a child process"
+    frames = "$".join(view.stack) + "$"
+    activity = next((name for name, signs in _ACTIVITIES if any(sign in frames for sign in signs)), "running")
+    return activity + " in native code, holding the GIL" * (view.condition == "silent")
+
+
+def short(site: str) -> str:
+    return os.path.basename(site)

@@ -1,0 +1,98 @@
+"""Sides: ranks that do the same thing at the same line. A message has a row for each, up to a screenful."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from rankrun.diagnose.doings import doing, longest_wait, short
+from rankrun.diagnose.standoff import Process, Standoff
+from rankrun_preflight.findings import Finding, Location, Severity
+from rankrun_preflight.hosts import host_names
+from rankrun_preflight.ranksets import name_hosts, name_ranks
+
+_MAX_ROWS = 8
+_MAX_LOCATIONS = 8
+
+
+@dataclass(eq=False)
+class Side:
+    """`site` is the user's lines, innermost first."""
+
+    doing: str
+    site: tuple[str, ...]
+    ranks: list[int] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+
+
+def sides(described: Iterable[tuple[int, Process | None, str, tuple[str, ...]]]) -> list[Side]:
+    """From each rank, its process, its doing and its site."""
+    found: dict[tuple[str, tuple[str, ...]], Side] = {}
+    for rank, process, text, site in described:
+        # Hosts may keep the code in different folders.
+        side = found.setdefault((text, tuple(map(short, site))), Side(text, site))
+        side.ranks.append(rank)
+        side.processes += [process] if process else []
+    return sorted(found.values(), key=lambda side: min(side.ranks))
+
+
+def sides_of_ranks(standoff: Standoff, ranks: Iterable[int]) -> list[Side]:
+    return sides((rank, *whereabouts(standoff, rank)) for rank in ranks)
+
+
+def whereabouts(standoff: Standoff, rank: int) -> tuple[Process | None, str, tuple[str, ...]]:
+    """A rank is spoken for by its process that has most to do with the others."""
+    processes = standoff.by_rank.get(rank)
+    if not processes:
+        return None, "finished" if rank in standoff.ended else "running, out of the watch's sight", ()
+    process = max(
+        reversed(processes),
+        key=lambda p: (p.view.condition != "ended", bool(p.waits), not p.view.awaits_child, bool(p.claims)),
+    )
+    if process.view.condition == "ended" and rank not in standoff.ended:
+        return None, "running, out of the watch's sight", ()
+    waiter = longest_wait(standoff, process)
+    return process, doing(standoff, process), standoff.site_of(process, waiter.call if waiter else None)
+
+
+def table(standoff: Standoff, shown: Sequence[Side]) -> list[str]:
+    cells = [
+        (
+            name_ranks(side.ranks),
+            f"({name_hosts(standoff.hosts[rank] for rank in side.ranks)})",
+            side.doing,
+            _where(standoff, side),
+        )
+        for side in shown[:_MAX_ROWS]
+    ]
+    widths = [max(len(row[column]) for row in cells) for column in range(2)]
+    width = max((len(row[2]) for row in cells if row[3]), default=0)
+    rows = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:{width}}  {d}".rstrip() for a, b, c, d in cells]
+    if rest := [rank for side in shown[_MAX_ROWS:] for rank in side.ranks]:
+        rows.append(f"and {name_ranks(rest)}, in {len(shown) - _MAX_ROWS} more places")
+    return rows
+
+
+def finding(
+    standoff: Standoff,
+    code: str,
+    severity: Severity,
+    paragraphs: Iterable[Iterable[str]],
+    fix: str,
+    ranks: Iterable[int],
+    sites: Iterable[str],
+) -> Finding:
+    """The first paragraph is the headline."""
+    headline, *rest = filter(None, map("\n".join, paragraphs))
+    at_fault = tuple(sorted(set(ranks)))
+    places = (site.rpartition(":") for site in dict.fromkeys(sites))
+    locations = tuple(Location(file, int(line)) for file, _, line in places if line.isdigit())[
+        :_MAX_LOCATIONS
+    ]
+    hosts = host_names(standoff.hosts[rank] for rank in at_fault)
+    return Finding(code, severity, "\n".join([headline, "\n\n".join(rest)]), fix, at_fault, hosts, locations)
+
+
+def _where(standoff: Standoff, side: Side) -> str:
+    if not side.site:
+        return ""
+    excerpt = standoff.excerpts.get(side.site[0])
+    return f"{short(side.site[0])}  {excerpt.text if excerpt else ''}"

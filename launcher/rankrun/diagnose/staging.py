@@ -1,0 +1,103 @@
+"""Draws the scene that `status` and `explain` show, with ranks in one place merged."""
+
+from collections.abc import Collection
+
+from rankrun.diagnose import rows
+from rankrun.diagnose.doings import longest_wait, short
+from rankrun.diagnose.scene import Frame, Lane, Scene, Step, StepState
+from rankrun.diagnose.standoff import Process, Standoff
+from rankrun_preflight.ranksets import format_ranks, name_hosts, name_ranks
+
+_MAX_LANES = 200
+_MAX_STEPS = 24
+_STEPS_BEFORE_PARTING = 12
+
+
+def stage(
+    standoff: Standoff, taken: float, odd: Collection[int], parted: Collection[tuple[str, int]], slowest: str
+) -> Scene:
+    """`parted` are the steps at which ranks disagree."""
+    merged: dict[object, tuple[Process | None, str, list[int]]] = {}
+    for rank in standoff.hosts:
+        process, doing, _ = rows.whereabouts(standoff, rank)
+        stack = tuple(map(short, process.view.stack)) if process else ()
+        merged.setdefault((rank not in odd, doing, stack), (process, doing, []))[2].append(rank)
+    chosen = sorted(merged.values(), key=lambda lane: (lane[2][0] not in odd, lane[2][0]))
+    names: dict[str, str] = {}
+    lanes = [_lane(standoff, *lane, lane[2][0] in odd, parted, names) for lane in chosen[:_MAX_LANES]]
+    if rest := [rank for _, _, ranks in chosen[_MAX_LANES:] for rank in ranks]:
+        lanes.append(_lane(standoff, None, "in other places", rest, False, parted, names))
+    return Scene(taken, tuple(lanes), slowest)
+
+
+def _lane(
+    standoff: Standoff,
+    process: Process | None,
+    doing: str,
+    ranks: list[int],
+    is_odd: bool,
+    parted: Collection[tuple[str, int]],
+    names: dict[str, str],
+) -> Lane:
+    hosts = name_hosts(standoff.hosts[rank] for rank in ranks)
+    if process is None:
+        return Lane(format_ranks(ranks), hosts, doing, is_odd)
+    waiter = longest_wait(standoff, process)
+    if waiter and (seconds := process.clock - waiter.wait.since) >= 1:
+        doing += f", for {seconds:.0f} s"
+    parents = [p for p in standoff.by_rank[process.rank] if p.view.awaits_child and p is not process]
+    stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(standoff, each))
+    return Lane(format_ranks(ranks), hosts, doing, is_odd, stack, _steps(standoff, process, parted, names))
+
+
+def _frames(standoff: Standoff, process: Process) -> list[Frame]:
+    frames = []
+    for text in reversed(process.view.stack):
+        site, _, function = text.rpartition(":")
+        file, _, line = site.rpartition(":")
+        excerpt = standoff.excerpts.get(site)
+        frames.append(Frame(file, int(line), function, excerpt.text if excerpt else "", excerpt is not None))
+    return frames
+
+
+def _steps(
+    standoff: Standoff, process: Process, parted: Collection[tuple[str, int]], names: dict[str, str]
+) -> tuple[Step, ...]:
+    """Up to the parting, which a rank whose call returned may have left far behind."""
+    recent = {(entry.group, entry.position): entry for entry in process.view.recent}
+    calls = {step: process.view.calls[entry.call] for step, entry in recent.items()}
+    for group, position in (step for step in parted if process.call_at(*step) and step not in recent):
+        earlier = ((group, before) for before in range(position - _STEPS_BEFORE_PARTING, position + 1))
+        calls = {step: call for step in earlier if (call := process.call_at(*step))}
+    waiting = {(wait.group, wait.last) for wait in process.waits if wait.hold != "none"}
+    steps = []
+    for (group, position), call in calls.items():
+        entry = recent.get((group, position)) or process.view.recent[0]
+        state: StepState = (
+            "parted"
+            if (group, position) in parted
+            else "waiting"
+            if (group, position) in waiting
+            else "issued"
+        )
+        site = short(call.site[0]) if call.site else ""
+        name = _name(standoff, group, call.operation, names)
+        steps.append(
+            Step(name, position, call.operation, call.detail, site, round(process.clock - entry.at, 3), state)
+        )
+        if state == "parted":
+            break
+    return tuple(steps[-_MAX_STEPS:])
+
+
+def _name(standoff: Standoff, group: str, operation: str, names: dict[str, str]) -> str:
+    """For people, yet different for each group."""
+    if group not in names:
+        name = "unknown"
+        if group in standoff.groups:
+            members, is_meeting = standoff.members(group), standoff.groups[group].pace == "meeting"
+            name = "all ranks" if len(members) == len(standoff.hosts) else name_ranks(members)
+            name = f"{operation}, {name}" if is_meeting else name
+        alike = sum(other.partition(" (")[0] == name for other in names.values())
+        names[group] = f"{name} ({alike + 1})" if alike else name
+    return names[group]

@@ -1,0 +1,135 @@
+"""All nodes' outlooks as one picture: who is in which group, and who has not yet come to a collective."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from rankrun.diagnose.views import Call, Claim, Excerpt, Group, Outlook, View, Wait
+from rankrun_preflight.ranksets import parse_ranks
+
+
+@dataclass(eq=False)
+class Process:
+    """`clock` is the time on its host."""
+
+    view: View
+    host: str
+    clock: float
+    waits: tuple[Wait, ...]
+    has_fallen: bool = False
+    claims: dict[str, Claim] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return self.view.rank
+
+    @property
+    def is_over(self) -> bool:
+        return self.view.condition in ("exiting", "ended") and not self.has_fallen
+
+    def has_quit(self, world: str) -> bool:
+        return self.is_over or (self.claims[world].state == "left" and not self.has_fallen)
+
+    def count(self, group: str) -> int:
+        return track.count if (track := self.view.tracks.get(group)) else 0
+
+    def call_at(self, group: str, position: int) -> Call | None:
+        track = self.view.tracks.get(group)
+        if track and 0 <= position - track.first < len(track.calls):
+            return self.view.calls[track.calls[position - track.first]]
+        return None
+
+    def call_in(self, wait: Wait, position: int) -> Call:
+        """The call at a position, or the nearest to it that is known."""
+        latest = (self.view.calls[e.call] for e in reversed(self.view.recent) if e.group == wait.group)
+        return self.call_at(wait.group, position) or next(latest, Call("a collective", ""))
+
+
+@dataclass(frozen=True)
+class Absence:
+    """The members that have not issued a call: our processes, and the ranks of the world that none holds."""
+
+    processes: tuple[Process, ...]
+    vacant: tuple[int, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.processes or self.vacant)
+
+
+class Standoff:
+    """`outlooks` come with their hosts' clocks. The `fallen` ranks died of their last collective."""
+
+    def __init__(
+        self,
+        outlooks: Iterable[tuple[Outlook, float]],
+        hosts: Mapping[int, str],
+        fallen: Collection[int] = (),
+    ) -> None:
+        self.hosts = hosts
+        self.processes: list[Process] = []
+        self.groups: dict[str, Group] = {}
+        self.excerpts: dict[str, Excerpt] = {}
+        self.ended: set[int] = set()
+        self.unseen = set(hosts)
+        for outlook, clock in outlooks:
+            self.groups.update(outlook.groups)
+            self.excerpts.update(outlook.excerpts)
+            self.ended.update(outlook.ended)
+            self.unseen -= {*outlook.ended, *(view.rank for view in outlook.views)} - set(outlook.unseen)
+            self.processes += [_process(v, outlook.host, clock, v.rank in fallen) for v in outlook.views]
+        self.by_rank: dict[int, list[Process]] = {}
+        self.worlds: dict[str, dict[int, Process]] = {}
+        self._index()
+        self.members = functools.cache(self._members)
+        self.absence = functools.cache(self._absence)
+        self.is_the_job = functools.cache(self._is_the_job)
+
+    def first_unmatched(self, wait: Wait) -> int:
+        """The earliest of a wait's calls that a member has not issued, or else its last."""
+        absent = self.absence(wait.group, wait.last)
+        counts = [process.count(wait.group) for process in absent.processes] + [0] * bool(absent.vacant)
+        return max(wait.first, min(counts, default=wait.last - 1) + 1)
+
+    def site_of(self, process: Process, call: Call | None = None) -> tuple[str, ...]:
+        """The user's lines. For a child that has none, such as `python -c`, those of its parent."""
+        parents = (other.view.site for other in self.by_rank[process.rank] if other.view.awaits_child)
+        own = call.site if call else process.view.site
+        return (*own, *(site for sites in parents if not process.view.is_top for site in sites))
+
+    def _index(self) -> None:
+        contested = set()
+        for process in self.processes:
+            self.by_rank.setdefault(process.rank, []).append(process)
+            for claim in process.view.claims:
+                holders = self.worlds.setdefault(claim.world, {})
+                if claim.rank in holders and claim.state != "joining":
+                    contested.add(claim.world)
+                holders[claim.rank] = process
+        # Separate worlds of one size, on one port of several hosts, cannot be told apart.
+        self.groups = {key: group for key, group in self.groups.items() if group.world not in contested}
+        for process in self.processes:
+            process.waits = tuple(wait for wait in process.waits if wait.group in self.groups)
+
+    def _members(self, group: str) -> dict[int, Process | None]:
+        holders = self.worlds.get(self.groups[group].world, {})
+        return {rank: holders.get(rank) for rank in sorted(parse_ranks(self.groups[group].members))}
+
+    def _absence(self, group: str, position: int) -> Absence:
+        members = self.members(group)
+        return Absence(
+            tuple(process for process in members.values() if process and process.count(group) < position),
+            tuple(rank for rank, process in members.items() if process is None),
+        )
+
+    def _is_the_job(self, world: str) -> bool:
+        """Whether a world's ranks are the job's own."""
+        claims = ((process, process.claims[world]) for process in self.worlds[world].values())
+        return all(claim.size == len(self.hosts) and claim.rank == process.rank for process, claim in claims)
+
+
+def _process(view: View, host: str, clock: float, has_fallen: bool) -> Process:
+    waits = view.waits
+    if has_fallen and view.recent:
+        last = view.recent[-1]
+        waits = (Wait(last.group, last.position, last.position, "certain", True, last.at),)
+    return Process(view, host, clock, waits, has_fallen, {claim.world: claim for claim in view.claims})

@@ -1,0 +1,159 @@
+"""What an agent sees of its processes: the facts from which the watch concludes.
+
+A site is a source line, as "file:line". Times are on the host's monotonic clock.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# How a group's calls come to an end: on the host, as gloo's do; on a device, while the host runs ahead;
+# as a channel, from one rank to another; or as a meeting, such as a rendezvous.
+Pace = Literal["host", "device", "channel", "meeting"]
+# Whether a wait keeps the main thread from going on. It is "likely" if the thread stands still in a place
+# that we do not know, and only "possible" if there may also be other reasons for that.
+Hold = Literal["certain", "likely", "possible", "none"]
+# A "silent" process does not answer, most likely since native code holds the GIL.
+Condition = Literal["running", "silent", "stopped", "debugging", "exiting", "ended"]
+GuardKind = Literal["if", "loop", "exit", "handler"]
+
+
+@dataclass(frozen=True)
+class Caught:
+    """An exception in one line, and the innermost of the user's lines that it came through."""
+
+    site: str
+    summary: str
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    """Ranks must agree on `family`, `terms` and `form`, each where both give it.
+
+    `site` is the user's lines, innermost first, and `called` the function that the first of them calls.
+    `gate` names the flag whose gated code made the call, and `handling` an exception that was in flight.
+    """
+
+    operation: str
+    family: str
+    terms: str = ""
+    form: str = ""
+    detail: str = ""
+    site: tuple[str, ...] = ()
+    called: str = ""
+    gate: str = ""
+    handling: Caught | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """`members` are ranks of the `world`, as "0-3,7"."""
+
+    world: str
+    members: str
+    pace: Pace
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A process's rank in a world, which is `closed` if no other job's process can join it."""
+
+    world: str
+    size: int
+    rank: int
+    closed: bool
+    state: Literal["joining", "joined", "left"] = "joining"
+
+
+@dataclass(frozen=True)
+class Track:
+    """Of the `count` calls in a group, those from position `first` on, by their index in the view."""
+
+    count: int
+    first: int
+    calls: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    group: str
+    position: int
+    call: int
+    at: float
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The positions from `first`, or from some earlier one if that is 0, to `last` are unfinished.
+
+    Unless it is `known`, the framework has not said so: they are merely the latest.
+    """
+
+    group: str
+    first: int
+    last: int
+    hold: Hold
+    known: bool
+    since: float
+
+
+@dataclass(frozen=True)
+class View:
+    """One Python process of a rank. It is `alone` if no other thread of it may issue a collective.
+
+    `stack` holds "file:line:function", innermost first, and `site` the user's lines in it.
+    `handling` is the exception with which it left its world or ended.
+    """
+
+    rank: int
+    pid: int
+    condition: Condition = "running"
+    is_top: bool = True
+    alone: bool = True
+    awaits_child: bool = False
+    claims: tuple[Claim, ...] = ()
+    calls: tuple[Call, ...] = ()
+    tracks: dict[str, Track] = field(default_factory=dict)
+    recent: tuple[Entry, ...] = ()
+    gated: tuple[Entry, ...] = ()
+    waits: tuple[Wait, ...] = ()
+    stack: tuple[str, ...] = ()
+    site: tuple[str, ...] = ()
+    caught: tuple[Caught, ...] = ()
+    handling: Caught | None = None
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A statement that decides whether a line is reached: it is in the `branch` of an "if" or in a "loop",
+    an earlier "exit" may jump past it, or a "handler" swallows the errors around it.
+
+    `rank_test` is where its condition reads the rank. `raises` is a `raise` that the handler covers.
+    """
+
+    kind: GuardKind
+    site: str
+    text: str
+    branch: bool = True
+    rank_test: str = ""
+    raises: str = ""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """`guards` are innermost first."""
+
+    text: str
+    guards: tuple[Guard, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """One node. Ranks in `unseen` have a process that we cannot look into, and that may yet do anything."""
+
+    host: str
+    views: tuple[View, ...] = ()
+    groups: dict[str, Group] = field(default_factory=dict)
+    excerpts: dict[str, Excerpt] = field(default_factory=dict)
+    ended: tuple[int, ...] = ()
+    unseen: tuple[int, ...] = ()

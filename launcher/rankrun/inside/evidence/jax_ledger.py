@@ -1,0 +1,165 @@
+"""Records the JAX computations that exchange data between processes.
+
+A compiled function's later calls bypass Python. They do rebuild their result's tree, so we put a node of
+ours at its root, which records the call and is then gone. Local computations are left as they are.
+"""
+
+import functools
+import re
+import sys
+import weakref
+from typing import Any
+
+from ..adapting import complain
+from . import jax_programs, jax_worlds, ledger, origins, pose
+from .callees import called_by, jitted_names
+from .ledger import Call, Group
+from .pose import MainThread, Wait
+
+_SYNCHRONISING = {"block_until_ready", "item", "tolist", "device_get", "float", "int", "asarray", "array"}
+_WAITING_CODE = ("/jax/_src/array.py", "/jax/_src/api.py")
+
+
+class Program:
+    def __init__(self, group: Group, call: Call) -> None:
+        self.group, self.call = group, call
+
+
+class _Witness:
+    """The class of our node in a result's tree."""
+
+
+# By the id of their executable. Every executable passes `load`, which clears what an earlier one left.
+_programs: "dict[int, Program]" = {}
+_by_name: "dict[str, Program]" = {}
+_groups: "dict[Any, Group | None]" = {}
+_results: "dict[Group, Any]" = {}
+
+
+def adapt(pxla: Any) -> None:
+    load, execute = pxla.UnloadedMeshExecutable.load, pxla.ExecuteReplicated.__call__
+    fast_path = pxla.MeshExecutableFastpathData
+    registry = sys.modules["jax._src.tree_util"].dispatch_registry
+    registry.register_node(_Witness, lambda _: ((), None), _witness)
+    tree_class = type(registry.flatten(0)[1])
+    rooted = (
+        getattr(tree_class, "from_node_data_and_children", None)
+        or tree_class.make_from_node_data_and_children
+    )
+
+    @functools.wraps(load)
+    def _load(unloaded: Any) -> Any:
+        _programs.pop(id(unloaded.xla_executable), None)
+        if ledger.current and unloaded.backend.platform in jax_worlds.by_platform:
+            _study(ledger.current, unloaded)
+        return load(unloaded)
+
+    @functools.wraps(execute)
+    def _execute(executor: Any, *arguments: Any) -> Any:
+        if not ((program := _programs.get(id(executor.xla_executable))) and (book := ledger.current)):
+            return execute(executor, *arguments)
+        step = book.record(program.group, program, _describe)
+        _results.pop(program.group, None)
+        try:
+            results = book.blocked(step, lambda: execute(executor, *arguments))
+        except Exception as error:
+            if "gloo" not in str(error).lower():  # else it did take part
+                book.retract(*step)
+            raise
+        _keep_in_sight(program, results)
+        return results
+
+    def _fast_path(executable: Any, tree: Any, *rest: Any) -> Any:
+        if program := _programs.get(id(executable)):
+            tree = rooted(registry, (_Witness, program), [tree])
+        return fast_path(executable, tree, *rest)
+
+    pxla.UnloadedMeshExecutable.load, pxla.ExecuteReplicated.__call__ = _load, _execute
+    pxla.MeshExecutableFastpathData = _fast_path
+    pose.finders.append(_find_waits)
+
+
+def _study(book: ledger.Ledger, unloaded: Any) -> None:
+    world = jax_worlds.by_platform[unloaded.backend.platform]
+    try:
+        devices = getattr(unloaded, "device_list", None) or unloaded.device_assignment
+        processes = [device.process_index for device in devices]
+        if len(set(processes)) < 2 or world.rank not in processes:
+            return
+        hlo = "\n".join(module.to_string() for module in unloaded.xla_executable.hlo_modules())
+        name = re.sub(r"^p?jit[(_]|\)$", "", unloaded.name)
+        found = jax_programs.exchanges(name, hlo, processes, world.rank)
+    except Exception as error:
+        # A count that leaves one out would be worse than none.
+        book.note("abandoned", number=jax_worlds.by_platform.pop(unloaded.backend.platform).number)
+        complain(f"JAX's computations are not watched: {error!r}")
+        return
+    if found:
+        members, call = found
+        if (key := (world.number, *members)) not in _groups:
+            _groups[key] = book.group(world, "", members, "device")
+        if group := _groups[key]:
+            _programs[id(unloaded.xla_executable)] = Program(group, call)
+
+
+def _witness(program: Program, children: Any) -> Any:
+    (results,) = children
+    if book := ledger.current:
+        book.record(program.group, program, _describe)
+        _keep_in_sight(program, results)
+    return results
+
+
+def _describe(program: Program) -> Call:
+    return program.call
+
+
+def _keep_in_sight(program: Program, results: Any) -> None:
+    """Weakly, so as not to hold device memory. The last result is the least likely to be donated."""
+    _by_name[program.call.form] = program
+    while type(results) in (tuple, list, dict) and results:
+        results = next(reversed(results.values())) if type(results) is dict else results[-1]
+    try:
+        if not hasattr(results, "is_ready"):
+            results = sys.modules["jax"].tree_util.tree_leaves(results)[-1]
+        _results[program.group] = weakref.ref(results)
+    except Exception:
+        _results.pop(program.group, None)
+
+
+def _find_waits(main: MainThread) -> "list[Wait]":
+    groups = [group for group in list(_groups.values()) if group and group.position]
+    if not groups:
+        return []
+    readiness = {group: _is_ready(group) for group in groups}
+    if False not in readiness.values() and (entering := _entering(main)):
+        return [entering]
+    synchronising = main.is_in(*_WAITING_CODE) or not _SYNCHRONISING.isdisjoint(called_by(main.frame))
+    waits = []
+    for group, ready in readiness.items():
+        if not ready and main.stands_still:
+            certain = synchronising and main.all_are_asleep and ready is False
+            hold = "certain" if certain else "likely" if ready is False or synchronising else "possible"
+            waits.append(Wait(group.number, 0, group.position, hold, known=ready is False))
+    return waits
+
+
+def _entering(main: MainThread) -> "Wait | None":
+    """On the CPU, a small computation runs within its call, and blocks before our node is reached."""
+    if not (called_by(main.frame) and main.all_are_asleep):
+        return None
+    for program in filter(None, map(_by_name.get, jitted_names(main.frame))):
+        # Several programs may go by one name, so this one agrees with any.
+        call = Call(program.call.operation, "", detail=program.call.detail)
+        position, fields = program.group.position + 1, ledger.entry_fields(call, origins.origin(main.frame))
+        return Wait(program.group.number, position, position, "certain", entering=fields)
+    return None
+
+
+def _is_ready(group: Group) -> "bool | None":
+    """None if the result has been dropped or donated."""
+    try:
+        result = _results[group]()
+        return None if result.is_deleted() else bool(result.is_ready())
+    except Exception:
+        return None

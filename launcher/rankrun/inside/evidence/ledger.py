@@ -1,0 +1,214 @@
+"""This process's collectives, written down before they are issued. Imported once a framework is."""
+
+import json
+import os
+import sys
+import time
+import zlib
+from _thread import RLock, get_ident
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any, Callable, NamedTuple  # noqa: UP035
+
+from .. import hook
+from . import origins, tape
+
+LOOPBACK = ("localhost", "127.", "::1", "[::1]")
+# A barrier with less time than this is a question, whose failure the script may be ready for.
+PROBING_MILLISECONDS = 60_000
+_MAX_CACHED_CALLS = 2048
+_MAX_GROUPS = 4096
+_MAX_MEETINGS = 1024
+_MAX_TEXT = 300
+_NOT_FAILURES = (ImportError, StopIteration, GeneratorExit, SystemExit, KeyboardInterrupt)
+
+
+class Call(NamedTuple):
+    """Ranks must agree on `family`, on `terms` and, where it is given, on `form`. The rest is for people."""
+
+    operation: str
+    family: str
+    terms: str = ""
+    form: str = ""
+    detail: str = ""
+
+
+class World:
+    def __init__(self, number: int, size: int, rank: int) -> None:
+        self.number, self.size, self.rank = number, size, rank
+
+
+class Group:
+    """A sequence of collectives that its members must all follow."""
+
+    __slots__ = ("number", "position")
+
+    def __init__(self, number: int) -> None:
+        self.number, self.position = number, 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.descriptor = hook.nameless_file(tape.SIZE)
+        self._facts, self._entries = tape.create(self.descriptor)
+        # By thread: the collective that it is blocked in.
+        self.inside: dict[int, tuple[Group, int] | None] = {}
+        self.latest: dict[int, tuple[Group, int]] = {}
+        self._lock = RLock()  # a signal handler may issue a collective
+        self._calls: dict[Hashable, bytes] = {}
+        self._numbers = 0
+        self._groups = 0
+        self._meetings: OrderedDict[Hashable, Group] = OrderedDict()
+
+    def note(self, kind: str, **fields: Any) -> None:
+        with self._lock:
+            self._facts.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    def claim(self, runtime: str, place: str, size: int, rank: int, **circumstances: bool) -> World:
+        """Takes a rank in the world that meets at a `place`: a port, a file or a kind of device."""
+        world = World(self._number(), size, rank)
+        self.note(
+            "world", number=world.number, runtime=runtime, place=place, size=size, rank=rank, **circumstances
+        )
+        return world
+
+    def group(self, world: World, name: str, members: "Sequence[int] | None", pace: str) -> "Group | None":
+        """`members` is None for the whole world. See `diagnose.views.Pace`."""
+        if pace == "channel" and self._groups >= _MAX_GROUPS:
+            return None
+        self._groups += pace == "channel"
+        group = Group(self._number())
+        listed = None if members is None or len(members) == world.size else sorted(members)
+        self.note("group", number=group.number, world=world.number, name=name, members=listed, pace=pace)
+        return group
+
+    def meeting(self, world: World, name: str, members: "Sequence[int] | None" = None) -> "Group | None":
+        """A wait that is found by its name. Names are without number, so the oldest are forgotten."""
+        with self._lock:
+            key = (world.number, name, members and tuple(members))
+            if key not in self._meetings and (group := self.group(world, name, members, "meeting")):
+                self._meetings[key] = group
+                if len(self._meetings) > _MAX_MEETINGS:
+                    self.note("forget", number=self._meetings.popitem(last=False)[1].number)
+            self._meetings.move_to_end(key)
+            return self._meetings[key]
+
+    def record(self, group: Group, facts: Any, describe: "Callable[[Any], Call]") -> "tuple[Group, int]":
+        """Returns the step. `describe` runs only for `facts` that are new."""
+        where = origins.origin(sys._getframe(1))
+        thread = get_ident()
+        if not where[0] and thread != hook.main_thread:  # autograd's threads have no frames of the user's
+            where = origins.origin(origins.main_frame())
+        handled = sys.exc_info()[1]
+        key = (group.number, facts, where, None if handled is None else in_flight(handled))
+        if (text := self._calls.get(key)) is None:
+            if len(self._calls) >= _MAX_CACHED_CALLS:
+                self._calls.clear()
+            fields = entry_fields(describe(facts), where, key[3])
+            text = self._calls[key] = b"%d %b" % (group.number, json.dumps(fields).encode())
+        with self._lock:
+            group.position += 1
+            self._entries.write(b"%d %d %b\n" % (group.position, time.monotonic_ns(), text))
+            step = self.latest[thread] = (group, group.position)
+        return step
+
+    def retract(self, group: Group, position: int) -> None:
+        """The framework refused the call, so it takes no place in the sequence."""
+        with self._lock:
+            if group.position == position:
+                group.position -= 1
+                self._entries.write(b"%d 0 %d null\n" % (position, group.number))
+
+    def rendezvous(self, world: World, function: str, join: "Callable[[], Any]") -> Any:
+        call, outcome = Call(function, "rendezvous", detail=f"world size {world.size}"), "abandoned"
+        try:
+            result, outcome = self.attend(self.meeting(world, ""), call, join), "joined"
+            return result
+        finally:
+            self.note(outcome, number=world.number)
+
+    def leave(self, world: World) -> None:
+        self.note("left", number=world.number, handling=in_flight(sys.exc_info()[1]))
+
+    def attend(self, group: "Group | None", call: Call, wait: "Callable[[], Any]") -> Any:
+        """Records a call that returns only when its group's members have all come."""
+        if group is None:
+            return wait()
+        return self.blocked(self.record(group, call, lambda _: call), wait)
+
+    def blocked(self, step: "tuple[Group, int] | None", wait: "Callable[[], Any]") -> Any:
+        """A `step` of None stands for one that is not known."""
+        thread = get_ident()
+        self.inside[thread] = step
+        try:
+            return wait()
+        finally:
+            self.inside.pop(thread, None)
+
+    def _number(self) -> int:
+        with self._lock:
+            self._numbers += 1
+            return self._numbers
+
+
+def entry_fields(call: Call, where: Any, handling: "tuple[str, str] | None" = None) -> "dict[str, Any]":
+    """As in `diagnose.views.Call`."""
+    lines, called, gate = where
+    fields = {name: _brief(text) for name, text in call._asdict().items()}
+    site = [f"{file}:{line}" for file, line in lines]
+    return {**fields, "site": site, "called": called, "gate": gate, "handling": handling}
+
+
+def _brief(text: str) -> str:
+    """Long texts that differ stay different."""
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}... ({zlib.crc32(text.encode()):08x})"
+
+
+def in_flight(error: "BaseException | None") -> "tuple[str, str] | None":
+    """Its site and its summary."""
+    if error is None or not (summary := summarise(error)):
+        return None
+    site, trace = "", error.__traceback__
+    while trace:
+        if origins.kind_of(file := trace.tb_frame.f_code.co_filename) == origins.OWN:
+            site = f"{file}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    return site, summary
+
+
+def summarise(error: BaseException) -> str:
+    """An exception in one line; nothing for those that are part of ordinary control flow."""
+    if isinstance(error, _NOT_FAILURES):
+        return ""
+    try:
+        message = str(error).strip().partition("\n")[0][:_MAX_TEXT]
+    except Exception:
+        message = ""
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+# None until this process joins a world, and again in a child that it forks.
+current: "Ledger | None" = None
+
+
+def begin() -> "Ledger | None":
+    """The process's ledger, which the agent gets to read. None if there is no room for one."""
+    global current
+    if current is None:
+        from . import swallowing
+
+        try:
+            current = Ledger()
+        except OSError:
+            return None
+        hook.share_ledger(current.descriptor)
+        swallowing.listen()
+    return current
+
+
+def _forget() -> None:
+    global current
+    current = None
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,74 @@
+"""Tells the user's frames from the libraries', and finds where a call came from."""
+
+import os
+import sys
+
+from .. import hook
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+MACHINERY, LIBRARY, OWN, FLAGS = range(4)
+_RANKRUN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_STANDARD = os.path.dirname(os.__file__) + "/"
+_FRAMEWORKS = ("torch", "jax", "jaxlib", "torch_xla", "rankrun", "typing_extensions.py")
+_MAX_LINES = 6
+_MAX_FILES = 4096
+_kinds: "dict[str, int]" = {}
+
+
+def kind_of(file: str) -> int:
+    if file not in _kinds:
+        if len(_kinds) > _MAX_FILES:  # generated code has ever new names
+            _kinds.clear()
+        _kinds[file] = _classify(file)
+    return _kinds.get(file, MACHINERY)
+
+
+def _classify(file: str) -> int:
+    if file.endswith("/rankrun/flags.py"):
+        return FLAGS
+    _, installed, within = file.replace("/dist-packages/", "/site-packages/").rpartition("/site-packages/")
+    if installed:
+        return MACHINERY if within.partition("/")[0] in _FRAMEWORKS else LIBRARY
+    built_here = any(f"/{name}/{part}/" in file for name in _FRAMEWORKS for part in ("_src", "distributed"))
+    generated = file.startswith("<") or "/torchinductor_" in file
+    return MACHINERY if built_here or generated or file.startswith((_STANDARD, f"{_RANKRUN}/")) else OWN
+
+
+def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str, str]":
+    """The user's lines, innermost first; the function that the first of them calls; and a gate's name.
+
+    `flags.gated` is on the stack only while it runs code on the gated ranks alone.
+    """
+    own: list[tuple[str, int]] = []
+    libraries: list[tuple[str, int]] = []
+    called = gate = ""
+    while frame is not None:
+        code = frame.f_code
+        kind = _kinds.get(code.co_filename)
+        if kind is None:
+            kind = kind_of(code.co_filename)
+        if kind == OWN:
+            own.append((code.co_filename, frame.f_lineno or 0))
+        elif kind == FLAGS:
+            gate = gate or (str(frame.f_locals.get("name", "")) if code.co_name == "gated" else "")
+        elif not own:
+            if code.co_name[0] != "_" and code.co_name not in _WRAPPERS:
+                called = code.co_name
+            if kind == LIBRARY:
+                libraries.append((code.co_filename, frame.f_lineno or 0))
+        frame = frame.f_back
+    # An installed trainer, run with -m, has no lines that are the user's.
+    return tuple((own or libraries)[:_MAX_LINES]), called if own else "", gate
+
+
+_WRAPPERS = frozenset(
+    "wrapper wrapped inner decorate_context decorated reraise_with_filtered_traceback cache_miss <module> "
+    "<lambda> <listcomp> <genexpr> fn func".split()
+)
+
+
+def main_frame() -> "FrameType | None":
+    return sys._current_frames().get(hook.main_thread)

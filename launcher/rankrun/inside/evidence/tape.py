@@ -1,0 +1,64 @@
+"""Lines in a ring of shared memory. The agent reads them even if the writer is stopped or has crashed."""
+
+import mmap
+import os
+import struct
+
+_COUNT = struct.Struct("Q")
+# Where each ring starts, and its size. The first eight bytes count what has been written to it.
+FACTS = (0, 4 << 20)
+ENTRIES = (4 << 20, 4 << 20)
+SIZE = sum(ENTRIES)
+
+
+def create(descriptor: int) -> "tuple[Writer, Writer]":
+    """The writers of facts and of entries, in a file of `SIZE` bytes."""
+    memory = mmap.mmap(descriptor, 0)
+    return Writer(memory, *FACTS), Writer(memory, *ENTRIES)
+
+
+class Writer:
+    def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
+        self._memory, self._start = memory, start
+        self._data, self._size = start + _COUNT.size, size - _COUNT.size
+        self._written = 0
+
+    def write(self, line: bytes) -> None:
+        offset = self._written % self._size
+        if (over := offset + len(line) - self._size) > 0:
+            self._memory[self._data + offset : self._data + self._size] = line[:-over]
+            self._memory[self._data : self._data + over] = line[-over:]
+        else:
+            self._memory[self._data + offset : self._data + offset + len(line)] = line
+        self._written += len(line)
+        # In one store: `pack_into` clears the bytes first, and the reader might see that.
+        self._memory[self._start : self._data] = _COUNT.pack(self._written)
+
+
+class Reader:
+    """If the writer has lapped it, `overrun` is set and the oldest lines are lost."""
+
+    def __init__(self, descriptor: int, start: int, size: int) -> None:
+        self._descriptor, self._start = descriptor, start
+        self._data, self._size = start + _COUNT.size, size - _COUNT.size
+        self._read = 0
+        self.overrun = False
+
+    def new_lines(self) -> "list[bytes]":
+        written = self._written()
+        first = max(self._read, written - self._size)
+        if written <= first:
+            return []
+        offset, length = first % self._size, written - first
+        data = os.pread(self._descriptor, min(length, self._size - offset), self._data + offset)
+        data += os.pread(self._descriptor, length - len(data), self._data)
+        # The writer may also be in the middle of a line that it has not yet counted.
+        intact = self._written() - self._size + self._size // 16
+        if intact > self._read:
+            self.overrun = True
+            data = data[max(0, intact - first) :].partition(b"\n")[2]
+        self._read = written
+        return data.splitlines()
+
+    def _written(self) -> int:
+        return int(_COUNT.unpack(os.pread(self._descriptor, _COUNT.size, self._start))[0])

@@ -1,0 +1,131 @@
+"""Follows torch's worlds and process groups as they are made and destroyed."""
+
+import functools
+import inspect
+import os
+import sys
+import urllib.parse
+import weakref
+from collections import Counter
+from typing import Any
+
+from . import ledger
+from .ledger import Call, Group, World
+
+_ON_THE_HOST = ("gloo", "mpi")
+
+
+class Sequence:
+    """A process group's collectives through one backend, and its channels between two ranks."""
+
+    def __init__(self, world: World, name: str, members: "list[int]", backend: str) -> None:
+        self.name, self.members, self.on_device = name, members, backend not in _ON_THE_HOST
+        self.world, self.channels = world, dict[tuple[int, int, int], "Group | None"]()
+        self._label = f"{name}:{backend}:{_made[world.number, name, backend]}"
+        _made[world.number, name, backend] += 1  # a destroyed group's name may be given again
+        pace = "device" if self.on_device else "host"
+        self.group = ledger.current and ledger.current.group(world, self._label, members, pace)
+
+    def channel(self, sends: bool, peer: int, tag: int) -> "Group | None":
+        ends = (self.world.rank, self.members[peer])
+        key = (*(ends if sends else ends[::-1]), 0 if self.on_device else tag)  # NCCL ignores tags
+        if key not in self.channels and ledger.current and ends[0] != ends[1]:
+            name = "{}:{}>{}#{}".format(self._label, *key)
+            if channel := ledger.current.group(self.world, name, ends, "channel"):
+                self.channels[key] = channel
+        return self.channels.get(key)
+
+
+_made: "Counter[tuple[int, str, str]]" = Counter()
+_world: "World | None" = None
+# Weak, since a group closes its connections when it is freed. Then by device type, or by backend.
+sequences: "weakref.WeakKeyDictionary[Any, dict[str, Sequence | None]]" = weakref.WeakKeyDictionary()
+
+
+def sequence_of(process_group: Any, device: Any) -> "Sequence | None":
+    """None for a group that torch does not list, or that nobody else is in."""
+    known = sequences.setdefault(process_group, {})
+    if device.type not in known:
+        known[device.type] = None
+        c10d = sys.modules["torch.distributed.distributed_c10d"]
+        ranks = c10d._world.pg_group_ranks.get(process_group, {})
+        backend = process_group._get_backend(device).name().lower()
+        if _world and len(ranks) > 1 and backend != "fake":
+            if backend not in known:
+                members = sorted(ranks, key=ranks.get)
+                known[backend] = Sequence(_world, process_group.group_name, members, backend)
+            known[device.type] = known[backend]
+    return known[device.type]
+
+
+def adapt(c10d: Any, on_first_world: Any) -> None:
+    initialise, make, destroy = (
+        c10d.init_process_group,
+        c10d._new_process_group_helper,
+        c10d.destroy_process_group,
+    )
+
+    @functools.wraps(initialise)
+    def _join(*arguments: Any, **options: Any) -> Any:
+        global _world
+        if c10d.is_initialized():  # it will refuse
+            return initialise(*arguments, **options)
+        _world = _claim(initialise, arguments, options, on_first_world)
+        if not (_world and (book := ledger.current)):
+            return initialise(*arguments, **options)
+        return book.rendezvous(_world, "init_process_group", lambda: initialise(*arguments, **options))
+
+    @functools.wraps(make)
+    def _make(*arguments: Any, **options: Any) -> Any:
+        given = _bound(make, arguments, options)
+        members, book = given.get("global_ranks_in_group"), ledger.current
+        if not (_world and book and members and _world.rank in members and len(members) > 1):
+            return make(*arguments, **options)
+        meeting = book.meeting(_world, f"new_group {given.get('group_name')}", sorted(members))
+        return book.attend(meeting, Call("new_group", "new_group"), lambda: make(*arguments, **options))
+
+    @functools.wraps(destroy)
+    def _leave(group: Any = None) -> Any:
+        if _world and ledger.current and group in (None, c10d.GroupMember.WORLD):
+            ledger.current.leave(_world)
+        return destroy(group)
+
+    c10d.init_process_group, c10d._new_process_group_helper, c10d.destroy_process_group = _join, _make, _leave
+
+
+def _bound(function: Any, arguments: Any, options: Any) -> "dict[str, Any]":
+    try:
+        return dict(inspect.signature(function).bind(*arguments, **options).arguments)
+    except TypeError:  # the function itself says so better
+        return {}
+
+
+def _claim(initialise: Any, arguments: Any, options: Any, on_first_world: Any) -> "World | None":
+    """None where we cannot tell which processes are meant to meet."""
+    try:
+        given = _bound(initialise, arguments, options)
+        url = urllib.parse.urlparse(given.get("init_method") or "env://")
+        query = dict(urllib.parse.parse_qsl(url.query))
+        stated = {name: query.get(name, given.get(name, -1)) for name in ("world_size", "rank")}
+        size, rank = (int(os.environ[name.upper()] if n == -1 else n) for name, n in stated.items())
+        if size < 2 or str(given.get("backend")) in ("fake", "mpi", "xla") or url.scheme == "xla":
+            return None
+        host, place = _meeting_place(given.get("store"), url)
+        if (book := ledger.begin()) is None:
+            return None
+        on_first_world()
+        local, inherited = host.startswith(ledger.LOOPBACK), stated["world_size"] == -1
+        return book.claim("torch", place, size, rank, local=local, inherited=inherited)
+    except (LookupError, ValueError, TypeError, AttributeError, OSError):
+        return None
+
+
+def _meeting_place(store: Any, url: urllib.parse.ParseResult) -> "tuple[str, str]":
+    """Hosts may spell one address in several ways, so a world is known by its port, or by its file."""
+    if store is not None:
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        return (store.host, str(store.port)) if hasattr(store, "port") else ("", store.path)
+    if url.scheme == "env":
+        return os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"].strip()
+    return (url.hostname or "", str(url.port)) if url.scheme == "tcp" else ("", url.path)

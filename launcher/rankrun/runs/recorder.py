@@ -1,0 +1,83 @@
+"""Keeps a run's record from a thread, since the home folder may be on storage that hangs."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from rankrun.diagnose.scene import Scene
+from rankrun.report import Report
+
+_POLL_SECONDS = 1.0
+_LAST_WRITE_SECONDS = 3.0
+
+
+class Record(Protocol):
+    """A run folder, or the way to a driver that has one. No method raises."""
+
+    id: str
+
+    def begin(self, report: Report) -> None: ...
+    def scene_wanted(self) -> bool: ...
+    def show(self, scene: Scene) -> None: ...
+    def end(self, report: Report) -> None: ...
+
+
+class Recorder:
+    """It holds the latest `scene`, and writes nothing until it is opened."""
+
+    def __init__(self, record: Record | None) -> None:
+        self.scene: Scene | None = None
+        self._record = record
+        self._errands: queue.SimpleQueue[Callable[[Record], None] | None] = queue.SimpleQueue()
+        self._writing: asyncio.Future[None] | None = None
+
+    def open(self, ask_for_scene: Callable[[], None]) -> None:
+        if self._record:
+            loop = asyncio.get_running_loop()
+            self._writing = writing = loop.create_future()
+            arguments = (self._record, loop, ask_for_scene, lambda: writing.set_result(None))
+            threading.Thread(target=self._write, args=arguments, daemon=True).start()
+
+    def begin(self, report: Report) -> None:
+        self.scene = None
+        self._ask(lambda record: record.begin(report))
+
+    def show(self, scene: Scene) -> None:
+        self.scene = scene
+        self._ask(lambda record: record.show(scene))
+
+    async def end(self, report: Report) -> str:
+        """Returns the id by which `rankrun explain` finds the run, if it does."""
+        if not (self._record and self._writing):
+            return ""
+        self._ask(lambda record: record.end(report))
+        self._errands.put(None)
+        await asyncio.wait([self._writing], timeout=_LAST_WRITE_SECONDS)
+        return self._record.id
+
+    def _ask(self, errand: Callable[[Record], None]) -> None:
+        if self._writing:
+            self._errands.put(errand)
+
+    def _write(
+        self,
+        record: Record,
+        loop: asyncio.AbstractEventLoop,
+        ask_for_scene: Callable[[], None],
+        on_done: Callable[[], None],
+    ) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            while True:
+                try:
+                    errand = self._errands.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    if record.scene_wanted():
+                        loop.call_soon_threadsafe(ask_for_scene)
+                    continue
+                if errand is None:
+                    break
+                errand(record)
+            loop.call_soon_threadsafe(on_done)

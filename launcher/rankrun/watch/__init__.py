@@ -1,0 +1,1 @@
+"""Keeps track of the running ranks. Each agent has a lookout, and the coordinator calls the rounds."""

@@ -1,0 +1,171 @@
+"""An agent's part in the watch: reads its ranks' ledgers, and answers the coordinator's polls."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import psutil
+
+from rankrun.control.link import MAX_MESSAGE_BYTES, Link, encode
+from rankrun.diagnose.views import Outlook, View
+from rankrun.inside.evidence.origins import OWN, kind_of
+from rankrun.watch import family
+from rankrun.watch.book import CONTEXT, Book, Census, Sequence
+from rankrun.watch.messages import Poll, Sounding, Span, Standing
+from rankrun.watch.source import Sources
+from rankrun.watch.subject import Subject
+from rankrun.watch.viewing import view_of
+from rankrun_preflight.hosts import Node
+
+_ANSWER_SECONDS = 0.3
+# A wait that is seen in two polls running is worth a close look.
+_ALARM_SECONDS = 0.2
+_ENDED_KEPT_PER_RANK = 8
+_HALTED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+class Lookout:
+    """`tops` gives the process id of each rank that still runs."""
+
+    def __init__(
+        self, node: Node, census: Census, tops: Callable[[], dict[int, int]], scrub: Callable[[str], str]
+    ) -> None:
+        self._node, self._census, self._tops, self._scrub = node, census, tops, scrub
+        self._sources = Sources(scrub)
+        self._subjects: list[Subject] = []
+        self._outlook: Outlook | None = None
+        self._gated = 0
+        self._poll: Poll | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._has_broken = False
+
+    def subject(self, local_rank: int, pid: int) -> Subject:
+        for subject in self._subjects:
+            if subject.pid == pid and not subject.ended:
+                return subject
+        self._subjects.append(Subject(local_rank, pid, lambda file: Book(file, self._census, self._scrub)))
+        return self._subjects[-1]
+
+    def take(self, poll: Poll, link: Link, say: Callable[[str], None]) -> None:
+        """Of the polls that come while one is being answered, only the last is."""
+        self._poll = poll
+        if self._answering is None or self._answering.done():
+            self._answering = asyncio.create_task(self._answer_all(link, say))
+
+    def close(self) -> None:
+        for subject in self._subjects:
+            subject.end()
+
+    async def _answer_all(self, link: Link, say: Callable[[str], None]) -> None:
+        while poll := self._poll:
+            self._poll = None
+            # Ranks of which nothing is seen might do anything, so no proof can rest on them.
+            sounding = Sounding(poll.round, time.monotonic(), {}, False, Outlook(self._node.host))
+            try:
+                sounding = sounding if self._has_broken else await self._answer(poll)
+            except Exception as error:  # a fault of ours must not cost the job
+                self._has_broken = True
+                say(f"the ranks on {self._node.host} are no longer watched: {error!r}")
+            link.send(sounding)
+
+    async def _answer(self, poll: Poll) -> Sounding:
+        subjects = await self._catch_up(poll.close)
+        standings = self._standings(subjects, poll.spans)
+        outlook = await asyncio.to_thread(self._look, subjects, self._tops(), poll) if poll.close else None
+        changed = outlook if outlook != self._outlook else None
+        self._outlook = outlook or self._outlook
+        sounding = Sounding(poll.round, time.monotonic(), standings, self._alarm(subjects), changed)
+        if changed and len(encode(sounding)) > MAX_MESSAGE_BYTES:
+            raise ValueError("their ledgers are too large to send")
+        return sounding
+
+    async def _catch_up(self, close: bool) -> list[Subject]:
+        asked = [subject for subject in self._subjects if subject.ask(close)]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
+        if close:
+            silent = (s for s in self._subjects if s.is_silent and not (s.book and s.book.exiting))
+            running = (s for s in silent if family.state_of(s.pid) not in _HALTED)
+            await asyncio.gather(*(subject.take_stack_by_force() for subject in running))
+        # In the order of their start, which is that of their claims to a rank.
+        for subject in self._subjects:
+            if subject.is_deaf and family.state_of(subject.pid) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
+                subject.end()
+            elif subject.book:
+                subject.book.read()
+        ended = [subject for subject in self._subjects if subject.ended and subject.book]
+        kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
+        self._subjects = [subject for subject in self._subjects if not subject.ended or subject in kept]
+        return list(self._subjects)
+
+    def _standings(self, subjects: list[Subject], spans: Mapping[str, Span]) -> dict[str, Standing]:
+        by_group: dict[str, list[tuple[int, Sequence]]] = {}
+        for subject in subjects:
+            for sequence in subject.book.sequences.values() if subject.book else ():
+                if sequence.is_compared:
+                    by_group.setdefault(sequence.key, []).append((self._rank(subject), sequence))
+        return {key: _standing(members, spans.get(key, Span(0, 0))) for key, members in by_group.items()}
+
+    def _alarm(self, subjects: list[Subject]) -> bool:
+        gated, self._gated = self._gated, sum(len(s.book.gated) for s in subjects if s.book)
+        overdue = time.monotonic() - _ALARM_SECONDS
+        waits = ((s, wait) for s in subjects for wait in s.pose.get("waits", ()) if wait["hold"] != "none")
+        return self._gated > gated or any(subject.since(wait) < overdue for subject, wait in waits)
+
+    def _look(self, subjects: list[Subject], tops: dict[int, int], poll: Poll) -> Outlook:
+        """In a thread, since the source may be on storage that is slow."""
+        views = [view_of(s, self._rank(s), tops.get(self._rank(s)) == s.pid, poll.spans) for s in subjects]
+        sites = {site for view in views for call in view.calls for site in call.site}
+        sites |= {site for view in views for site in view.site}
+        sequences = (each for s in subjects if s.book for each in s.book.sequences.values())
+        groups = {sequence.key: sequence.group for sequence in sequences}
+        outlook = Outlook(
+            self._node.host,
+            tuple(views),
+            groups,
+            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == OWN},
+            ended=tuple(rank for rank in self._node.ranks if rank not in tops),
+            unseen=tuple(tops),
+        )
+        # Only a world that is still forming can be joined, which spares most walks through the processes.
+        if all(_has_formed(view) for view in views if view.condition != "ended") and views:
+            return outlook
+        strangers = family.ranks_with_strangers(tops, {s.pid for s in subjects if not s.ended})
+        return replace(outlook, unseen=tuple(sorted(strangers)))
+
+    def _rank(self, subject: Subject) -> int:
+        return self._node.first_rank + subject.local_rank
+
+
+async def _all_answered(subjects: list[Subject]) -> None:
+    for subject in subjects:
+        await subject.answered.wait()
+
+
+def _standing(members: list[tuple[int, Sequence]], span: Span) -> Standing:
+    for _, sequence in members:
+        sequence.forget_before(span.agreed - CONTEXT)
+    standing = Standing(members[0][1].size, len(members), min(sequence.count for _, sequence in members))
+    digests = {sequence.digest(span.agreed, span.reached) for _, sequence in members}
+    if span.reached <= span.agreed or None in digests:
+        return standing
+    arrivals = sorted((s.times[span.agreed + 1 - s.first], rank) for rank, s in members)
+    return replace(
+        standing,
+        digests=tuple(sorted(digest or 0 for digest in digests)),
+        earliest_at=arrivals[0][0],
+        latest_at=arrivals[-1][0],
+        latest=arrivals[-1][1],
+    )
+
+
+def _has_formed(view: View) -> bool:
+    """With NCCL, a world may lack members until its first collective."""
+    is_in = any(claim.state == "joined" for claim in view.claims)
+    return (
+        is_in
+        and all(claim.state != "joining" for claim in view.claims)
+        and all(w.first != 1 for w in view.waits)
+    )

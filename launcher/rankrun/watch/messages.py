@@ -1,0 +1,49 @@
+"""The watch's part of the control protocol. A round is not a request: nothing waits for a slow agent."""
+
+from dataclasses import dataclass
+
+from rankrun.diagnose.views import Outlook
+
+
+@dataclass(frozen=True)
+class Span:
+    """A group's members agree up to `agreed`, and have all reached `reached`."""
+
+    agreed: int
+    reached: int
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Only a `close` look takes stacks, and is answered with an outlook."""
+
+    round: int
+    spans: dict[str, Span]
+    close: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A group on one node: its size, how many members are here, and the position of the hindmost.
+
+    `digests` are of the calls within the span. Its first call was made between two times, last by `latest`.
+    """
+
+    size: int
+    present: int
+    low: int
+    digests: tuple[int, ...] = ()
+    earliest_at: float = 0.0
+    latest_at: float = 0.0
+    latest: int = -1
+
+
+@dataclass(frozen=True)
+class Sounding:
+    """It raises the `alarm` to ask for a close look. `outlook` is None where it has not changed."""
+
+    round: int
+    clock: float
+    standings: dict[str, Standing]
+    alarm: bool
+    outlook: Outlook | None = None

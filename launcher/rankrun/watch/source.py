@@ -1,0 +1,145 @@
+"""Reads the user's source for the statements that decide whether a line is reached."""
+
+import ast
+import functools
+import importlib.util
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from rankrun.diagnose.views import Excerpt, Guard, GuardKind
+
+_MAX_BYTES = 2 << 20
+_MAX_TEXT = 100
+_MAX_GUARDS = 12
+_MAX_HOPS = 3
+_READS_RANK = re.compile(
+    r"(^|_)(rank|ordinal)$|process_(index|id)|host_id|^is_.*(main|master|zero|chief|first)|^here$|^should_save$",
+    re.IGNORECASE,
+)
+_VARIABLES = ("RANK", "LOCAL_RANK")
+_JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Sources:
+    def __init__(self, scrub: Callable[[str], str]) -> None:
+        self._scrub = scrub
+        self.excerpt = functools.lru_cache(maxsize=4096)(self._excerpt)
+        self._file = functools.lru_cache(maxsize=32)(self._read)
+
+    def _excerpt(self, site: str) -> Excerpt:
+        path, _, line = site.rpartition(":")
+        source = self._file(path)
+        return Excerpt(source.text(int(line)), tuple(source.guards(int(line)))[:_MAX_GUARDS])
+
+    def _read(self, path: str) -> "_Source":
+        try:
+            if os.path.isfile(path) and os.path.getsize(path) <= _MAX_BYTES:
+                with open(path, "rb") as file:
+                    return _Source(path, importlib.util.decode_source(file.read()), self._scrub)
+        except (OSError, SyntaxError, ValueError):
+            pass
+        return _Source(path, "", self._scrub)
+
+
+class _Source:
+    def __init__(self, path: str, text: str, scrub: Callable[[str], str]) -> None:
+        self._path, self._lines, self._scrub = path, text.split("\n"), scrub
+        try:
+            self._tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):  # the rank's Python may be newer
+            self._tree = ast.parse("")
+
+    def text(self, line: int) -> str:
+        text = self._scrub("".join(self._lines[line - 1 : line]).partition("  #")[0].strip())
+        return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
+
+    def guards(self, line: int) -> list[Guard]:
+        """Within the line's own function, innermost first."""
+        guards: list[Guard] = []
+        node: ast.AST = self._tree
+        while block := next((b for b in _blocks(node) if any(_holds(each, line) for each in b)), None):
+            if isinstance(node, _SCOPES):
+                guards.clear()
+            guards += self._around(node, block)
+            inner = next(each for each in block if _holds(each, line))
+            for earlier in block[: block.index(inner)]:
+                guards += self._exits(earlier)
+            node = inner
+        if isinstance(node, ast.If | ast.While) and self._rank_test(node.test):  # as in `if main and f():`
+            guards.append(self._guard("if", node, node.test))
+        return guards[::-1]
+
+    def _around(self, node: ast.AST, block: list[ast.AST]) -> Iterator[Guard]:
+        if isinstance(node, ast.If) and "__name__" not in self.text(node.lineno):
+            yield self._guard("if", node, node.test, branch=block[0] is node.body[0])
+        elif isinstance(node, ast.For | ast.While) and block[0] is node.body[0]:
+            yield self._guard("loop", node, node.iter if isinstance(node, ast.For) else node.test)
+            yield from (guard for each in block for guard in self._exits(each, (ast.Break, ast.Return)))
+        elif isinstance(node, ast.Try) and block[0] is node.body[0]:
+            raises = [n for each in node.body for n in ast.walk(each) if isinstance(n, ast.Raise)]
+            note = f"{self._site(raises[0])}: {self.text(raises[0].lineno)}" if raises else ""
+            for handler in node.handlers:
+                if not isinstance(handler.body[-1], ast.Raise):
+                    yield Guard("handler", self._site(handler), self.text(handler.lineno), raises=note)
+
+    def _exits(self, node: ast.AST, jumps: tuple[type, ...] = _JUMPS) -> Iterator[Guard]:
+        """The conditions on which a statement jumps away."""
+        if isinstance(node, ast.If):
+            if any(isinstance(last, jumps) or _is_exit(last) for last in (node.body[-1], *node.orelse[-1:])):
+                yield self._guard("exit", node, node.test)
+            yield from (guard for each in (*node.body, *node.orelse) for guard in self._exits(each, jumps))
+        elif isinstance(node, ast.Try):
+            for handler in node.handlers:
+                if isinstance(handler.body[-1], jumps) and not isinstance(handler.body[-1], ast.Raise):
+                    yield Guard("handler", self._site(handler), self.text(handler.lineno))
+
+    def _guard(self, kind: GuardKind, node: ast.stmt, test: ast.expr, branch: bool = True) -> Guard:
+        return Guard(kind, self._site(node), self.text(node.lineno), branch, self._rank_test(test))
+
+    def _rank_test(self, test: ast.AST, hops: int = _MAX_HOPS) -> str:
+        """Follows names to the functions and assignments of this file."""
+        names = []
+        for node in ast.walk(test):
+            name = getattr(node, "id", None) or getattr(node, "attr", None)
+            if _READS_RANK.search(name or "") or (
+                isinstance(node, ast.Constant) and node.value in _VARIABLES
+            ):
+                return self._site(node)
+            names += [name] if name else []
+        meanings = (meaning for name in names for meaning in self._meanings.get(name, ()) if hops)
+        return next(filter(None, (self._rank_test(meaning, hops - 1) for meaning in meanings)), "")
+
+    @functools.cached_property
+    def _meanings(self) -> dict[str, list[ast.expr]]:
+        meanings: dict[str, list[ast.expr]] = {}
+        for node in ast.walk(self._tree):
+            if isinstance(node, _SCOPES):
+                meanings[node.name] = [
+                    n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value
+                ][:4]
+            elif isinstance(node, ast.Assign) and isinstance(
+                target := node.targets[0], ast.Name | ast.Attribute
+            ):
+                meanings.setdefault(getattr(target, "id", None) or getattr(target, "attr", ""), [node.value])
+        return meanings
+
+    def _site(self, node: ast.AST) -> str:
+        return f"{self._path}:{getattr(node, 'lineno', 0)}"
+
+
+def _blocks(node: ast.AST) -> Iterator[list[ast.AST]]:
+    for name in ("body", "handlers", "orelse", "finalbody", "cases"):
+        if isinstance(block := getattr(node, name, None), list):
+            yield block
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    first, last = (node.pattern, node.body[-1]) if isinstance(node, ast.match_case) else (node, node)
+    return getattr(first, "lineno", 0) <= line <= getattr(last, "end_lineno", 0)
+
+
+def _is_exit(node: ast.stmt) -> bool:
+    call = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(call, ast.Call) and ast.unparse(call.func).endswith(("exit", "quit"))
