@@ -198,7 +198,8 @@ class Agent:
                 self._start_ranks(request, survey, self._place, link)
             case m.Inquire() if self._ranks:
                 await self._ranks.inquire()
-            case m.StopRanks() if self._ranks:
+            case m.StopRanks(stuck) if self._ranks:
+                self._ranks.give_up_on(stuck)
                 self._ranks.stop(signal.SIGTERM)
                 await self._ranks.gone()
                 await self.await_output(self._ranks.output.drained())

@@ -139,7 +139,9 @@ class Inquire:
 
 @dataclass(frozen=True)
 class StopRanks:
-    """Replied to when the ranks and their descendants are gone."""
+    """Replied to when the ranks and their descendants are gone. The `stuck` get no grace period."""
+
+    stuck: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

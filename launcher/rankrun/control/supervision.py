@@ -107,8 +107,10 @@ class Attempt:
 
     async def _stop(self, proof: Proof | None) -> None:
         reminder = asyncio.get_running_loop().call_later(_SLOW_STOP_SECONDS, self._explain_the_wait, proof)
+        stuck = proof.stuck if proof and not is_of_an_error(proof, self._in_order()) else frozenset()
+        requests = {m: StopRanks(tuple(stuck.intersection(m.node.ranks))) for m in self._crew.members}
         try:
-            await self._crew.ask_all(StopRanks(), Done)
+            await self._crew.ask(requests, Done)
         finally:
             reminder.cancel()
 

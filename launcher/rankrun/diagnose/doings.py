@@ -37,6 +37,8 @@ def describe(call: Call, with_data: bool = False) -> str:
     text = call.operation + (f" of {call.detail}" if with_data and call.detail else "")
     if call.family in ("rendezvous", "barrier") and call.detail:
         text = f"{call.operation} ({call.detail})"
+    if call.operation.startswith("`_") and call.called:  # a library's private name says nothing
+        return f"{call.called}()"
     is_plain = not call.called or call.called.lstrip("i") in call.operation or call.operation[0] == "`"
     return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
 

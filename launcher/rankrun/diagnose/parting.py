@@ -1,11 +1,12 @@
 """Finds the statement at which two sides went different ways, and which of them is the odd one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankrun.diagnose.doings import short
 from rankrun.diagnose.rows import Side
 from rankrun.diagnose.standoff import Standoff
+from rankrun.diagnose.tracebacks import echo_line
 from rankrun.diagnose.views import Caught, Guard
 from rankrun_preflight.ranksets import name_ranks
 
@@ -16,17 +17,18 @@ _FIXES = {
     "if": "let every rank run the block, and gate only its side effects (rankrun.flags.gated).",
     "by data": "let all ranks decide alike: reduce or broadcast the value before you branch on it.",
     "exit": "let all ranks jump there together: reduce or broadcast the condition first.",
-    "loop": "give every rank the same number of steps: pad or drop the last batches, or use DDP's join().",
+    "loop": "give every rank the same number of steps: pad or drop the last batches (DDP also has join()).",
     "handler": "let the error end the job, or let all ranks agree to skip the step with an all_reduce.",
 }
 
 
 @dataclass(frozen=True)
 class Parting:
-    """`guard` stands over the line of `side`."""
+    """`guard` stands over the line of `side`. A `rival` is a handler that may be the place instead."""
 
     guard: Guard
     side: Side
+    rival: Guard | None = None
 
     @property
     def fix(self) -> str:
@@ -35,12 +37,10 @@ class Parting:
 
     def lines(self) -> list[str]:
         guard = self.guard
-        how = "They parted" if guard.rank_test else "They may have parted"
-        lines = [f"{how} at {short(guard.site)}  {guard.text}"]
-        if guard.rank_test not in ("", guard.site):
-            lines.append(f"which depends on the rank through {short(guard.rank_test)}.")
-        if guard.kind == "handler":
-            lines.append("which swallows errors" + (f", such as {_raise(guard)}" if guard.raises else "."))
+        how = "They parted" if guard.rank_test and not self.rival else "They may have parted"
+        lines = [f"{how} at {short(guard.site)}  {guard.text}", *_comment(guard)]
+        if self.rival:
+            lines += [f"Or at {short(self.rival.site)}  {self.rival.text}", *_comment(self.rival)]
         return lines
 
 
@@ -56,7 +56,13 @@ def find_parting(standoff: Standoff, one: Side, other: Side) -> Parting | None:
         if _identity(guard) not in shared
     ]
     has_caught = bool(swallowed(one, [other]) or swallowed(other, [one]))
-    return max(candidates, key=lambda each: _weight(each.guard, candidates, has_caught), default=None)
+    ranked = sorted(candidates, key=lambda each: -_weight(each.guard, candidates, has_caught))
+    if not ranked:
+        return None
+    # Without a record of what was caught, only a test that names the rank rules a handler out.
+    handlers = (each.guard for each in ranked[1:] if each.guard.kind == "handler")
+    is_clear = ranked[0].guard.kind == "handler" or ranked[0].guard.picks is not None
+    return replace(ranked[0], rival=None if is_clear else next(handlers, None))
 
 
 def odd_sides(standoff: Standoff, camps: Sequence[Sequence[Side]]) -> list[Side]:
@@ -71,6 +77,9 @@ def odd_sides(standoff: Standoff, camps: Sequence[Sequence[Side]]) -> list[Side]
     if len(catchers) == 1:
         return list(catchers[0])
     if parting := find_parting(standoff, camps[0][0], camps[1][0]):
+        picked = [camp for camp in camps if any(parting.guard.picks in side.ranks for side in camp)]
+        if picked:
+            return list(picked[0])
         under, beside = camps if parting.side in camps[0] else camps[::-1]
         is_two_way = any(g.site == parting.guard.site for g in _guards(standoff, beside[0]))
         if not is_two_way:
@@ -84,6 +93,7 @@ def swallowed(side: Side, others: Sequence[Side]) -> list[Caught]:
     for caught in (c for other in others for process in other.processes for c in process.view.caught):
         usual[short(caught.site)] = max(usual.get(short(caught.site), 0), caught.count)
     own = {caught.site: caught for process in side.processes for caught in process.view.caught}
+    own = {site: caught for site, caught in own.items() if not echo_line(caught.summary)}
     return [caught for caught in own.values() if caught.count > usual.get(short(caught.site), 0)][
         -_MAX_CAUGHT:
     ]
@@ -93,7 +103,8 @@ def handled(side: Side) -> Caught | None:
     """The exception that was in flight at a side's last call, or when it left."""
     views = [process.view for process in side.processes]
     calls = (view.calls[entry.call].handling for view in views for entry in view.recent[-1:])
-    return next(filter(None, (*(view.handling for view in views), *calls)), None)
+    found = filter(None, (*(view.handling for view in views), *calls))
+    return next((caught for caught in found if not echo_line(caught.summary)), None)
 
 
 def exception_lines(odd: Sequence[Side], others: Sequence[Side]) -> list[str]:
@@ -130,6 +141,9 @@ def _weight(guard: Guard, among: Sequence[Parting], has_caught: bool) -> int:
     return _WEIGHTS["handler"] + _TESTS_RANK * bool(has_caught or covers_an_exit)
 
 
-def _raise(guard: Guard) -> str:
-    site, _, text = guard.raises.partition(": ")
-    return f"{short(site)}  {text}"
+def _comment(guard: Guard) -> list[str]:
+    if guard.kind == "handler":
+        site, _, text = guard.raises.partition(": ")
+        return ["which swallows errors" + (f", such as {short(site)}  {text}" if site else ".")]
+    is_elsewhere = guard.rank_test not in ("", guard.site)
+    return [f"which depends on the rank through {short(guard.rank_test)}."] if is_elsewhere else []

@@ -84,6 +84,10 @@ class Standoff:
         self.absence = functools.cache(self._absence)
         self.is_the_job = functools.cache(self._is_the_job)
 
+    @property
+    def waiting(self) -> frozenset[int]:
+        return frozenset(p.rank for p in self.processes if any(wait.hold != "none" for wait in p.waits))
+
     def first_unmatched(self, wait: Wait) -> int:
         """The earliest of a wait's calls that a member has not issued, or else its last."""
         absent = self.absence(wait.group, wait.last)

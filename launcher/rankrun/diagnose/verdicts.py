@@ -21,11 +21,13 @@ class Proof:
     """Nodes are not seen at one instant, so it holds only if the same `steps` are found again.
 
     A step is a group and a position. `rests_on_waits` unless the ledgers alone show it, and all of it.
+    `gone` ranks are waited for in vain. `stuck` ones can do nothing more, or have taken in wrong data.
     """
 
     finding: Finding
     steps: frozenset[tuple[str, int]]
     rests_on_waits: bool
+    stuck: frozenset[int]
     gone: frozenset[int] = frozenset()
 
 
@@ -37,13 +39,18 @@ def prove(
         return proof
     if mismatch := next((m for m in mismatches(standoff) if m.proven and m.group not in unaligned), None):
         steps = frozenset({(mismatch.group, mismatch.position)})
-        return Proof(explain_mismatch(standoff, mismatch), steps, not mismatch.complete)
+        return Proof(
+            explain_mismatch(standoff, mismatch),
+            steps,
+            not mismatch.complete,
+            standoff.waiting | {p.rank for p in mismatch.calls},
+        )
     deadlock = find_deadlock(standoff)
     if deadlock is None or any(each.wait.group in unaligned for each in deadlock.waiters):
         return None
     explain = {"unfilled": _unfilled, "skipped": _skipped, "cycle": _cycle}[deadlock.kind]
     steps = frozenset((each.wait.group, each.position) for each in deadlock.waiters)
-    return Proof(explain(standoff, deadlock), steps, True, deadlock.gone)
+    return Proof(explain(standoff, deadlock), steps, True, standoff.waiting, deadlock.gone)
 
 
 def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
@@ -92,7 +99,9 @@ def _gated(standoff: Standoff, gates: Mapping[str, Collection[int]]) -> Proof | 
                 found = rows.finding(
                     standoff, "collective-gated", "error", paragraphs, fix, inside, side.site
                 )
-                return Proof(found, frozenset({(entry.group, entry.position)}), False)
+                return Proof(
+                    found, frozenset({(entry.group, entry.position)}), False, standoff.waiting | set(inside)
+                )
     return None
 
 
@@ -149,13 +158,20 @@ def _parted(
     usual = sorted((side for side in everyone if side not in odd), key=lambda side: -len(side.ranks))
     other = next(iter([*usual, *odd[1:]]), None)
     parting = find_parting(standoff, odd[0], other) if other else None
+    if handled(odd[0]) and not any(map(handled, usual)):
+        parting, fix = (
+            None,
+            "start with that error, and keep collectives out of `except` and `finally` blocks.",
+        )
     shown = [*odd, *usual] if severity == "warning" else _with_the_rest(standoff, [*odd, *usual])
     paragraphs = [
         [headline],
         rows.table(standoff, shown),
         [*(parting.lines() if parting else ()), *exception_lines(odd, usual)],
     ]
-    sites = [*odd[0].site[:1], *([parting.guard.site] if parting else ()), *odd[0].site[1:3]]
+    guards = [parting.guard, parting.rival] if parting else []
+    sites = [*odd[0].site[:1], *(g.site for g in guards if g), *odd[0].site[1:3]]
+    sites += [guard.raises.partition(": ")[0] for guard in guards if guard]
     sites += [caught.site for caught in (handled(odd[0]), *swallowed(odd[0], usual)) if caught]
     sites += [site for side in [*odd[1:], *usual] for site in side.site[:3]]
     fix = parting.fix if parting and code != "collective-cycle" else fix

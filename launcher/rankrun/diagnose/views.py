@@ -128,7 +128,8 @@ class Guard:
     """A statement that decides whether a line is reached: it is in the `branch` of an "if" or in a "loop",
     an earlier "exit" may jump past it, or a "handler" swallows the errors around it.
 
-    `rank_test` is where its condition reads the rank. `raises` is a `raise` that the handler covers.
+    `rank_test` is where its condition reads the rank, and `picks` the rank that it singles out there.
+    `raises` is a `raise` that the handler covers.
     """
 
     kind: GuardKind
@@ -136,6 +137,7 @@ class Guard:
     text: str
     branch: bool = True
     rank_test: str = ""
+    picks: int | None = None
     raises: str = ""
 
 

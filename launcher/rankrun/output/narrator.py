@@ -54,7 +54,7 @@ class Narrator:
             return
         self._show_new(report.findings)
         if report.ending.outcome == "diverged" and run_id:
-            self.say(f"stopped the job; for every rank's stack: rankrun explain {run_id}")
+            self.say(f"for the ranks' stacks and last collectives: rankrun explain {run_id}")
         elif report.ending.outcome == "refused":
             self.say(f"refused, and no rank was started: {_checks(report)}")
         elif report.ending.outcome == "ok" and self._check_only:

@@ -57,6 +57,7 @@ class Relay:
         self._is_terminal = route.console.is_terminal and route.shown and route.log is None
         self._source, self.rank_end = self._open_channel()
         self.copy_window_size()
+        self._hushed = False
         self._threads: list[threading.Thread] = []
         self._in_thread(self._run)
 
@@ -69,6 +70,11 @@ class Relay:
     def end_when_drained(self) -> None:
         """All writers are gone, unless one could not be killed."""
         self._ending = True
+
+    def hush(self) -> None:
+        """Keeps what the rank writes from now on off the console, unless earlier output is still unread."""
+        with contextlib.suppress(OSError):
+            self._hushed = not self._ending and not any(fcntl.ioctl(self._source, termios.FIONREAD, bytes(4)))
 
     @property
     def drained(self) -> bool:
@@ -98,13 +104,14 @@ class Relay:
             due = self._held_since + self._patience() - time.monotonic() if self._held else _IDLE_SECONDS
             ending = self._ending
             if poller.poll(1000 * max(0, min(due, _IDLE_SECONDS))):
+                hushed = self._hushed
                 try:
                     chunk = os.read(self._source, 1 << 16)
                 except OSError:  # a terminal's way to say end of file
                     break
                 if not chunk:
                     break
-                self._take(chunk)
+                self._take(chunk, hushed)
             elif ending:
                 break
             elif due <= 0:
@@ -123,10 +130,10 @@ class Relay:
         awaited = b"\r" in end or _PROMPT.search(end) or (_QUESTION.search(end) and os.isatty(0))
         return _INTERACTIVE_PATIENCE if awaited else _FILE_PATIENCE
 
-    def _take(self, chunk: bytes) -> None:
+    def _take(self, chunk: bytes, hushed: bool) -> None:
         self.last_words = (self.last_words + chunk[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
         log_failed = self.route.log is not None and not self.route.log.write(chunk)
-        if not (self.route.shown or log_failed):
+        if hushed or not (self.route.shown or log_failed):
             self._show_held()
             return
         end = chunk.rfind(b"\n") + 1

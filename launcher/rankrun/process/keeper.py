@@ -25,6 +25,7 @@ _LEFTOVER_GRACE_SECONDS = 3.0
 # A process stuck in a driver ignores even SIGKILL.
 _GIVE_UP_SECONDS = 30.0
 _POLL_SECONDS = 0.05
+_REQUESTS = ("start", "stop", "cut_short", "forward")
 
 
 class Keeper:
@@ -35,6 +36,7 @@ class Keeper:
         # Held so that their destructors do not reap behind our back.
         self._handles: list[subprocess.Popen[bytes]] = []
         self._running: dict[int, int] = {}
+        self._indexes: dict[int, int] = {}
         self._started = False
         self._abandoned = False
         self._failed = False
@@ -78,7 +80,7 @@ class Keeper:
             data = b""
         self._abandoned = not data
         *lines, self._unread = (self._unread + data).split(b"\n")
-        handlers: dict[str, Any] = {"start": self._start, "stop": self._stop, "forward": self._forward}
+        handlers: dict[str, Any] = {name: getattr(self, f"_{name}") for name in _REQUESTS}
         for line in lines:
             request = json.loads(line)
             handlers[request.pop("do")](**request)
@@ -98,7 +100,7 @@ class Keeper:
                 self._tell("unstartable", index=index, returncode=code, text=str(error))
             else:
                 self._handles.append(handle)
-                self._running[handle.pid] = index
+                self._running[handle.pid] = self._indexes[handle.pid] = index
                 self._tell("started", index=index, pid=handle.pid)
             for descriptor in set(child["stdio"]) - {None}:
                 os.close(descriptor)
@@ -109,6 +111,11 @@ class Keeper:
             for group in self._live_groups():
                 _signal_group(group, signum)
                 _signal_group(group, signal.SIGCONT)
+
+    def _cut_short(self, indexes: list[int]) -> None:
+        pids = {pid for pid, index in self._indexes.items() if index in indexes}
+        for group in pids.intersection(self._live_groups()):
+            _signal_group(group, signal.SIGKILL)
 
     def _forward(self, signum: int) -> None:
         family = _children_by_parent()

@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from rankrun_preflight.redaction import Redactor
 _SUSPENDED_SECONDS = 2.0
 _LINGER_SECONDS = 5.0
 _FORGIVEN_SECONDS = 1.0
+_STUCK_GRACE_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 0.2
 
 
@@ -72,6 +73,13 @@ class Ranks:
     def stop(self, signum: int) -> None:
         self._stopping = True
         self._scope.stop(signum)
+
+    def give_up_on(self, ranks: Collection[int]) -> None:
+        """Stuck in a collective, they never run a signal's handler, and have only lost peers to tell of."""
+        stuck = [local for local, state in enumerate(self._states) if state.rank in ranks]
+        for local in stuck:
+            self.output.ranks[local].stderr.hush()
+        self._after(_STUCK_GRACE_SECONDS, "stuck", 0, lambda: self._scope.cut_short(stuck))
 
     def kill(self) -> None:
         self._stopping = True

@@ -80,6 +80,10 @@ class Scope:
         """Signals each child's process group, and kills what remains after the grace period."""
         self._ask("stop", signum=signum)
 
+    def cut_short(self, indexes: Sequence[int]) -> None:
+        """Ends the grace period of some children."""
+        self._ask("cut_short", indexes=indexes)
+
     def forward(self, signum: int) -> None:
         """Passes a signal to those that handle it."""
         self._ask("forward", signum=signum)

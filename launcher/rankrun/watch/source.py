@@ -13,10 +13,8 @@ _MAX_BYTES = 2 << 20
 _MAX_TEXT = 100
 _MAX_GUARDS = 12
 _MAX_HOPS = 3
-_READS_RANK = re.compile(
-    r"(^|_)(rank|ordinal)$|process_(index|id)|host_id|^is_.*(main|master|zero|chief|first)|^here$|^should_save$",
-    re.IGNORECASE,
-)
+_READS_RANK = re.compile(r"(^|_)(rank|ordinal)$|process_(index|id)|host_id|^here$", re.IGNORECASE)
+_IS_FIRST = re.compile(r"^is_.*(main|master|zero|chief|first)|^should_save$", re.IGNORECASE)
 _VARIABLES = ("RANK", "LOCAL_RANK")
 _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -78,11 +76,8 @@ class _Source:
             yield self._guard("loop", node, node.iter if isinstance(node, ast.For) else node.test)
             yield from (guard for each in block for guard in self._exits(each, (ast.Break, ast.Return)))
         elif isinstance(node, ast.Try) and block[0] is node.body[0]:
-            raises = [n for each in node.body for n in ast.walk(each) if isinstance(n, ast.Raise)]
-            note = f"{self._site(raises[0])}: {self.text(raises[0].lineno)}" if raises else ""
-            for handler in node.handlers:
-                if not isinstance(handler.body[-1], ast.Raise):
-                    yield Guard("handler", self._site(handler), self.text(handler.lineno), raises=note)
+            swallowing = (each for each in node.handlers if not isinstance(each.body[-1], ast.Raise))
+            yield from (self._handler(node, handler) for handler in swallowing)
 
     def _exits(self, node: ast.AST, jumps: tuple[type, ...] = _JUMPS) -> Iterator[Guard]:
         """The conditions on which a statement jumps away."""
@@ -93,23 +88,45 @@ class _Source:
         elif isinstance(node, ast.Try):
             for handler in node.handlers:
                 if isinstance(handler.body[-1], jumps) and not isinstance(handler.body[-1], ast.Raise):
-                    yield Guard("handler", self._site(handler), self.text(handler.lineno))
+                    yield self._handler(node, handler)
+
+    def _handler(self, node: ast.Try, handler: ast.ExceptHandler) -> Guard:
+        found = next((each for statement in node.body for each in self._raises(statement)), None)
+        note = f"{self._site(found)}: {self.text(found.lineno)}" if found else ""
+        return Guard("handler", self._site(handler), self.text(handler.lineno), raises=note)
+
+    def _raises(self, code: ast.AST, hops: int = _MAX_HOPS) -> Iterator[ast.Raise]:
+        """Follows calls to the functions of this file."""
+        nodes = list(ast.walk(code))
+        yield from (node for node in nodes if isinstance(node, ast.Raise))
+        for name in dict.fromkeys(_name(node.func) for node in nodes if hops and isinstance(node, ast.Call)):
+            yield from self._raises(self._functions[name], hops - 1) if name in self._functions else ()
 
     def _guard(self, kind: GuardKind, node: ast.stmt, test: ast.expr, branch: bool = True) -> Guard:
-        return Guard(kind, self._site(node), self.text(node.lineno), branch, self._rank_test(test))
+        return Guard(kind, self._site(node), self.text(node.lineno), branch, *self._rank_test(test) or ())
 
-    def _rank_test(self, test: ast.AST, hops: int = _MAX_HOPS) -> str:
-        """Follows names to the functions and assignments of this file."""
-        names = []
+    def _rank_test(self, test: ast.AST, hops: int = _MAX_HOPS) -> tuple[str, int | None] | None:
+        """Where it reads the rank, and which it picks. Follows names to their definitions in this file."""
+        found = None
         for node in ast.walk(test):
-            name = getattr(node, "id", None) or getattr(node, "attr", None)
-            if _READS_RANK.search(name or "") or (
-                isinstance(node, ast.Constant) and node.value in _VARIABLES
-            ):
-                return self._site(node)
-            names += [name] if name else []
-        meanings = (meaning for name in names for meaning in self._meanings.get(name, ()) if hops)
-        return next(filter(None, (self._rank_test(meaning, hops - 1) for meaning in meanings)), "")
+            if _IS_FIRST.search(_name(node)):
+                return self._site(node), 0
+            if _reads_rank(node):
+                found = found or (self._site(node), None)
+            elif isinstance(node, ast.Compare) and isinstance(last := node.comparators[-1], ast.Constant):
+                picks_one = isinstance(node.ops[-1], ast.Eq | ast.NotEq) or last.value == 0
+                if (
+                    picks_one
+                    and type(last.value) is int
+                    and _reads_rank(getattr(node.left, "func", node.left))
+                ):
+                    return self._site(node), last.value
+        meanings = (each for node in ast.walk(test) if hops for each in self._meanings.get(_name(node), ()))
+        return found or next(filter(None, (self._rank_test(each, hops - 1) for each in meanings)), None)
+
+    @functools.cached_property
+    def _functions(self) -> dict[str, ast.AST]:
+        return {node.name: node for node in ast.walk(self._tree) if isinstance(node, _SCOPES)}
 
     @functools.cached_property
     def _meanings(self) -> dict[str, list[ast.expr]]:
@@ -122,11 +139,21 @@ class _Source:
             elif isinstance(node, ast.Assign) and isinstance(
                 target := node.targets[0], ast.Name | ast.Attribute
             ):
-                meanings.setdefault(getattr(target, "id", None) or getattr(target, "attr", ""), [node.value])
+                meanings.setdefault(_name(target), [node.value])
         return meanings
 
     def _site(self, node: ast.AST) -> str:
         return f"{self._path}:{getattr(node, 'lineno', 0)}"
+
+
+def _name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _reads_rank(node: ast.AST) -> bool:
+    return bool(_READS_RANK.search(_name(node))) or (
+        isinstance(node, ast.Constant) and node.value in _VARIABLES
+    )
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.AST]]:

@@ -135,7 +135,9 @@ class Watch:
             return None
         seconds, limit = min(delay.seconds, time.monotonic() - self._resumed_at), self._orders.hang_timeout
         if limit and seconds >= limit:
-            verdict = Proof(explain_delay(standoff, delay, seconds, is_fatal=True), frozenset(), True)
+            verdict = Proof(
+                explain_delay(standoff, delay, seconds, is_fatal=True), frozenset(), True, standoff.waiting
+            )
             self._show(standoff, verdict)
             return verdict
         # A checkpoint that is slow every hour is mentioned once.

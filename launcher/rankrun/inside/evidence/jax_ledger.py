@@ -31,7 +31,7 @@ class _Witness:
 
 # By the id of their executable. Every executable passes `load`, which clears what an earlier one left.
 _programs: "dict[int, Program]" = {}
-_by_name: "dict[str, Program]" = {}
+_by_name: "dict[str, set[tuple[Group, Call]]]" = {}
 _groups: "dict[Any, Group | None]" = {}
 _results: "dict[Group, Any]" = {}
 
@@ -100,6 +100,7 @@ def _study(book: ledger.Ledger, unloaded: Any) -> None:
             _groups[key] = book.group(world, "", members, "device")
         if group := _groups[key]:
             _programs[id(unloaded.xla_executable)] = Program(group, call)
+            _by_name.setdefault(call.form, set()).add((group, call))
 
 
 def _witness(program: Program, children: Any) -> Any:
@@ -116,7 +117,6 @@ def _describe(program: Program) -> Call:
 
 def _keep_in_sight(program: Program, results: Any) -> None:
     """Weakly, so as not to hold device memory. The last result is the least likely to be donated."""
-    _by_name[program.call.form] = program
     while type(results) in (tuple, list, dict) and results:
         results = next(reversed(results.values())) if type(results) is dict else results[-1]
     try:
@@ -148,11 +148,15 @@ def _entering(main: MainThread) -> "Wait | None":
     """On the CPU, a small computation runs within its call, and blocks before our node is reached."""
     if not (called_by(main.frame) and main.all_are_asleep):
         return None
-    for program in filter(None, map(_by_name.get, jitted_names(main.frame))):
-        # Several programs may go by one name, so this one agrees with any.
-        call = Call(program.call.operation, "", detail=program.call.detail)
-        position, fields = program.group.position + 1, ledger.entry_fields(call, origins.origin(main.frame))
-        return Wait(program.group.number, position, position, "certain", entering=fields)
+    programs = [each for name in jitted_names(main.frame) for each in list(_by_name.get(name, ()))]
+    if len({group for group, _ in programs}) == 1:
+        # Several programs may go by one name. What they do not share is left open, and agrees with anything.
+        calls, group = [call for _, call in programs], programs[0][0]
+        shared = Call(*(texts[0] if len(set(texts)) == 1 else "" for texts in zip(*calls)))  # noqa: B905
+        fields = ledger.entry_fields(
+            shared._replace(operation=calls[0].operation), origins.origin(main.frame)
+        )
+        return Wait(group.number, group.position + 1, group.position + 1, "certain", entering=fields)
     return None
 
 

@@ -13,6 +13,7 @@ MACHINERY, LIBRARY, OWN, FLAGS = range(4)
 _RANKRUN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _STANDARD = os.path.dirname(os.__file__) + "/"
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "torch_xla", "rankrun", "typing_extensions.py")
+_NESTED = 0x10  # as a decorator's wrapper is
 _MAX_LINES = 6
 _MAX_FILES = 4096
 _kinds: "dict[str, int]" = {}
@@ -55,19 +56,13 @@ def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str
         elif kind == FLAGS:
             gate = gate or (str(frame.f_locals.get("name", "")) if code.co_name == "gated" else "")
         elif not own:
-            if code.co_name[0] != "_" and code.co_name not in _WRAPPERS:
+            if code.co_name[0] not in "_<" and not code.co_flags & _NESTED:
                 called = code.co_name
             if kind == LIBRARY:
                 libraries.append((code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back
     # An installed trainer, run with -m, has no lines that are the user's.
     return tuple((own or libraries)[:_MAX_LINES]), called if own else "", gate
-
-
-_WRAPPERS = frozenset(
-    "wrapper wrapped inner decorate_context decorated reraise_with_filtered_traceback cache_miss <module> "
-    "<lambda> <listcomp> <genexpr> fn func".split()
-)
 
 
 def main_frame() -> "FrameType | None":

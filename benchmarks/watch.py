@@ -1,0 +1,92 @@
+"""The cost of the watch, beside torchrun with and without TORCH_DISTRIBUTED_DEBUG=DETAIL.
+
+    python benchmarks/watch.py steps     time for a 20 ms step, and for a bare all-reduce
+    python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
+    python benchmarks/watch.py verdicts  time from a fault to the end of its job
+
+It wants an idle machine with a core for each of two ranks.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+WORKLOADS = Path(__file__).with_name("workloads")
+FAULTY = Path(__file__).parents[1] / "tests/cases/faulty"
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone")
+RANKRUN = (sys.executable, "-m", "rankrun", "--no-preflight")
+LAUNCHERS = {
+    "torchrun": (TORCHRUN, {}),
+    "torchrun again": (TORCHRUN, {}),  # shows the noise
+    "torchrun, DETAIL": (TORCHRUN, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
+    "rankrun": (RANKRUN, {}),
+}
+
+
+def launch(command, words, variables=None, ranks=2):
+    with tempfile.TemporaryDirectory() as folder:
+        contained = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "RANKRUN_STATE_DIR": folder}
+        return subprocess.run(
+            [*command, f"--nproc-per-node={ranks}", *map(str, words)],
+            env={**os.environ, **contained, **(variables or {})},
+            cwd=folder,
+            capture_output=True,
+            text=True,
+        )
+
+
+def result_of(command, words, variables=None):
+    done = launch(command, words, variables)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def steps(rounds):
+    for workload in ("ddp_step", "jax_step", "all_reduce"):
+        script = WORKLOADS / f"{workload}.py"
+        names = [name for name in LAUNCHERS if workload != "jax_step" or "DETAIL" not in name]
+        size = result_of(TORCHRUN, [script, "calibrate"])
+        times = {name: [] for name in names}
+        for turn in range(rounds):  # in turns, so that a drift in the machine's speed meets all alike
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                command, variables = LAUNCHERS[name]
+                times[name].append(result_of(command, [script, size], variables))
+        print(f"{workload}: {statistics.median(times['torchrun']) * 1000:.3f} ms under torchrun")
+        for name in names[1:]:
+            ratios = [ours / theirs for ours, theirs in zip(times[name], times["torchrun"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios)
+            print(f"  {name:17} {middle:.3f} x  (quartiles {low:.3f} to {high:.3f})", flush=True)
+
+
+def memory(_):
+    for count, rank, launcher in result_of(RANKRUN, [WORKLOADS / "million.py"]):
+        print(f"after {count:>9,} collectives: rank {rank / 2**20:.1f} MiB, launcher {launcher / 2**20:.1f} MiB")
+
+
+def verdicts(_):
+    """The fault's time is when the first rank issued its last collective, by the run's own scene."""
+    for case in sorted(FAULTY.glob("*.py")):
+        ranks = re.search(r"ranks=(\d+)", case.read_text())[1]
+        with tempfile.TemporaryDirectory() as state:
+            code = launch(RANKRUN, [case], {"RANKRUN_STATE_DIR": state}, ranks).returncode
+            ended, scene = time.time(), json.loads(next(Path(state).glob("runs/*/scene.json")).read_text())
+        lanes = [lane for lane in scene["lanes"] if lane["steps"]]
+        fault = scene["taken"] - max(lane["steps"][-1]["seconds_ago"] for lane in lanes)
+        print(f"{case.stem:32} exit {code:3}  {ended - fault:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (steps, memory, verdicts)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--rounds", type=int, default=12)
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments.rounds)

@@ -1,0 +1,8 @@
+import timing
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+value = torch.zeros(1)
+timing.run(lambda _: lambda: dist.all_reduce(value), first_size=1, steps=3000)
+dist.destroy_process_group()

@@ -1,0 +1,9 @@
+"""ranks=3 odd=0: rank 0 makes a group that its other member never hears of."""
+
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+if dist.get_rank() == 0:  # cause
+    loggers = dist.new_group([0, 1])  # cause
+dist.barrier()
+dist.destroy_process_group()

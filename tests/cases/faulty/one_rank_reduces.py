@@ -1,0 +1,11 @@
+"""ranks=3 odd=0: rank 0 averages a metric alone while the others go on to a barrier."""
+
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+loss = torch.tensor(1.0)
+if dist.get_rank() == 0:  # cause
+    dist.all_reduce(loss)  # cause
+dist.barrier()
+dist.destroy_process_group()

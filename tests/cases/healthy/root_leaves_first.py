@@ -1,0 +1,19 @@
+"""ranks=3: rank 0 finishes while the others, which need it no more, still work with each other."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+rank, workers = dist.get_rank(), dist.new_group([1, 2])
+dist.broadcast(torch.ones(4), src=0)
+try:
+    dist.all_reduce("not a tensor" if rank == 1 else None)
+except (TypeError, AttributeError):
+    pass
+dist.barrier()
+if rank > 0:
+    time.sleep(2.5 * (rank == 2))
+    dist.all_reduce(torch.ones(1), group=workers)
+dist.destroy_process_group()
