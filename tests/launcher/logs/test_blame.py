@@ -134,7 +134,8 @@ def test_an_echo_in_the_scripts_own_words_is_still_an_echo(explain):
 
 
 def test_a_loader_workers_own_line(cause):
-    inner = 'Original Traceback (most recent call last):\n  File "/job/data.py", line 7, in get\n    x[k]\nKeyError: 3'
+    inner = 'Original Traceback (most recent call last):\n  File "/job/data.py", line 7, in get\n    '
+    "x[k]\nKeyError: 3"
     finding = cause(traceback(f"KeyError: Caught KeyError in DataLoader worker process 0.\n{inner}", 2))
     assert (finding.ranks, [str(at) for at in finding.locations]) == (
         (2,),

@@ -36,9 +36,10 @@ OLD_WATCHDOG = (
     "[E ProcessGroupNCCL.cpp:587] [Rank {}] Watchdog caught collective operation timeout: "
     "WorkNCCL(OpType=BROADCAST, Timeout(ms)=1800000) ran for 1803170 milliseconds before timing out.\n"
 )
-SLURM_OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=71.0. Some of the step tasks have been OOM Killed.\n"
+SLURM_OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=71.0. Some have been OOM Killed.\n"
 RETRY = (
-    "[W1225 08:32:49.013 TCPStore.cpp:340] [c10d] TCP client failed to connect/validate to host a:1 - retrying "
+    "[W1225 08:32:49.013 TCPStore.cpp:340] [c10d] TCP client failed to connect/validate to host a:1 - "
+    "retrying "
     "(try=0): The client socket has timed out after 5000ms while trying to connect to (a, 1).\n"
 )
 
@@ -62,7 +63,8 @@ FAILED = {
     "cuda-in-nccl": (
         traceback(
             NCCL
-            + "unhandled cuda error\nncclUnhandledCudaError: Call failed.\nLast error:\nCuda failure 2 'out of memory'",
+            + "unhandled cuda error\nncclUnhandledCudaError: Call failed.\nLast error:\nCuda failure 2 'out "
+            "of memory'",
             1,
         ),
         "device-out-of-memory",
@@ -78,7 +80,8 @@ FAILED = {
     "tpu-compile": (
         traceback(
             XLA_ERROR
-            + "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 21.95G of 15.48G hbm."
+            + "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 21.95G of "
+            "15.48G hbm."
         ),
         "device-out-of-memory",
         (),
@@ -87,7 +90,8 @@ FAILED = {
     "tpu-buffer": (
         traceback(
             XLA_ERROR
-            + "Error allocating device buffer: Attempting to allocate 1.50G. That was not possible. There are 1.2G free.; (0x0x0_HBM0)"
+            + "Error allocating device buffer: Attempting to allocate 1.50G. That was not possible. There "
+            "are 1.2G free.; (0x0x0_HBM0)"
         ),
         "device-out-of-memory",
         (),
@@ -95,7 +99,8 @@ FAILED = {
     ),
     "neuron-compile": (
         traceback(
-            f"RuntimeError: Failed compilation with {['--flag'] * 400}: [XCG815]  Estimated peak HBM usage (22.839451) exceeds 16GB."
+            f"RuntimeError: Failed compilation with {['--flag'] * 400}: [XCG815]  Estimated peak HBM usage "
+            "(22.839451) exceeds 16GB."
         ),
         "device-out-of-memory",
         (),
@@ -129,7 +134,8 @@ FAILED = {
     ),
     "sigkill": (echoes(0) + torchrun_end(1, -9), "rank-killed", (1,), "SIGKILL"),
     "segfault": (
-        'Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n  File "/job/ops.py", line 7 in fused\n'
+        "Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n  File "
+        '"/job/ops.py", line 7 in fused\n'
         '  File "/job/train.py", line 9 in <module>\n' + torchrun_end(1, -11),
         "rank-killed",
         (1,),
@@ -173,7 +179,8 @@ FAILED = {
         watchdog(0)
         + nccl_line(
             1,
-            "[PG 0 Rank 1] Process group watchdog thread terminated with exception: CUDA error: an illegal memory access was encountered",
+            "[PG 0 Rank 1] Process group watchdog thread terminated with exception: CUDA error: an illegal "
+            "memory access was encountered",
         ),
         "device-error",
         (1,),
@@ -220,7 +227,8 @@ FAILED = {
     ),
     "jax-alone": (barrier("Shutdown::5", 1, 8, 5, [0, 1]), "jax-barrier-timeout", (5,), "alone"),
     "jax-old": (
-        f"DEADLINE_EXCEEDED: Barrier timed out. Barrier_id: PjRT_Client_Connect. Timed out task names:\n{TASK.format(3)}\n",
+        "DEADLINE_EXCEEDED: Barrier timed out. Barrier_id: PjRT_Client_Connect. Timed out task "
+        f"names:\n{TASK.format(3)}\n",
         "jax-start-failed",
         (3,),
         "never joined",
@@ -234,7 +242,8 @@ FAILED = {
     ),
     "jax-heartbeats": (
         JAX_FATAL
-        + "UNAVAILABLE: The following tasks are unhealthy (stopped sending heartbeats):\n1\n3\nThe tasks have crashed.\n",
+        + "UNAVAILABLE: The following tasks are unhealthy (stopped sending heartbeats):\n1\n3\nThe tasks "
+        "have crashed.\n",
         "jax-heartbeat-lost",
         (1, 3),
         "ranks 1,3",
@@ -295,7 +304,8 @@ FAILED = {
     "store-barrier": (
         "".join(
             traceback(
-                f"RuntimeError: Timed out initializing process group in store based barrier on rank: {n}, for key: k (world_size=4, worker_count=3, timeout=0:30:00)"
+                f"RuntimeError: Timed out initializing process group in store based barrier on rank: {n}, "
+                "for key: k (world_size=4, worker_count=3, timeout=0:30:00)"
             )
             for n in range(3)
         ),
@@ -305,7 +315,8 @@ FAILED = {
     ),
     "store-id": (
         traceback(
-            "DistBackendError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store by key '0', but store->get('0') got error: Socket Timeout",
+            "DistBackendError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via "
+            "c10d key-value store by key '0', but store->get('0') got error: Socket Timeout",
             1,
         ),
         "store-timeout",
@@ -315,7 +326,8 @@ FAILED = {
     "store-address": (
         RETRY
         + traceback(
-            "DistNetworkError: The client socket has timed out after 60s while trying to connect to (gpu-01, 29400)."
+            "DistNetworkError: The client socket has timed out after 60s while trying to connect to "
+            "(gpu-01, 29400)."
         ),
         "store-timeout",
         (),
@@ -329,7 +341,8 @@ FAILED = {
     ),
     "port": (
         traceback(
-            "RuntimeError: The server socket has failed to listen on any local network address. (errno: 98 - Address already in use)"
+            "RuntimeError: The server socket has failed to listen on any local network address. (errno: 98 "
+            "- Address already in use)"
         ),
         "port-in-use",
         (),
@@ -355,11 +368,13 @@ HEALTHY = {
     "nccl-info": "gpu-01:7:9 [0] NCCL INFO NCCL_IB_TIMEOUT set by environment to 22.\n"
     "gpu-01:7:9 [0] NCCL INFO comm 0x5 rank 0 nranks 8 cudaDev 0 busId 1 - Abort COMPLETE\n"
     "gpu-01:7:9 [0] NCCL INFO NET/Plugin : Plugin load (libnccl-net.so) returned 2 : cannot open\n",
-    "nccl-settings": "[I ProcessGroupNCCL.cpp:905] [PG 0 Rank 0] TIMEOUT(ms): 600000, TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC: 480\n"
+    "nccl-settings": "[I ProcessGroupNCCL.cpp:905] [PG 0 Rank 0] TIMEOUT(ms): 600000, "
+    "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC: 480\n"
     "[I ProcessGroupNCCL.cpp:1] [PG 0 Rank 0] last enqueued NCCL work: 9, last completed NCCL work: 9\n",
     "nccl-warning": "gpu-01:7:9 [0] NCCL WARN NET/IB : mlx5_0:1 Got async event : port active\n",
     "settings": "{'timeout': 1800, 'barrier_timeout': 300, 'heartbeat_timeout_seconds': 100, 'oom_kill': 0}\n"
-    "retry_on: ['CUDA out of memory', 'NCCL timeout']\nXLA_FLAGS=--xla_gpu_executable_warn_stuck_timeout=20\n",
+    "retry_on: ['CUDA out of memory', 'NCCL "
+    "timeout']\nXLA_FLAGS=--xla_gpu_executable_warn_stuck_timeout=20\n",
     "unstuck": STUCK * 7 + f"{XLA}Thread is unstuck! Warning above was a false-positive.\n",
     "unstuck-new": STUCK + f"{XLA}[id=4] This thread is unstuck waiting for {CALL} after 21s.\n",
     "batch-finder": f"{CUDA_OOM}\nBatch size 64 failed, trying batch size 32\n" + steps(),
@@ -369,7 +384,8 @@ HEALTHY = {
     "allocator": "W bfc_allocator.cc:296] Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.1GiB. "
     "The caller indicates that this is not a failure\n",
     "tpu-tuning": f"{XLA_ERROR}Ran out of memory in memory space vmem.\n" + steps(),
-    "neuron-start": f"{CCOM}NET/OFI aws-ofi-nccl initialization failed\n{CCOM}OFI plugin initNet() failed is EFA enabled?\n",
+    "neuron-start": f"{CCOM}NET/OFI aws-ofi-nccl initialization failed\n{CCOM}OFI plugin initNet() failed "
+    "is EFA enabled?\n",
     "neuron-fits": "Estimated peak HBM usage (12.1) is within 16GB\n",
     "neuron-slow-save": steps() + RX + "\n" + steps(6),
     "jax": "I coordination_service.cc:1] Shutdown barrier in coordination service has passed.\n"
@@ -377,7 +393,8 @@ HEALTHY = {
     "tpu-slow-start": "UserWarning: TPU backend initialization is taking more than 60.0 seconds.\n" + steps(),
     "gloo": "[Gloo] Rank 0 is connected to 2 peer ranks. Expected number of connected peer ranks is : 2\n",
     "store-retry": RETRY + "Waiting in store based barrier to initialize process group (timeout=0:30:00)\n",
-    "store-shared": "[E socket.cpp:500] [c10d] The server socket has failed to listen on [::]:1 (errno: 98 - Address already in use).\n",
+    "store-shared": "[E socket.cpp:500] [c10d] The server socket has failed to listen on [::]:1 (errno: 98 "
+    "- Address already in use).\n",
     "teardown": steps()
     + "[rank1]:[W TCPStore.cpp:125] [c10d] recvValue failed on fd=3: Connection reset by peer\n"
     + "Exception ignored in: <function Loader.__del__>\n"
@@ -392,7 +409,8 @@ HEALTHY = {
     + torchrun_end(1, 1).partition("Traceback")[0]
     + steps(count=30)
     + "Training finished\n",
-    "slurm": "State: COMPLETED (exit code 0)\nMemory Efficiency: 40%\n#SBATCH --time=1:00:00\nKilled 0 stale workers\n",
+    "slurm": "State: COMPLETED (exit code 0)\nMemory Efficiency: 40%\n#SBATCH --time=1:00:00\nKilled 0 "
+    "stale workers\n",
     "empty": "",
 }
 

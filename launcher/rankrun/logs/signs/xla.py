@@ -64,6 +64,11 @@ SIGNS = (
         "ccom|waited",
         r"Timeout waiting for (?:RX|TX|incoming connection).{0,80}?\(waited (?P<seconds>\d{1,9}) sec"
         r"(?:.{0,40}\[(?P<where>[^\]]{1,200}))?",
+    ),
+    sign(
+        "neuron-wait",
+        "logged",
+        "ccom",
         r"CCOM WARN .{0,200}?(?:[Tt]imeout|[Tt]imed out|[Ss]till waiting|Unable to run multi-instance)",
     ),
     sign("neuron-wait", "logged", "missing collectives", r"missing collectives status"),
