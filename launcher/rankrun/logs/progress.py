@@ -18,7 +18,10 @@ _DONE = re.compile(
 _TROUBLE = re.compile(
     r"error|fail|exception|skip|abort|traceback|of memory|\boom\b|timeout|timed out|crash|emergency"
 )
-_SMALLER_BATCH = re.compile(r"\b(?:(?:re)?trying|found|reducing|decreasing)\b.{0,40}batch[ _]size")
+_SMALLER_BATCH = re.compile(
+    r"\b(?:(?:re)?trying|found|using|reducing|decreasing|halving)\b.{0,40}batch[ _]size"
+    r"|batch[ _]size.{0,12} (?:succeeded|fits|works|ok)\b"
+)
 _DONE_COUNTS_AS = 3
 
 

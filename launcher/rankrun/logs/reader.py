@@ -24,7 +24,8 @@ _RECOVERING = re.compile(
     r"(?i)retry|trying|reduc(?:e|ing) (?:the )?batch|halv|skip|caught|fall(?:ing)? ?back|decreas"
     r"|^\[?W\d{0,4} |warn"
 )
-_LAUNCHER_ERRORS = ("ChildFailedError", "ProcessRaisedException", "SystemExit")
+_LAUNCHER_ERRORS = ("ChildFailedError", "ProcessRaisedException", "SystemExit", "RayTaskError")
+_WRAPPERS = ("TrainingFailedError", "WorkerGroupError")
 _LAUNCHER_FILE = re.compile(r"/(?:accelerate/commands/launch|torch/distributed/launch)\.py$")
 _INCIDENTAL = ("StopIteration", "Empty", "ImportError", "ModuleNotFoundError")
 _DUMPED_FRAME = re.compile(r' *File "([^"]{1,500})", line (\d{1,9}) in ')
@@ -185,6 +186,7 @@ class _Reader:
         if earlier.kind == "raised":
             # A rank that cleans up after its own failure may meet a broken collective.
             cleaning_up = later.kind in ("peer-lost", "gloo-timeout", "nccl-error", "stopped")
+            cleaning_up |= later.exception in _WRAPPERS
             tells_more = (
                 cleaning_up and earlier.exception not in _INCIDENTAL and "Connection" not in earlier.text
             )

@@ -1,8 +1,8 @@
 """Follows one speaker's Python tracebacks, line by line."""
 
 import re
-from collections import deque
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rankrun.diagnose.tracebacks import user_locations
@@ -22,9 +22,10 @@ _EXCEPTION = re.compile(
 )
 _USUAL_NAME = re.compile(r"(?:Error|Exception|Interrupt|SystemExit|Iteration|\.\w*error|\.timeout|\.Empty)$")
 _BEHIND_A_PREFIX = re.compile(r"(?<=[\]:>|] )(?=[A-Za-z_][\w.]{0,120}(?:Error|Exception): )")
-_SURVIVED = re.compile(r"Exception ignored|--- Logging error|Error in atexit ")
+_SURVIVED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
 _LOGGED_MILDLY = re.compile(r"^[WIV]\d{4} |\b(?:WARNING|DEBUG)\b")
 _WARNED_OF = re.compile(r"\b(?:WARNING|DEBUG)\b.*(?i:retry|fail|error|exception|ignor)")
+_LABELS = ("Warning", "Note", "Info", "Epoch", "Step", "Loss")
 _TOP = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _CHILD = re.compile(
@@ -44,12 +45,17 @@ class Traceback:
     earlier: Clue | None = None  # the exception that this one is chained to
     is_original: bool = False  # a worker's, quoted in the message of `earlier`
     frames: deque[Location] = field(default_factory=lambda: deque(maxlen=_MAX_FRAMES))
+    others: int = 0  # unfinished tracebacks of unlabelled processes, whose frames are mixed in
+    is_mixed: bool = False
     exception: str = ""
     text: str = ""
 
     def locations(self) -> tuple[Location, ...]:
         frames = (f'File "{frame.file}", line {frame.line}' for frame in self.frames)
-        return user_locations("\n".join(frames))
+        own = user_locations("\n".join(frames))
+        counts = Counter(self.frames)
+        # Mixed frames still place it if the processes all have the same ones.
+        return () if self.is_mixed and any(counts[frame] < 2 for frame in own) else own
 
 
 class Follower:
@@ -69,17 +75,23 @@ class Follower:
         """
         previous, self._previous = self._previous, text
         if (column := text.find(HEADER)) >= 0:
-            self._open, self._strays = self._begin(text[:column], previous, by_hook), 0
+            if self._open and not by_hook and self._strays < _PATIENCE // 6 and self._open.setting == "plain":
+                self._open.others += 1
+                self._open.is_mixed = True
+            else:
+                self._open, self._strays = self._begin(text[:column], previous, by_hook), 0
             self._after_frame = False
             return True
         if ('File "' in text or "│" in text) and (frame := _FRAME.search(text)):
-            self._add(frame)
+            self._add(frame, previous)
             return True
         if not (traceback := self._open):
             return False
         after_frame, self._after_frame = self._after_frame, False
-        if self._ends(traceback, text, by_hook):
-            self._open = None
+        if self._ends(traceback, text, by_hook, previous):
+            self._open = (
+                replace(traceback, others=traceback.others - 1, earlier=None) if traceback.others else None
+            )
             return traceback
         if text[traceback.column :].startswith(("  ", "│")) and (after_frame or text[0] == "│"):
             self._source = text
@@ -106,8 +118,10 @@ class Follower:
         self._setting = traceback.setting
         return traceback
 
-    def _add(self, frame: re.Match[str]) -> None:
-        if not self._open:  # its header was cut off or mixed up, or it is a syntax error's
+    def _add(self, frame: re.Match[str], previous: str) -> None:
+        if not self._open and " ray::" in previous:  # Ray quotes a task's frames with no header
+            self._open = Traceback(is_uncaught=True)
+        elif not self._open:  # its header was cut off or mixed up, or it is a syntax error's
             self._open = Traceback(setting="thread", column=max(frame.start() - 2, 0))
         if not self._open.frames and frame["function"] in _TOP:
             self._open.is_uncaught = True
@@ -116,7 +130,7 @@ class Follower:
         )
         self._after_frame, self._strays = True, 0
 
-    def _ends(self, traceback: Traceback, text: str, by_hook: bool) -> bool:
+    def _ends(self, traceback: Traceback, text: str, by_hook: bool, previous: str) -> bool:
         starts = [0, traceback.column]
         if traceback.column and (prefixed := _BEHIND_A_PREFIX.search(text)):
             starts.append(prefixed.start())
@@ -127,7 +141,9 @@ class Follower:
             last = name.rpartition(".")[2]
             # Other ranks' lines come in between, and "Epoch: 3" is no exception.
             is_class = last[0].isupper() and not last.isupper() and match.start("type") == start
-            if _USUAL_NAME.search(name) or (is_class and (by_hook or "." in name or last in self._source)):
+            in_place = previous.startswith("    ") and text[match.end() : match.end() + 1].isalpha()
+            is_likely = by_hook or "." in name or last in self._source or (in_place and last not in _LABELS)
+            if _USUAL_NAME.search(name) or (is_class and is_likely):
                 traceback.exception, traceback.text = last, text[match.start("type") :]
                 return True
         return False

@@ -164,7 +164,8 @@ def _shared_failures(clues: Sequence[Clue], roster: Roster, doubtful: list[Accou
     # A watchdog's abort breaks the connections of the rest.
     if errors and not (timeouts and all(clue.follows(timeouts[0]) for clue in errors)):
         yield from nccl.nccl_errors(clues)
-    yield from xla.stuck_rendezvous([clue for clue in clues if clue.weight == "fatal"])
+    if any(clue.weight == "fatal" for clue in of_kind(clues, "xla-stuck")):
+        yield from xla.stuck_rendezvous(clues)
     yield from jax.heartbeats(clues)
     for account in nccl.watchdog(clues, roster):
         warnings = of_kind(clues, "nccl-warning")

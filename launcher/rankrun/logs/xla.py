@@ -20,7 +20,8 @@ def stuck_rendezvous(clues: Sequence[Clue]) -> Iterator[Account]:
         return
     first = stuck[0]
     name = quote(first.facts.get("name", ""), 100)
-    headline = f"an XLA rendezvous was stuck on {who(stuck)}"
+    stuck_on = [clue for clue in stuck if clue.weight == first.weight]
+    headline = f"an XLA rendezvous was stuck in {who(stuck_on)}"
     headline += f", which aborted{seconds([first])}" if first.weight == "fatal" else " when its log ends"
     rows = [f"It waited for: {name}"] if name else []
     fix = (
@@ -34,7 +35,7 @@ def stuck_rendezvous(clues: Sequence[Clue]) -> Iterator[Account]:
         came = f"Only {threads[2]} of" if threads[2] else "Not all"
         rows.append(f"{came} {threads[1]} threads, one for each of the process's devices, arrived.")
     # The late thread is in the process that complains, unless all wait for another process.
-    ranks = set() if "leader" in first.text or "clique" in name else ranks_of(stuck)
+    ranks = set() if "leader" in first.text or "clique" in name else ranks_of(stuck_on)
     yield Account("xla-rendezvous-stuck", headline, stuck, fix, ranks, rows)
 
 

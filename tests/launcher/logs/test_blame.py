@@ -134,8 +134,10 @@ def test_an_echo_in_the_scripts_own_words_is_still_an_echo(explain):
 
 
 def test_a_loader_workers_own_line(cause):
-    inner = 'Original Traceback (most recent call last):\n  File "/job/data.py", line 7, in get\n    '
-    "x[k]\nKeyError: 3"
+    inner = (
+        'Original Traceback (most recent call last):\n  File "/job/data.py", line 7, in get\n    '
+        "x[k]\nKeyError: 3"
+    )
     finding = cause(traceback(f"KeyError: Caught KeyError in DataLoader worker process 0.\n{inner}", 2))
     assert (finding.ranks, [str(at) for at in finding.locations]) == (
         (2,),
@@ -197,3 +199,25 @@ def test_a_loader_worker_that_the_kernel_killed(explain):
     worker = traceback("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ", 1)
     findings = explain(worker + echoes(0) + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n")
     assert [(finding.code, finding.ranks) for finding in findings] == [("rank-out-of-memory", (1,))]
+
+
+def mixed(*texts):
+    return "".join(map("".join, zip(*(text.splitlines(keepends=True) for text in texts), strict=True)))
+
+
+def test_unlabelled_tracebacks_that_are_mixed_line_by_line(cause):
+    echo = traceback(CLOSED, line=50)
+    finding = cause(mixed(echo, traceback(BAD), echo) + torchrun_end(1, 1))
+    assert (finding.code, finding.ranks, finding.locations) == ("rank-raised", (1,), ())
+    assert cause(mixed(traceback(BAD), traceback(BAD))).locations[0].line == 41
+
+
+def test_rays_wrappers_are_seen_through(explain):
+    task = traceback("ray.exceptions.RayTaskError(ValueError): ray::Worker.run() (pid=1)", line=3)
+    task += traceback(BAD).partition("\n")[2]
+    (finding,) = explain(task + DURING + traceback("ray.train.TrainingFailedError: failed", line=3))
+    assert finding.message.startswith("a process raised ValueError at train.py:41")
+
+
+def test_an_exception_with_an_unusual_name(cause):
+    assert "raised Diverged" in cause(traceback("Diverged: loss is nan")).message

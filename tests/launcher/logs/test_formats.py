@@ -411,6 +411,8 @@ HEALTHY = {
     + "Training finished\n",
     "slurm": "State: COMPLETED (exit code 0)\nMemory Efficiency: 40%\n#SBATCH --time=1:00:00\nKilled 0 "
     "stale workers\n",
+    "background-step": "slurmstepd: error: *** STEP 7.1 ON a CANCELLED AT 2025-03-01T08:00:00 ***\n",
+    "batch-finder-result": f"{CUDA_OOM}\nBatch size 32 succeeded\n",
     "empty": "",
 }
 

@@ -3,6 +3,8 @@
 from rankrun.logs.signs.sign import sign
 
 SIGNS = (
+    # A job that ends well cancels the steps that it left in the background.
+    sign("cancelled", "hint", "cancelled", r"STEP \S{1,40} ON \S{1,80} CANCELLED AT \S{1,40} \*\*\*"),
     sign(
         "cancelled",
         "fatal",
