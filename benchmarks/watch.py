@@ -68,7 +68,9 @@ def steps(rounds):
 
 def memory(_):
     for count, rank, launcher in result_of(RANKRUN, [WORKLOADS / "million.py"]):
-        print(f"after {count:>9,} collectives: rank {rank / 2**20:.1f} MiB, launcher {launcher / 2**20:.1f} MiB")
+        print(
+            f"after {count:>9,} collectives: rank {rank / 2**20:.1f} MiB, launcher {launcher / 2**20:.1f} MiB"
+        )
 
 
 def verdicts(_):

@@ -25,6 +25,13 @@ def hosts(tmp_path_factory):
 
 
 @pytest.fixture
+def ssh(tmp_path_factory):
+    with Hosts(tmp_path_factory.mktemp("hosts"), "ssh") as hosts:
+        hosts.all = f"--hosts '{hosts.names[0][:-1]}[1-3]'"
+        yield hosts
+
+
+@pytest.fixture
 def hardware(lab):
     return Hardware(lab)
 

@@ -1,3 +1,5 @@
+import time
+
 import timing
 import torch
 import torch.distributed as dist
@@ -20,4 +22,5 @@ def make_step(rows):
 
 
 timing.run(make_step, first_size=2000, steps=300)
-dist.destroy_process_group()
+dist.barrier()
+time.sleep(0.1)  # torch may abort if Python ends while gloo's threads are busy

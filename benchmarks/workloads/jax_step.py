@@ -5,7 +5,9 @@ import numpy as np
 import timing
 
 # torchrun gives JAX nothing to go by.
-jax.distributed.initialize(f"127.0.0.1:{int(os.environ['MASTER_PORT']) % 10000 + 20000}", 2, int(os.environ["RANK"]))
+jax.distributed.initialize(
+    f"127.0.0.1:{int(os.environ['MASTER_PORT']) % 10000 + 20000}", 2, int(os.environ["RANK"])
+)
 sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("d",)), jax.P("d"))
 
 

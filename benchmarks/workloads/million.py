@@ -1,4 +1,4 @@
-"""Prints the resident memory of rank 0 and of its launcher. The shapes vary, so that no cache hides growth."""
+"""Prints the resident memory of rank 0 and its launcher. Shapes vary, so that no cache hides growth."""
 
 import json
 

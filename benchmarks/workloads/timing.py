@@ -1,4 +1,4 @@
-"""A workload takes `calibrate` and prints the size of a 20 ms step, or takes that size and prints its mean time."""
+"""Given `calibrate`, a workload prints the size of a 20 ms step. Given a size, it prints the mean time."""
 
 import os
 import sys

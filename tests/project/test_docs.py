@@ -13,7 +13,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 TABLES = "".join(
     (ROOT / f"docs/{page}.md").read_text()
-    for page in ("findings", "symmetry", "reachability", "devices", "known-issues", "ray")
+    for page in ("findings", "symmetry", "reachability", "devices", "known-issues", "ray", "watch", "logs")
 )
 
 

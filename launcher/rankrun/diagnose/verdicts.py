@@ -9,7 +9,7 @@ from rankrun.diagnose.doings import describe, short, waiting_in
 from rankrun.diagnose.mismatch import Mismatch, mismatches
 from rankrun.diagnose.parting import exception_lines, find_parting, handled, odd_sides, swallowed
 from rankrun.diagnose.rows import Side
-from rankrun.diagnose.standoff import Standoff
+from rankrun.diagnose.standoff import Process, Standoff
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import name_ranks
 
@@ -54,12 +54,12 @@ def prove(
 
 
 def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
-    camps: dict[object, list[tuple[int, object, str, tuple[str, ...]]]] = {}
+    camps: dict[object, list[tuple[int, Process, str, tuple[str, ...]]]] = {}
     with_data = len({call.operation for call in mismatch.calls.values()}) == 1
     for process, call in mismatch.calls.items():
         row = (process.rank, process, describe(call, with_data), standoff.site_of(process, call))
-        camps.setdefault((call.operation, call.terms, call.form), []).append(row)
-    sided = [rows.sides(camp) for camp in camps.values()]  # type: ignore[arg-type]
+        camps.setdefault((call.operation, call.family, call.terms, call.form), []).append(row)
+    sided = [rows.sides(camp) for camp in camps.values()]
     odd = odd_sides(standoff, sided)
     who, step = _who(odd), f"collective {mismatch.position} of {_group(standoff, mismatch.group)}"
     is_all = len(odd) == sum(map(len, sided))

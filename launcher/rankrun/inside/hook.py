@@ -10,8 +10,14 @@ import atexit
 import faulthandler
 import os
 import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _ANSWER_SECONDS = 2
+_LAST_TURN_SECONDS = 0.02
 _MAX_TRACEBACK = 60_000
 # A real-time signal, which the agent aims at our own thread alone when the GIL keeps it from answering.
 STACK_SIGNAL = 61
@@ -29,23 +35,36 @@ class Hook:
         self._previous_hook = sys.excepthook
         self._reported = False
         self._line: _socket.socket | None = None
-        self._line_inode = 0
+        self._line_file: os.stat_result | None = None
         self._stacks = -1
 
     def begin(self) -> None:
         if self._line:
             return
         self._line = _socket.socket(_socket.AF_UNIX)
-        self._line_inode = os.fstat(self._line.fileno()).st_ino
+        self._line_file = os.fstat(self._line.fileno())
         if sys.platform == "linux" and _signal.getsignal(STACK_SIGNAL) == _signal.SIG_DFL:
             self._stacks = nameless_file(0)
             faulthandler.register(STACK_SIGNAL, self._stacks, all_threads=True)
+            _signal.signal = self._yielding(_signal.signal)
         # The thread inherits this mask, so it never takes a signal meant for the script.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
             _thread.start_new_thread(self._answer, (self._line,))
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    def _yielding(self, set_handler: "Any") -> "Any":
+        """A script may take our signal: the agent sends it only while our file for stacks is open."""
+        stacks, file = self._stacks, os.fstat(self._stacks)
+
+        def signal(signum: int, handler: object) -> object:
+            if signum == STACK_SIGNAL and faulthandler.unregister(signum) and _is_open(stacks, file):
+                os.close(stacks)
+            return set_handler(signum, handler)
+
+        signal.__doc__ = set_handler.__doc__
+        return signal
 
     def start_afresh(self) -> None:
         """In a forked child, which has none of our threads."""
@@ -60,6 +79,8 @@ class Hook:
         ledger = sys.modules.get(f"{__package__}.evidence.ledger")
         if ledger and ledger.current:
             ledger.current.note("exiting", handling=ledger.in_flight(getattr(sys, "last_value", None)))
+            # gloo's threads take the GIL to free a tensor that we have seen, and abort if Python is ending.
+            time.sleep(_LAST_TURN_SECONDS)
 
     def excepthook(self, kind: "type[BaseException]", error: BaseException, trace: object) -> None:
         self.report_uncaught(about_to_print=True)
@@ -84,11 +105,8 @@ class Hook:
         try:
             thread = _thread.get_native_id()
             self._connect(line, f"watch {int(self._primary)} {thread} {main_thread} {self._stacks}", None)
-            while True:
-                is_ours = self._stacks >= 0 and _signal.getsignal(STACK_SIGNAL) == _signal.SIG_DFL
-                _signal.pthread_sigmask(_signal.SIG_UNBLOCK if is_ours else _signal.SIG_BLOCK, [STACK_SIGNAL])
-                if not (question := line.recv(1)) or not self._owns(line):
-                    break
+            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [STACK_SIGNAL] * (self._stacks >= 0))
+            while (question := line.recv(1)) and self._owns(line):
                 if question == GLIMPSE:
                     self.send(kind="glimpse", **self._glimpse())
                 else:
@@ -98,11 +116,7 @@ class Hook:
         line.detach()
 
     def _owns(self, line: _socket.socket) -> bool:
-        """The script may have closed our descriptor, and used its number again."""
-        try:
-            return os.fstat(line.fileno()).st_ino == self._line_inode
-        except OSError:
-            return False
+        return _is_open(line.fileno(), self._line_file)
 
     def _glimpse(self) -> "dict[str, object]":
         import traceback
@@ -168,6 +182,14 @@ def nameless_file(size: int) -> int:
     if size:  # a mapped page with no room on the disk would kill the rank
         os.posix_fallocate(descriptor, 0, size)
     return descriptor
+
+
+def _is_open(descriptor: int, file: "os.stat_result | None") -> bool:
+    """The script may have closed our descriptor, and used its number again."""
+    try:
+        return file is not None and os.path.samestat(os.fstat(descriptor), file)
+    except OSError:
+        return False
 
 
 def _pose(with_stack: bool) -> bytes:

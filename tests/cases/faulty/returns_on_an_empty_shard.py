@@ -13,5 +13,6 @@ def evaluate(shard):
 
 
 dist.init_process_group("gloo")
+dist.barrier()
 print(evaluate(torch.ones(2)[dist.get_rank() :: 3]))
 dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """ranks=3: rank 0 finishes while the others, which need it no more, still work with each other."""
 
+import contextlib
 import time
 
 import torch
@@ -8,10 +9,9 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 rank, workers = dist.get_rank(), dist.new_group([1, 2])
 dist.broadcast(torch.ones(4), src=0)
-try:
-    dist.all_reduce("not a tensor" if rank == 1 else None)
-except (TypeError, AttributeError):
-    pass
+if rank == 1:
+    with contextlib.suppress(TypeError):
+        dist.all_reduce("not a tensor")
 dist.barrier()
 if rank > 0:
     time.sleep(2.5 * (rank == 2))

@@ -35,13 +35,6 @@ def training(request, lab):
 
 
 @pytest.fixture
-def ssh(tmp_path_factory):
-    with Hosts(tmp_path_factory.mktemp("hosts"), "ssh") as hosts:
-        hosts.all = f"--hosts '{hosts.names[0][:-1]}[1-3]'"
-        yield hosts
-
-
-@pytest.fixture
 def slurm(tmp_path_factory):
     with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
         yield hosts

@@ -18,7 +18,7 @@ GLOO = """
 
 def test_a_rank_that_cleans_up_slowly_is_still_the_cause(lab):
     case = CASES / "faulty/raise_then_clean_up.py"
-    job = lab.run(f"--nproc-per-node 3 {case}", exits=1)
+    job = lab.run(f"--no-preflight --nproc-per-node 3 {case}", exits=1)
     assert job.cause["ranks"] == [2]
     assert job.cause["locations"][0] == {"file": str(case), "line": marked_line(case)}
     assert job.err.count("Traceback") == job.err.count("ValueError: shard 17 is empty") == 1
@@ -32,7 +32,6 @@ def test_a_rank_that_cleans_up_slowly_is_still_the_cause(lab):
         ("os._exit(3)", 3, "rank-exited"),
         ("os.kill(os.getpid(), signal.SIGSEGV)", 139, "rank-killed"),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank-killed"),
-        ("sys.exit(0)", 1, "rank-left-early"),
     ],
 )
 def test_bystanders_in_a_collective_are_not_blamed(lab, action, exit_code, code):
@@ -85,10 +84,10 @@ def test_redirected_last_words_are_shown(lab):
     )
 
 
-@pytest.mark.parametrize("case", ["first_rank_goes_first.py", "slow_checkpoint.py"])
-def test_healthy_jobs_are_untouched(lab, case):
-    job = lab.run(f"--nproc 3 {CASES / 'healthy' / case}")
-    assert job.report["findings"] == []
+def test_without_the_watch_a_rank_that_leaves_early_is_still_named(lab):
+    lab.script(f"{GLOO}    if rank == 1: sys.exit(0)\n    dist.all_reduce(torch.ones(1))")
+    job = lab.run("--no-preflight --no-watch --nproc 2 job.py", exits=1)
+    assert (job.cause["code"], job.cause["ranks"]) == ("rank-left-early", [1])
 
 
 def test_a_stopped_rank_is_named_and_may_resume(lab):

@@ -5,6 +5,7 @@ A computation over global arrays often exchanges nothing, and one process may th
 
 import ast
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -74,8 +75,7 @@ def _devices(groups: "re.Match[str]", count: int) -> "list[list[int]]":
         return listed or [list(range(count))]
     if groups["iota"]:
         return list(_iota(groups["iota"]).reshape(-1, int(groups["width"])).tolist())
-    import numpy
-
+    numpy = sys.modules["numpy"]
     sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", groups["mesh"])}
     ids = groups["ids"] or f"[{numpy.prod(list(sizes.values()))}]"
     order = _iota(ids) if ids.startswith("[") else numpy.array(ids.split(","), int)
@@ -93,8 +93,7 @@ def _devices(groups: "re.Match[str]", count: int) -> "list[list[int]]":
 
 def _iota(text: str) -> Any:
     """Such as [2,4]T(1,0)."""
-    import numpy
-
+    numpy = sys.modules["numpy"]
     shape, _, turn = text.partition("T")
     lengths = [int(length) for length in re.findall(r"\d+", shape)]
     ids = numpy.arange(numpy.prod(lengths)).reshape(lengths)

@@ -10,6 +10,7 @@ from .ledger import Call, World
 # A backend numbers the processes in its own way, so each has a world besides the coordination service's.
 by_platform: "dict[str, World]" = {}
 _SERVICE = ""
+_EXCHANGE_TOPOLOGIES = ("cpu", "cuda", "rocm", "tpu")
 
 
 def adapt_distributed(distributed: Any) -> None:
@@ -40,9 +41,17 @@ def adapt_distributed(distributed: Any) -> None:
 def adapt_backends(bridge: Any) -> None:
     init_backend = bridge._init_backend
 
+    if list(inspect.signature(init_backend).parameters) != ["platform"]:
+        raise TypeError("_init_backend has other parameters")
+
     @functools.wraps(init_backend)
-    def _init_backend(*arguments: Any, **options: Any) -> Any:
-        backend = init_backend(*arguments, **options)
+    def _init_backend(platform: str) -> Any:
+        start, service = functools.partial(init_backend, platform), by_platform.get(_SERVICE)
+        if ledger.current and service and platform in _EXCHANGE_TOPOLOGIES and len(by_platform) == 1:
+            call = Call("the search for devices", "rendezvous", detail=platform)
+            backend = ledger.current.attend(ledger.current.meeting(service, "devices"), call, start)
+        else:
+            backend = start()
         size = 1 + max((device.process_index for device in backend.devices()), default=0)
         if size > 1 and (book := ledger.begin()):
             world = book.claim("jax", backend.platform, size, backend.process_index())

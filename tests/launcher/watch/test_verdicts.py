@@ -1,0 +1,129 @@
+"""What follows a proof, and the proofs that need more than a script."""
+
+import json
+import sys
+
+from harness import marked_line
+
+TWO = "--no-preflight --nproc 2"
+GATED = """
+    import contextlib, rankrun.flags
+    @contextlib.contextmanager
+    def profiler():
+        {}  # cause
+        yield
+    with rankrun.flags.gated("profile", profiler):
+        dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_a_divergence_is_not_restarted_and_can_be_replayed(lab, gloo):
+    gloo("dist.all_reduce(torch.ones(1)) if rank else dist.barrier()")
+    job = lab.run(f"{TWO} --max-restarts 2 --html page.html job.py --api-key swordfish", exits=70)
+    assert job.report["run"]["restarts"] == 0
+    assert f"rankrun explain {job.report['run']['id']}" in job.err
+    assert json.loads(lab.run("explain --json").out) == job.report
+    replay, page = lab.run("explain").out, (lab.folder / "page.html").read_text()
+    assert "distributed_c10d.py" in replay
+    assert "distributed_c10d.py" in page
+    assert "swordfish" not in replay + page
+
+
+def test_a_collective_within_gated_code(lab, gloo):
+    script = gloo(GATED.format("dist.all_reduce(torch.ones(1))"))
+    job = lab.run(f"{TWO} --flag profile=true --gate profile=0 job.py", exits=70)
+    assert (job.cause["code"], job.cause["ranks"]) == ("collective-gated", [0])
+    assert job.cause["locations"][0]["line"] == marked_line(script)
+
+
+def test_gated_code_may_use_a_group_within_its_gate(lab, gloo):
+    gloo("    pair = dist.new_group([0, 1])" + GATED.format("dist.barrier(pair)"))
+    job = lab.run("--no-preflight --nproc 3 --flag profile=true --gate profile=0-1 job.py")
+    assert job.report["findings"] == []
+
+
+def test_one_wrong_dtype_among_thousands_behind_a_wrapper(lab, gloo):
+    gloo("""
+        for step in range(3000):
+            dist.broadcast(torch.ones(1, dtype=torch.int32 if rank and step == 1234 else torch.float32), 0)
+        idle()
+    """)
+    job = lab.run(f"{TWO} --no-python sh -c", f"cd . && {sys.executable} job.py | cat", exits=70)
+    assert job.cause["code"] == "collective-data-mismatch"
+    assert "int32[1]" in job.cause["message"]
+
+
+def test_ranks_that_a_rank_forks_are_watched(lab):
+    script = lab.script("""
+        import torch, torch.distributed as dist
+        def work(rank):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", world_size=2, rank=rank)
+            dist.recv(torch.ones(1), 1 - rank)  # cause
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """)
+    job = lab.run("--no-preflight job.py", exits=70)
+    assert (job.cause["code"], job.cause["ranks"]) == ("collective-cycle", [0])
+    assert job.cause["locations"][0]["line"] == marked_line(script)
+
+
+def test_a_rank_that_failed_is_the_cause_although_others_wait_for_it(lab):
+    lab.script("""
+        import jax
+        from jax.experimental import multihost_utils
+        jax.distributed.initialize()
+        try:
+            assert rank == 0, "shard 1 is empty"
+            multihost_utils.sync_global_devices("loaded")
+        finally:
+            jax.distributed.shutdown()
+    """)
+    job = lab.run(f"{TWO} job.py", exits=1)
+    assert (job.cause["code"], job.cause["ranks"]) == ("rank-raised", [1])
+    assert "shard 1 is empty" in job.err
+
+
+def test_every_hand_started_node_hears_the_verdict(lab, gloo):
+    gloo("dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32))")
+    nodes = lab.nodes("job.py", "--html page.html job.py", options="--no-preflight")
+    assert [node.ends(70).cause["code"] for node in nodes] == ["collective-data-mismatch"] * 2
+    assert "<table" in (lab.folder / "page.html").read_text()
+
+
+def test_a_node_with_no_watch_is_never_judged(lab, gloo):
+    gloo("time.sleep(3 * rank); dist.barrier()")
+    for node in lab.nodes("job.py", "--no-watch job.py", options="--no-preflight"):
+        assert node.ends().report["findings"] == []
+
+
+def test_python_3_12_tells_what_a_library_raised_and_the_script_swallowed(lab, gloo, xla):
+    script = gloo("""
+        for text in ["1", "{" if rank else "2"]:
+            try:
+                value = json.loads(text)  # cause
+            except Exception:
+                continue
+            dist.all_reduce(torch.tensor(value))
+        dist.barrier()
+    """)
+    job = lab.run(f"{TWO} job.py", command=(xla, "-m", "rankrun"), exits=70)
+    assert job.cause["ranks"] == [1]
+    assert "rank 1 swallowed JSONDecodeError: Expecting property name" in job.err
+    assert f"job.py:{marked_line(script)})" in job.err
+
+
+def test_torch_xla_ranks_that_trace_different_collectives_and_block(lab, xla):
+    """On the CPU each process is a world of one, so its place and its blocking are stood in for."""
+    script = lab.script("""
+        import torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+        xr.world_size, xr.global_ordinal = lambda: 3, lambda: rank
+        value = torch.ones(4, device="xla")
+        xm.all_reduce("sum", value)
+        if rank == 1:
+            xm.all_reduce("sum", value.sum())  # cause
+        xm.all_reduce("sum", value)
+        _xla_step_marker = signal.pause
+        _xla_step_marker()
+    """)
+    job = lab.run("--no-preflight --nproc 3 job.py", command=(xla, "-m", "rankrun"), exits=70)
+    assert (job.cause["code"], job.cause["ranks"]) == ("collective-mismatch", [1])
+    assert job.cause["locations"][0]["line"] == marked_line(script)
