@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # The release of torch that the tests are written against.
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
+# The tests spend much of their time waiting, so there are two workers for each core, up to eight.
+WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, 2 * os.cpu_count()))")
+
 .PHONY: demo test lint format
 
 demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
 test: $(VENV)/.dev $(VENV)/.model $(VENV)/xla/python
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -106,6 +106,7 @@ class Lab:
         self.folder = folder
         self._launches = []
         self.environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        self.environ["PYTHONPATH"] = str(Path(__file__).with_name("quick"))
         self.environ.update(
             CONTAINED, LANG="C.UTF-8", RANKRUN_STATE_DIR=str(folder / ".state"), **{_MARK: str(folder)}
         )

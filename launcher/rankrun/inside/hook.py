@@ -59,7 +59,8 @@ class Hook:
         stacks, file = self._stacks, os.fstat(self._stacks)
 
         def signal(signum: int, handler: object) -> object:
-            if signum == STACK_SIGNAL and faulthandler.unregister(signum) and _is_open(stacks, file):
+            if signum == STACK_SIGNAL and _is_open(stacks, file):
+                faulthandler.unregister(signum)
                 os.close(stacks)
             return set_handler(signum, handler)
 

@@ -58,7 +58,12 @@ def test_the_users_sitecustomize_and_modules_are_kept(lab):
         "import json, os, sitecustomize; print(json.MINE, sitecustomize.MINE, os.environ['PYTHONPATH'])",
     )
     command = (os.path.join(os.path.dirname(sys.executable), "rankrun"),)
-    assert lab.run("job.py", env={"PYTHONPATH": "site"}, command=command).out == "True True site\n"
+    watched, plain = (
+        lab.run(f"{o} job.py", env={"PYTHONPATH": "site"}, command=command) for o in ("", "--no-watch")
+    )
+    assert watched.out.startswith("True True /")
+    assert watched.out.endswith("/inside/site:site\n")
+    assert plain.out == "True True site\n"
 
 
 def test_a_healthy_launch_says_one_line_and_leaves_nothing(lab):

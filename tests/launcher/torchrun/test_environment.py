@@ -15,10 +15,10 @@ FRESH = ("TORCHELASTIC_ERROR_FILE", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
 
 def seen_by_ranks(lab, name, ranks, fresh):
-
     seen = [json.loads((lab.folder / f"{name}{rank}.json").read_text()) for rank in range(ranks)]
     for environ, _, _ in seen:
         environ.update({name: "set" for name in fresh if environ.get(name)})
+        environ["PYTHONPATH"] = environ["PYTHONPATH"].rpartition("/rankrun/inside/site:")[2]
         for name in [name for name in environ if name.startswith("RANKRUN_") or name == "PYTHONHASHSEED"]:
             del environ[name]
     return seen
