@@ -9,7 +9,7 @@ from rankrun.diagnose.views import Call, Wait
 
 # No member gets past these until all have come. A root, or a ragged exchange, may do without some.
 _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "rendezvous", "new_group")
-_MAY_DO_WITHOUT = ("broadcast", "reduce ", "gather", "scatter", "all_to_all")
+_MAY_DO_WITHOUT = ("broadcast", "reduce ", "gather", "scatter", "all_to_all", "recv from any")
 
 
 @dataclass(frozen=True)

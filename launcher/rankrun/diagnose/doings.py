@@ -37,8 +37,8 @@ def describe(call: Call, with_data: bool = False) -> str:
     text = call.operation + (f" of {call.detail}" if with_data and call.detail else "")
     if call.family in ("rendezvous", "barrier") and call.detail:
         text = f"{call.operation} ({call.detail})"
-    if call.operation.startswith("`_") and call.called:  # a library's private name says nothing
-        return f"{call.called}()"
+    if call.operation.startswith("`_"):  # a library's private name says nothing
+        return f"{call.called}()" if call.called else "a computation across processes"
     is_plain = not call.called or call.called.lstrip("i") in call.operation or call.operation[0] == "`"
     return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
 
@@ -49,7 +49,7 @@ _TELLING = ("sync_global_devices", "process_allgather", "broadcast_one_to_all", 
 def waiting_in(standoff: Standoff, each: Waiter) -> str:
     group, members = standoff.groups[each.wait.group], standoff.members(each.wait.group)
     text = describe(each.call)
-    if group.pace == "channel":
+    if each.call.family == "transfer":
         peer = next(rank for rank in members if rank != each.process.claims[group.world].rank)
         tag = each.wait.group.rpartition("/")[0].rpartition("#")[2]
         direction = "to" if each.call.operation == "send" else "from"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rankrun.diagnose.views import Call, Claim, Excerpt, Group, Outlook, View, Wait
 from rankrun_preflight.ranksets import parse_ranks
@@ -113,6 +113,24 @@ class Standoff:
         self.groups = {key: group for key, group in self.groups.items() if group.world not in contested}
         for process in self.processes:
             process.waits = tuple(wait for wait in process.waits if wait.group in self.groups)
+        restarting = {
+            c.world for p in self.processes if _is_rejoining(p) for c in p.view.claims if c.state == "left"
+        }
+        for process in (process for process in self.processes if not process.has_fallen):
+            process.waits = tuple(
+                self._allowing_for_recovery(process, wait, restarting) for wait in process.waits
+            )
+
+    def _allowing_for_recovery(self, process: Process, wait: Wait, restarting: set[str]) -> Wait:
+        """A wait that will time out into a handler is no dead end. A library's handlers cannot be seen."""
+        group = self.groups[wait.group]
+        if wait.hold == "none" or not (group.brief or group.world in restarting):
+            return wait
+        excerpts = [self.excerpts[site] for site in process.view.site if site in self.excerpts]
+        is_handled = not excerpts or any(
+            guard.kind == "handler" for each in excerpts for guard in each.guards
+        )
+        return replace(wait, hold="possible") if is_handled else wait
 
     def _members(self, group: str) -> dict[int, Process | None]:
         holders = self.worlds.get(self.groups[group].world, {})
@@ -129,6 +147,10 @@ class Standoff:
         """Whether a world's ranks are the job's own."""
         claims = ((process, process.claims[world]) for process in self.worlds[world].values())
         return all(claim.size == len(self.hosts) and claim.rank == process.rank for process, claim in claims)
+
+
+def _is_rejoining(process: Process) -> bool:
+    return any(claim.state == "joining" for claim in process.view.claims)
 
 
 def _process(view: View, host: str, clock: float, has_fallen: bool) -> Process:

@@ -129,20 +129,25 @@ def _skipped(standoff: Standoff, deadlock: Deadlock) -> Finding:
     odd = gone if len(odd) == len(waiting) + len(ahead) + len(gone) else odd
     waits = "waits" if len(set(_ranks(waiting))) == 1 else "wait"
     have = "has" if len(deadlock.gone) == 1 else "have"
-    headline = f"deadlock: {_who(waiting)} {waits} for {_who(gone)}, which {have} already finished"
+    living = (p.view for side in gone for p in side.processes if not p.is_over)
+    has_moved_on = any(claim.state != "left" for view in living for claim in view.claims)
+    done = "left the process group" if has_moved_on else "already finished"
+    headline = f"deadlock: {_who(waiting)} {waits} for {_who(gone)}, which {have} {done}"
     fix = "make every rank reach the same collectives; look for an early return or an uneven loop."
     return _parted(standoff, "collective-skipped", "error", headline, odd, [[*waiting, *ahead], gone], fix)
 
 
 def _cycle(standoff: Standoff, deadlock: Deadlock) -> Finding:
     camps = [[side] for side in _waiting(standoff, deadlock.waiters)]
-    headline = f"deadlock: {_who([camp[0] for camp in camps])} wait for each other"
+    odd, everyone = odd_sides(standoff, camps), [camp[0] for camp in camps]
+    usual = [side for side in everyone if side not in odd]
+    headline = f"deadlock: {f'{_who(odd)} and {_who(usual)}' if usual else _who(odd)} wait for each other"
     fix = _SAME_ORDER
     if all(standoff.groups[each.wait.group].pace == "channel" for each in deadlock.waiters):
         fix = (
             "pair each send with a recv of the same tag, in an order that can finish, or use isend and irecv."
         )
-    return _parted(standoff, "collective-cycle", "error", headline, odd_sides(standoff, camps), camps, fix)
+    return _parted(standoff, "collective-cycle", "error", headline, odd, camps, fix)
 
 
 def _parted(

@@ -47,11 +47,12 @@ class Call:
 
 @dataclass(frozen=True)
 class Group:
-    """`members` are ranks of the `world`, as "0-3,7"."""
+    """`members` are ranks of the `world`, as "0-3,7". A `brief` group's calls time out within a minute."""
 
     world: str
     members: str
     pace: Pace
+    brief: bool = False
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ class Book:
                 self.sequences = {n: s for n, s in self.sequences.items() if s.group.world != world}
             case "group" if claim := self.claims.get(fact["world"]):
                 members = fact["members"] or range(claim.size)
-                group = Group(claim.world, format_ranks(members), fact["pace"])
+                group = Group(claim.world, format_ranks(members), fact["pace"], fact["brief"])
                 key = f"{claim.world}/{fact['name']}/{zlib.crc32(group.members.encode()):x}"
                 self.sequences[number] = Sequence(key, group, len(members))
             case "forget":

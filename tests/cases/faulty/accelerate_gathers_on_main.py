@@ -1,4 +1,4 @@
-"""ranks=3 odd=0: the main process alone gathers a metric, while the others train on."""
+"""ranks=2 odd=0: the main process alone gathers a metric, while the others train on."""
 
 import torch
 from accelerate import Accelerator

@@ -1,4 +1,4 @@
-"""ranks=3 odd=0: a distributed checkpoint is saved as a plain one would be."""
+"""ranks=2 odd=0: a distributed checkpoint is saved as a plain one would be."""
 
 import torch
 import torch.distributed as dist

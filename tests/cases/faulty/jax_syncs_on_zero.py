@@ -1,4 +1,4 @@
-"""ranks=3 odd=0: a barrier after the download is indented along with the download."""
+"""ranks=2 odd=0: a barrier after the download is indented along with the download."""
 
 import jax
 import numpy as np

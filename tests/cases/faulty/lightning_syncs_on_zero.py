@@ -1,4 +1,4 @@
-"""ranks=3 odd=0: a metric is logged with sync_dist on rank zero alone."""
+"""ranks=2 odd=0: a metric is logged with sync_dist on rank zero alone."""
 
 import lightning
 import torch
@@ -20,5 +20,5 @@ class Model(lightning.LightningModule):
 
 
 quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-trainer = lightning.Trainer(accelerator="cpu", devices=3, strategy="ddp", max_epochs=1, **quiet)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
 trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(24, 4), batch_size=2))

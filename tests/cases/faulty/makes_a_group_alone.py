@@ -1,4 +1,4 @@
-"""ranks=3 odd=0: rank 0 makes a group that its other member never hears of."""
+"""ranks=2 odd=0: rank 0 makes a group that its other member never hears of."""
 
 import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""ranks=3 odd=1: a loss is NaN on one rank, which skips its backward pass."""
+"""ranks=2 odd=1: a loss is NaN on one rank, which skips its backward pass."""
 
 import torch
 import torch.distributed as dist

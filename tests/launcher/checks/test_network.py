@@ -74,7 +74,7 @@ def test_a_job_that_may_work_all_the_same_only_gets_a_warning(lab, hosts, job, s
 
 
 def test_a_slow_host_is_warned_of(lab, hosts, job):
-    shaping = "tc qdisc add dev eth0 root tbf rate 30mbit burst 32kb latency 20ms"
+    shaping = "tc qdisc add dev eth0 root tbf rate 8mbit burst 32kb latency 20ms"
     subprocess.run(hosts.on(3, *shaping.split()), check=True)
     for node in launch(lab, hosts, job):
         assert (node.ends().cause["code"], node.cause["hosts"]) == ("link-slow", [hosts.names[3]])

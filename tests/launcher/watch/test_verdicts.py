@@ -127,3 +127,54 @@ def test_torch_xla_ranks_that_trace_different_collectives_and_block(lab, xla):
     job = lab.run("--no-preflight --nproc 3 job.py", command=(xla, "-m", "rankrun"), exits=70)
     assert (job.cause["code"], job.cause["ranks"]) == ("collective-mismatch", [1])
     assert job.cause["locations"][0]["line"] == marked_line(script)
+
+
+def test_other_threads_may_set_a_rank_free(lab, gloo):
+    lab.write(
+        "site-packages/uploader.py",
+        """
+        import threading, time, torch
+        def report(group):
+            def upload():
+                time.sleep(2.5)
+                torch.distributed.send(torch.ones(1), 1, group)
+            threading.Thread(target=upload).start()
+        """,
+    )
+    gloo("""
+        import concurrent.futures, threading
+        sys.path.append(os.path.abspath("site-packages"))
+        import uploader
+        side = dist.new_group()
+        dist.recv(torch.ones(1), 0, side) if rank else uploader.report(side)
+        dist.barrier()
+
+        listener = threading.Thread(target=dist.recv, args=(torch.ones(1), 1, side))
+        if rank == 0:
+            listener.start()
+            concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 2.5).result()
+        dist.barrier()
+        dist.send(torch.ones(1), 0, side) if rank else listener.join()
+    """)
+    assert lab.run(f"{TWO} job.py").report["findings"] == []
+
+
+def test_a_group_with_a_rendezvous_of_its_own_holds_none_of_the_jobs_ranks(lab, gloo):
+    gloo("""
+        from torch.distributed import distributed_c10d as c10d
+        def with_the_server(place):
+            store = dist.FileStore("server", 2)
+            group, _ = c10d._new_process_group_helper(
+                2, place, [], dist.Backend("gloo"), store, group_name="s", timeout=c10d.default_pg_timeout
+            )
+            c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+            time.sleep(2.5 * place)
+            dist.broadcast(torch.ones(1), 0, group)
+        if rank == 0:
+            if (server := os.fork()) == 0:
+                with_the_server(1)
+                os._exit(0)
+            with_the_server(0)
+        dist.barrier()
+    """)
+    assert lab.run(f"{TWO} job.py").report["findings"] == []

@@ -59,7 +59,7 @@ def _name(node: ast.expr) -> str:
 
 def _look_up(node: ast.expr, frame: FrameType) -> Any:
     if isinstance(node, ast.Name):
-        return _variable(node.id, frame)
+        return variable(node.id, frame)
     if isinstance(node, ast.Attribute):
         return inspect.getattr_static(_look_up(node.value, frame), node.attr, None)
     if isinstance(node, ast.Subscript):
@@ -70,7 +70,7 @@ def _look_up(node: ast.expr, frame: FrameType) -> Any:
     return None
 
 
-def _variable(name: str, frame: FrameType) -> Any:
+def variable(name: str, frame: FrameType) -> Any:
     code = frame.f_code
     if name not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
         return frame.f_globals.get(name)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..adapting import complain
 from . import jax_programs, jax_worlds, ledger, origins, pose
-from .callees import called_by, jitted_names
+from .callees import called_by, jitted_names, variable
 from .ledger import Call, Group
 from .pose import MainThread, Wait
 
@@ -32,6 +32,7 @@ class _Witness:
 # By the id of their executable. Every executable passes `load`, which clears what an earlier one left.
 _programs: "dict[int, Program]" = {}
 _by_name: "dict[str, set[tuple[Group, Call]]]" = {}
+_local_names: "set[str]" = set()
 _groups: "dict[Any, Group | None]" = {}
 _results: "dict[Group, Any]" = {}
 
@@ -52,6 +53,8 @@ def adapt(pxla: Any) -> None:
         _programs.pop(id(unloaded.xla_executable), None)
         if ledger.current and unloaded.backend.platform in jax_worlds.by_platform:
             _study(ledger.current, unloaded)
+            if id(unloaded.xla_executable) not in _programs:
+                _local_names.add(_name_of(unloaded))
         return load(unloaded)
 
     @functools.wraps(execute)
@@ -87,8 +90,7 @@ def _study(book: ledger.Ledger, unloaded: Any) -> None:
         if len(set(processes)) < 2 or world.rank not in processes:
             return
         hlo = "\n".join(module.to_string() for module in unloaded.xla_executable.hlo_modules())
-        name = re.sub(r"^p?jit[(_]|\)$", "", unloaded.name)
-        found = jax_programs.exchanges(name, hlo, processes, world.rank)
+        found = jax_programs.exchanges(_name_of(unloaded), hlo, processes, world.rank)
     except Exception as error:
         # A count that leaves one out would be worse than none.
         book.note("abandoned", number=jax_worlds.by_platform.pop(unloaded.backend.platform).number)
@@ -101,6 +103,10 @@ def _study(book: ledger.Ledger, unloaded: Any) -> None:
         if group := _groups[key]:
             _programs[id(unloaded.xla_executable)] = Program(group, call)
             _by_name.setdefault(call.form, set()).add((group, call))
+
+
+def _name_of(unloaded: Any) -> str:
+    return re.sub(r"^p?jit[(_]|\)$", "", str(getattr(unloaded, "name", "")))
 
 
 def _witness(program: Program, children: Any) -> Any:
@@ -148,15 +154,22 @@ def _entering(main: MainThread) -> "Wait | None":
     """On the CPU, a small computation runs within its call, and blocks before our node is reached."""
     if not (called_by(main.frame) and main.all_are_asleep):
         return None
-    programs = [each for name in jitted_names(main.frame) for each in list(_by_name.get(name, ()))]
+    names = jitted_names(main.frame)
+    programs = [each for name in names for each in list(_by_name.get(name, ()))]
+    if main.is_in("/jax/_src/stages.py"):  # compiled ahead of time
+        executable = getattr(variable("self", main.frame), "_executable", None)
+        program = _programs.get(id(getattr(executable, "xla_executable", None)))
+        programs = [(program.group, program.call)] if program else []
     if len({group for group, _ in programs}) == 1:
         # Several programs may go by one name. What they do not share is left open, and agrees with anything.
         calls, group = [call for _, call in programs], programs[0][0]
-        shared = Call(*(texts[0] if len(set(texts)) == 1 else "" for texts in zip(*calls)))  # noqa: B905
+        is_sure = _local_names.isdisjoint(names)
+        shared = Call(*(texts[0] if is_sure and len(set(texts)) == 1 else "" for texts in zip(*calls)))  # noqa: B905
         fields = ledger.entry_fields(
             shared._replace(operation=calls[0].operation), origins.origin(main.frame)
         )
-        return Wait(group.number, group.position + 1, group.position + 1, "certain", entering=fields)
+        position = group.position + 1
+        return Wait(group.number, position, position, "certain" if is_sure else "possible", is_sure, fields)
     return None
 
 

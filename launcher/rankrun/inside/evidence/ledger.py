@@ -14,7 +14,7 @@ from .. import hook
 from . import origins, tape
 
 LOOPBACK = ("localhost", "127.", "::1", "[::1]")
-# A barrier with less time than this is a question, whose failure the script may be ready for.
+# A wait with less time than this is a question, whose failure the script may be ready for.
 PROBING_MILLISECONDS = 60_000
 _MAX_CACHED_CALLS = 2048
 _MAX_GROUPS = 4096
@@ -72,21 +72,33 @@ class Ledger:
         )
         return world
 
-    def group(self, world: World, name: str, members: "Sequence[int] | None", pace: str) -> "Group | None":
-        """`members` is None for the whole world. See `diagnose.views.Pace`."""
+    def group(
+        self, world: World, name: str, members: "Sequence[int] | None", pace: str, brief: bool = False
+    ) -> "Group | None":
+        """`members` is None for the whole world. See `diagnose.views.Group`."""
         if pace == "channel" and self._groups >= _MAX_GROUPS:
             return None
         self._groups += pace == "channel"
         group = Group(self._number())
         listed = None if members is None or len(members) == world.size else sorted(members)
-        self.note("group", number=group.number, world=world.number, name=name, members=listed, pace=pace)
+        self.note(
+            "group",
+            number=group.number,
+            world=world.number,
+            name=name,
+            members=listed,
+            pace=pace,
+            brief=brief,
+        )
         return group
 
-    def meeting(self, world: World, name: str, members: "Sequence[int] | None" = None) -> "Group | None":
+    def meeting(
+        self, world: World, name: str, members: "Sequence[int] | None" = None, brief: bool = False
+    ) -> "Group | None":
         """A wait that is found by its name. Names are without number, so the oldest are forgotten."""
         with self._lock:
             key = (world.number, name, members and tuple(members))
-            if key not in self._meetings and (group := self.group(world, name, members, "meeting")):
+            if key not in self._meetings and (group := self.group(world, name, members, "meeting", brief)):
                 self._meetings[key] = group
                 if len(self._meetings) > _MAX_MEETINGS:
                     self.note("forget", number=self._meetings.popitem(last=False)[1].number)
@@ -119,10 +131,10 @@ class Ledger:
                 group.position -= 1
                 self._entries.write(b"%d 0 %d null\n" % (position, group.number))
 
-    def rendezvous(self, world: World, function: str, join: "Callable[[], Any]") -> Any:
+    def rendezvous(self, world: World, function: str, join: "Callable[[], Any]", brief: bool = False) -> Any:
         call, outcome = Call(function, "rendezvous", detail=f"world size {world.size}"), "abandoned"
         try:
-            result, outcome = self.attend(self.meeting(world, ""), call, join), "joined"
+            result, outcome = self.attend(self.meeting(world, "", brief=brief), call, join), "joined"
             return result
         finally:
             self.note(outcome, number=world.number)
@@ -149,6 +161,11 @@ class Ledger:
         with self._lock:
             self._numbers += 1
             return self._numbers
+
+
+def is_brief(timeout: Any) -> bool:
+    """For a `timedelta`. Zero stands for no limit."""
+    return hasattr(timeout, "total_seconds") and 0 < timeout.total_seconds() * 1000 < PROBING_MILLISECONDS
 
 
 def entry_fields(call: Call, where: Any, handling: "tuple[str, str] | None" = None) -> "dict[str, Any]":

@@ -57,7 +57,7 @@ def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str
             gate = gate or (str(frame.f_locals.get("name", "")) if code.co_name == "gated" else "")
         elif not own:
             if code.co_name[0] not in "_<" and not code.co_flags & _NESTED:
-                called = code.co_name
+                called = called if code.co_filename.startswith(_RANKRUN) else code.co_name
             if kind == LIBRARY:
                 libraries.append((code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back

@@ -14,6 +14,10 @@ _MAX_FRAMES = 200
 _GLANCE_SECONDS = 0.03
 _IDLE_SHARE = 0.1
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py", "/code.py")
+_HOUSEKEEPERS = frozenset(
+    "tqdm rich wandb tensorboard tensorboardX mlflow comet_ml neptune clearml aim sentry_sdk fsspec grpc "
+    "huggingface_hub watchdog".split()
+)
 _AT_A_PROMPT = ("interaction", "do_wait_suspend", "_do_wait_suspend", "interact")
 
 
@@ -99,15 +103,22 @@ def _waits(
     steps = {thread: step for thread, step in dict(ledger.inside).items() if step}
     main_thread = hook.main_thread
     helpers = steps.keys() & others.keys()
-    joining = _awaits_thread(stack) and not any(_may_act(others[t]) for t in others.keys() - helpers)
+    awaited = {thread for thread in helpers if _is_awaited(thread, others[thread], stack)}
+    if any(_may_act(others[thread]) for thread in others.keys() - awaited):
+        awaited.clear()
     waits = [
-        Wait(group.number, position, position, "certain" if thread == main_thread or joining else "none")
+        Wait(
+            group.number,
+            position,
+            position,
+            "certain" if thread == main_thread or thread in awaited else "none",
+        )
         for thread, (group, position) in steps.items()
     ]
     if main_thread not in steps:
         seen = MainThread(main)
         waits += [wait for find in finders for wait in find(seen)]
-    return waits, helpers if joining else set()
+    return waits, awaited
 
 
 def _outwards(frame: "FrameType | None") -> "list[FrameType]":
@@ -119,12 +130,20 @@ def _outwards(frame: "FrameType | None") -> "list[FrameType]":
 
 
 def _may_act(frame: FrameType) -> bool:
-    """Whether a thread might yet issue a collective. The libraries' housekeeping threads do not."""
-    files = [each.f_code.co_filename for each in _outwards(frame)]
-    return any(
-        origins.kind_of(file) == origins.OWN or "/torch/distributed/" in file or "/orbax/" in file
-        for file in files
-    )
+    """Whether a thread might yet issue a collective. One that only waits for room in a queue does not."""
+    stack = _outwards(frame)
+    if _waiting_frame(stack[:2], {("queue.py", "put")}):
+        return False
+    for file in (each.f_code.co_filename for each in stack):
+        kind = origins.kind_of(file)
+        if kind == origins.OWN or "/torch/distributed/" in file:
+            return True
+        if (
+            kind == origins.LIBRARY
+            and file.rpartition("-packages/")[2].partition("/")[0] not in _HOUSEKEEPERS
+        ):
+            return True
+    return False
 
 
 def _has_timers() -> bool:
@@ -136,24 +155,32 @@ def _at_a_prompt(stack: "list[FrameType]") -> bool:
     return any(f.f_code.co_name in _AT_A_PROMPT and f.f_code.co_filename.endswith(_DEBUGGERS) for f in stack)
 
 
-def _awaits_thread(stack: "list[FrameType]") -> bool:
-    return _waits_without_limit(
-        stack, {("threading.py", "join"), ("threading.py", "_shutdown"), ("_base.py", "result")}
-    )
+def _is_awaited(thread: int, frame: FrameType, main_stack: "list[FrameType]") -> bool:
+    if joining := _waiting_frame(main_stack, {("threading.py", "join")}):
+        return bool(joining.f_locals["self"].ident == thread)
+    if _waiting_frame(main_stack, {("threading.py", "_shutdown")}):
+        return any(each.ident == thread and not each.daemon for each in sys.modules["threading"].enumerate())
+    if asking := _waiting_frame(main_stack, {("_base.py", "result")}):
+        running = (f for f in _outwards(frame) if f.f_code.co_filename.endswith("/futures/thread.py"))
+        return any(
+            getattr(f.f_locals.get("self"), "future", None) is asking.f_locals["self"] for f in running
+        )
+    return False
 
 
 def _awaits_child(stack: "list[FrameType]") -> bool:
     waiting = {("subprocess.py", "wait"), ("subprocess.py", "communicate"), ("process.py", "join")}
-    return _waits_without_limit(stack, {*waiting, ("spawn.py", "join")})
+    return _waiting_frame(stack, {*waiting, ("spawn.py", "join")}) is not None
 
 
-def _waits_without_limit(stack: "list[FrameType]", functions: "set[tuple[str, str]]") -> bool:
+def _waiting_frame(stack: "list[FrameType]", functions: "set[tuple[str, str]]") -> "FrameType | None":
+    """The call of one of the `functions` that the stack ends in, if that has no timeout."""
     for frame in stack:
         if origins.kind_of(frame.f_code.co_filename) != origins.MACHINERY:
             break
         if (os.path.basename(frame.f_code.co_filename), frame.f_code.co_name) in functions:
-            return frame.f_locals.get("timeout") is None
-    return False
+            return frame if frame.f_locals.get("timeout") is None else None
+    return None
 
 
 def _runnable(thread: int) -> bool:

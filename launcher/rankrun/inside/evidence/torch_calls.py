@@ -14,6 +14,7 @@ class Operator(NamedTuple):
     root: "int | None" = None
 
 
+FROM_ANY = "recv from any rank"
 # A list with a tensor for each rank is compared where there is one, since its sizes may be uneven.
 OPERATORS = {
     "allreduce_": Operator("all_reduce"),
@@ -35,6 +36,7 @@ OPERATORS = {
     "monitored_barrier_": Operator("monitored_barrier"),
     "send": Operator("send"),
     "recv_": Operator("recv"),
+    "recv_any_source_": Operator(FROM_ANY),
 }
 _SHAPES_SHOWN = 3
 

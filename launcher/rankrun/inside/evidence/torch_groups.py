@@ -18,26 +18,35 @@ _ON_THE_HOST = ("gloo", "mpi")
 class Sequence:
     """A process group's collectives through one backend, and its channels between two ranks."""
 
-    def __init__(self, world: World, name: str, members: "list[int]", backend: str) -> None:
+    def __init__(self, world: World, name: str, members: "list[int]", backend: str, timeout: Any) -> None:
         self.name, self.members, self.on_device = name, members, backend not in _ON_THE_HOST
         self.world, self.channels = world, dict[tuple[int, int, int], "Group | None"]()
         self._label = f"{name}:{backend}:{_made[world.number, name, backend]}"
         _made[world.number, name, backend] += 1  # a destroyed group's name may be given again
-        pace = "device" if self.on_device else "host"
-        self.group = ledger.current and ledger.current.group(world, self._label, members, pace)
+        pace, self._brief = "device" if self.on_device else "host", ledger.is_brief(timeout)
+        self.group = ledger.current and ledger.current.group(world, self._label, members, pace, self._brief)
 
     def channel(self, sends: bool, peer: int, tag: int) -> "Group | None":
         ends = (self.world.rank, self.members[peer])
         key = (*(ends if sends else ends[::-1]), 0 if self.on_device else tag)  # NCCL ignores tags
         if key not in self.channels and ledger.current and ends[0] != ends[1]:
             name = "{}:{}>{}#{}".format(self._label, *key)
-            if channel := ledger.current.group(self.world, name, ends, "channel"):
+            if channel := ledger.current.group(self.world, name, ends, "channel", self._brief):
                 self.channels[key] = channel
         return self.channels.get(key)
+
+    @functools.cached_property
+    def inbox(self) -> "Group | None":
+        """For what this rank receives from any source."""
+        name = f"{self._label}:any>{self.world.rank}#0"
+        book = ledger.current
+        return book.group(self.world, name, self.members, "channel", self._brief) if book else None
 
 
 _made: "Counter[tuple[int, str, str]]" = Counter()
 _world: "World | None" = None
+# Groups with a rendezvous of their own, as from a trainer to an inference server. Their ranks are not ours.
+_foreign: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Weak, since a group closes its connections when it is freed. Then by device type, or by backend.
 sequences: "weakref.WeakKeyDictionary[Any, dict[str, Sequence | None]]" = weakref.WeakKeyDictionary()
 
@@ -49,11 +58,13 @@ def sequence_of(process_group: Any, device: Any) -> "Sequence | None":
         known[device.type] = None
         c10d = sys.modules["torch.distributed.distributed_c10d"]
         ranks = c10d._world.pg_group_ranks.get(process_group, {})
-        backend = process_group._get_backend(device).name().lower()
-        if _world and len(ranks) > 1 and backend != "fake":
+        implementation = process_group._get_backend(device)
+        backend = implementation.name().lower()
+        if _world and len(ranks) > 1 and backend != "fake" and process_group not in _foreign:
             if backend not in known:
                 members = sorted(ranks, key=ranks.get)
-                known[backend] = Sequence(_world, process_group.group_name, members, backend)
+                timeout = getattr(getattr(implementation, "options", None), "_timeout", None)
+                known[backend] = Sequence(_world, process_group.group_name, members, backend, timeout)
             known[device.type] = known[backend]
     return known[device.type]
 
@@ -73,12 +84,17 @@ def adapt(c10d: Any, on_first_world: Any) -> None:
         _world = _claim(initialise, arguments, options, on_first_world)
         if not (_world and (book := ledger.current)):
             return initialise(*arguments, **options)
-        return book.rendezvous(_world, "init_process_group", lambda: initialise(*arguments, **options))
+        brief = ledger.is_brief(_bound(initialise, arguments, options).get("timeout"))
+        return book.rendezvous(_world, "init_process_group", lambda: initialise(*arguments, **options), brief)
 
     @functools.wraps(make)
     def _make(*arguments: Any, **options: Any) -> Any:
         given = _bound(make, arguments, options)
         members, book = given.get("global_ranks_in_group"), ledger.current
+        if not members and sys._getframe(1).f_globals is not vars(c10d):
+            made = make(*arguments, **options)
+            _foreign.add(made[0])
+            return made
         if not (_world and book and members and _world.rank in members and len(members) > 1):
             return make(*arguments, **options)
         meeting = book.meeting(_world, f"new_group {given.get('group_name')}", sorted(members))

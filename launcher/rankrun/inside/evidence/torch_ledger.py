@@ -11,7 +11,7 @@ from typing import Any
 
 from ..adapting import complain
 from . import ledger, pose, swallowing, torch_groups, torch_waits
-from .torch_calls import OPERATORS, Operator, describe, tensors_in
+from .torch_calls import FROM_ANY, OPERATORS, Operator, describe, tensors_in
 
 _libraries: "list[Any]" = []
 _transfers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -33,7 +33,7 @@ def _install() -> None:
                 kernel = _kernel(torch, getattr(torch.ops.c10d, name).default, operator)
                 library.impl(name, _hidden_from_dynamo(torch, kernel), "BackendSelect", with_keyset=True)
         c10d.Work.wait = _hidden_from_dynamo(torch, _noting_wait(c10d.Work.wait))
-        for name in ("send", "recv"):
+        for name in ("send", "recv", "recv_anysource"):
             method = _noting_transfer(getattr(c10d.ProcessGroup, name))
             setattr(c10d.ProcessGroup, name, _hidden_from_dynamo(torch, method))
         pose.finders.append(torch_waits.find)
@@ -57,7 +57,9 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Any:
             return None
         if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
             return None  # it is not issued now, and its replays do not come this way
-        group = sequence.channel(operation == "send", *arguments[2:4]) if is_transfer else sequence.group
+        group = sequence.inbox if operation == FROM_ANY else sequence.group
+        if is_transfer:
+            group = sequence.channel(operation == "send", *arguments[2:4])
         root = None if root_at is None else sequence.members[arguments[root_at]]
         facts = (operation, root, tensors[0].dtype, tuple([tensor.shape for tensor in tensors]))
         return group and book.record(group, facts, describe)
@@ -101,7 +103,11 @@ def _noting_wait(wait: Any) -> Any:
     @functools.wraps(wait)
     def _wait(work: Any, *limit: Any, **options: Any) -> Any:
         thread = get_ident()
-        if (book := ledger.current) is None or limit or options or thread in book.inside:
+        if (
+            (book := ledger.current) is None
+            or thread in book.inside
+            or any(map(ledger.is_brief, (*limit, *options.values())))
+        ):
             return wait(work, *limit, **options)
         # A synchronous call waits for what it has just issued. Another handle's collective is not known.
         is_synchronous = sys._getframe(1).f_code.co_filename.endswith("/distributed_c10d.py")
@@ -109,7 +115,7 @@ def _noting_wait(wait: Any) -> Any:
             book.latest.pop(thread, None) if is_synchronous else None
         )
         try:
-            return wait(work)
+            return wait(work, *limit, **options)
         finally:
             book.inside.pop(thread, None)
 

@@ -15,14 +15,14 @@ from .callees import called_by
 from .ledger import Call, Group, World
 from .pose import MainThread, Wait
 
-# Each function, and its argument that holds the tensors.
+# Each function, and its argument that holds the tensors. Not `collective_permute`: send and recv call it on
+# two ranks alone.
 _TRACED = {
     "all_reduce": "inputs",
     "all_gather": "value",
     "all_to_all": "value",
     "reduce_scatter": "input",
     "collective_broadcast": "tensors",
-    "collective_permute": "value",
     "xla_rendezvous": "",
 }
 _SYNCHRONISING = {"_xla_step_marker", "_xla_wait_device_ops", "_xla_sync_multi", "cpu", "item", "tolist"}
