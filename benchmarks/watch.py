@@ -53,13 +53,17 @@ def steps(rounds):
     for workload in ("ddp_step", "jax_step", "all_reduce"):
         script = WORKLOADS / f"{workload}.py"
         names = [name for name in LAUNCHERS if workload != "jax_step" or "DETAIL" not in name]
-        size = result_of(TORCHRUN, [script, "calibrate"])
+        size, detail = result_of(TORCHRUN, [script, "calibrate"]), "torchrun, DETAIL"
+        print(workload)
+        if detail in names and launch(TORCHRUN, [script, 1], LAUNCHERS[detail][1]).returncode:
+            print(f"  {detail:17} the job crashes")
+            names.remove(detail)
         times = {name: [] for name in names}
         for turn in range(rounds):  # in turns, so that a drift in the machine's speed meets all alike
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 command, variables = LAUNCHERS[name]
                 times[name].append(result_of(command, [script, size], variables))
-        print(f"{workload}: {statistics.median(times['torchrun']) * 1000:.3f} ms under torchrun")
+        print(f"  {'torchrun':17} {statistics.median(times['torchrun']) * 1000:.3f} ms")
         for name in names[1:]:
             ratios = [ours / theirs for ours, theirs in zip(times[name], times["torchrun"], strict=True)]
             low, middle, high = statistics.quantiles(ratios)

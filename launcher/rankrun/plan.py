@@ -11,7 +11,7 @@ from rankrun_preflight.known_issues.catalogue import Catalogue
 from rankrun_preflight.memory import Device, Model, Training
 from rankrun_preflight.symmetry.script import Kind
 
-CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues")
+CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
 STDOUT, STDERR = 1, 2
 # What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
 # only that the coordinator is gone; or nothing.
@@ -125,6 +125,8 @@ class Preflight:
     catalogue: Catalogue
     shared_dirs: tuple[str, ...]
     output_dirs: tuple[str, ...]
+    scan_knowledge: tuple[str, ...]
+    scan_baseline: str | None
 
 
 @dataclass(frozen=True)

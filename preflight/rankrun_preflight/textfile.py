@@ -26,3 +26,12 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UnreadableFileError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def stamp(path: str) -> str:
+    """It changes whenever the file does."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

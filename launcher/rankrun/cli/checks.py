@@ -19,10 +19,14 @@ from rankrun_preflight.memory import (
     read_model,
 )
 from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
+from rankrun_preflight.scan import CODES as SCAN_CODES
+from rankrun_preflight.scan.baseline import without_accepted
+from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.textfile import UnreadableFileError
 
 _SKIPPABLE = (
     *CHECKS,
-    "scan",  # skipping a check that this release does not make is harmless, and keeps job files portable
+    *SCAN_CODES,
     "memory-tight",
     *comparison.SKIPPABLE,
     *REACHABILITY_CODES,
@@ -37,7 +41,11 @@ _ALSO_FOR_NEURON = ("device", "tp", "pp", "cp")
 def preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
     try:
         catalogue = load_catalogue(settings["known_issues"])
-    except CatalogueError as error:
+        if settings["scan_knowledge"]:
+            Knowledge(settings["scan_knowledge"])
+        if settings["scan_baseline"]:
+            without_accepted((), settings["scan_baseline"])
+    except (CatalogueError, UnreadableFileError) as error:
         raise UsageError(str(error)) from error
     skip = set(CHECKS if settings["no_preflight"] else ())
     skippable = values.choice((*_SKIPPABLE, *catalogue.codes), listed=CHECKS)
@@ -50,6 +58,8 @@ def preflight(settings: Settings, nproc: int, check_only: bool) -> Preflight:
         only=check_only,
         skip=frozenset(skip),
         strict=settings["strict"],
+        scan_knowledge=tuple(settings["scan_knowledge"]),
+        scan_baseline=settings["scan_baseline"],
         runtime=settings["runtime"],
         probe_timeout=settings["probe_timeout"],
         memory=None if "memory" in skip else memory_request(settings, nproc),

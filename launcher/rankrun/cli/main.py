@@ -16,6 +16,7 @@ from rankrun.report import EXIT_USAGE
 _EPILOG = """\b
 Other commands:
   rankrun check [OPTIONS] [SCRIPT [ARGS]...]   the same checks, then stop
+  rankrun scan PATH...                         find rank divergence in source
   rankrun memory [OPTIONS]                     the memory budget alone
   rankrun status [RUN]                         where each rank of a live job is
   rankrun explain [RUN | LOG...]               why a run ended; also reads any job's logs
@@ -32,7 +33,13 @@ def command_for(words: Sequence[str]) -> tuple[click.Command, Sequence[str]]:
     """`run` may be left out, as torchrun has no subcommands."""
     if list(words[:1]) in (["status"], ["explain"]):
         return _inspecting_command(words[0]), words[1:]
-    from rankrun.cli import commands  # slow to import, and `status` and `explain` need none of it
+    if list(words[:1]) == ["scan"]:
+        from rankrun.cli import scanning
+
+        return TableCommand("rankrun scan", scanning.OPTIONS, scanning.command, "PATH...", None, True), words[
+            1:
+        ]
+    from rankrun.cli import commands  # slow to import, and those above need none of it
 
     match words[:1]:
         case ["check"]:

@@ -108,6 +108,8 @@ PREFLIGHT = (
     Option("shared-dir", "DIR", v.nonempty, "Prove that a folder is the same writable storage on all hosts.", kind="many"),
     Option("output-dir", "DIR", v.nonempty, "Prove that each host can write in a folder.", kind="many"),
     Option("known-issues", "FILE", v.nonempty, "A site's own file of known issues.", kind="many"),
+    Option("scan-knowledge", "FILE", v.nonempty, "A table of your own rank queries and collectives.", kind="many"),
+    Option("scan-baseline", "FILE", v.nonempty, "Leave out the scan's findings that this file accepts.", kind="path"),
     Option("probe-timeout", "SECONDS", v.seconds, "Deadline for the trial collective."),
 )
 MEMORY = (

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from rankrun.control.local_checks import check_locally
 from rankrun.control.mesh_messages import CloseMesh, Dial, MeshOpened, OpenMesh
 from rankrun.control.outpost import Outpost
 from rankrun.control.proxies import check_proxies
+from rankrun.control.scan_check import check_source
 from rankrun.control.survey import Survey
 from rankrun.control.workbench import Workbench
 from rankrun.diagnose.facts import RankState
@@ -27,7 +28,7 @@ from rankrun.process.ranks import Ranks, Surroundings
 from rankrun.report import Ending, Report
 from rankrun.runs.recorder import Recorder
 from rankrun.watch.messages import Poll
-from rankrun_preflight.findings import Finding
+from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.hosts import finding_on, name_nodes
 from rankrun_preflight.redaction import Redactor
 
@@ -172,9 +173,7 @@ class Agent:
             case m.Assign(place, skip):
                 self._place = place
                 self._narrator.assigned(place, stale_in(self._plan, survey.setting, place))
-                size = place.run.world_size
-                results = await asyncio.to_thread(check_locally, self._plan, survey, size, skip)
-                return m.Assigned((*results, check_proxies(self._plan, survey.setting, place)))
+                return m.Assigned(await self._check(survey, place, skip))
             case OpenMesh():
                 station = await self._outpost.open(request, survey.setting, link.own_address)
                 return MeshOpened(station)
@@ -204,6 +203,13 @@ class Agent:
                 await self._ranks.gone()
                 await self.await_output(self._ranks.output.drained())
         return m.Done()
+
+    async def _check(self, survey: Survey, place: Place, skip: Collection[str]) -> tuple[CheckResult, ...]:
+        plan, scans = self._plan, place.node.node_rank == 0 and "scan" not in skip
+        local = asyncio.to_thread(check_locally, plan, survey, place.run.world_size, skip)
+        scanning = [check_source(plan, survey, place, self._redactor)] if scans else []
+        results, scanned = await asyncio.gather(local, asyncio.gather(*scanning))
+        return (*results, *scanned, check_proxies(plan, survey.setting, place))
 
     def _start_ranks(self, request: m.StartRanks, survey: Survey, place: Place, link: Link) -> None:
         if self.interruption.done():

@@ -29,13 +29,13 @@ async def inspect(command: Command, environment: Mapping[str, str]) -> ScriptFac
         command.python, "rankrun.control.inspection_main", command.kind, *([target] if target else [])
     )
     try:
-        output = await asyncio.wait_for(_output_of(argv, environment), _SECONDS)
+        output = await asyncio.wait_for(output_of(argv, environment), _SECONDS)
         return decode(ScriptFacts, json.loads(output.splitlines()[-1]))
     except (OSError, ValueError, IndexError, asyncio.TimeoutError):
         return f"could not inspect the script with {command.python}"
 
 
-async def _output_of(argv: list[str], environment: Mapping[str, str]) -> bytes:
+async def output_of(argv: list[str], environment: Mapping[str, str]) -> bytes:
     process = await asyncio.create_subprocess_exec(
         *argv,
         env=dict(environment),

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,14 +9,13 @@ from typing import Any, NamedTuple
 from rankrun_preflight.known_issues import contradictions
 from rankrun_preflight.known_issues.conditions import Condition, parse_condition
 from rankrun_preflight.spelling import did_you_mean
-from rankrun_preflight.textfile import UnreadableFileError, read_text
+from rankrun_preflight.textfile import UnreadableFileError
+from rankrun_preflight.tomlfile import PASTED, read_toml
 
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "catalogue.toml")
 _KEYS = ("id", "when", "refuse", "message", "fix", "source", "enabled")
 _REQUIRED = ("when", "message", "fix")
-# What a web page or a word processor leaves in place of a space or a quote.
-_PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d]")
 
 
 class CatalogueError(ValueError):
@@ -62,7 +60,10 @@ def load_catalogue(site_files: Sequence[str] = ()) -> Catalogue:
 
 
 def _read_tables(path: str) -> list[dict[str, Any]]:
-    document = _read_toml(path)
+    try:
+        document = read_toml(path)
+    except UnreadableFileError as error:
+        raise CatalogueError(str(error)) from error
     # The format comes first, since a newer one may have keys that are unknown here.
     if str(document.get("format", FORMAT)) != str(FORMAT):
         raise CatalogueError(
@@ -76,27 +77,6 @@ def _read_tables(path: str) -> list[dict[str, Any]]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise CatalogueError(f"{path}: issue: begin each entry with [[issue]], in double brackets")
     return tables
-
-
-def _read_toml(path: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    try:
-        text = read_text(path)
-        return tomllib.loads(text)
-    except UnreadableFileError as error:
-        raise CatalogueError(str(error)) from error
-    except RecursionError:
-        raise CatalogueError(f"{path} is nested too deeply") from None
-    except ValueError as error:
-        position = re.search(r" \(at line (\d+), column \d+\)", str(error))
-        line = int(position[1]) if position else len(text.rstrip().split("\n"))
-        cause = str(error).partition(" (at ")[0]
-        if pasted := _PASTED.search(text.split("\n")[line - 1]):
-            cause += f"; the line holds a {unicodedata.name(pasted[0]).lower()}"
-        raise CatalogueError(f"{path}:{line}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from error
 
 
 def _read_entry(table: dict[str, Any], earlier: dict[str, Entry]) -> Entry:
@@ -146,7 +126,7 @@ def _read_conditions(texts: Any) -> tuple[Condition, ...]:
     for text in texts:
         try:
             # Unnoticed, a curly quote would become part of a value that never matches.
-            if pasted := _PASTED.search(text.replace("\u00a0", " ").replace("\u202f", " ")):
+            if pasted := PASTED.search(text.replace("\u00a0", " ").replace("\u202f", " ")):
                 raise ValueError(f"it holds a {unicodedata.name(pasted[0]).lower()}")
             conditions.append(parse_condition(text))
         except ValueError as error:

@@ -1,0 +1,56 @@
+"""A file of findings that a project has accepted, which holds while lines move."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.textfile import UnreadableFileError, read_text
+
+FORMAT = 1
+_MAX_BYTES = 16 << 20
+_KEYS = ("code", "file", "fingerprint")
+
+
+def fingerprint(finding: Finding) -> str:
+    """Of the source lines that it quotes, without their places."""
+    quoted = (
+        line.strip().partition("  ")[2] for line in finding.message.splitlines() if line.startswith("  ")
+    )
+    return hashlib.sha256("".join("".join(quoted).split()).encode()).hexdigest()[:16]
+
+
+def baseline_of(findings: Iterable[Finding], path: str) -> dict[str, Any]:
+    entries = sorted(_entry(finding, path) for finding in findings)
+    return {"format": FORMAT, "findings": [dict(zip(_KEYS, entry, strict=True)) for entry in entries]}
+
+
+def without_accepted(findings: Iterable[Finding], path: str) -> tuple[Finding, ...]:
+    """Raises `UnreadableFileError`. An entry stands for one finding, so a copy of it is new."""
+    accepted, new = _read(path), []
+    for finding in findings:
+        accepted[entry := _entry(finding, path)] -= 1
+        new += [finding] if accepted[entry] < 0 else []
+    return tuple(new)
+
+
+def _entry(finding: Finding, path: str) -> tuple[str, ...]:
+    file = os.path.relpath(finding.locations[0].file, os.path.dirname(os.path.abspath(path)))
+    return finding.code, file, fingerprint(finding)
+
+
+def _read(path: str) -> Counter[tuple[str, ...]]:
+    text = read_text(path, _MAX_BYTES)
+    try:
+        document = json.loads(text)
+        version = document["format"]
+        if version == FORMAT:
+            return Counter(tuple(entry[key] for key in _KEYS) for entry in document["findings"])
+    except json.JSONDecodeError as error:
+        raise UnreadableFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise UnreadableFileError(f"{path} is not a baseline; write one with --write-baseline") from error
+    raise UnreadableFileError(f"{path}: this rankrun reads format {FORMAT}, not {version!r}")

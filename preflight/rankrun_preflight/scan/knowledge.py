@@ -1,0 +1,104 @@
+"""The table of what differs by rank and what synchronises, with a user's own on top."""
+
+import fnmatch
+import functools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rankrun_preflight.spelling import did_you_mean
+from rankrun_preflight.textfile import UnreadableFileError
+from rankrun_preflight.tomlfile import read_toml
+
+FORMAT = 1
+PACKAGED = os.path.join(os.path.dirname(__file__), "knowledge.toml")
+_FREE_KEYS = ("sometimes", "usual-names")
+_ALIASES = re.compile(r"^(pytorch_lightning|lightning_fabric|lightning_utilities)\b")
+_CHOICE = re.compile(r"\{([^{}]*)\}")
+_MAX_SPELLINGS = 1000
+
+
+class Knowledge:
+    """`look_up(section, name)` gives the key under which a name is listed, or nothing.
+
+    Raises `UnreadableFileError`.
+    """
+
+    def __init__(self, own_files: Sequence[str] = ()) -> None:
+        packaged = _read(PACKAGED, None)
+        self._patterns: dict[str, dict[str, list[tuple[str, str]]]] = {section: {} for section in packaged}
+        own = [_read(path, packaged) for path in reversed(own_files)]
+        self._own = [
+            name for tables in own for table in tables.values() for names in table.values() for name in names
+        ]
+        self.has_own = bool(self._own)
+        for tables in (*own, packaged):
+            for section, table in tables.items():
+                for key, patterns in table.items():
+                    for pattern in patterns:
+                        self._patterns[section].setdefault(_ending(pattern), []).append((pattern, key))
+        self.look_up: Callable[[str, str], str] = functools.cache(self._look_up)
+
+    def is_own(self, name: str) -> bool:
+        """The user's word on a function of the project counts for more than its source."""
+        return any(_matches(name, pattern) for pattern in self._own)
+
+    def _look_up(self, section: str, name: str) -> str:
+        name, by_ending = _ALIASES.sub("lightning", name), self._patterns[section]
+        for pattern, key in by_ending.get(_ending(name), []) + by_ending.get("", []):
+            if _matches(name, pattern):
+                return key
+        return ""
+
+
+def _matches(name: str, pattern: str) -> bool:
+    start, star, _ = pattern.partition("*")
+    return (
+        name.startswith(start) and fnmatch.fnmatchcase(name, pattern.replace("?", "[?]"))
+        if star
+        else name == pattern
+    )
+
+
+def _ending(name: str) -> str:
+    """The last part, by which patterns are indexed; empty if it has a wildcard."""
+    last = name.rpartition(".")[2]
+    return "" if "*" in last else last
+
+
+def _read(path: str, known: dict[str, Any] | None) -> dict[str, dict[str, list[str]]]:
+    document = read_toml(path)
+    if str(found := document.pop("format", FORMAT)) != str(FORMAT):
+        raise UnreadableFileError(f"{path}: format: this rankrun reads format {FORMAT}, not {found!r}")
+    for section, table in document.items():
+        if known and section not in known:
+            hint = did_you_mean(section, list(known)) or f"; the tables are {', '.join(known)}"
+            raise UnreadableFileError(f"{path}: {section}: unknown table{hint}")
+        if not isinstance(table, dict):
+            raise UnreadableFileError(f"{path}: {section}: write it as a table, [{section}]")
+        for key, names in table.items():
+            if known and section not in _FREE_KEYS and key not in known[section]:
+                hint = (
+                    did_you_mean(key, list(known[section])) or f"; the keys are {', '.join(known[section])}"
+                )
+                raise UnreadableFileError(f"{path}: {section}.{key}: unknown key{hint}")
+            table[key] = _spellings(names, f"{path}: {section}.{key}")
+    return document
+
+
+def _spellings(names: Any, where: str) -> list[str]:
+    pending = [names] if isinstance(names, str) else names
+    if not isinstance(pending, list) or not all(isinstance(name, str) for name in pending):
+        raise UnreadableFileError(f'{where}: expected a list of names, such as ["mylib.sync"]')
+    spelt = []
+    for name in pending:
+        forms = [name.strip()]
+        while choice := _CHOICE.search(forms[0]):
+            forms = [
+                form.replace(choice[0], each.strip(), 1) for form in forms for each in choice[1].split(",")
+            ]
+            if len(forms) > _MAX_SPELLINGS:
+                raise UnreadableFileError(f"{where}: a name may stand for at most {_MAX_SPELLINGS} others")
+        spelt += forms
+    return spelt

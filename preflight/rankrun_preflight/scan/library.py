@@ -1,0 +1,123 @@
+"""What a call of code outside the project does, by the table."""
+
+import sys
+
+from rankrun_preflight.scan import arrays, names, python
+from rankrun_preflight.scan.arguments import Arguments
+from rankrun_preflight.scan.events import HIDDEN, SOME_GROUP, Event
+from rankrun_preflight.scan.frame import Frame
+from rankrun_preflight.scan.syntax import last_name
+from rankrun_preflight.scan.values import (
+    ANY,
+    EVERYONE,
+    GROUP,
+    OBJECT,
+    SHARDED,
+    UNEVEN,
+    UNKNOWN,
+    WORLD_SIZE,
+    Value,
+    constant,
+)
+
+# These hide no collective that the table does not list.
+_SEEN_THROUGH = frozenset(("torch", "numpy", "jax", "wandb", "tqdm", "matplotlib", *sys.stdlib_module_names))
+_HARMLESS_METHODS = "append extend update items keys values get format join write flush info item".split()
+_GROUP_PARAMETERS = ("group", "process_group", "pg", "groups")
+_LOCAL_SWITCHES = ("no_dist", "use_local_synchronization", "rank_zero_only")
+_NEVER_OF_A_GROUP = ("full_tensor", "wait_for_everyone", "gather_for_metrics")
+
+
+def call(frame: Frame, name: str, arguments: Arguments, sure: bool) -> Value:
+    program, site = frame.program, frame.site(arguments.node)
+    look_up = program.knowledge.look_up
+    name += "()" * name.endswith("()")  # an instance is called
+    sure &= name[0] != "?"
+    if kind := look_up("ranks", name) or look_up("ranks", f"{name}()"):
+        if kind in ("rank", "world-size") and any(value.constant is not None for value in arguments.all):
+            return program.world.value("group-rank", site, False) if kind == "rank" else OBJECT
+        program.suspects.assumes_a_world |= kind == "distributed"
+        program.suspects.has_guessed |= kind in ("distributed", "world-size") and not sure
+        return program.world.value(kind, site, sure and not arguments.all)
+    is_listed = _synchronise(frame, name, arguments, sure)
+    if role := look_up("roles", name):
+        return _play(frame, role, name, arguments)
+    if name in ("os.getenv", "os.environ.get"):
+        return names.environment_variable(frame, arguments.first, site)
+    package, dot, _ = name.partition(".")
+    if dot and not (is_listed or package in _SEEN_THROUGH or last_name(arguments.node) in _HARMLESS_METHODS):
+        frame.lose_sight()
+    frame.uses_arguments |= package == "?"
+    if package == "jax" and (result := arrays.call(frame, name, arguments)):
+        return result
+    if result := python.call(frame, name, arguments):
+        return result
+    last = name.rpartition(".")[2]
+    makes_an_object = package != "?" and (last[:1].isupper() or last == "fully_shard") and last[-1] != ")"
+    return Value((f"{name}()",)) if makes_an_object else UNKNOWN
+
+
+def _synchronise(frame: Frame, name: str, arguments: Arguments, sure: bool) -> bool:
+    look_up, named = frame.program.knowledge.look_up, arguments.named
+    kind, switched_on = look_up("collectives", name), [key for key in named if named[key].constant is True]
+    for key in switched_on:
+        kind = kind or look_up("collectives", f"{name}({key}=True)")
+    when = "" if kind else look_up("sometimes", name)
+    if not (kind or when) and name.count(".", name.find("()")) > 1:  # a part of a library's object
+        name = f"?.{name.rpartition('.')[2]}"
+        kind, sure = look_up("collectives", name), False
+    if not (kind or when) or any(key in _LOCAL_SWITCHES for key in switched_on):
+        return False
+    label = last_name(arguments.node) or name.rpartition(".")[2]
+    sure = sure and not when and named.keys().isdisjoint(("async_op", "timeout"))
+    members = _members(frame, name, arguments)
+    frame.emit([Event(kind or HIDDEN, label, (), sure=sure, members=members, when=when)], arguments.node)
+    return True
+
+
+def _members(frame: Frame, name: str, arguments: Arguments) -> int:
+    group = _group(name, arguments)
+    if group is None:
+        return SOME_GROUP if name[0] == "?" and not name.endswith(_NEVER_OF_A_GROUP) else EVERYONE
+    if group.constant is None or any(type(t) is str and t.endswith(".WORLD") for t in group.things):
+        return EVERYONE
+    listed = [item.constant for item in group.items or ()] if group.marks & GROUP else []
+    ranks = frame.program.world.ranks
+    return SOME_GROUP if ANY in listed else sum(1 << n for n, rank in enumerate(ranks) if rank in listed)
+
+
+def _group(name: str, arguments: Arguments) -> Value | None:
+    if name.endswith("new_group"):
+        return Value(marks=GROUP, items=arguments.first.items) if arguments.all else None
+    for key in _GROUP_PARAMETERS:
+        if key in arguments.named:
+            return arguments.named[key]
+    for node, value in zip(arguments.node.args[::-1], arguments.positional[::-1], strict=False):
+        if value.marks & GROUP or last_name(node).lower().endswith(("group", "pg")):
+            return value
+    return OBJECT if "**" in arguments.named and name.startswith("torch.distributed") else None
+
+
+def _play(frame: Frame, role: str, name: str, arguments: Arguments) -> Value:
+    first, program = arguments.first, frame.program
+    match role:
+        case "exits":
+            frame.jump("exit", arguments.node)
+        case "forms-world":
+            frame.has_own_world |= frame.gate is not None
+            size = arguments.named.get("world_size") or arguments.named.get("num_processes")
+            is_own_size = bool(size and not size.marks & WORLD_SIZE) or len(arguments.positional) > 1
+            program.suspects.has_guessed |= frame.has_own_world or is_own_size
+            program.suspects.forms_one |= frame.sure
+        case "uneven-steps":
+            return Value(marks=UNEVEN)
+        case "makes-global-array":
+            return Value(marks=SHARDED)
+        case "makes-group":
+            is_whole = first.constant is None or not arguments.all
+            return Value(
+                marks=GROUP, items=tuple(map(constant, program.world.ranks)) if is_whole else first.items
+            )
+        case "compiles":
+            return arrays.compiled(name, arguments.named, first.things if arguments.positional else ())
+    return UNKNOWN

@@ -1,0 +1,61 @@
+"""What a name stands for: by its scope, by the table, or else by how it is spelt."""
+
+import ast
+import builtins
+
+from rankrun_preflight.scan.frame import Frame
+from rankrun_preflight.scan.values import ANY, UNKNOWN, Site, Value
+
+_BUILT_IN = frozenset((*dir(builtins), "exit", "quit"))
+_SET_BY_THE_LAUNCHER = ("RANK", "LOCAL_RANK")
+
+
+def variable(frame: Frame, node: ast.Name) -> Value:
+    name = node.id
+    value = frame.variables.get(name) or _outer_variable(frame, name)
+    if name in frame.module.rebound:
+        value = value.loosened()
+    if value.things:
+        value = frame.program.attributes.resolve(value)
+    return guessed(frame, value, "$", name, node)
+
+
+def guessed(frame: Frame, value: Value, prefix: str, name: str, node: ast.AST) -> Value:
+    """Where the source says nothing of a value, its name may."""
+    if value.lanes or value.variation or value.marks or value.items:
+        return value
+    program, text = frame.program, frame.module.text
+    if all(type(thing) is str and "()." in thing for thing in value.things):
+        if kind := program.knowledge.look_up("ranks", prefix + name):
+            program.suspects.has_guessed |= kind in ("distributed", "world-size")
+            is_global = kind == "own-data" and "jax" in text and "torch" not in text
+            return value if is_global else program.world.value(kind, frame.site(node), False)
+        if kind := program.knowledge.look_up("usual-names", name):
+            return Value((f"{kind}()",))
+    return value
+
+
+def as_listed(frame: Frame, value: Value, node: ast.AST) -> Value:
+    """An attribute of a library's object."""
+    for name in (thing for thing in value.things if type(thing) is str and "()." in thing):
+        if kind := frame.program.knowledge.look_up("ranks", name):
+            return frame.program.world.value(kind, frame.site(node), len(value.things) == 1)
+    return value
+
+
+def environment_variable(frame: Frame, name: Value, site: Site) -> Value:
+    frame.reads_environment |= name.constant is ANY
+    kind = frame.program.knowledge.look_up("variables", name.constant) if type(name.constant) is str else ""
+    return frame.program.world.value(kind, site, name.constant in _SET_BY_THE_LAUNCHER) if kind else UNKNOWN
+
+
+def _outer_variable(frame: Frame, name: str) -> Value:
+    for scope in frame.closure:
+        if value := scope.get(name):
+            return value if value.variation else value.loosened()
+    program, module = frame.program, frame.module
+    if value := program.globals_of(module).get(name):
+        return value if value.variation or name.isupper() else value.loosened()
+    if name in _BUILT_IN:
+        return Value((name,))
+    return program.attributes.of_module(module, name, with_submodules=False) if module.starred else UNKNOWN

@@ -1,0 +1,86 @@
+"""Scans files and folders."""
+
+import gc
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rankrun_preflight.findings import Finding, errors_first
+from rankrun_preflight.redaction import Redactor
+from rankrun_preflight.scan import wording
+from rankrun_preflight.scan.folding import World
+from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.scan.program import Program
+from rankrun_preflight.scan.project import Project, python_files
+from rankrun_preflight.scan.values import Site
+
+_T = TypeVar("_T")
+_IGNORE = re.compile(r"#.*?\brankrun:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
+_RECURSION_LIMIT, _STACK_BYTES = 8000, 256 << 20
+
+
+@dataclass(frozen=True)
+class Scan:
+    """`files` are all that were read, each with its stamp from before that."""
+
+    findings: tuple[Finding, ...]
+    files: dict[str, str]
+    lines: int
+
+
+def scan(
+    paths: Iterable[str], knowledge: Knowledge, world: World | None = None, more_roots: Sequence[str] = ()
+) -> Scan:
+    program = Program(Project(more_roots), knowledge, world or World())
+    files = dict.fromkeys(os.path.abspath(file) for path in paths for file in python_files(path))
+    divergences = _with_room(lambda: program.scan(files))
+    scrub = Redactor(os.environ).scrub
+
+    def text_at(site: Site) -> str:
+        return scrub("".join(program.modules[site.file].lines[site.line - 1 : site.line]))
+
+    findings = []
+    for found in divergences:
+        if not (found.gate.why.kind == "order" and program.world.one_hash_seed):
+            finding = wording.word(found, text_at)
+            marked = (found.gate.site, *filter(None, [found.gate.jump]), *found.event.trail)
+            findings += [] if any(_is_ignored(finding.code, site, text_at) for site in marked) else [finding]
+    findings += [wording.unreadable(path, problem) for path, problem in sorted(program.unreadable.items())]
+    read = [module for module in program.modules.values() if module.tree]
+    lines = sum(len(module.lines) - (not module.lines[-1]) for module in read)
+    return Scan(errors_first(findings), {m.path: m.stamp for m in program.modules.values() if m.stamp}, lines)
+
+
+def _is_ignored(code: str, site: Site, text_at: Callable[[Site], str]) -> bool:
+    """By a comment on the line, or on a line of its own above."""
+    above = text_at(site._replace(line=site.line - 1)).strip()
+    comments = filter(None, map(_IGNORE.search, (text_at(site), above if above.startswith("#") else "")))
+    return any(comment[1] is None or code in re.findall(r"[\w-]+", comment[1]) for comment in comments)
+
+
+def _with_room(work: Callable[[], _T]) -> _T:
+    """Calls nest as deeply as the scanned ones do. The trees hold no garbage, so looking for it is wasted."""
+    limit, stack, collects = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES), gc.isenabled()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    gc.disable()
+    outcome: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, daemon=True).start()  # so that Ctrl-C does not wait for it
+        return outcome.result()
+    finally:
+        threading.stack_size(stack)
+        sys.setrecursionlimit(limit)
+        if collects:
+            gc.enable()

@@ -1,0 +1,31 @@
+"""TOML files as people really save them."""
+
+import re
+import sys
+import unicodedata
+from typing import Any
+
+from rankrun_preflight.textfile import UnreadableFileError, read_text
+
+# What a web page or a word processor leaves in place of a space or a quote.
+PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d]")
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    """Raises `UnreadableFileError`."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UnreadableFileError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        position = re.search(r" \(at line (\d+), column \d+\)", str(error))
+        line = int(position[1]) if position else len(text.rstrip().split("\n"))
+        cause = str(error).partition(" (at ")[0]
+        if pasted := PASTED.search(text.split("\n")[line - 1]):
+            cause += f"; the line holds a {unicodedata.name(pasted[0]).lower()}"
+        raise UnreadableFileError(f"{path}:{line}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from error

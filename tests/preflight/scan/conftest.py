@@ -1,0 +1,48 @@
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.scan.scanning import scan
+
+START = "import os, sys, time, torch, torch.distributed as dist, jax; rank = dist.get_rank()\n"
+_MARK = re.compile(r"# (branch|exit|loop|handler|order)(!?)$")
+_KNOWLEDGE = Knowledge()
+
+
+class Code:
+    """A gate that is to be found ends in a comment such as `# branch`, or `# branch!` if it is an error."""
+
+    def __init__(self):
+        self.expected = set()
+
+    def write(self, name, text):
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text := textwrap.dedent(text))
+        for number, line in enumerate(text.splitlines(), 1):
+            if mark := _MARK.search(line):
+                self.expected.add(
+                    (f"{name}:{number}", f"divergent-{mark[1]}", "error" if mark[2] else "warning")
+                )
+
+    def scan(self, *paths, knowledge=_KNOWLEDGE, world=None):
+        return scan(paths, knowledge, world).findings
+
+    def check(self, *paths, **options):
+        findings = self.scan(*paths, **options)
+        assert {(str(f.locations[0]), f.code, f.severity) for f in findings} == self.expected
+        return findings
+
+    def script(self, text, **options):
+        self.write("job.py", START + textwrap.dedent(text))
+        return self.check("job.py", **options)
+
+
+@pytest.fixture
+def code(tmp_path, monkeypatch):
+    (tmp_path / ".git").mkdir()
+    monkeypatch.chdir(tmp_path)
+    return Code()
