@@ -1,7 +1,8 @@
 """The cost of the watch, beside torchrun with and without TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
     python benchmarks/watch.py steps     time for a 20 ms step, and for a bare all-reduce
-    python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
+    python benchmarks/watch.py polling   processor time that the polls take
+python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
     python benchmarks/watch.py verdicts  time from a fault to the end of its job
 
 It wants an idle machine with a core for each of two ranks.
@@ -70,6 +71,11 @@ def steps(rounds):
             print(f"  {name:17} {middle:.3f} x  (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
+def polling(_):
+    launcher, hook = result_of(RANKRUN, [WORKLOADS / "polling.py"])
+    print(f"of one core: the launcher {launcher:.2%}, the thread in each rank {hook:.2%}")
+
+
 def memory(_):
     for count, rank, launcher in result_of(RANKRUN, [WORKLOADS / "million.py"]):
         print(
@@ -90,7 +96,7 @@ def verdicts(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steps, memory, verdicts)}
+    parts = {part.__name__: part for part in (steps, polling, memory, verdicts)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=12)

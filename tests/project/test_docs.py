@@ -13,7 +13,17 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 TABLES = "".join(
     (ROOT / f"docs/{page}.md").read_text()
-    for page in ("findings", "symmetry", "reachability", "devices", "known-issues", "ray", "watch", "logs")
+    for page in (
+        "findings",
+        "symmetry",
+        "reachability",
+        "devices",
+        "known-issues",
+        "ray",
+        "watch",
+        "logs",
+        "scan",
+    )
 )
 
 

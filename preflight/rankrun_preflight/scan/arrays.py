@@ -20,6 +20,7 @@ from rankrun_preflight.scan.values import (
 )
 
 _REDUCTIONS = frozenset("sum mean max min all any norm std var dot matmul einsum argmax".split())
+_REMARK = ", a computation on a global array"
 _SPANNING_OPTIONS = ("axis_name", "in_shardings", "out_shardings")
 
 
@@ -34,7 +35,7 @@ def call(frame: Frame, name: str, arguments: Arguments) -> Value | None:
 def operate(frame: Frame, operand: Value, arguments: Arguments) -> Value:
     """A result is mostly a copy on each process, which reduces it by itself."""
     if operand.marks & SHARDED and (name := last_name(arguments.node)) in _REDUCTIONS:
-        frame.emit([Event(HIDDEN, name, ())], arguments.node)
+        frame.emit([Event(HIDDEN, name, (), remark=_REMARK)], arguments.node)
     return Value(marks=COMPUTED | SETTLED)
 
 
@@ -51,5 +52,5 @@ def run_compiled(frame: Frame, callee: Value, arguments: Arguments) -> Value:
     bodies = [thing.node for thing in callee.things if isinstance(thing, Function)]
     # Work on each element by itself exchanges nothing.
     if not bodies or any(isinstance(n, ast.Call | ast.MatMult) for body in bodies for n in ast.walk(body)):
-        frame.emit([Event(HIDDEN, last_name(arguments.node) or "jit", ())], arguments.node)
+        frame.emit([Event(HIDDEN, last_name(arguments.node) or "jit", (), remark=_REMARK)], arguments.node)
     return Value(marks=COMPUTED)

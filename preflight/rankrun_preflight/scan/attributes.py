@@ -148,7 +148,7 @@ class Attributes:
     def _stored(self, kind: Class, name: str) -> Value | None:
         setters = self._setters(kind).get(name, [])
         for setter in setters[:_MAX_SETTERS]:
-            self._program.run_for_its_attributes(setter)
+            self._program.run_for_what_it_sets(setter)
         if (value := kind.stored.get(name)) is None:
             return (self._declared(kind, name) or UNKNOWN) if setters else None
         if value.variation and value.variation.kind == "data":  # another method may have reduced it since

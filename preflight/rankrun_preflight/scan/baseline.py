@@ -47,7 +47,7 @@ def _read(path: str) -> Counter[tuple[str, ...]]:
     try:
         document = json.loads(text)
         version = document["format"]
-        if version == FORMAT:
+        if str(version) == str(FORMAT):
             return Counter(tuple(entry[key] for key in _KEYS) for entry in document["findings"])
     except json.JSONDecodeError as error:
         raise UnreadableFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error

@@ -55,12 +55,17 @@ def call(frame: Frame, node: ast.Call, evaluate: Callable[[Frame, ast.expr], Val
         result = either(result, other)
     for value in arguments.all:
         frame.program.hand_over(value)
+        if value.things and not isinstance(next(iter(callee.things), ""), Function | Bound):
+            frame.lose_sight()  # a library may call it, or iterate over it
     if receiver is not UNKNOWN and not (result.things or result.lanes):
         result = python.call_method(frame, receiver, arguments) or result
     exchanges = any(
         e.kind not in (HIDDEN, "barrier") or e.label in _EVALUATIONS for e in frame.events[count:]
     )
-    if is_named_so := bool(_AGREES.search(last_name(node))):
+    if (
+        is_named_so := bool(_AGREES.search(last_name(node)))
+        and "torch.distributed.reduce" not in callee.things
+    ):
         _agree_in_place(frame, node)
     # A function that also broadcasts may well return the rank, as one that sets the job up does.
     is_agreed = (exchanges and is_named_so) if result.lanes else (exchanges or is_named_so)
@@ -136,6 +141,7 @@ def _call_body(frame: Frame, function: Function, arguments: Arguments, sure: boo
     if summary.blind:
         frame.lose_sight()
     frame.uses_arguments |= summary.uses_arguments
+    frame.has_left_world |= summary.leaves_world and sure
     frame.may_exit |= summary.may_exit
     frame.sure &= not summary.may_exit
     if summary.ends and sure:

@@ -42,6 +42,7 @@ class Event(NamedTuple):
     sure: bool = False
     members: int = EVERYONE
     when: str = ""
+    remark: str = ""
     hunch: tuple[Function, str] | None = None
 
     @property
@@ -62,6 +63,7 @@ class Summary(NamedTuple):
     uses_arguments: bool = False
     may_exit: bool = False
     reads_environment: bool = False
+    leaves_world: bool = False
 
 
 def unpaired(events: Sequence[Event], among: int = EVERYONE) -> list[Event]:

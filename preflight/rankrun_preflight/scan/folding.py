@@ -14,6 +14,7 @@ from rankrun_preflight.scan.values import (
     PRESENT,
     SETTLED,
     SHARDED,
+    TEXT,
     UNKNOWN,
     UNORDERED,
     WORLD_SIZE,
@@ -87,6 +88,8 @@ class World(NamedTuple):
 
 def truth(value: Value) -> tuple[int, int]:
     """The lanes on which it may be true, and those on which it may be false."""
+    if value.marks & TEXT and value.lanes:
+        return EVERYONE, 0
     lanes = value.lanes or (_stand_in(value.variation, True) if value.variation else None)
     if lanes is None:
         return EVERYONE, EVERYONE
@@ -109,7 +112,7 @@ def negate(value: Value) -> Value:
 
 def combine(is_and: bool, values: Sequence[Value]) -> Value:
     """`and` or `or`."""
-    varying = [value for value in values if value.variation]
+    varying = [value for value in values if value.variation and not (is_and and value.marks & TEXT)]
     if not is_and and len(varying) == 1 and varying[0].lanes and type(varying[0].lanes[0]) is int:
         return varying[0] if all(v.lanes for v in values) else either(varying[0], UNKNOWN)  # `RANK or 0`
     goes_on, stops = EVERYONE, 0
@@ -142,6 +145,8 @@ def arithmetic(operation: ast.operator, left: Value, right: Value) -> Value:
 
 def compare(operation: ast.cmpop, left: Value, right: Value, world: World) -> Value:
     why = _why(left, right)
+    if left.marks & TEXT and type(right.constant) is int:
+        return UNKNOWN
     if isinstance(operation, ast.In | ast.NotIn) and right.items and left.variation:
         if ANY not in (listed := tuple(item.constant for item in right.items)):
             right = constant(listed)

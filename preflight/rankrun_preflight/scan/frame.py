@@ -57,8 +57,9 @@ class Frame:
         self.returns: list[tuple[Value, int, Gate | None]] = []
         self.definitions: list[Function] = []
         self.loops = 0
+        self.globals: set[str] = set()
         self.knows_its_setup = self.is_muted = self.blind = self.uses_arguments = self.has_own_world = False
-        self.is_deferred = self.may_exit = self.reads_environment = False
+        self.has_left_world = self.is_deferred = self.may_exit = self.reads_environment = False
         # Each arm of a branch has a copy of the variables. Inner functions see them as they are in the end.
         self.captured: dict[str, Value] = {}
 
@@ -84,7 +85,7 @@ class Frame:
     def emit(self, events: Iterable[Event], node: ast.AST, sure: bool = True) -> None:
         """Takes in a call's events, as its own lanes reach them."""
         site = self.site(node)
-        for event in events:
+        for event in events if not self.has_left_world else ():
             if not (lanes := event.lanes & self.lanes) or (event.when and self.knows_its_setup):
                 continue
             if not event.is_gated:
@@ -131,7 +132,9 @@ class Frame:
             self.gate, self.is_decided = gate, is_decided
             if why and not (gate and not gate.soft):
                 self.gate = Gate(form, self.site(node), why, why.sure and is_decided, soft=lanes == entry)
+            had_left = self.has_left_world
             results.append(run())
+            self.has_left_world &= had_left or bool(self.lanes and not why)
             arms.append(_Arm(lanes, self.lanes, self.gate, self.variables, self.events))
         self.gate, self.variables, self.events, self.is_decided = gate, variables, events, False
         self._merge_variables(arms, why and why.through(self.site(node)))
@@ -181,11 +184,14 @@ class Frame:
             self.lanes, self.gate = (narrowest.left, narrowest.gate) if narrowest else (0, self.gate)
             return
         self.lanes = entry if alive else 0
-        for failure in (jump for jump in jumps if jump.kind in ("raise", "exit") and jump.lanes != entry):
+        # Ranks that have done their part in a collective may well exit, as others return.
+        ends_badly = ("raise",) if any(arm.events and not arm.left for arm in arms) else ("raise", "exit")
+        self.program.suspects.has_guessed |= any(jump.kind in ("raise", "exit") for jump in jumps)
+        for failure in (jump for jump in jumps if jump.kind in ends_badly and jump.lanes != entry):
             # An error on one rank's own data is meant to end the job, and does.
             if gate.why.kind == "rank" and not failure.is_a_check and not (self.gate and not self.gate.soft):
                 self.failures.append(failure._replace(gate=gate._replace(jump=failure.site, sure=False)))
-        leaving, lost = [jump for jump in jumps if jump.kind not in ("raise", "exit")], 0
+        leaving, lost = [jump for jump in jumps if jump.kind not in ends_badly], 0
         for jump in leaving:
             lost |= jump.lanes
         if alive and lost and lost != entry:

@@ -1,12 +1,12 @@
 """What a call of code outside the project does, by the table."""
 
-import sys
+import re
 
 from rankrun_preflight.scan import arrays, names, python
 from rankrun_preflight.scan.arguments import Arguments
 from rankrun_preflight.scan.events import HIDDEN, SOME_GROUP, Event
 from rankrun_preflight.scan.frame import Frame
-from rankrun_preflight.scan.syntax import last_name
+from rankrun_preflight.scan.syntax import last_name, place_of
 from rankrun_preflight.scan.values import (
     ANY,
     EVERYONE,
@@ -20,8 +20,15 @@ from rankrun_preflight.scan.values import (
     constant,
 )
 
-# These hide no collective that the table does not list.
-_SEEN_THROUGH = frozenset(("torch", "numpy", "jax", "wandb", "tqdm", "matplotlib", *sys.stdlib_module_names))
+# These hide no collective, unless they are given something to call.
+_SEEN_THROUGH = re.compile(
+    r"(numpy|wandb|os|sys|time|math|json|logging|pathlib|shutil)\.|torch\.(\w+$|nn\.\w+$|cuda\.)"
+    r"|torch\.distributed\.(i?send|i?recv|destroy_process_group)$|(?!next|map|iter|exec|eval)\w+$"
+)
+# Where torch's collectives take their group, if it is given by position.
+_GROUP_POSITIONS = {"barrier": 0, "monitored_barrier": 0, "all_reduce": 2, "broadcast": 2, "all_gather": 2}
+# With one of these, an object works within a group, or by itself.
+_OWN_WAYS = ("process_group", "multiprocessing_options", "active_processes")
 _HARMLESS_METHODS = "append extend update items keys values get format join write flush info item".split()
 _GROUP_PARAMETERS = ("group", "process_group", "pg", "groups")
 _LOCAL_SWITCHES = ("no_dist", "use_local_synchronization", "rank_zero_only")
@@ -44,17 +51,34 @@ def call(frame: Frame, name: str, arguments: Arguments, sure: bool) -> Value:
         return _play(frame, role, name, arguments)
     if name in ("os.getenv", "os.environ.get"):
         return names.environment_variable(frame, arguments.first, site)
-    package, dot, _ = name.partition(".")
-    if dot and not (is_listed or package in _SEEN_THROUGH or last_name(arguments.node) in _HARMLESS_METHODS):
+    package = name.partition(".")[0]
+    if not (is_listed or _SEEN_THROUGH.match(name) or last_name(arguments.node) in _HARMLESS_METHODS):
         frame.lose_sight()
     frame.uses_arguments |= package == "?"
     if package == "jax" and (result := arrays.call(frame, name, arguments)):
         return result
     if result := python.call(frame, name, arguments):
         return result
-    last = name.rpartition(".")[2]
-    makes_an_object = package != "?" and (last[:1].isupper() or last == "fully_shard") and last[-1] != ")"
-    return Value((f"{name}()",)) if makes_an_object else UNKNOWN
+    return _made(frame, name, arguments) if package != "?" else UNKNOWN
+
+
+def _made(frame: Frame, name: str, arguments: Arguments) -> Value:
+    """The object that a library's call gives."""
+    last, named = name.rpartition(".")[2], arguments.named
+    made = Value((f"{name}()",))
+    if name == "deepspeed.initialize":
+        return Value(items=(made, OBJECT, OBJECT, OBJECT))
+    if not (last[:1].isupper() or last in ("fully_shard", "distribute_tensor")) or last[-1] == ")":
+        return UNKNOWN
+    is_alone = (
+        named.get("devices", UNKNOWN).constant == 1
+        or named.get("broadcast_buffers", UNKNOWN).constant is False
+    )
+    if is_alone or any(named[key].constant is not None for key in named.keys() & _OWN_WAYS):
+        return OBJECT
+    if last == "fully_shard" and arguments.node.args:  # it works in place
+        frame.variables[place_of(arguments.node.args[0])] = made
+    return made
 
 
 def _synchronise(frame: Frame, name: str, arguments: Arguments, sure: bool) -> bool:
@@ -92,6 +116,9 @@ def _group(name: str, arguments: Arguments) -> Value | None:
     for key in _GROUP_PARAMETERS:
         if key in arguments.named:
             return arguments.named[key]
+    position = _GROUP_POSITIONS.get(name.removeprefix("torch.distributed."), len(arguments.positional))
+    if arguments.positional[position:]:
+        return arguments.positional[position]
     for node, value in zip(arguments.node.args[::-1], arguments.positional[::-1], strict=False):
         if value.marks & GROUP or last_name(node).lower().endswith(("group", "pg")):
             return value
@@ -109,6 +136,9 @@ def _play(frame: Frame, role: str, name: str, arguments: Arguments) -> Value:
             is_own_size = bool(size and not size.marks & WORLD_SIZE) or len(arguments.positional) > 1
             program.suspects.has_guessed |= frame.has_own_world or is_own_size
             program.suspects.forms_one |= frame.sure
+            frame.has_left_world = False
+        case "leaves-world":
+            frame.has_left_world |= not arguments.all
         case "uneven-steps":
             return Value(marks=UNEVEN)
         case "makes-global-array":

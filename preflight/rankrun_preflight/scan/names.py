@@ -4,7 +4,7 @@ import ast
 import builtins
 
 from rankrun_preflight.scan.frame import Frame
-from rankrun_preflight.scan.values import ANY, UNKNOWN, Site, Value
+from rankrun_preflight.scan.values import ANY, TEXT, UNKNOWN, Site, Value
 
 _BUILT_IN = frozenset((*dir(builtins), "exit", "quit"))
 _SET_BY_THE_LAUNCHER = ("RANK", "LOCAL_RANK")
@@ -14,7 +14,7 @@ def variable(frame: Frame, node: ast.Name) -> Value:
     name = node.id
     value = frame.variables.get(name) or _outer_variable(frame, name)
     if name in frame.module.rebound:
-        value = value.loosened()
+        value = (value if name in frame.globals else _as_reassigned(frame, name) or value).loosened()
     if value.things:
         value = frame.program.attributes.resolve(value)
     return guessed(frame, value, "$", name, node)
@@ -46,7 +46,21 @@ def as_listed(frame: Frame, value: Value, node: ast.AST) -> Value:
 def environment_variable(frame: Frame, name: Value, site: Site) -> Value:
     frame.reads_environment |= name.constant is ANY
     kind = frame.program.knowledge.look_up("variables", name.constant) if type(name.constant) is str else ""
-    return frame.program.world.value(kind, site, name.constant in _SET_BY_THE_LAUNCHER) if kind else UNKNOWN
+    if not kind:
+        return UNKNOWN
+    value = frame.program.world.value(kind, site, name.constant in _SET_BY_THE_LAUNCHER)
+    return value._replace(marks=value.marks | TEXT * (kind != "is-first"))
+
+
+def _as_reassigned(frame: Frame, name: str) -> Value | None:
+    if frame.function and name in frame.variables:  # a local one of that name
+        return None
+    for function in frame.module.definitions:
+        if any(
+            isinstance(node, ast.Global) and name in node.names for node in getattr(function.node, "body", ())
+        ):
+            frame.program.run_for_what_it_sets(function)
+    return frame.module.reassigned.get(name)
 
 
 def _outer_variable(frame: Frame, name: str) -> Value:

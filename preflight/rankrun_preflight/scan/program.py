@@ -64,7 +64,7 @@ class Program:
             module, self._main = self.module(path), path
             self.suspects.begin()
             if module.variables is None or "__main__" in module.text:
-                self.suspects.confirm(self._run_module(module, "__main__"))
+                self.suspects.confirm(self._run_module(module, "__main__"), self.world.exact)
             self._pending += module.definitions
             while self._pending:
                 self._examine(self._pending.popleft())
@@ -147,7 +147,7 @@ class Program:
             self._incomplete.append((function, key))
         return summary
 
-    def run_for_its_attributes(self, method: Function) -> None:
+    def run_for_what_it_sets(self, method: Function) -> None:
         """It may well call the method that asks, whose summary is not ready. Such summaries are not kept."""
         if method not in self._setters_run and () not in method.summaries:
             self._setters_run.add(method)
@@ -181,7 +181,14 @@ class Program:
             events = tuple(event._replace(sure=False) for event in events)
         ends = not frame.lanes and not frame.returns and any(jump.kind == "exit" for jump in frame.jumps)
         return Summary(
-            events, result, frame.blind, ends, frame.uses_arguments, frame.may_exit, frame.reads_environment
+            events,
+            result,
+            frame.blind,
+            ends,
+            frame.uses_arguments,
+            frame.may_exit,
+            frame.reads_environment,
+            frame.has_left_world,
         )
 
     def _examine(self, function: Function) -> None:
@@ -195,12 +202,12 @@ class Program:
 
     def _run_module(self, module: Module, name: str) -> tuple[Event, ...]:
         frame = Frame(self, module, None, ())
-        module.variables = frame.variables
+        module.variables, module.definitions = frame.variables, frame.definitions
         frame.variables["__name__"] = constant(name)
         if "global " in module.text or "nonlocal " in module.text:
             module.rebound = set(re.findall(r"\w+", " ".join(_REBINDS.findall(module.text))))
         self._run(frame, module.tree.body if module.tree else [])
-        module.variables, module.definitions = frame.variables, frame.definitions
+        module.variables = frame.variables
         return self._paired(frame.events) if not frame.has_own_world else ()
 
     def _run(self, frame: Frame, body: Iterable[ast.stmt]) -> None:

@@ -6,19 +6,19 @@ Other calls give a value that is taken for the same everywhere: most make a rank
 import ast
 from collections.abc import Callable
 
-from rankrun_preflight.scan import arrays, names
+from rankrun_preflight.scan import arrays, folding, names
 from rankrun_preflight.scan.arguments import Arguments
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import last_name, place_of
 from rankrun_preflight.scan.values import (
     AGREED,
-    ANY,
     ARRAYS,
     COMPILED,
     OBJECT,
     RAGGED,
     SETTLED,
     SPANNING,
+    TEXT,
     UNKNOWN,
     UNORDERED,
     WORLD_SIZE,
@@ -26,12 +26,12 @@ from rankrun_preflight.scan.values import (
     Instance,
     Value,
     constant,
-    of_lanes,
 )
 
 _MEASURES = frozenset("abs round min max any all isnan isinf isfinite mean sum".split())
 _SAME_VALUE = frozenset((*_MEASURES, *"item detach cpu cuda to float numpy strip total_seconds".split()))
 _SAME_LENGTH = ("size", "numel", "items", "keys", "values", "tolist")
+_SAME_OBJECT = ("to", "cuda", "half", "bfloat16", "eval")
 _MUTATORS = ("append", "extend", "insert", "pop", "remove", "clear")
 _FEW_VALUES = ("len", "startswith", "endswith")
 _MAX_LISTED = 64
@@ -51,6 +51,8 @@ def call_method(frame: Frame, receiver: Value, arguments: Arguments) -> Value | 
     name = last_name(arguments.node)
     if receiver.items and name in _MUTATORS and isinstance(arguments.node.func, ast.Attribute):
         frame.variables[place_of(arguments.node.func.value)] = OBJECT
+    if name in _SAME_OBJECT and receiver.things:
+        return Value(receiver.things)
     if receiver.marks & ARRAYS:
         return arrays.operate(frame, receiver, arguments)
     if receiver.marks & AGREED:
@@ -62,13 +64,15 @@ def call_method(frame: Frame, receiver: Value, arguments: Arguments) -> Value | 
 
 def _convert(_: Frame, arguments: Arguments) -> Value:
     value = arguments.first
-    return value._replace(things=(), items=None) if value.variation or value.marks else UNKNOWN
+    return (
+        value._replace(things=(), items=None, marks=value.marks & ~TEXT)
+        if value.variation or value.marks
+        else UNKNOWN
+    )
 
 
-def _truth(frame: Frame, arguments: Arguments) -> Value:
-    value = _convert(frame, arguments)
-    lanes = value.lanes and tuple(each if each is ANY else bool(each) for each in value.lanes)
-    return of_lanes(lanes, value.variation) if lanes else value
+def _truth(_: Frame, arguments: Arguments) -> Value:
+    return folding.negate(folding.negate(arguments.first))
 
 
 def _tensor(_: Frame, arguments: Arguments) -> Value:

@@ -61,9 +61,9 @@ def assign(frame: Frame, target: ast.expr, value: Value) -> None:
     elif place := place_of(target):
         value = value.through(frame.site(target))
         # Any call may change an attribute.
-        frame.variables[place] = (
-            value if value.variation or isinstance(target, ast.Name) else value.loosened()
-        )
+        frame.variables[place] = value if isinstance(target, ast.Name) else value.loosened()
+        if place in frame.globals and (value.things or value.variation):
+            frame.module.reassigned[place] = value
         if isinstance(target, ast.Attribute) and place == f"self.{target.attr}":
             frame.program.attributes.store(frame, target.attr, value)
 
@@ -133,6 +133,8 @@ def _loop(frame: Frame, node: ast.For | ast.While) -> None:
     if isinstance(node, ast.While):
         over = evaluate(frame, node.test)
     else:
+        if not over.items and not over.marks & SETTLED:  # an iterator may hold anything
+            frame.lose_sight()
         own_share = over.marks & (SHARDED | COMPUTED)
         assign(frame, node.target, Value(marks=SETTLED | own_share))
     entry, gate, sure = frame.lanes, frame.gate, frame.sure
@@ -190,7 +192,8 @@ def _try(frame: Frame, node: ast.Try) -> None:
     skipped = [event for event in frame.events[first_event:] if not (event.gate or event.when or event.hunch)]
     # What a collective itself raises, it raises on all ranks.
     first_line = node.body[0].end_lineno or 0
-    skipped = [e for e in skipped if e.trail[0].line > first_line or e.label.endswith("backward")]
+    if skipped and skipped[0].trail[0].line <= first_line and skipped[0].label != "backward":
+        skipped = []
     run(frame, node.orelse)
     for handler in node.handlers:
         after = (frame.lanes, frame.gate)
@@ -209,10 +212,9 @@ def _try(frame: Frame, node: ast.Try) -> None:
 
 def _handle(frame: Frame, handler: ast.ExceptHandler, skipped: list[Event], raised: Variation | None) -> None:
     caught = map(last_name, getattr(handler.type, "elts", [handler.type or handler]))
-    names = " ".join(local := [name for name in caught if _LOCAL_ERRORS.search(name)])
+    local = any(map(_LOCAL_ERRORS.search, caught))
     site, last = frame.site(handler), handler.body[-1]
-    says_oom = "memory" in frame.source_of(handler).lower() or "Memory" in names
-    is_local = raised or ((local and (frame.loops or says_oom)) and not isinstance(last, ast.Raise))
+    is_local = raised or (local and not isinstance(last, ast.Raise))
     why = Variation("error", (*(raised.trail if raised else ()), site))
     first_event, first_jump = len(frame.events), len(frame.jumps)
     if handler.name:
@@ -291,6 +293,7 @@ _HANDLERS: dict[type, Callable[[Frame, Any], object]] = {
     ast.Continue: lambda frame, node: frame.jump("continue", node),
     ast.Break: lambda frame, node: frame.jump("break", node),
     ast.Assert: lambda frame, node: evaluate(frame, node.test),
+    ast.Global: lambda frame, node: frame.globals.update(node.names),
     ast.If: _if,
     ast.Match: _match,
     ast.For: _loop,

@@ -53,10 +53,10 @@ class Suspects:
             if event.hunch and not event.gate:
                 self._run_by_all.setdefault(event.hunch, []).append(event.trail[0])
 
-    def confirm(self, events: Iterable[Event]) -> None:
-        """Takes what a script's top level is left with."""
+    def confirm(self, events: Iterable[Event], size_is_known: bool) -> None:
+        """Takes what a script's top level is left with. Of an unknown size, only two ranks are certain."""
         self.has_guessed |= self.assumes_a_world and not self.forms_one
-        for event in events:
+        for event in events if size_is_known else unpaired([e for e in events if e.gate], among=0b11):
             gate = event.gate
             if gate and gate.sure and event.sure and event.is_gated and not self.has_guessed:
                 may_pair = event.members & ~event.lanes & self.blind or {event.kind, HIDDEN} & self.doubtful

@@ -36,6 +36,7 @@ COMPILED = 128  # a jitted function
 SPANNING = 256  # one that spreads its work over the processes, whatever it is given
 GROUP = 512  # a process group, whose members are the `items`
 UNEVEN = 1024  # a context in which ranks may take different numbers of steps
+TEXT = 2048  # a number as the environment gives it, so that even "0" is true
 ARRAYS = SHARDED | COMPUTED
 
 
@@ -85,8 +86,9 @@ class Module:
     text: str = ""
     lines: list[str] = field(default_factory=list)
     tree: ast.Module | None = None
-    # Names that a function declares global or nonlocal.
+    # Names that a function declares global or nonlocal, and what functions assign to the former.
     rebound: set[str] = field(default_factory=set)
+    reassigned: "dict[str, Value]" = field(default_factory=dict)
     variables: "dict[str, Value] | None" = None
     starred: "list[Import]" = field(default_factory=list)
     definitions: "list[Function]" = field(default_factory=list)

@@ -64,7 +64,7 @@ def unreadable(path: str, problem: Unreadable) -> Finding:
 
 def _headline(found: Divergence, text_at: Callable[[Site], str]) -> tuple[str, str]:
     event, gate = found.event, found.gate
-    call = f"`{event.label}`" + f", which synchronises {event.when}" * bool(event.when)
+    call = f"`{event.label}`{event.remark}" + f", which synchronises {event.when}" * bool(event.when)
     may = "" if gate.why.kind in ("rank", "group") and not event.hunch else "may "
     if gate.form == "branch":
         return "divergent-branch", f"only some ranks {may}reach {call}"

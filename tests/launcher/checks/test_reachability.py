@@ -16,6 +16,7 @@ def test_a_real_collective_passes_and_the_job_trains(lab):
         "memory": "unchecked",
         "devices": "pass",
         "known-issues": "pass",
+        "scan": "pass",
     }
     assert job.out.startswith("loss")
 

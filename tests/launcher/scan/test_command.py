@@ -14,7 +14,8 @@ LAUNCH = "--skip reachability --nproc 2"
 def test_findings_are_told_as_a_compiler_would(lab):
     lab.write("generate.py", (CASES / "faulty/gated_profile_jax.py").read_text())
     assert lab.run("scan generate.py", exits=1).out == (
-        "rankrun: warning: generate.py:27: only some ranks reach `normalise` [divergent-branch]\n\n"
+        "rankrun: warning: generate.py:27: only some ranks reach `normalise`, a computation on a global array"
+        " [divergent-branch]\n\n"
         "    generate.py:27  if tracing_wanted(SETTINGS):\n"
         "  It depends on the rank:\n"
         '    generate.py:11  return settings["profile"] and jax.process_index() == 0\n'

@@ -48,6 +48,25 @@ FOLLOWED = {
             if rank == 0:  # branch
                 saver.save()
     """,
+    "global": """
+        LEADS = None
+        def setup():
+            global LEADS
+            LEADS = dist.get_rank() == 0
+        def finish():
+            if LEADS:  # branch
+                dist.barrier()
+    """,
+    "sharded in place": """
+        from torch.distributed.fsdp import fully_shard
+        fully_shard(model)
+        if rank == 0: model.eval()(x)  # branch
+    """,
+    "deepspeed": """
+        import deepspeed
+        engine, _, _, _ = deepspeed.initialize(model=model)
+        if engine.global_rank == 0: engine.save_checkpoint("x")  # branch
+    """,
     "argument": """
         def save(should):
             if should:  # branch

@@ -49,6 +49,7 @@ FAULTY = {
     "best": "val_loss = f()\nif val_loss < best:  # branch\n  dist.barrier()",
     "masked": "kept = scores[mask]\nif kept.numel() != 0:  # branch\n  dist.all_reduce(kept)",
     "future": "if saving.done():  # branch\n  dist.barrier()",
+    "swallow once": "try:\n  save()\n  dist.barrier()\nexcept Exception:  # handler\n  pass",
     "clock": "t = time.time()\nfor b in data:\n  if time.time() - t > 60:  # branch\n    dist.barrier()",
     "deadline": "t = time.time()\nwhile time.time() < t + 60:  # loop\n  dist.barrier()",
     "count": "for _ in range(rank + 1):  # loop\n  dist.barrier()",
@@ -138,6 +139,22 @@ HEALTHY = {
     """,
     "raises on its data": "loss = f()\nif torch.isnan(loss): raise ValueError\ndist.barrier()",
     "checks a setting": "if rank == 0 and args.size < 0: raise ValueError\ndist.barrier()",
+    "workers exit": "if rank != 0:\n  dist.gather(x)\n  sys.exit()\ndist.gather(x, xs)",
+    "variable is set": "if os.environ.get('RANK') and bool(os.getenv('LOCAL_RANK')):\n  dist.barrier()",
+    "variable is unset": "def f():\n  if not os.environ.get('RANK'): return\n  dist.barrier()\nf()",
+    "after the world": """
+        def evaluate():
+            if dist.is_initialized(): dist.all_reduce(x)
+        def clean_up():
+            if dist.is_initialized(): dist.destroy_process_group()
+        clean_up()
+        if rank == 0: evaluate()
+    """,
+    "group by position": "row = mesh.get_group(1)\nif rank < 2: dist.barrier(row)",
+    "no buffers": """
+        model = torch.nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+        if rank == 0: model(x)
+    """,
     "last round": "for b in data:\n  dist.barrier()\n  if rank != 0: continue\n  print(b)",
     "local loop": "for b in data[rank::4]:\n  if rank == 1: break\n  f(b)\ndist.barrier()",
     "equal shards": "for b in data[rank * n : (rank + 1) * n]:\n  dist.barrier()",
@@ -195,6 +212,10 @@ UNCERTAIN = {
     "decorated": "@lib.maybe\ndef f():\n  if rank == 0:  # branch\n    dist.barrier()\nf()",
     "no world": "if dist.is_initialized() and os.environ['RANK'] == '0':  # branch\n  dist.barrier()",
     "named switch": "if args.distributed and rank == 0:  # branch\n  dist.barrier()",
+    "iterator": "if rank == 0: dist.barrier()  # branch\nelse:\n  for b in feed: pass",
+    "handed over": "if rank == 0: dist.barrier()  # branch\nelse: list(map(dist.barrier, groups))",
+    "unlisted": "if rank == 0: dist.barrier()  # branch\nelse: dist._novelty()",
+    "two ranks": "if rank == 0: dist.barrier()  # branch\nelif rank == 1: dist.barrier()",
     "generator": "def f():\n  if rank == 0:  # branch\n    dist.barrier()\n  yield\nf()",
     "only a name": "def f(rank):\n  if rank == 0:  # branch\n    dist.barrier()\nf(args.seed)",
 }
