@@ -2,7 +2,7 @@
 
     python benchmarks/watch.py steps     time for a 20 ms step, and for a bare all-reduce
     python benchmarks/watch.py polling   processor time that the polls take
-python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
+    python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
     python benchmarks/watch.py verdicts  time from a fault to the end of its job
 
 It wants an idle machine with a core for each of two ranks.

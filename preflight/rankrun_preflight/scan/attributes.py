@@ -7,7 +7,7 @@ import re
 from typing import TYPE_CHECKING
 
 from rankrun_preflight.scan.frame import Frame
-from rankrun_preflight.scan.syntax import assigned_in
+from rankrun_preflight.scan.syntax import assigned_in, last_name
 from rankrun_preflight.scan.values import (
     OBJECT,
     UNKNOWN,
@@ -37,6 +37,7 @@ _PLAIN = (
     "argparse.",
     "contextlib.",
 )
+_PLAIN_TYPES = frozenset("int float str bool bytes list dict tuple set Any".split())
 _MAX_NAME = 120
 _MAX_SETTERS = _MAX_OVERRIDES = 4
 
@@ -48,7 +49,7 @@ class Attributes:
         self._imports: dict[Import, Value] = {}
 
     def resolve(self, value: Value) -> Value:
-        if not any(type(thing) is Import for thing in value.things):
+        if Import not in map(type, value.things):
             return value
         first, *others = (self._imported(t) if type(t) is Import else Value((t,)) for t in value.things)
         for other in others:
@@ -104,12 +105,14 @@ class Attributes:
 
     def annotated(self, frame: Frame, node: ast.expr | None) -> tuple[Thing, ...]:
         """The instance that an annotation promises."""
+        if node is None or (isinstance(node, ast.Name) and node.id in _PLAIN_TYPES):
+            return ()
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
             node = ast.Name(node.value)
         if isinstance(node, ast.BinOp):
             return self.annotated(frame, node.left) or self.annotated(frame, node.right)
         if isinstance(node, ast.Subscript):
-            return self.annotated(frame, node.slice) if ast.unparse(node.value).endswith("Optional") else ()
+            return self.annotated(frame, node.slice) if last_name(node.value) == "Optional" else ()
         if not isinstance(node, ast.Name | ast.Attribute):
             return ()
         things = self._program.evaluate(frame, node).things

@@ -39,10 +39,14 @@ class Knowledge:
                     for pattern in patterns:
                         self._patterns[section].setdefault(_ending(pattern), []).append((pattern, key))
         self.look_up: Callable[[str, str], str] = functools.cache(self._look_up)
+        self.by_spelling = functools.cache(self._by_spelling)
 
     def is_own(self, name: str) -> bool:
         """The user's word on a function of the project counts for more than its source."""
         return any(_matches(name, pattern) for pattern in self._own)
+
+    def _by_spelling(self, prefix: str, name: str) -> tuple[str, str]:
+        return self._look_up("ranks", prefix + name), self._look_up("usual-names", name)
 
     def _look_up(self, section: str, name: str) -> str:
         name, by_ending = _ALIASES.sub("lightning", name), self._patterns[section]

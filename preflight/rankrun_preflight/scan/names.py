@@ -24,15 +24,15 @@ def guessed(frame: Frame, value: Value, prefix: str, name: str, node: ast.AST) -
     """Where the source says nothing of a value, its name may."""
     if value.lanes or value.variation or value.marks or value.items:
         return value
-    program, text = frame.program, frame.module.text
-    if all(type(thing) is str and "()." in thing for thing in value.things):
-        if kind := program.knowledge.look_up("ranks", prefix + name):
-            program.suspects.has_guessed |= kind in ("distributed", "world-size")
-            is_global = kind == "own-data" and "jax" in text and "torch" not in text
-            return value if is_global else program.world.value(kind, frame.site(node), False)
-        if kind := program.knowledge.look_up("usual-names", name):
-            return Value((f"{kind}()",))
-    return value
+    program = frame.program
+    kind, usual = program.knowledge.by_spelling(prefix, name)
+    if not (kind or usual) or not all(type(thing) is str and "()." in thing for thing in value.things):
+        return value
+    if not kind:
+        return Value((f"{usual}()",))
+    program.suspects.has_guessed |= kind in ("distributed", "world-size")
+    is_global = kind == "own-data" and frame.module.is_jax_alone
+    return value if is_global else program.world.value(kind, frame.site(node), False)
 
 
 def as_listed(frame: Frame, value: Value, node: ast.AST) -> Value:

@@ -130,6 +130,9 @@ class Program:
     def summary_for(self, function: Function, arguments: Arguments) -> Summary:
         """Interpreted anew only for arguments that could change what it does."""
         general = self.summary_of(function, {})
+        minds_constants = general.events or general.result.variation or general.reads_environment
+        if not (minds_constants or any(_tells(value, general) for value in arguments.all)):
+            return general
         given = arguments.bound_to(function)
         telling = {name: value for name, value in given.items() if _tells(value, general)}
         return self.summary_of(function, telling) if telling else general

@@ -82,5 +82,6 @@ def _with_room(work: Callable[[], _T]) -> _T:
     finally:
         threading.stack_size(stack)
         sys.setrecursionlimit(limit)
+        gc.freeze()  # else the next collection, and the exit, would go through all the trees
         if collects:
             gc.enable()

@@ -20,8 +20,12 @@ def place_of(node: ast.AST) -> str:
 
 
 def assigned_in(block: Sequence[ast.AST]) -> Iterator[str]:
-    for node in block:
-        for target in getattr(node, "targets", None) or filter(None, [getattr(node, "target", None)]):
-            yield from filter(None, map(place_of, getattr(target, "elts", [target])))
-        for name in ("body", "orelse", "handlers", "finalbody", "cases"):
-            yield from assigned_in(getattr(node, name, ()))
+    pending = list(block)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.For):
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                yield from filter(None, map(place_of, getattr(target, "elts", [target])))
+        if hasattr(node, "body") or isinstance(node, ast.Match):
+            for name in ("body", "orelse", "handlers", "finalbody", "cases"):
+                pending += getattr(node, name, ())

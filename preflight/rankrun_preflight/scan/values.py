@@ -1,6 +1,7 @@
 """What the scan knows of a value: what it refers to, and what it is on each sample rank."""
 
 import ast
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -92,6 +93,10 @@ class Module:
     variables: "dict[str, Value] | None" = None
     starred: "list[Import]" = field(default_factory=list)
     definitions: "list[Function]" = field(default_factory=list)
+
+    @functools.cached_property
+    def is_jax_alone(self) -> bool:
+        return "jax" in self.text and "torch" not in self.text
 
 
 @dataclass(eq=False)
