@@ -203,20 +203,14 @@ class Attributes:
             parts = parts[1:]
         if path is None or (path == found.importer.path and not found.level and not parts):
             return Value((".".join(found.parts),))
-        for index, part in enumerate(parts):
-            folder = path.removesuffix("/__init__.py")
+        for index, part in enumerate(parts, 1):
+            folder, is_last = path.removesuffix("/__init__.py"), index == len(parts)
             inner = None if folder.endswith(".py") else program.project.find(folder, part)
             # A package's own name for something comes before its file of that name.
-            if inner is None or (index == len(parts) - 1 and path != found.importer.path):
-                value = self.of_module(program.module(path), part)
+            if inner is None or (is_last and path != found.importer.path):
+                value = self.of_module(program.module(path), part) if is_last else UNKNOWN
                 is_foreign = value is UNKNOWN and not path.endswith(".py") and not found.level
-                return (
-                    Value((".".join(found.parts),))
-                    if is_foreign
-                    else value
-                    if index == len(parts) - 1
-                    else UNKNOWN
-                )
+                return Value((".".join(found.parts),)) if is_foreign else value
             path = inner
         return Value((program.module(path),))
 

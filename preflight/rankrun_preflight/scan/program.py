@@ -219,6 +219,9 @@ class Program:
             statements.run(frame, list(body))
         except RecursionError:
             self.unreadable.setdefault(frame.module.path, Unreadable(1, "it is nested too deeply"))
+        except Exception as error:  # the rest is still worth scanning
+            self.suspects.has_guessed = True
+            self.unreadable.setdefault(frame.module.path, Unreadable(1, f"the scan broke on it: {error!r}"))
         finally:
             self._depth -= 1
 

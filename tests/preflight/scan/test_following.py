@@ -171,7 +171,8 @@ def test_a_gated_profiler_across_a_src_layout(code):
 def test_nothing_is_imported_and_cycles_end(code, tmp_path):
     code.write("a.py", "open('ran', 'w')\nfrom b import g, h\nclass A(A): pass\ndef f(): g()\nA().x(h)")
     code.write("b.py", "from a import *\nfrom a import f, h\ndef g(): f()")
-    code.check("a.py")
+    code.write("lazy/__init__.py", "from .missing import *\nfrom .gone import *\nunknown()")
+    code.check("a.py", "lazy")
     assert not (tmp_path / "ran").exists()
 
 
