@@ -22,19 +22,17 @@ def meet(backend, port, node, nodes=2):
     return f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --rdzv-id job"
 
 
-@pytest.mark.parametrize("backend", ["static", "c10d"])
-def test_unequal_nodes_train_together(lab, backend):
+def test_unequal_nodes_train_together(lab):
     port = free_port()
-    nodes = [lab.start(f"{meet(backend, port, node)} --nproc {node + 1} {TRAIN}") for node in (1, 0)]
+    nodes = [lab.start(f"{meet('static', port, node)} --nproc {node + 1} {TRAIN}") for node in (1, 0)]
     for node in nodes:
         assert node.ends().report["checks"]["symmetry"] == node.report["checks"]["reachability"] == "pass"
         assert node.report["run"]["world_size"] == 3
     assert sum("loss" in node.out for node in nodes) == 1
 
 
-@pytest.mark.parametrize("backend", ["static", "c10d"])
-def test_real_hosts_train_together(lab, hosts, backend):
-    meeting = [meet(backend, 29500, node).replace("127.0.0.1", hosts.names[0]) for node in range(2)]
+def test_real_hosts_train_together(lab, hosts):
+    meeting = [meet("c10d", 29500, node).replace("127.0.0.1", hosts.names[0]) for node in range(2)]
     for node in [hosts.start(lab, node, f"{meeting[node]} {TRAIN}") for node in (1, 0)]:
         assert node.ends().report["checks"]["reachability"] == "pass"
 

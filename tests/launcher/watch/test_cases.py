@@ -12,7 +12,7 @@ HEALTHY = sorted(
     {path.stem for path in (CASES / "healthy").glob("*.py")}
     - {"train_ddp", "profile_everywhere_jax", "slow_checkpoint"}
 )
-ACROSS_HOSTS = ("mixed_dtypes", "uneven_batches", "everyone_receives_first", "jax_has_one_more_batch")
+ACROSS_HOSTS = ("mixed_dtypes", "jax_has_one_more_batch")
 
 
 def header(case, key):

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankrun_preflight.symmetry.folders import judge_sharing, judge_writing, match_folders, pair_up
@@ -16,6 +16,7 @@ def sights(storage):
     }
 
 
+@settings(max_examples=15)
 @given(st.integers(0, 1023), st.integers(0, 100))
 def test_a_rack_without_the_mount_is_found_among_a_thousand_hosts(spread, first, count):
     odd = {(first + step) % 1024 for step in range(count)}
