@@ -1,13 +1,13 @@
 """How a job ended: the exit code, and the JSON that users script against."""
 
 import json
-import os
 import re
 import signal
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from rankrun.writing import write_output
 from rankrun_preflight.findings import CheckResult, Finding, errors_first
 
 SCHEMA = 1
@@ -110,17 +110,4 @@ def signal_name(signum: int) -> str:
 
 def write_json(document: dict[str, Any], path: str) -> None:
     """Readers see the whole report or none, also when several launchers write the same path."""
-    text = json.dumps(document, indent=2) + "\n"
-    if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
-        with open(path, "w" if not path.startswith("/dev/") else "a") as file:
-            file.write(text)
-        return
-    os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
-    draft = f"{path}.{os.urandom(4).hex()}.part"
-    try:
-        with open(draft, "w") as file:
-            file.write(text)
-        os.replace(draft, path)
-    finally:
-        if os.path.exists(draft):
-            os.unlink(draft)
+    write_output(path, json.dumps(document, indent=2) + "\n")

@@ -25,7 +25,6 @@ from rankrun.plan import Command, Plan
 from rankrun.remote.driver import Mission, drive
 from rankrun.report import Ending, Report, write_json
 from rankrun.runs.folder import RunFolder
-from rankrun.runs.page import write_page
 from rankrun.runs.recorder import Recorder
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory import LayoutError, assess, device_found
@@ -81,6 +80,8 @@ def carry_out(settings: Settings, intent: Plan | Mission) -> Report:
     report = launch(intent, recorder) if isinstance(intent, Plan) else drive(intent, recorder)
     _publish(settings, report.to_json(), to_console=speaks or isinstance(intent, Mission))
     if path := settings["html"]:
+        from rankrun.runs.page import write_page  # only a launch that asks for it pays
+
         try:
             write_page(path, report.to_json(), recorder.scene, title)
         except OSError as error:

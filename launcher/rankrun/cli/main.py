@@ -36,9 +36,8 @@ def command_for(words: Sequence[str]) -> tuple[click.Command, Sequence[str]]:
     if list(words[:1]) == ["scan"]:
         from rankrun.cli import scanning
 
-        return TableCommand("rankrun scan", scanning.OPTIONS, scanning.command, "PATH...", None, True), words[
-            1:
-        ]
+        scan = TableCommand("rankrun scan", scanning.OPTIONS, scanning.command, "PATH...", interspersed=True)
+        return scan, words[1:]
     from rankrun.cli import commands  # slow to import, and those above need none of it
 
     match words[:1]:

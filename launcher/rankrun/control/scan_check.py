@@ -14,7 +14,8 @@ from rankrun.control.survey import Survey
 from rankrun.plan import Plan
 from rankrun.process.environment import Place
 from rankrun.process.interpreter import argv_for
-from rankrun.runs.state import make_private, state_folder, write_whole
+from rankrun.runs.state import make_private, state_folder
+from rankrun.writing import write_whole
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.scan.baseline import without_accepted

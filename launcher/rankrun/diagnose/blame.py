@@ -37,7 +37,7 @@ def cause_is_clear(ranks: Sequence[RankState]) -> bool:
 
 
 def blame(ranks: Sequence[RankState]) -> Ending:
-    bystanders = [state for state in ranks if _echo(state) and (state.failed or state.raised)]
+    bystanders = list(filter(_is_a_bystander, ranks))
     groups = _group_alike(_causes(ranks))
     if groups:
         first = _finding(groups[0], "error")
@@ -55,7 +55,7 @@ def blame(ranks: Sequence[RankState]) -> Ending:
 
 def fallen(ranks: Sequence[RankState]) -> set[int]:
     """Those that a peer's absence has brought down."""
-    return {state.rank for state in ranks if _echo(state) and (state.failed or state.raised)}
+    return {state.rank for state in ranks if _is_a_bystander(state)}
 
 
 def is_failing(state: RankState) -> bool:
@@ -67,6 +67,10 @@ def exceptions(ranks: Sequence[RankState]) -> list[Finding]:
     """As warnings. They have been kept off the console."""
     raised = _group_alike([state for state in ranks if state.raised and not _echo(state)])
     return _cut_short([_finding(group, "warning") for group in raised])
+
+
+def _is_a_bystander(state: RankState) -> bool:
+    return bool(_echo(state) and (state.failed or state.raised))
 
 
 def _echo(state: RankState) -> str:

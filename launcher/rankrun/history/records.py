@@ -11,7 +11,8 @@ from dataclasses import asdict, fields
 from typing import NamedTuple
 
 from rankrun.history.snapshot import Snapshot
-from rankrun.runs.state import make_private, state_folder, write_whole
+from rankrun.runs.state import make_private, state_folder
+from rankrun.writing import write_whole
 from rankrun_preflight.textfile import read_text
 
 FORMAT = 1

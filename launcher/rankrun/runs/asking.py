@@ -6,7 +6,7 @@ import time
 
 from rankrun.runs.catalogue import StoredRun
 from rankrun.runs.layout import REQUEST, SCENE
-from rankrun.runs.state import write_whole
+from rankrun.writing import write_whole
 
 PATIENCE_SECONDS = 6
 _POLL_SECONDS = 0.1

@@ -13,7 +13,8 @@ from rankrun.report import Report
 from rankrun.runs.layout import CARD, FORMAT, REPORT, REQUEST, SCENE, Card, new_id, runs_folder
 from rankrun.runs.liveness import Launcher
 from rankrun.runs.pruning import prune
-from rankrun.runs.state import make_private, write_whole
+from rankrun.runs.state import make_private
+from rankrun.writing import write_whole
 
 
 class RunFolder:

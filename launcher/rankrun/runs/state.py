@@ -20,16 +20,3 @@ def make_private(folder: str) -> None:
     """Makes a folder directly in the state folder, and that one too."""
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
     os.makedirs(folder, 0o700, exist_ok=True)
-
-
-def write_whole(path: str, text: str, mode: int = 0o600) -> None:
-    """Hosts that share a home folder write at once; a reader sees one whole file."""
-    draft = f"{path}.{os.urandom(8).hex()}.part"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-    try:
-        with open(descriptor, "w", encoding="utf-8") as file:
-            file.write(text)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise

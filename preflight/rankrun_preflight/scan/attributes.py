@@ -123,7 +123,7 @@ class Attributes:
         """Only what an attribute refers to, and that it differs by rank, outlive the method that sets it."""
         if not (frame.function and (owner := frame.function.owner)):
             return
-        if frame.gate and not frame.gate.soft and value.constant is True:
+        if frame.gate and frame.is_gated and value.constant is True:
             value = blend(value, frame.lanes, Value(lanes=(False,) * 4), ~frame.lanes, frame.gate.why)
         if value.things or value.variation or value.marks & ~OBJECT.marks:
             value = value.loosened() if not value.variation else value

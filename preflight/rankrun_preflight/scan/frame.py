@@ -56,7 +56,6 @@ class Frame:
         self.failures: list[Jump] = []
         self.returns: list[tuple[Value, int, Gate | None]] = []
         self.definitions: list[Function] = []
-        self.loops = 0
         self.globals: set[str] = set()
         self.knows_its_setup = self.is_muted = self.blind = self.uses_arguments = self.has_own_world = False
         self.has_left_world = self.is_deferred = self.may_exit = self.reads_environment = False
@@ -70,6 +69,10 @@ class Frame:
             return self.closure
         self.captured.update(self.variables)
         return (self.captured, *self.closure)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gate is not None and not self.gate.soft
 
     def source_of(self, node: ast.stmt | ast.expr | ast.excepthandler) -> str:
         return "".join(self.module.lines[node.lineno - 1 : node.end_lineno])
@@ -130,7 +133,7 @@ class Frame:
             self.lanes, self.variables, self.events = lanes, dict(variables), []
             self.sure = sure and is_decided and bool(why and why.sure)
             self.gate, self.is_decided = gate, is_decided
-            if why and not (gate and not gate.soft):
+            if why and not self.is_gated:
                 self.gate = Gate(form, self.site(node), why, why.sure and is_decided, soft=lanes == entry)
             had_left = self.has_left_world
             results.append(run())
@@ -189,7 +192,7 @@ class Frame:
         self.program.suspects.has_guessed |= any(jump.kind in ("raise", "exit") for jump in jumps)
         for failure in (jump for jump in jumps if jump.kind in ends_badly and jump.lanes != entry):
             # An error on one rank's own data is meant to end the job, and does.
-            if gate.why.kind == "rank" and not failure.is_a_check and not (self.gate and not self.gate.soft):
+            if gate.why.kind == "rank" and not failure.is_a_check and not self.is_gated:
                 self.failures.append(failure._replace(gate=gate._replace(jump=failure.site, sure=False)))
         leaving, lost = [jump for jump in jumps if jump.kind not in ends_badly], 0
         for jump in leaving:
@@ -197,8 +200,8 @@ class Frame:
         if alive and lost and lost != entry:
             gate = gate._replace(jump=leaving[0].site)
             self.absences += [jump._replace(gate=gate) for jump in leaving]
-            self.lanes, self.gate = entry & ~lost, self.gate if self.gate and not self.gate.soft else gate
-        elif len(alive) == 1 and lost and not (self.gate and not self.gate.soft):
+            self.lanes, self.gate = entry & ~lost, self.gate if self.is_gated else gate
+        elif len(alive) == 1 and lost and not self.is_gated:
             # All may leave, and some must, as in `if not is_main or not profiling: return`.
             self.lanes, self.gate = (
                 alive[0].left,

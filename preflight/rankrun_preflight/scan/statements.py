@@ -139,10 +139,9 @@ def _loop(frame: Frame, node: ast.For | ast.While) -> None:
         assign(frame, node.target, Value(marks=SETTLED | own_share))
     entry, gate, sure = frame.lanes, frame.gate, frame.sure
     first_event, first_jump, first_absence = len(frame.events), len(frame.jumps), len(frame.absences)
-    frame.sure, frame.loops = sure and bool(over.items or over.constant is True), frame.loops + 1
+    frame.sure = sure and bool(over.items or over.constant is True)
     before = dict(frame.variables)
     run(frame, node.body)
-    frame.loops -= 1
     events = [event for event in frame.events[first_event:] if not event.gate and event.hunch is None]
     absences = [jump for jump in frame.absences[first_absence:] if jump.kind in ("break", "return")]
     if isinstance(node, ast.While) and not over.variation and frame.lanes:

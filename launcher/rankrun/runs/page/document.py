@@ -13,8 +13,8 @@ from rankrun.runs.page.markup import Markup, join, tag
 from rankrun.runs.page.stacks import stacks
 from rankrun.runs.page.style import STYLE
 from rankrun.runs.page.timeline import timeline
-from rankrun.runs.state import write_whole
 from rankrun.runs.wording import ending, moment, odd_first, size
+from rankrun.writing import write_output
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 
@@ -32,13 +32,7 @@ def write_page(
     """Raises OSError."""
     # A report that has not been through a file holds tuples, where the decoder expects lists.
     text = _page(decode(Verdict, json.loads(json.dumps(report_json))), report_json.get("state"), scene, title)
-    path = os.fspath(path)
-    if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):  # such as /dev/stdout
-        with open(path, "a" if path.startswith("/dev/") else "w", encoding="utf-8") as file:
-            file.write(text)
-        return
-    os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
-    write_whole(path, text, 0o666)
+    write_output(os.fspath(path), text)
 
 
 def _page(verdict: Verdict, state: object, scene: Scene | None, title: str) -> str:
