@@ -55,7 +55,7 @@ async def check_source(plan: Plan, survey: Survey, place: Place, redactor: Redac
         return CheckResult.unchecked("scan", str(error))
     except (OSError, ValueError, IndexError):
         return CheckResult.unchecked("scan", "the check broke; try rankrun scan")
-    return _for_a_launch([replace(f, message=redactor.scrub(f.message)) for f in findings], plan)
+    return _for_a_launch([replace(f, message=redactor.scrub(f.message)) for f in findings], plan, words[0])
 
 
 def _why_not(plan: Plan, survey: Survey, place: Place) -> str:
@@ -68,14 +68,20 @@ def _why_not(plan: Plan, survey: Survey, place: Place) -> str:
     return "the nodes have different roles" if place.role_size != place.run.world_size else ""
 
 
-def _for_a_launch(findings: list[Finding], plan: Plan) -> CheckResult:
-    """A module that cannot be read may never be imported, so it is only counted."""
+def _for_a_launch(findings: list[Finding], plan: Plan, script: str) -> CheckResult:
+    """A module that cannot be read may never be imported, so it is only named."""
     unread = [finding for finding in findings if finding.code == "source-unreadable"]
+    for finding in unread:
+        if os.path.abspath(finding.locations[0].file) == os.path.abspath(script):
+            return CheckResult.unchecked("scan", finding.message)
     notes = [f"without {', '.join(f.locations[0].file for f in unread[:_WARNINGS_SHOWN])}"] * bool(unread)
-    wanted = [f for f in findings if f not in unread and f.code not in plan.preflight.skip]
+    found = [finding for finding in findings if finding not in unread]
+    # The coordinator takes these out, and says that it has.
+    silenced = [finding for finding in found if finding.code in plan.preflight.skip]
+    wanted = [finding for finding in found if finding not in silenced]
     if (more := len(wanted) - _WARNINGS_SHOWN) > 0:
         notes.append(f"rankrun scan shows {more} more")
-    return CheckResult.of("scan", wanted[:_WARNINGS_SHOWN], "; ".join(notes))
+    return CheckResult.of("scan", [*wanted[:_WARNINGS_SHOWN], *silenced], "; ".join(notes))
 
 
 def _recall(key: str) -> _Remembered | None:

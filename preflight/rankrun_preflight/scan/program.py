@@ -41,7 +41,7 @@ _MAX_FOLLOWED = 40
 _REBINDS = re.compile(r"(?:^|[:;])[ \t]*(?:global|nonlocal) +([\w, ]+)", re.MULTILINE)
 _SHARDS = re.compile(r"\bMesh\(|make_mesh\(|NamedSharding|create_device_mesh")
 _AVERAGES = re.compile(r"DistributedDataParallel|fully_shard|FullyShardedDataParallel")
-_IN_PROGRESS = Summary()
+_IN_PROGRESS = Summary(blind=True)
 
 
 class Program:
@@ -218,6 +218,7 @@ class Program:
         try:
             statements.run(frame, list(body))
         except RecursionError:
+            self.suspects.has_guessed = True
             self.unreadable.setdefault(frame.module.path, Unreadable(1, "it is nested too deeply"))
         except Exception as error:  # the rest is still worth scanning
             self.suspects.has_guessed = True

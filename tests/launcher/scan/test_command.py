@@ -98,5 +98,11 @@ def test_a_launch_is_refused_only_for_what_is_certain_and_sees_every_edit(lab):
 def test_a_refusal_can_be_overruled_and_one_rank_cannot_diverge(lab):
     lab.write("job.py", GATED)
     assert lab.run(f"{LAUNCH} job.py", exits=78).cause["code"] == "divergent-branch"
-    assert lab.run(f"check {LAUNCH} --skip divergent-branch job.py").report["findings"] == []
+    overruled = lab.run(f"check {LAUNCH} --skip divergent-branch job.py").report
+    assert (overruled["findings"], overruled["checks"]["scan"]) == ([], "skipped")
     assert lab.run("check --skip reachability job.py").report["checks"]["scan"] == "unchecked"
+
+
+def test_a_script_that_was_not_scanned_does_not_pass(lab):
+    lab.write("job.py", f"{GATED}#{' ' * (5 << 20)}")
+    assert lab.run(f"check {LAUNCH} job.py").report["checks"]["scan"] == "unchecked"
