@@ -6,10 +6,10 @@ from rankrun_preflight.devices.demand import Demand
 from rankrun_preflight.devices.facts import MASKS, NOUNS, Inventory, Problem, counted
 from rankrun_preflight.devices.limit_findings import limit_findings
 from rankrun_preflight.devices.limits import Limits
+from rankrun_preflight.devices.neuron_findings import neuron_findings
 from rankrun_preflight.devices.tpu import LOCK_FILE, OWNERS_PER_CHIP
 from rankrun_preflight.devices.unit_findings import taken_count, unit_findings
 from rankrun_preflight.findings import CheckResult, Finding, Severity
-from rankrun_preflight.neuron.support import support_findings
 
 __all__ = ["CODES", "Demand", "check_devices"]
 
@@ -46,7 +46,7 @@ def check_devices(inventory: Inventory, limits: Limits, demand: Demand) -> Check
     concerned = _is_concerned(inventory, demand)
     findings = list(_device_findings(inventory, demand)) if concerned else []
     driven = taken_count(inventory, demand) if concerned and demand.runtime != "none" else 0
-    findings += support_findings(inventory, demand)
+    findings += neuron_findings(inventory, demand)
     findings += limit_findings(limits, inventory, demand, driven)
     if concerned and inventory.unread:
         if not findings:

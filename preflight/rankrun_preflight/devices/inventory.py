@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from rankrun_preflight.devices.facts import Holder, Inventory, Kind, Problem, Unit
+from rankrun_preflight.devices.facts import Inventory
 from rankrun_preflight.devices.neuron import read_neuron
 from rankrun_preflight.devices.nvidia import read_nvidia, turned_off
 from rankrun_preflight.devices.presence import nodes_present, other_node
 from rankrun_preflight.devices.settings import read_settings
 from rankrun_preflight.devices.tpu import read_tpu
 
-__all__ = ["Holder", "Inventory", "Kind", "Problem", "Unit", "take_inventory"]
+__all__ = ["Inventory", "take_inventory"]
 
 
 def take_inventory(environ: Mapping[str, str], root: Path = Path("/")) -> Inventory:

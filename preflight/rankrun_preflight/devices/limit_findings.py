@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rankrun_preflight.devices.demand import Demand
-from rankrun_preflight.devices.facts import NOUNS, Inventory, counted
+from rankrun_preflight.devices.facts import NOUNS, Inventory, byte_size, counted
 from rankrun_preflight.devices.limits import Limits
 from rankrun_preflight.findings import Finding
 
@@ -24,12 +24,6 @@ def limit_findings(limits: Limits, inventory: Inventory, demand: Demand, driven:
     yield from _cpus(limits, inventory, demand, driven)
 
 
-def size(count: int) -> str:
-    if count >= 1 << 30:
-        return f"{count / (1 << 30):.1f} GiB"
-    return f"{count // MIB} MiB" if count >= MIB else f"{count >> 10} KiB"
-
-
 def _shared_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     if limits.shm_bytes is None or limits.shm_free_bytes is None or demand.nproc == 1:
         return
@@ -41,7 +35,7 @@ def _shared_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iter
         yield Finding(
             "shm-small",
             "warning",
-            f"/dev/shm has {size(limits.shm_free_bytes)} free of {size(limits.shm_bytes)}, "
+            f"/dev/shm has {byte_size(limits.shm_free_bytes)} free of {byte_size(limits.shm_bytes)}, "
             f"for {demand.nproc} ranks\n"
             "NCCL and data loader workers pass data through it, and die of a bus error when it fills.",
             "remove what earlier jobs left in /dev/shm."
@@ -57,7 +51,7 @@ def _locked_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iter
         yield Finding(
             "memlock-low",
             "warning",
-            f"a process may lock only {size(limits.memlock_bytes)} of memory\n"
+            f"a process may lock only {byte_size(limits.memlock_bytes)} of memory\n"
             "InfiniBand and EFA lock their buffers, so the first collective across hosts may fail.",
             "lift the hard limit: --ulimit memlock=-1 for Docker, LimitMEMLOCK=infinity for slurmd or sshd.",
         )

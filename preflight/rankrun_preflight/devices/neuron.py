@@ -8,7 +8,7 @@ from pathlib import Path
 from rankrun_preflight.devices.facts import MASKS, Inventory, Problem, Unit, counted
 from rankrun_preflight.devices.holders import holder
 from rankrun_preflight.devices.kernel_files import number_in, numbered, text_of
-from rankrun_preflight.devices.neuron_ls import NeuronDevice, NeuronLsError, list_devices
+from rankrun_preflight.devices.neuron_ls import MOST_CORES, NeuronDevice, NeuronLsError, list_devices
 from rankrun_preflight.devices.settings import read_settings
 from rankrun_preflight.neuron.instances import DEVICE_COUNTS, FAMILIES, family_of
 
@@ -41,8 +41,7 @@ def read_neuron(environ: Mapping[str, str], root: Path) -> Inventory | None:
     whole_host = in_sysfs in ([], [device.index for device in devices])
     folder = root / SYSFS / f"neuron{in_sysfs[0] if in_sysfs else 0}"
     family, instance_type = _identify(devices, folder, root)
-    default = FAMILIES[family].default_core_size if family else 2 if devices[0].core_size else 1
-    size = min(read_settings(environ).logical_core_size or devices[0].core_size or default, default)
+    size = _core_size(devices[0], family, environ)
     inventory = Inventory("neuron", family, logical_core_size=size, instance_type=instance_type)
     per_device = _physical_cores(devices, family, folder) // size
     if not per_device:
@@ -54,6 +53,7 @@ def read_neuron(environ: Mapping[str, str], root: Path) -> Inventory | None:
         units += _cores(device, len(units), used or [None] * per_device, family, environ, root)
     ids = [core for device in devices for core in device.core_ids]
     renumbered = ids != list(range(len(ids)))
+    # A mask that names only the ids that neuron-ls shows is taken to count in those, and not from 0.
     if renumbered and len(ids) == len(units) and set(visible_cores(environ) or [-1]) <= set(ids):
         units = [replace(unit, index=core) for unit, core in zip(units, ids, strict=True)]
     visible, problem = _apply_mask(units, environ)
@@ -85,6 +85,12 @@ def _identify(devices: list[NeuronDevice], folder: Path, root: Path) -> tuple[st
     return alike.pop() if len(alike) == 1 else "", instance_type
 
 
+def _core_size(device: NeuronDevice, family: str, environ: Mapping[str, str]) -> int:
+    """Physical cores in a logical one. A family's default is also the largest that it has."""
+    default = FAMILIES[family].default_core_size if family else 2 if device.core_size else 1
+    return min(read_settings(environ).logical_core_size or device.core_size or default, default)
+
+
 def _physical_cores(devices: list[NeuronDevice], family: str, folder: Path) -> int:
     """Of one device; 0 if nothing says."""
     told = next((device for device in devices if device.cores), NeuronDevice(0))
@@ -92,7 +98,7 @@ def _physical_cores(devices: list[NeuronDevice], family: str, folder: Path) -> i
         return told.cores * told.core_size
     if family and FAMILIES[family].default_core_size > 1:
         return FAMILIES[family].physical_cores  # a bare count might be of either size
-    in_sysfs = min(number_in(folder / "core_count") or 0, 64)
+    in_sysfs = min(number_in(folder / "core_count") or 0, MOST_CORES)
     return told.cores or in_sysfs or (FAMILIES[family].physical_cores if family else 0)
 
 

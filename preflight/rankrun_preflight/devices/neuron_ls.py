@@ -12,7 +12,7 @@ from pathlib import Path
 
 TOOL_FOLDER = "opt/aws/neuron/bin"
 DEADLINE = 10.0
-_MOST_CORES = 64  # on one device; more is garbage
+MOST_CORES = 64  # on one device; more is garbage
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def list_devices(environ: Mapping[str, str], root: Path) -> list[NeuronDevice]:
     """Empty if the tool is not installed."""
     folders = [*filter(None, environ.get("PATH", "").split(os.pathsep)), str(root / TOOL_FOLDER)]
     tool = shutil.which("neuron-ls", path=os.pathsep.join(folders))
-    return parse(_run(tool, environ)) if tool else []
+    return _parse(_run(tool, environ)) if tool else []
 
 
-def parse(output: str) -> list[NeuronDevice]:
+def _parse(output: str) -> list[NeuronDevice]:
     try:
         rows = json.loads(output)
     except (ValueError, RecursionError):
@@ -88,7 +88,7 @@ def _device(row: dict[str, object], place: int) -> NeuronDevice:
     processes = (entry for entry in _list(row.get("neuron_processes")) if isinstance(entry, dict))
     return NeuronDevice(
         place if index is None else index,
-        cores if 0 < cores <= _MOST_CORES else None,
+        cores if 0 < cores <= MOST_CORES else None,
         size if size in (1, 2) else None,
         ids,
         _number(row.get("memory_size")) or None,

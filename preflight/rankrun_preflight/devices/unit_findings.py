@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rankrun_preflight.devices.demand import Demand
-from rankrun_preflight.devices.facts import MASKS, NOUNS, Holder, Inventory, Unit
-from rankrun_preflight.devices.limit_findings import size
+from rankrun_preflight.devices.facts import MASKS, NOUNS, Holder, Inventory, Unit, byte_size
 from rankrun_preflight.devices.tpu import OWNERS_PER_CHIP
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import name_ranks
@@ -37,16 +36,14 @@ def unit_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     if held := [unit for unit in taken if _is_held(unit)]:
         if demand.certain and inventory.exact and _meets_a_holder(taken, inventory):
             severity = "error"
-        message = "\n".join(
-            [f"another process holds {_named(held, inventory)}", *_holder_rows(held, inventory)]
-        )
-        yield Finding("device-held", severity, message, f"wait for it or stop it, {elsewhere}")
+        lines = [f"another process holds {_named(held, inventory)}", *_holder_rows(held, inventory)]
+        yield Finding("device-held", severity, "\n".join(lines), f"wait for it or stop it, {elsewhere}")
     if full := [unit for unit in taken if unit not in held and _is_mostly_used(unit)]:
         least = min(full, key=lambda unit: unit.free_bytes or 0)
         headline = (
             f"most of the memory of {_named(full, inventory)} is in use: "
-            f"{'as little as ' if len(full) > 1 else ''}{size(least.free_bytes or 0)} "
-            f"free of {size(least.total_bytes or 0)}"
+            f"{'as little as ' if len(full) > 1 else ''}{byte_size(least.free_bytes or 0)} "
+            f"free of {byte_size(least.total_bytes or 0)}"
         )
         rows = _holder_rows(full, inventory) or ["No process is visible; it may be in another container."]
         fix = f"stop what uses it, {elsewhere}"

@@ -1,1 +1,1 @@
-"""What AWS Neuron instances support, and where neuronx-distributed places a rank."""
+"""The cores of AWS's Neuron instances, and where neuronx-distributed places a rank."""

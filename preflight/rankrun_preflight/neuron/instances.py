@@ -30,7 +30,7 @@ DEVICE_COUNTS = {
 
 
 def family_of(name: str) -> str:
-    """ "trn1" for "ml.trn1n.32xlarge", "Trn1" or "Trainium1"; empty for anything else."""
+    """Of a name such as "ml.trn1n.32xlarge", "Trn1" or "Trainium1"; empty if it is no known family's."""
     short = name.lower().replace("trainium", "trn").replace("inferentia", "inf")
     match = re.search(r"\b(?:inf|trn)\d(?!\d)", short)
     return match[0] if match and match[0] in FAMILIES else ""

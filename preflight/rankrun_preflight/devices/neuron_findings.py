@@ -20,7 +20,7 @@ TP_DEGREES = {
 WORKER_COUNTS = {("trn1", 1): (1, 2, 8, 32), ("trn2", 2): (1, 4, 16, 32, 64)}
 
 
-def support_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def neuron_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     """About this host's Neuron devices, or else about the instance that the job names."""
     if inventory.kind == "neuron":
         if not demand.may_use_device or (demand.runtime == "torch" and not demand.needs_device):
