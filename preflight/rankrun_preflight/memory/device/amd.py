@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rankrun_preflight.devices.kernel_files import number_in, numbered, text_of
+from ...devices.kernel_files import number_in, numbered, text_of
 
 _NODES = "sys/class/kfd/kfd/topology/nodes"
 _MI300A = 0x74A0

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from rankrun_preflight.devices import host_memory, nvidia
-from rankrun_preflight.devices.inventory import Inventory, take_inventory
-from rankrun_preflight.memory.device import GIB, Device, amd, device_named, device_under
-from rankrun_preflight.memory.device.table import CHIPS, NEURON, ROCM, Runtime, runtime_of
-from rankrun_preflight.neuron.instances import FAMILIES
+from ...devices import nvidia
+from ...devices.inventory import Inventory, take_inventory
+from ...neuron.instances import FAMILIES
+from . import amd
+from .core import GIB, Device, device_under
+from .cpu import host_share
+from .named import device_named
+from .table import CHIPS, NEURON, ROCM, Runtime, runtime_of
 
 _TWO_CORE_CHIPS = ("v2", "v3", "v7x")
 
@@ -24,12 +27,6 @@ def read_device(environ: Mapping[str, str], ranks: int, root: Path) -> Device | 
     if inventory.kind in ("tpu", "neuron") and not _told_to_use_cpu(environ):
         return _tpu_core(inventory) if inventory.kind == "tpu" else _neuron_core(inventory)
     return None if inventory.unread and inventory.kind == "cpu" else host_share(ranks, root)
-
-
-def host_share(ranks: int, root: Path) -> Device:
-    ram = host_memory.ram_bytes(root)
-    name = "cpu" if ranks == 1 else f"cpu (shared by {ranks} ranks)"
-    return Device(name, "cpu", ram // ranks, (ram + host_memory.swap_bytes(root)) // ranks)
 
 
 def _told_to_use_cpu(environ: Mapping[str, str]) -> bool:

@@ -1,11 +1,18 @@
-"""How much of the host's memory this process and its children may use."""
+"""A rank's share of the host's memory."""
 
 from pathlib import Path
 
-from rankrun_preflight.devices.kernel_files import control_groups, number_in, text_of
+from ...devices.kernel_files import control_groups, number_in, text_of
+from .core import Device
 
 
-def ram_bytes(root: Path = Path("/")) -> int:
+def host_share(ranks: int, root: Path = Path("/")) -> Device:
+    ram = _ram_bytes(root)
+    name = "cpu" if ranks == 1 else f"cpu (shared by {ranks} ranks)"
+    return Device(name, "cpu", ram // ranks, (ram + _swap_bytes(root)) // ranks)
+
+
+def _ram_bytes(root: Path) -> int:
     """Physical memory, or the tightest limit of our control group and its ancestors."""
     import psutil
 
@@ -18,7 +25,7 @@ def ram_bytes(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
-def swap_bytes(root: Path = Path("/")) -> int:
+def _swap_bytes(root: Path) -> int:
     # psutil.swap_memory() prints a warning in sandboxes that have no /proc/vmstat.
     for line in text_of(root / "proc/meminfo").splitlines():
         if line.startswith("SwapTotal:"):
