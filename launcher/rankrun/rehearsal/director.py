@@ -40,6 +40,12 @@ class Performance:
     seconds: float
     most_bytes: int
 
+    @property
+    def first_to_stop(self) -> Transcript | None:
+        """Of those that did not finish. Its peers may have stopped only for want of it."""
+        stopped = [each for each in self.transcripts if not each.finished]
+        return min(stopped, key=lambda each: each.ended_at, default=None)
+
 
 def perform(request: Request, progress: Progress, cancelled: threading.Event | None = None) -> Performance:
     with tempfile.TemporaryDirectory(prefix="rankrun-rehearsal-", ignore_cleanup_errors=True) as folder:
@@ -51,15 +57,17 @@ def perform(request: Request, progress: Progress, cancelled: threading.Event | N
 
 
 class _Company:
+    """The rehearsed ranks. It grows when one of them asks for a peer."""
+
     def __init__(self, request: Request, folder: str) -> None:
         self._request, self._folder = request, folder
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._transcripts: dict[int, Transcript] = {}
         self._left_out: set[int] = set()
-        self._most_bytes, self._weighed = 0, 0.0
+        self._most_bytes, self._weighed_at = 0, 0.0
 
     def run(self, progress: Progress, cancelled: threading.Event) -> Performance:
-        start, limit = time.monotonic(), ""
+        start = time.monotonic()
         for rank in self._request.cast():
             self._start(rank)
         while self._follow() and not cancelled.wait(_POLL_SECONDS):
@@ -121,11 +129,14 @@ class _Company:
             for kind, room in (("stage", MAX_STAGES + 1), ("wants", MAX_CAST)):
                 for wanted in map(int, transcript.of(kind)):
                     self._cast(wanted, room)
-        running = [each for each in self._transcripts.values() if not each.has_ended]
+        running = self._running()
         # When all wait for each other, the last of them goes on without an answer.
         if running and all(map(self._waits_in_vain, running)) and (awaited := running[-1].waits_for):
             self._transcripts[awaited[0]].append("nothing", key=awaited[1])
         return bool(running)
+
+    def _running(self) -> list[Transcript]:
+        return [each for each in self._transcripts.values() if not each.has_ended]
 
     def _waits_in_vain(self, transcript: Transcript) -> bool:
         """A rank that has its answer may not have run since."""
@@ -140,29 +151,29 @@ class _Company:
             self._start(rank)
         else:
             self._left_out.add(rank)
-            Transcript(rank, self._role(0).journal_of(rank)).append("end", reason="is not rehearsed", site=[])
+            Transcript(rank, self._role(rank).journal_of(rank)).append(
+                "end", reason="is not rehearsed", site=[]
+            )
 
     def _limit_reached(self, seconds: float) -> str:
-        if seconds > self._request.limits.seconds:
-            return f"was stopped at the limit of {self._request.limits.seconds:g} s (--rehearsal-seconds)"
-        if seconds > self._weighed + _WEIGHING_SECONDS:
-            self._weighed, held = seconds, sum(_private_bytes(each.pid) for each in self._processes.values())
-            self._most_bytes = max(self._most_bytes, held)
-            if held > self._request.limits.gib * GIB:
-                return (
-                    f"was stopped at the limit of {self._request.limits.gib:g} GiB of RAM (--rehearsal-ram)"
-                )
+        limits = self._request.limits
+        if seconds > limits.seconds:
+            return f"was stopped at the limit of {limits.seconds:g} s (--rehearsal-seconds)"
+        if seconds > self._weighed_at + _WEIGHING_SECONDS:
+            held = sum(_private_bytes(each.pid) for each in self._processes.values())
+            self._weighed_at, self._most_bytes = seconds, max(self._most_bytes, held)
+            if held > limits.gib * GIB:
+                return f"was stopped at the limit of {limits.gib:g} GiB of RAM (--rehearsal-ram)"
         return ""
 
     def _stop(self, limit: str) -> None:
         """Each gets a moment to say where it is."""
-        running = [each for each in self._transcripts.values() if not each.has_ended]
-        for transcript in running:
-            os.kill(self._processes[transcript.rank].pid, STOP_SIGNAL)
+        running = self._running()
+        pids = [self._processes[transcript.rank].pid for transcript in running]
+        for pid in pids:
+            os.kill(pid, STOP_SIGNAL)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and not all(
-            _death_of(self._processes[t.rank].pid) for t in running
-        ):
+        while time.monotonic() < deadline and not all(map(_death_of, pids)):
             time.sleep(_POLL_SECONDS)
         for transcript in running:
             transcript.read()

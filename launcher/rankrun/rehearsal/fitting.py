@@ -29,6 +29,10 @@ class Fitting:
     def worst(self) -> Phase:
         return max(self.phases, key=lambda phase: phase.expected)
 
+    @property
+    def peak(self) -> Peak:
+        return self.peaks[self.worst.name]
+
 
 def fit(request: Request, transcripts: Sequence[Transcript]) -> Fitting | None:
     """None if nothing was ever put on the device."""
@@ -36,7 +40,7 @@ def fit(request: Request, transcripts: Sequence[Transcript]) -> Fitting | None:
     if not any(peak.total for peak in fullest.peaks.values()):
         return None
     device = request.device
-    groups = sum(">" not in name for name in fullest.members)
+    groups = sum(">" not in name for name in fullest.members)  # the others are channels from rank to rank
     runtime = device.runtime_bytes + device.group_bytes * groups
     phases = [_phase(name, peak, fullest, runtime) for name, peak in fullest.peaks.items() if peak.total]
     verdict: Verdict = "uncertain"
@@ -58,10 +62,13 @@ def _phase(name: str, peak: Peak, transcript: Transcript, runtime: int) -> Phase
     else:  # it was first seen after a branch, which took no weights away
         loaded = (each.terms.get("weights", 0) for each in transcript.certain_peaks.values())
         certain = Terms(weights=min(terms.weights, max(loaded, default=0)))
-    # Another compiler's temporaries, or eager ones in place of compiled, say little of the real ones.
-    faithful = peak.method == "tensors" and not transcript.of("lighter")
-    low = certain.state + int((1 - _BELOW) * (certain.total - certain.state)) * faithful
-    low *= not transcript.of("spread")
+    if transcript.of("spread"):
+        low = 0
+    elif peak.method != "tensors" or transcript.of("lighter"):
+        # Another compiler's temporaries, or eager ones in place of compiled, say little of the real ones.
+        low = certain.state
+    else:
+        low = certain.state + int((1 - _BELOW) * (certain.total - certain.state))
     high = terms.state + int((1 + _ABOVE) * (terms.total - terms.state)) + runtime
     return Phase(name, low, terms.total + runtime, high, terms, runtime)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from rankrun.flagset import Flag
 from rankrun.plan import Command
 from rankrun.rehearsal.limits import Limits
+from rankrun.rehearsal.role import ALL_PLAY_UP_TO
 from rankrun_preflight.memory.device import Device
 from rankrun_preflight.textfile import UnreadableFileError, read_text
 
 MAX_CAST, MAX_STAGES = 8, 16
-_ALL_UP_TO = 4
 _MAX_SOURCE_BYTES = 16 << 20
 _USES_JAX = re.compile(r"^\s*(?:import|from)\s+(?:jax|flax|MaxText|maxtext)\b", re.MULTILINE)
 _NAMED_RANK = re.compile(
@@ -37,7 +37,7 @@ class Request:
 
     def cast(self) -> list[int]:
         """The first, the last, and those that the source singles out. Pipeline stages join as they show."""
-        if self.world_size <= _ALL_UP_TO:
+        if self.world_size <= ALL_PLAY_UP_TO:
             return list(range(self.world_size))
         named = (int(number) for number in _NAMED_RANK.findall(self.source))
         wanted = dict.fromkeys([0, self.world_size - 1, *sorted(self.also), *named])
@@ -46,12 +46,10 @@ class Request:
 
 def source_of(command: Command) -> str:
     """A module's name stands in for its text."""
+    if command.kind != "script":
+        return f"import {command.target}"
     try:
-        return (
-            read_text(command.target or "", _MAX_SOURCE_BYTES)
-            if command.kind == "script"
-            else f"import {command.target}"
-        )
+        return read_text(command.target or "", _MAX_SOURCE_BYTES)
     except UnreadableFileError:  # the rehearsal then says what Python makes of it
         return ""
 

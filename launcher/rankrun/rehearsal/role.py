@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 # At which a rank says where it is, and ends.
 STOP_SIGNAL = signal.SIGRTMIN + 5
+# In a job of this many ranks all are rehearsed. In a larger one, the first and the last always are.
+ALL_PLAY_UP_TO = 4
 
 
 @dataclass(frozen=True)

@@ -73,10 +73,9 @@ def uneven_loop(transcripts: Sequence[Transcript]) -> str:
 def explain(parting: Parting, hosts: Mapping[int, str], excerpt: Callable[[str], Excerpt]) -> Finding | None:
     """The ranks are put as they would stand there in a real run."""
     views = tuple(_view(parting, each) for each in parting.members)
-    pace = (
-        "channel" if views and any(call.family == "transfer" for v in views for call in v.calls) else "host"
-    )
-    group = Group(_WORLD, format_ranks(each.rank for each in parting.members), pace)  # type: ignore[arg-type]
+    is_a_transfer = any(call.family == "transfer" for view in views for call in view.calls)
+    members = format_ranks(each.rank for each in parting.members)
+    group = Group(_WORLD, members, "channel" if is_a_transfer else "host")
     excerpts = {site: excerpt(site) for view in views for site in view.site}
     ended = tuple(view.rank for view in views if view.condition == "ended")
     outlook = Outlook("", views, {parting.group: group}, excerpts, ended)
@@ -89,17 +88,16 @@ def _deeper_cuts(transcript: Transcript, others: Sequence[Transcript]) -> Iterat
     """Its cuts of loops with collectives that may have skipped more turns than another rank's did."""
     skipped = [{cut.name: cut.skipped for cut in other.cuts} for other in others]
     for cut in (cut for cut in transcript.cuts if cut.shared):
-        theirs = [by_name.get(cut.name, -1) for by_name in skipped]
-        if any(
-            each != cut.skipped and (each is None or cut.skipped is None or each < cut.skipped)
-            for each in theirs
-        ):
+        theirs = {by_name.get(cut.name, -1) for by_name in skipped} - {cut.skipped}  # -1: it was not cut
+        if any(each is None or cut.skipped is None or each < cut.skipped for each in theirs):
             yield cut
 
 
 def _parting_in(group: str, members: tuple[Transcript, ...]) -> Parting | None:
+    if len(members) < 2:
+        return None
     sequences = [each.calls.get(group, []) for each in members]
-    for index in range(max(map(len, sequences), default=0) if len(members) > 1 else 0):
+    for index in range(max(map(len, sequences))):
         calls = [sequence[index].call for sequence in sequences if index < len(sequence)]
         absent = [each for each, sequence in zip(members, sequences, strict=True) if index >= len(sequence)]
         # A rank that ended early might have made the call; one that finished never will.

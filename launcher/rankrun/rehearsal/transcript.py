@@ -21,7 +21,6 @@ class Peak(NamedTuple):
     holders: dict[str, int]
     method: str
     exact: bool
-    at: int
 
     @property
     def total(self) -> int:
@@ -105,28 +104,19 @@ class Transcript:
         match event:
             case {"kind": "group"}:
                 self.members[event["group"]] = event["members"]
-                self.brief_groups.update([event["group"]] * event["is_brief"])
+                if event["is_brief"]:
+                    self.brief_groups.add(event["group"])
             case {"kind": "call", "call": call}:
                 issued = Issued(Call(**call | {"site": tuple(call["site"])}), self.events)
                 self.calls.setdefault(event["group"], []).append(issued)
             case {"kind": "step"}:
                 self.steps, self.unanswered = self.steps + 1, ""
-            case {"kind": "peak"}:
-                peak = Peak(event["terms"], event["holders"], event["method"], event["exact"], self.events)
-                self.peaks[phase := event["phase"]] = peak
-                # A later report of the same peak only knows better what it holds.
-                if self._is_on_the_real_path or (
-                    phase in self.certain_peaks and self.certain_peaks[phase].total == peak.total
-                ):
-                    self.certain_peaks[phase] = peak
+            case {"kind": "peak", "phase": phase}:
+                self._take_peak(phase, Peak(*(event[name] for name in Peak._fields)))
             case {"kind": "reserved"}:
                 self.reserved = event["size"]
-            case {"kind": "cut"}:
-                self.cuts.append(
-                    Cut(
-                        event["name"], event["site"], event["made"], event["of"], event["shared"], self.events
-                    )
-                )
+            case {"kind": "cut", "name": name, "site": site}:
+                self.cuts.append(Cut(name, site, event["made"], event["of"], event["shared"], self.events))
             case {"kind": "out-of-memory"}:
                 self.out_of_memory = self.out_of_memory or {**event, "certain": self._is_on_the_real_path}
             case {"kind": "waiting"}:
@@ -137,3 +127,10 @@ class Transcript:
             case {"kind": kind, "text": text}:
                 self.unanswered = text if kind == "caught" else self.unanswered
                 self.said.setdefault(kind, {}).setdefault(text, self.events)
+
+    def _take_peak(self, phase: str, peak: Peak) -> None:
+        self.peaks[phase] = peak
+        # A later report of the same peak only knows better what it holds.
+        is_the_same = phase in self.certain_peaks and self.certain_peaks[phase].total == peak.total
+        if self._is_on_the_real_path or is_the_same:
+            self.certain_peaks[phase] = peak

@@ -13,6 +13,7 @@ from typing import Any
 import numpy
 
 from rankrun.inside.evidence.ledger import Call
+from rankrun.rehearsal.role import ALL_PLAY_UP_TO
 from rankrun.rehearsal.stage import journal
 
 from .arrays import UNKNOWN, Contents
@@ -20,7 +21,6 @@ from .slots import Slot
 
 GROUP = "all processes"
 _MOST_SHARED_ELEMENTS = 1 << 14
-_ALL_GIVE_UP_TO = 4
 _thread = threading.local()
 
 
@@ -31,7 +31,7 @@ def meet(call: Call, inputs: list[Contents], slots: Sequence[Slot], is_evaluated
     position = journal.collective(GROUP, everyone, call, data=own)
     agreed = [UNKNOWN if each.is_partial else each for each in inputs]
     if own:
-        givers = everyone if len(everyone) <= _ALL_GIVE_UP_TO else (0, everyone[-1])
+        givers = everyone if len(everyone) <= ALL_PLAY_UP_TO else (0, everyone[-1])
         given = {rank: _given_by(rank, position, call, own) for rank in givers}
         if all(len(each) == len(own) for each in given.values()):
             for index, place in enumerate(partial):
