@@ -24,13 +24,18 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise UnreadableFileError(f"{path} is nested too deeply") from None
+        limit = "rankrun's files have at most three levels of tables and lists"
+        raise UnreadableFileError(f"{path} is nested too deeply; {limit}") from None
     except ValueError as error:
-        position = re.search(r" \(at line (\d+), column \d+\)", str(error))
-        line = int(position[1]) if position else len(text.rstrip().split("\n"))
-        cause = str(error).partition(" (at ")[0]
-        written = text.split("\n")[line - 1]
-        if pasted := PASTED.search(written):
-            cause += f"; the line holds a {unicodedata.name(pasted[0]).lower()}"
-        place = f"{path}:{line}: {written.partition('=')[0].strip()[:60]}".removesuffix(": ")
-        raise UnreadableFileError(f"{place}: not valid TOML: {cause[:1].lower()}{cause[1:]}") from error
+        raise UnreadableFileError(_explain(str(error), text, path)) from error
+
+
+def _explain(complaint: str, text: str, path: str) -> str:
+    position = re.search(r" \(at line (\d+), column \d+\)", complaint)
+    line = int(position[1]) if position else len(text.rstrip().split("\n"))
+    cause = complaint.partition(" (at ")[0]
+    written = text.split("\n")[line - 1]
+    if pasted := PASTED.search(written):
+        cause += f"; the line holds a {unicodedata.name(pasted[0]).lower()}"
+    place = f"{path}:{line}: {written.partition('=')[0].strip()[:60]}".removesuffix(": ")
+    return f"{place}: not valid TOML: {cause[:1].lower()}{cause[1:]}"

@@ -202,6 +202,7 @@ def test_a_users_table(code):
         ("[ranks]\nrank = [1]", "expected a list of names"),
         ("ranks = 1", "as a table"),
         ("[ranks", "own.toml:1: .ranks: not valid TOML"),
+        pytest.param("a = " + "[" * 5000, "nested too deeply; .* at most three levels", id="deep"),
         (f"[ranks]\nrank = '{'{a,b}' * 20}'", "at most 1000"),
     ],
 )
