@@ -1,24 +1,19 @@
 """One JSON file for each job. History is a courtesy: whatever goes wrong with it, there is just none."""
 
 import contextlib
-import hashlib
 import json
 import os
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import NamedTuple
 
 from rankrun.history.snapshot import Snapshot
-from rankrun.runs.state import make_private, state_folder
-from rankrun.writing import write_whole
+from rankrun.runs.state import keyed_path, write_keyed
 from rankrun_preflight.textfile import read_text
 
 FORMAT = 1
-MAX_RECORDS = 200
-# The folder may be shared with other files, which pruning must never touch.
-_OWN_FILE = r"[0-9a-f]{32}\.json(\.[0-9a-f]{16}\.part)?"
+_FOLDER = "last-good"
 
 
 class Record(NamedTuple):
@@ -28,23 +23,14 @@ class Record(NamedTuple):
 
 
 def remember(key: str, snapshot: Snapshot, run_id: str, environ: Mapping[str, str]) -> None:
+    document = {"format": FORMAT, "run_id": run_id, "time": int(time.time()), "snapshot": asdict(snapshot)}
     with contextlib.suppress(OSError, ValueError):
-        path = _path(key, environ)
-        folder = os.path.dirname(path)
-        make_private(folder)
-        document = {
-            "format": FORMAT,
-            "run_id": run_id,
-            "time": int(time.time()),
-            "snapshot": asdict(snapshot),
-        }
-        write_whole(path, json.dumps(document, indent=1))
-        _prune(folder)
+        write_keyed(keyed_path(environ, _FOLDER, key), json.dumps(document, indent=1))
 
 
 def recall(key: str, environ: Mapping[str, str]) -> Record | None:
     try:
-        path = _path(key, environ)
+        path = keyed_path(environ, _FOLDER, key)
         if not os.path.isfile(path):
             return None
         document = json.loads(read_text(path))
@@ -58,15 +44,3 @@ def recall(key: str, environ: Mapping[str, str]) -> Record | None:
         return Record(str(document["run_id"]), int(document["time"]), Snapshot(**parts))
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
-
-
-def _path(key: str, environ: Mapping[str, str]) -> str:
-    name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:32]
-    return os.path.join(state_folder(environ), "last-good", f"{name}.json")
-
-
-def _prune(folder: str) -> None:
-    paths = [os.path.join(folder, name) for name in os.listdir(folder) if re.fullmatch(_OWN_FILE, name)]
-    if len(paths) > MAX_RECORDS:
-        for path in sorted(paths, key=os.path.getmtime)[:-MAX_RECORDS]:
-            os.unlink(path)

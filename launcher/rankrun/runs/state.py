@@ -1,7 +1,15 @@
 """The user's private state folder, which several hosts may share."""
 
+import hashlib
 import os
+import re
 from collections.abc import Mapping
+
+from rankrun.writing import write_whole
+
+MAX_KEYED_FILES = 200
+# The folder may be shared with other files, which pruning must never touch.
+_KEYED_FILE = r"[0-9a-f]{32}\.json(\.[0-9a-f]{16}\.part)?"
 
 
 def state_folder(environ: Mapping[str, str]) -> str:
@@ -20,3 +28,20 @@ def make_private(folder: str) -> None:
     """Makes a folder directly in the state folder, and that one too."""
     os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
     os.makedirs(folder, 0o700, exist_ok=True)
+
+
+def keyed_path(environ: Mapping[str, str], folder: str, key: str) -> str:
+    """The JSON file for `key` in that folder of the state folder. Raises ValueError if there can be none."""
+    name = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:32]
+    return os.path.join(state_folder(environ), folder, f"{name}.json")
+
+
+def write_keyed(path: str, text: str) -> None:
+    """Writes to a `keyed_path`, and removes the oldest of its kind."""
+    folder = os.path.dirname(path)
+    make_private(folder)
+    write_whole(path, text)
+    kept = [os.path.join(folder, name) for name in os.listdir(folder) if re.fullmatch(_KEYED_FILE, name)]
+    if len(kept) > MAX_KEYED_FILES:
+        for old in sorted(kept, key=os.path.getmtime)[:-MAX_KEYED_FILES]:
+            os.unlink(old)

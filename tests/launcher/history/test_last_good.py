@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankrun.history import changes_since_last_good, records, remember, take_snapshot
+from rankrun.history import changes_since_last_good, remember, take_snapshot
 from rankrun_preflight.known_issues.job import Job
 
 GOOD = Job(
@@ -168,7 +168,7 @@ def test_bytes_that_are_not_text_survive(state):
 
 
 def test_the_oldest_records_go_and_other_files_stay(state, record, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORDS", 3)
+    monkeypatch.setattr("rankrun.runs.state.MAX_KEYED_FILES", 3)
     (record.parent / "notes.json").touch()
     for path in record.parent.iterdir():
         os.utime(path, (0, 0))

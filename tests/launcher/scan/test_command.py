@@ -106,3 +106,23 @@ def test_a_refusal_can_be_overruled_and_one_rank_cannot_diverge(lab):
 def test_a_script_that_was_not_scanned_does_not_pass(lab):
     lab.write("job.py", f"{GATED}#{' ' * (5 << 20)}")
     assert lab.run(f"check {LAUNCH} job.py").report["checks"]["scan"] == "unchecked"
+
+
+def test_nor_does_one_with_a_module_that_was_not_scanned_whatever_the_baseline(lab):
+    lab.write("job.py", "import torch, helper\nhelper.run()")
+    lab.write("helper.py", "print 'x'")
+    lab.run("scan job.py --write-baseline accepted.json")
+    report = lab.run(f"check {LAUNCH} --strict --scan-baseline accepted.json job.py").report
+    assert (report["checks"]["scan"], report["findings"]) == ("unchecked", [])
+    assert report["check_notes"]["scan"].startswith("helper.py:1: not scanned")
+
+
+def test_old_results_go_and_a_users_own_files_beside_them_stay(lab):
+    (scans := lab.folder / ".state/scans").mkdir(parents=True)
+    for name in ("invoice.pdf", *(f"{number:032x}.json" for number in range(200))):
+        (scans / name).touch()
+        os.utime(scans / name, (0, name.endswith(".json")))
+    lab.write("job.py", "import torch")
+    lab.run(f"check {LAUNCH} job.py")
+    assert (scans / "invoice.pdf").exists()
+    assert len(list(scans.glob("*.json"))) == 200
