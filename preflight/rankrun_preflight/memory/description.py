@@ -68,7 +68,7 @@ class Description:
         settings, model = Settings(**self._filled), self.model
         packed = 0.0
         if model.shape and model.stored_bytes and settings.quantization == model.quantization != "none":
-            layers = sum(layer.parameters * length for layer, length in model.shape.runs)
+            layers = model.shape.layer_parameters
             packed = max(0, model.stored_bytes - 2 * (model.parameters - layers)) / layers
         return Setup(settings, self.framework, self.device.kind, packed)
 

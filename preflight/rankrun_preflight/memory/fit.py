@@ -10,7 +10,7 @@ from .estimates.bound import least_peaks
 from .estimates.loading import warm_up_bytes
 from .estimates.overhead import reserved_bytes, runtime_bytes
 from .estimates.peaks import Peak, expected_peaks, peaks_on
-from .terms import Terms
+from .terms import Terms, fullest
 
 Verdict = Literal["fits", "uncertain", "will-not-fit"]
 
@@ -120,15 +120,16 @@ class Fit:
             peaks = expected_peaks(shape, setup)
             own = {name: self._lowered(peak.terms) for name, peak in peaks.items()}
             own["load"] = peaks["load"].terms
-        return {name: max(terms, own.get(name, terms), key=sum) for name, terms in least.items()}
+        return {name: fullest(terms, own.get(name, terms)) for name, terms in least.items()}
 
     @cached_property
     def lows(self) -> dict[str, int]:
         """The runtime's size is a typical one, so half of it counts, and only once the framework is known."""
-        job, lows = self.job, {}
+        job = self.job
+        lows = {}
         for name, terms in self.least.items():
             runtime = min(runtime_bytes(terms, setup, job.device) for setup in (job.favourable, job.usual))
-            lows[name] = terms.total + runtime // 2 * bool(job.preset)
+            lows[name] = terms.total + (runtime // 2 if job.preset else 0)
         return lows
 
     @property

@@ -78,13 +78,10 @@ def products(
         parameters = sum(matrix.parameters for matrix in matrices)
         inputs_kept = len(matrices) if setup.autocasts and from_stream else not input_kept
     kept = inputs_kept * size * inputs
-    if (
-        from_stream and setup.engine == "megatron" and not setup.adapts
-    ):  # it gathers the sequence again on the way back
-        kept = kept * setup.stream_tokens // setup.tokens
+    if from_stream and setup.engine == "megatron" and not setup.adapts:
+        kept = kept * setup.stream_tokens // setup.tokens  # it gathers the sequence again on the way back
     activations = operation(kept, working=size * (inputs + outputs), backward=size * (inputs + outputs))
-    weights = weight_gradient(copies * parameters, setup)
-    cost = Cost(*map(Terms.plus, activations, weights))
+    cost = activations.plus(weight_gradient(copies * parameters, setup))
     if setup.settings.quantization == "none" or (setup.trains and not setup.adapts):
         return cost
     unpacked = Terms(buffers=size * max(matrix.parameters for matrix in matrices) * setup.trains)

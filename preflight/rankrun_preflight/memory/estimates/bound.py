@@ -2,7 +2,7 @@
 
 from ..models.model import Model
 from ..models.shape import Layer, Shape
-from ..terms import Terms
+from ..terms import Terms, fullest
 from .serving import kv_cache_bytes
 from .setup import FP32, Setup
 
@@ -26,7 +26,7 @@ def least_peaks(model: Model, setup: Setup) -> dict[str, Terms]:
     return {
         "load": loaded,
         "forward": forward,
-        "backward": max(forward, state, key=sum),
+        "backward": fullest(forward, state),
         "optimizer step": state,
     }
 
@@ -40,10 +40,9 @@ def least_parameters(model: Model, setup: Setup) -> tuple[int, int]:
     ways = settings.tp * settings.pp
     if shape is None:
         # A pipeline's parts may take turns on the device. Any part of an unknown model may be experts.
-        in_turns = model.is_pipeline and (setup.trains or settings.offload == "components")
-        count = (
-            max((part.parameters for part in model.components), default=0) if in_turns else model.parameters
-        )
+        count = model.parameters
+        if model.is_pipeline and (setup.trains or settings.offload == "components"):
+            count = max((part.parameters for part in model.components), default=0)
         return count // ways, 0 if model.is_pipeline else count // ways
     experts = sum(layer.expert_parameters * length for layer, length in shape.runs) // ways
     # Towers may be frozen or left out.
@@ -51,10 +50,10 @@ def least_parameters(model: Model, setup: Setup) -> tuple[int, int]:
     if setup.kind != "neuron":
         return parameters // ways, experts
     # Most stacks copy KV heads when TP exceeds them, but only Neuron's has no other way.
-    layers = sum(layer.parameters * length for layer, length in shape.runs)
     split = sum(layer.split(settings.tp).parameters * length for layer, length in shape.runs)
     whole = shape.output_parameters
-    return (split + whole + (parameters - layers - whole) // settings.tp) // settings.pp, experts
+    tables = parameters - shape.layer_parameters - whole
+    return (split + whole + tables // settings.tp) // settings.pp, experts
 
 
 def _least_state(model: Model, setup: Setup) -> Terms:

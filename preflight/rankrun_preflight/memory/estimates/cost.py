@@ -26,6 +26,10 @@ class Cost(NamedTuple):
             working=fullest(self.working, later.working),
         )
 
+    def plus(self, other: "Cost") -> "Cost":
+        """Two parts of one stretch, which peak together."""
+        return Cost(*map(Terms.plus, self, other))
+
     def repeated(self, times: int) -> "Cost":
         """Memory changes by the same amount at each repeat, so it peaks in the first or the last."""
         if times == 0:

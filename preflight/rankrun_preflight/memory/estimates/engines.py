@@ -37,15 +37,15 @@ def as_unit(cost: Cost, layer: Layer, setup: Setup) -> Cost:
 
 def as_root(cost: Cost, stage: Stage, setup: Setup) -> Cost:
     """The embedding and the head, which FSDP keeps whole from the start of a step to its end."""
-    ends = stage.embedding.plus(stage.head)
     if setup.engine == "deepspeed":
-        whole = _gathered(max(stage.embedding, stage.head, key=sum), setup)
+        whole = _gathered(stage.larger_end, setup)
         return cost.beside(whole, whole)
     if not setup.fsdp:
         return cost
-    whole = _gathered(ends, setup)
+    whole = _gathered(stage.ends, setup)
     cost = cost.beside(whole, whole)
-    return cost._replace(backward=fullest(cost.backward, cost.left.plus(outgoing_gradients(ends, setup))))
+    reducing = cost.left.plus(outgoing_gradients(stage.ends, setup))
+    return cost._replace(backward=fullest(cost.backward, reducing))
 
 
 def after_layers(head: Cost, stage: Stage, setup: Setup) -> Cost:
@@ -70,7 +70,7 @@ def standing_buffers(stage: Stage, setup: Setup) -> int:
         return setup.compute_bytes * (min(_DEEPSPEED_BUCKET, count) + live)
     if setup.engine == "megatron":
         # Transformer Engine hands autograd a stand-in for each shape of gradient, and keeps it.
-        shapes = {matrix[1:3] for layer, _ in stage.runs for matrix in layer.matrices if matrix.role != "up"}
+        shapes = {(m.inputs, m.outputs) for layer, _ in stage.runs for m in layer.matrices if m.role != "up"}
         gates = sum(m.parameters for layer, _ in stage.runs[:1] for m in layer.matrices if m.role == "up")
         return setup.compute_bytes * (sum(rows * columns for rows, columns in shapes) + gates)
     return 0

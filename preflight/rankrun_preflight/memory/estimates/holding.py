@@ -42,11 +42,20 @@ class Stage:
     head: Held  # empty if it is the embedding
     held: Held
 
+    @property
+    def ends(self) -> Held:
+        return self.embedding.plus(self.head)
+
+    @property
+    def larger_end(self) -> Held:
+        return max(self.embedding, self.head, key=sum)
+
 
 def fullest_stages(shape: Shape, setup: Setup) -> list[Stage]:
     """Those that could need the most. The second can, where a model begins with dense layers."""
     last = setup.settings.pp - 1
-    return [stage(shape, setup, index) for index in sorted({0, min(1, last) * (len(shape.runs) > 1), last})]
+    indexes = {0, min(1, last), last} if len(shape.runs) > 1 else {0, last}
+    return [stage(shape, setup, index) for index in sorted(indexes)]
 
 
 def stage(shape: Shape, setup: Setup, index: int) -> Stage:
@@ -82,9 +91,9 @@ def adapter_parameters(matrix: Matrix, setup: Setup) -> int:
     return setup.settings.lora_rank * (matrix.inputs + matrix.outputs) if adapted else 0
 
 
-def trained(held: Held, setup: Setup, sharded_from: int = 4) -> int:
-    """Trained parameters, of which a rank keeps state that ZeRO shards from that stage on."""
-    if sharded_from > 3:
+def trained(held: Held, setup: Setup, sharded_from: int | None = None) -> int:
+    """Trained parameters: all, or those for which a rank keeps state that ZeRO shards from that stage on."""
+    if sharded_from is None:
         return held.adapters if setup.adapts else held.own
     if setup.adapts:
         return share(held.adapters, setup.shards(sharded_from))
@@ -101,13 +110,13 @@ def gathered_bytes(held: Held, setup: Setup) -> int:
 def weight_bytes(held: Held, setup: Setup) -> int:
     if setup.settings.offload == "weights":
         return 0
-    adapted = setup.weight_bytes * trained(held, setup, 3) if setup.trains else 0
+    trainable = setup.weight_bytes * trained(held, setup, 3) if setup.trains else 0
     if setup.trains and not setup.adapts:
-        return adapted
+        return trainable
     dense = setup.frozen_matrix_bytes * held.matrices + setup.compute_bytes * held.others
     experts = setup.frozen_matrix_bytes * held.experts
     frozen = dense / setup.shards(3) + experts / setup.shards(3, experts=True)
-    return adapted + int(frozen) + _scale_bytes(held, setup)
+    return trainable + int(frozen) + _scale_bytes(held, setup)
 
 
 def gradient_bytes(held: Held, setup: Setup) -> int:

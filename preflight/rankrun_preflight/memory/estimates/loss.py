@@ -15,8 +15,8 @@ def head_cost(shape: Shape, vocabulary: int, setup: Setup) -> Cost:
     size, logits = setup.compute_bytes, setup.tokens * vocabulary
     inputs = size * setup.tokens * shape.hidden
     parameters = 0 if setup.adapts else shape.token_width * share(shape.vocabulary, setup.settings.tp)
-    weight = weight_gradient(parameters, setup)
-    product = Cost(*map(Terms.plus, operation(0 if setup.adapts else inputs, inputs, inputs), weight))
+    product = operation(0 if setup.adapts else inputs, working=inputs, backward=inputs)
+    product = product.plus(weight_gradient(parameters, setup))
     if setup.settings.loss == "fused":
         # It works through chunks about the size of its input, and has both gradients by the end.
         early = Terms(logits=inputs + FP32 * setup.tokens * shape.hidden, buffers=2 * size * parameters)
@@ -32,20 +32,16 @@ def head_cost(shape: Shape, vocabulary: int, setup: Setup) -> Cost:
 
 def bytes_a_logit(setup: Setup) -> tuple[float, float, float]:
     """What the loss keeps, and the peaks of its forward and its backward pass."""
-    size, kind = setup.compute_bytes, setup.settings.loss
+    size, kind, chunks = setup.compute_bytes, setup.settings.loss, setup.settings.loss_chunks
     widened = FP32 * (size < FP32)
     shifted = setup.framework.logits == "shifted"
     if kind == "kernel" and shifted:  # a shifted copy for the kernel, and the fp32 copy that is returned
         return size, 2 * size + widened, 2 * size
     if kind == "kernel" or (kind == "chunked" and setup.settings.compile):
         # It reads the logits as they are; their gradient takes their place, at once or chunk by chunk.
-        return size, size, size + size / setup.settings.loss_chunks
+        return size, size, size + size / chunks
     if kind == "chunked":
-        return (
-            FP32,
-            size + FP32 + widened / setup.settings.loss_chunks,
-            FP32 + 2 * FP32 / setup.settings.loss_chunks,
-        )
+        return FP32, size + FP32 + widened / chunks, FP32 + 2 * FP32 / chunks
     if setup.framework.logits == "in-place":
         return FP32, size + FP32, size + FP32
     # The logits, an fp32 copy and the log-softmax; then the log-softmax and two gradients. Split over

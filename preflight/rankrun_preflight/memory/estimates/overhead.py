@@ -29,7 +29,8 @@ def runtime_bytes(terms: Terms, setup: Setup, device: Device) -> int:
         groups = device.group_bytes * setup.framework.communicators * (settings.tp > 1)
         return 0 if setup.framework.compiler else groups + _LIBRARY_BYTES * (device.kind == "gpu")
     scratch = terms.activations + terms.logits if device.kind == "neuron" else 0
-    return device.runtime_bytes + groups + -scratch % _SCRATCHPAD_PAGE + int(_RINGS * scratch)
+    rest_of_page = -scratch % _SCRATCHPAD_PAGE
+    return device.runtime_bytes + groups + rest_of_page + int(_RINGS * scratch)
 
 
 def reserved_bytes(peaks: Mapping[str, Terms], stage: Stage, setup: Setup) -> int:
@@ -41,7 +42,7 @@ def reserved_bytes(peaks: Mapping[str, Terms], stage: Stage, setup: Setup) -> in
         # A freed block serves only a request that is no larger: the 16-bit logits' is too small for their
         # fp32 copies, and theirs may be too small for the head's gradient on its way out.
         stranded = setup.compute_bytes * logits * (full and setup.framework.logits != "in-place")
-        outgoing = outgoing_gradients(max(stage.embedding, stage.head, key=sum), setup).total * setup.fsdp
+        outgoing = outgoing_gradients(stage.larger_end, setup).total * setup.fsdp
         stranded += outgoing * (outgoing > logits * (FP32 if full else setup.compute_bytes))
         held.append(at_loss.total + stranded + _idle_bytes(at_loss, stage, setup))
     return max(held)
@@ -51,12 +52,11 @@ def _idle_bytes(terms: Terms, stage: Stage, setup: Setup) -> int:
     kernels = "compiled" if setup.settings.compile else "fused" if setup.fused else "eager"
     idle = int(_GAPS.get(setup.engine, _GAPS[kernels]) * (terms.activations + terms.logits))
     if setup.fsdp and setup.settings.tp > 1:  # TP's stream keeps a whole input and output from reuse
-        idle += (
-            2 * setup.compute_bytes * setup.tokens * max((layer.hidden for layer, _ in stage.runs), default=0)
-        )
+        hidden = max((layer.hidden for layer, _ in stage.runs), default=0)
+        idle += 2 * setup.compute_bytes * setup.tokens * hidden
     if setup.fsdp and setup.trains:
         # Each stream has a pool of its own: one for the reduced gradients, one for arriving weights.
-        units = [stage.embedding.plus(stage.head), *(held_in(layer, setup) for layer, _ in stage.runs)]
+        units = [stage.ends, *(held_in(layer, setup) for layer, _ in stage.runs)]
         idle += gradient_bytes(stage.held, setup) - terms.gradients
         idle += max(gathered_bytes(unit, setup) for unit in units) * (setup.shards(3) > 1)
     return idle

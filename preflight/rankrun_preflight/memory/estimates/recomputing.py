@@ -6,7 +6,7 @@ from ..models.shape import Layer, Shape
 from ..terms import Terms, fullest
 from .blocks import layer_cost
 from .cost import Cost
-from .setup import Setup
+from .setup import FP32, Setup
 
 
 def layer_costs(layer: Layer, length: int, shape: Shape, setup: Setup) -> list[tuple[Cost, int]]:
@@ -16,7 +16,7 @@ def layer_costs(layer: Layer, length: int, shape: Shape, setup: Setup) -> list[t
         return [(whole, length)]
     entering = setup.stream_tokens * layer.hidden * setup.stream_bytes
     # A norm that needs no cast keeps the layer's input itself.
-    shared = setup.fused or shape.norm == "layer" or setup.stream_bytes == 4
+    shared = setup.fused or shape.norm == "layer" or setup.stream_bytes == FP32
     again = fullest(whole.forward, whole.backward).plus(Terms(activations=0 if shared else entering))
 
     def keeping(size: int) -> Cost:

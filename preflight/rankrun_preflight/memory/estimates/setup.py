@@ -8,10 +8,14 @@ from ..frameworks import Framework
 from ..job import Settings
 from ..models.shape import share
 
-FP32 = 4
-_QUANTISED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
+FP32, HALF = 4, 2
+QUANTISED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
 # Moments for each parameter. Adafactor's row and column statistics are too small to count.
-_MOMENTS = {"adam": 2, "adamw": 2, "adam-8bit": 2, "adafactor": 0, "sgd": 0}
+MOMENTS = {
+    **dict.fromkeys(("adam", "adamw", "adam-8bit"), 2),
+    **dict.fromkeys(("lion", "muon", "sgd-momentum"), 1),
+    **dict.fromkeys(("adafactor", "sgd"), 0),
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Setup:
 
     @cached_property
     def compute_bytes(self) -> int:
-        return FP32 if self.settings.precision == "fp32" else 2
+        return FP32 if self.settings.precision == "fp32" else HALF
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -75,7 +79,7 @@ class Setup:
 
     @cached_property
     def frozen_matrix_bytes(self) -> float:
-        return self.packed_bytes or _QUANTISED_BYTES.get(self.settings.quantization, self.compute_bytes)
+        return self.packed_bytes or QUANTISED_BYTES.get(self.settings.quantization, self.compute_bytes)
 
     @cached_property
     def gradient_bytes(self) -> int:
@@ -95,7 +99,7 @@ class Setup:
     def moment_bytes(self) -> int:
         """Of all the moments of one parameter."""
         each = 1 if self.settings.optimizer == "adam-8bit" else self.master_bytes or self.weight_bytes
-        return _MOMENTS.get(self.settings.optimizer, 1) * each
+        return MOMENTS[self.settings.optimizer] * each
 
     @cached_property
     def micro_batches(self) -> int:
@@ -129,8 +133,6 @@ class Setup:
         settings = self.settings
         if settings.zero < from_stage and not self.fsdp:
             return 1
-        return (
-            max(1, min(settings.shards, settings.replicas // settings.expert_ways))
-            if experts
-            else settings.shards
-        )
+        if experts:
+            return max(1, min(settings.shards, settings.replicas // settings.expert_ways))
+        return settings.shards

@@ -1,7 +1,7 @@
 """The peaks of a PyTorch training step on one pipeline stage."""
 
 from ..models.shape import Shape
-from ..terms import Terms
+from ..terms import Terms, fullest
 from .blocks import dropout, weight_gradient
 from .cost import Cost, chain
 from .engines import after_layers, as_root, as_unit, standing_buffers, step_buffers
@@ -49,7 +49,7 @@ def _embedding_cost(shape: Shape, stage: Stage, setup: Setup) -> Cost:
         # The head's gradient has waited all along; this one comes to it, and their sum is a third.
         lookup = Cost(backward=Terms(buffers=2 * table.total))
     else:
-        lookup = Cost(backward=max(table, gradient.left, key=sum), left=gradient.left)
+        lookup = Cost(backward=fullest(table, gradient.left), left=gradient.left)
     return lookup.then(masked)
 
 

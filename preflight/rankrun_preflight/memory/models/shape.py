@@ -99,7 +99,8 @@ class Mlp:
     activation: Activation = "kernel"
 
     def matrices(self, hidden: int) -> list[Matrix]:
-        into = [Matrix(role, hidden, self.width, self.bias) for role in ("gate", "up")[not self.gated :]]
+        roles = ("gate", "up") if self.gated else ("up",)
+        into = [Matrix(role, hidden, self.width, self.bias) for role in roles]
         return [*into, Matrix("down", self.width, hidden, self.bias)]
 
     def split(self, tp: int) -> "Mlp":
@@ -201,8 +202,11 @@ class Shape:
     def embedding_parameters(self) -> int:
         return self.vocabulary * self.token_width
 
+    @property
+    def layer_parameters(self) -> int:
+        return sum(run.layer.parameters * run.length for run in self.runs)
+
     @cached_property
     def parameters(self) -> int:
         tables = self.embedding_parameters * (1 + (self.has_head and not self.tied))
-        layers = sum(run.layer.parameters * run.length for run in self.runs)
-        return layers + tables + self.input_parameters + self.output_parameters
+        return self.layer_parameters + tables + self.input_parameters + self.output_parameters

@@ -8,8 +8,9 @@ from dataclasses import replace
 from ...job import Settings
 from ...models.shape import Shape
 from ...terms import Terms, fullest
+from ..setup import HALF
 from . import activations, state
-from .state import HALF, Chip
+from .state import Chip
 
 
 def training_peaks(shape: Shape, settings: Settings) -> dict[str, Terms]:

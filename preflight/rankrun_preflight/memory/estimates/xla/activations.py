@@ -1,7 +1,8 @@
 """What a JAX training step holds on one chip for its tokens, under XLA."""
 
 from ...models.shape import Attention, Layer, Mlp, share
-from .state import FP32, Chip
+from ..setup import FP32
+from .state import Chip
 
 _LANES = 128  # a TPU pads an array's last dimension to a multiple of this
 

@@ -6,11 +6,7 @@ from functools import cached_property
 
 from ...job import Settings
 from ...models.shape import Layer, Matrix, Run, Shape, share
-
-FP32, HALF = 4, 2
-# Copies of the weights, in their own type. Adafactor's rows and columns are too small to count.
-_MOMENTS = {"adam": 2, "adamw": 2, "lion": 1, "muon": 1, "sgd-momentum": 1, "adafactor": 0, "sgd": 0}
-_QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "int4": 0.5}
+from ..setup import FP32, HALF, MOMENTS, QUANTISED_BYTES
 
 
 @dataclass(frozen=True)
@@ -56,8 +52,7 @@ class Chip:
 
     def tables(self, from_stage: int) -> int:
         """Parameters outside the layers. Every pipeline stage has them."""
-        shape = self.shape
-        outside = shape.parameters - sum(layer.parameters * length for layer, length in shape.runs)
+        outside = self.shape.parameters - self.shape.layer_parameters
         return outside // (self.settings.tp * self.shards(from_stage))
 
     def trained(self, from_stage: int) -> int:
@@ -82,13 +77,14 @@ def weights(chip: Chip) -> int:
     trained = chip.weight_size * chip.trained(3)
     if not settings.lora_rank:
         return trained
-    frozen_size = _QUANTIZED_BYTES.get(settings.quantization, chip.weight_size)
+    frozen_size = QUANTISED_BYTES.get(settings.quantization, chip.weight_size)
     return trained + int(frozen_size * chip.stacked(3)) + chip.weight_size * chip.tables(3)
 
 
 def moments(chip: Chip) -> int:
     optimizer = chip.settings.optimizer
-    return chip.trained(1) * (2 if optimizer == "adam-8bit" else _MOMENTS[optimizer] * chip.weight_size)
+    each = 1 if optimizer == "adam-8bit" else chip.weight_size
+    return chip.trained(1) * MOMENTS[optimizer] * each
 
 
 def gradient_size(chip: Chip) -> int:
