@@ -10,6 +10,7 @@ import os
 import re
 import resource
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,8 @@ AGENTS, AGENTS_PER_PROCESS, ROLL_CALL_SECONDS = 1024, 256, 10
 RANKS, RANKS_PER_HOST, VERDICT_SECONDS = 16384, 8, 2
 SCREEN_LINES = 24
 NAMESPACES = 64
+# The two sizes take turns, so that a drift in the machine's speed meets both.
+ROUNDS = 5
 # Timings of a tenth of the size are short, and so they are noisy.
 GROWTH_ALLOWANCE = 1.25
 
@@ -64,9 +67,7 @@ def roll_call(count):
 
 
 def verdict(case, ranks):
-    """The best of three, since a shared machine's speed drifts by more than the growth that is looked for."""
-    runs = (result_of(workload("ledgers", case, ranks // RANKS_PER_HOST, RANKS_PER_HOST)) for _ in range(3))
-    return min(runs, key=lambda figures: figures["wall time, s"])
+    return result_of(workload("ledgers", case, ranks // RANKS_PER_HOST, RANKS_PER_HOST))
 
 
 def preflight(count):
@@ -118,10 +119,15 @@ def children_cpu():
     return usage.ru_utime + usage.ru_stime
 
 
-def show(title, measure, size, targets, unit=1):
+def medians(readings):
+    return {name: statistics.median(each[name] for each in readings) for name in readings[0]}
+
+
+def show(title, measure, size, targets, unit=1, rounds=ROUNDS):
     """Returns whether every target was met. A figure without one of its own may grow as the size does."""
     tenth = round(size / unit / 10) * unit
-    small, large = measure(tenth), measure(size)
+    pairs = [(measure(tenth), measure(size)) for _ in range(rounds)]
+    small, large = map(medians, zip(*pairs, strict=True))
     print(f"{title:40}{tenth:>9,}{size:>9,}{'growth':>9}   target")
     verdicts = []
     for name, figure in large.items():
@@ -143,11 +149,11 @@ if __name__ == "__main__":
     parser.add_argument("--namespaces", action="store_true")
     arguments = parser.parse_args()
     met = [show("roll call, simulated agents", roll_call, AGENTS, {"wall time, s": ROLL_CALL_SECONDS})]
-    for case in ("skipped", "mismatch", "cycle", "delay", "ring", "pipeline"):
+    for case in ("skipped", "mismatch", "cycle", "delay", "strides", "ring", "pipeline"):
         goals = {"wall time, s": VERDICT_SECONDS, "lines": SCREEN_LINES}
         met += [
             show(f"verdict ({case}), ranks", lambda n, c=case: verdict(c, n), RANKS, goals, RANKS_PER_HOST)
         ]
     if arguments.namespaces:
-        met += [show("real preflight, namespace hosts", preflight, NAMESPACES, {})]
+        met += [show("real preflight, namespace hosts", preflight, NAMESPACES, {}, rounds=1)]
     print("all targets met" if all(met) else "some targets MISSED")

@@ -35,11 +35,11 @@ STACK = (*(f"{LIBRARY}/nn/modules/module.py:{1700 + n}:_call_impl" for n in rang
 STACK += tuple(f"{site}:main" for site in SITES[:3])
 EXPECTED = {
     "skipped": ("collective-skipped", (ODD,)),
-    "halves": ("collective-skipped", tuple(rank for rank in range(size) if rank % 8 < 3)),
     "mismatch": ("collective-mismatch", (ODD,)),
     "cycle": ("collective-cycle", (ODD,)),
     "ring": ("collective-cycle", tuple(range(size))),
     "delay": ("ranks-waiting", (ODD,)),
+    "strides": ("ranks-waiting", tuple(range(nproc))),
     "pipeline": ("ranks-waiting", (size - 1,)),
 }
 
@@ -62,11 +62,11 @@ def view(rank, keys):
     key, index = keys[0], 0
     if case in ("pipeline", "ring"):
         return receiving(seen, *keys[3:]) if (case, rank) != ("pipeline", size - 1) else seen
-    if case == "halves" and rank % 8 < 3:
-        return replace(seen, condition="exiting")
     if rank == ODD and case in ("skipped", "delay"):
         return replace(seen, condition="exiting" if case == "skipped" else "running")
-    if rank == ODD and case == "cycle":
+    if case == "strides" and rank < nproc:
+        return seen
+    if case == "strides" or (rank == ODD and case == "cycle"):
         key, index = keys[2], 2
     if rank == ODD and case == "mismatch":
         seen, index = replace(seen, calls=(*CALLS, call("broadcast", SITES[5]))), 3

@@ -2,17 +2,16 @@
 
 import functools
 import heapq
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun.diagnose.standoff import Process, Standoff, Waiter
+from rankrun.diagnose.standoff import Absence, Process, Standoff, Waiter
 
 # No member gets past these until all have come. A root, or a ragged exchange, may do without some.
 _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "rendezvous", "new_group")
 _MAY_DO_WITHOUT = ("broadcast", "reduce ", "gather", "scatter", "all_to_all", "recv from any")
-# A group, and a position in it.
-_Step = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,8 @@ def find_deadlock(standoff: Standoff) -> Deadlock | None:
     lacking = (w for w in (*stuck, *likely) if w.absent.vacant or has_quitters(nobody.world_of(w)))
     if deserted := [w for w in lacking if nobody.is_hopeless(w)]:
         deserted = [w for w in deserted if w.wait.group == deserted[0].wait.group]
-        gone = frozenset(
-            rank for absent in {id(w.absent): w for w in deserted}.values() for rank in nobody.gone(absent)
-        )
+        one_of_each = {each.absent: each for each in deserted}.values()
+        gone = frozenset(rank for each in one_of_each for rank in nobody.gone(each))
         return Deadlock("skipped", tuple(deserted), gone)
     return Deadlock("cycle", core) if (core := _core(stuck)) else None
 
@@ -50,7 +48,7 @@ class _Analysis:
     def __init__(self, standoff: Standoff) -> None:
         self._standoff = standoff
         self._stuck: dict[Process, list[Waiter]] = {}
-        self._verdicts: dict[_Step, bool] = {}
+        self._verdicts: dict[Absence, bool] = {}
         self._is_idle = functools.cache(self._rank_is_idle)
 
     def stuck_for_good(self) -> list[Waiter]:
@@ -58,19 +56,15 @@ class _Analysis:
         for process in standoff.processes:
             if waiters := [each for each in standoff.waiters(process) if each.wait.hold == "certain"]:
                 self._stuck[process] = waiters
-        steps: dict[_Step, list[Waiter]] = {}
-        for each in self._all_stuck():
-            steps.setdefault((each.wait.group, each.position), []).append(each)
-        self._free_in_turn(steps)
+        self._free_in_turn()
         return self._all_stuck()
 
     def is_hopeless(self, each: Waiter) -> bool:
         if not each.absent or (each.process.has_quit(self.world_of(each))):
             return False
-        key = (each.wait.group, each.position)
-        if key not in self._verdicts:
-            self._verdicts[key] = self._never_fills(each)
-        return self._verdicts[key]
+        if each.absent not in self._verdicts:
+            self._verdicts[each.absent] = self._never_fills(each)
+        return self._verdicts[each.absent]
 
     def gone(self, each: Waiter) -> list[int]:
         quitters = [p.rank for p in each.absent.processes if p.has_quit(self.world_of(each))]
@@ -82,31 +76,38 @@ class _Analysis:
     def _all_stuck(self) -> list[Waiter]:
         return [each for waiters in self._stuck.values() for each in waiters]
 
-    def _free_in_turn(self, steps: dict[_Step, list[Waiter]]) -> None:
-        """A step is looked at again only when one that it lacks is freed, the cheapest first.
+    def _free_in_turn(self) -> None:
+        """A call is looked at again only when one that it lacks is freed, the cheapest first.
 
-        A pipeline frees one rank at a time, so looking at all steps each time would take quadratic time.
+        A pipeline frees one rank at a time, so looking at all calls each time would take quadratic time.
         """
-        absences = {step: waiters[0].absent for step, waiters in steps.items()}
-        lacking: dict[Process, list[_Step]] = {}
-        for step, absent in absences.items():
+        waiting: dict[Absence, list[Waiter]] = {}
+        for each in self._all_stuck():
+            waiting.setdefault(each.absent, []).append(each)
+        calls = sorted(waiting, key=lambda a: (bool(a.vacant), len(a.processes) + len(waiting[a])))
+        lacking: dict[Process, list[int]] = {}
+        for index, absent in enumerate(calls):
             for process in absent.processes:
-                lacking.setdefault(process, []).append(step)
-        with_vacancies = [step for step, absent in absences.items() if absent.vacant]  # any rank may fill one
-        costs = {step: (bool(a.vacant), len(a.processes) + len(steps[step])) for step, a in absences.items()}
-        due, queue = set(steps), sorted((cost, step) for step, cost in costs.items())
+                lacking.setdefault(process, []).append(index)
+        with_vacancies = [
+            index for index, absent in enumerate(calls) if absent.vacant
+        ]  # any rank may fill one
+        queue = list(range(len(calls)))
+        due = set(queue)
         while queue:
-            due.remove(step := heapq.heappop(queue)[1])
-            self._verdicts.pop(step, None)
-            freed = {w.process for w in steps[step] if w.process in self._stuck and not self._holds(w)}
+            due.remove(index := heapq.heappop(queue))
+            self._verdicts.pop(absent := calls[index], None)
+            freed = {w.process for w in waiting[absent] if w.process in self._stuck and not self._holds(w)}
             if not freed:
                 continue
+            again = set(with_vacancies)
             for process in freed:
                 del self._stuck[process]
+                again.update(lacking.get(process, ()))
             self._is_idle.cache_clear()
-            for again in {*with_vacancies, *(s for p in freed for s in lacking.get(p, ()))} - due:
-                due.add(again)
-                heapq.heappush(queue, (costs[again], again))
+            for index in again - due:
+                due.add(index)
+                heapq.heappush(queue, index)
 
     def _holds(self, each: Waiter) -> bool:
         """Not if an earlier call of the wait has all its members: that may be the one that it waits for."""
@@ -150,18 +151,17 @@ class _Analysis:
 
 def _core(stuck: list[Waiter]) -> tuple[Waiter, ...]:
     """Without those for whom nobody waits: they are only behind the cycle."""
-    absences = {id(each.absent): each.absent for each in stuck}
-    lacked = {key: (*absent.vacant, *(p.rank for p in absent.processes)) for key, absent in absences.items()}
-    waiting = Counter(id(each.absent) for each in stuck)
-    awaited = Counter(rank for ranks in lacked.values() for rank in ranks)
+    waiting = Counter(each.absent for each in stuck)
+    lacked = {absent: absent.ranks for absent in waiting}
+    awaited = Counter(itertools.chain.from_iterable(lacked.values()))
     by_rank: dict[int, list[Waiter]] = {}
     for each in stuck:
         by_rank.setdefault(each.process.rank, []).append(each)
     behind = [rank for rank in by_rank if not awaited[rank]]
     while behind:
-        for key in (id(each.absent) for each in by_rank.pop(behind.pop(), ())):
-            waiting[key] -= 1
-            if not waiting[key]:
-                awaited.subtract(lacked[key])
-                behind += [rank for rank in lacked[key] if not awaited[rank]]
+        for absent in (each.absent for each in by_rank.pop(behind.pop(), ())):
+            waiting[absent] -= 1
+            if not waiting[absent]:
+                awaited.subtract(lacked[absent])
+                behind += [rank for rank in lacked[absent] if not awaited[rank]]
     return tuple(each for each in stuck if each.process.rank in by_rank)

@@ -30,7 +30,7 @@ def find_delay(standoff: Standoff) -> Delay | None:
     longest = max(waiters, key=lambda each: each.process.clock - each.wait.since)
     waiting = frozenset(each.process.rank for each in waiters)
     awaited: set[int] = set()
-    for each in {(each.wait.group, each.position): each for each in waiters}.values():
+    for each in {each.absent: each for each in waiters}.values():
         # If all have issued the call, it is held up by those that are not seen to be in it.
         members = each.absent.processes if each.absent else standoff.members(each.wait.group).values()
         awaited.update(

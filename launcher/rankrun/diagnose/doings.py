@@ -4,7 +4,6 @@ import functools
 
 from rankrun.diagnose.standoff import Process, Standoff, Waiter
 from rankrun.diagnose.views import Call
-from rankrun_preflight.ranksets import name_ranks
 
 # By a part of a frame, which is "file:line:function". The first that is anywhere in the stack counts.
 _ACTIVITIES = (
@@ -21,6 +20,8 @@ _ACTIVITIES = (
     ("downloading", ("/huggingface_hub/", "/urllib", "/requests/", "/httpx/")),
     ("importing", ("<frozen importlib",)),
 )
+# Callers that say more than the operation that they issue.
+_TELLING = ("sync_global_devices", "process_allgather", "broadcast_one_to_all", "assert_equal", "save")
 
 
 def describe(call: Call, with_data: bool = False) -> str:
@@ -34,20 +35,16 @@ def describe(call: Call, with_data: bool = False) -> str:
     return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
 
 
-_TELLING = ("sync_global_devices", "process_allgather", "broadcast_one_to_all", "assert_equal", "save")
-
-
 def waiting_in(standoff: Standoff, each: Waiter) -> str:
     group, members = standoff.groups[each.wait.group], standoff.members(each.wait.group)
-    text = describe(each.call)
+    claim = each.process.claims[group.world]
     if each.call.family == "transfer":
-        peer = next(rank for rank in members if rank != each.process.claims[group.world].rank)
+        peer = min(members.keys() - {claim.rank}, default=claim.rank)
         tag = each.wait.group.rpartition("/")[0].rpartition("#")[2]
         direction = "to" if each.call.operation == "send" else "from"
         return f"in {each.call.operation} {direction} rank {peer}" + f", tag {tag}" * (tag != "0")
-    if len(members) < each.process.claims[group.world].size:
-        text += f" among {name_ranks(members)}"
-    return f"in {text}"
+    among = f" among {standoff.name_members(each.wait.group)}" if len(members) < claim.size else ""
+    return f"in {describe(each.call)}{among}"
 
 
 def doing(standoff: Standoff, process: Process) -> str:

@@ -52,6 +52,7 @@ def whereabouts(standoff: Standoff, rank: int) -> tuple[Process | None, str, tup
 
 
 def table(standoff: Standoff, shown: Sequence[Side]) -> list[str]:
+    count = len(shown) if len(shown) == _MAX_ROWS + 1 else _MAX_ROWS  # one more takes no more room
     cells = [
         (
             name_ranks(side.ranks),
@@ -59,13 +60,13 @@ def table(standoff: Standoff, shown: Sequence[Side]) -> list[str]:
             side.doing,
             _where(standoff, side),
         )
-        for side in shown[:_MAX_ROWS]
+        for side in shown[:count]
     ]
     widths = [max(len(row[column]) for row in cells) for column in range(2)]
     width = max((len(row[2]) for row in cells if row[3]), default=0)
     rows = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:{width}}  {d}".rstrip() for a, b, c, d in cells]
-    if rest := [rank for side in shown[_MAX_ROWS:] for rank in side.ranks]:
-        rows.append(f"and {name_ranks(rest)}, in {len(shown) - _MAX_ROWS} more places")
+    if rest := [rank for side in shown[count:] for rank in side.ranks]:
+        rows.append(f"and {name_ranks(rest)}, in {len(shown) - count} more places")
     return rows
 
 
@@ -82,9 +83,8 @@ def finding(
     headline, *rest = filter(None, map("\n".join, paragraphs))
     at_fault = tuple(sorted(set(ranks)))
     places = (site.rpartition(":") for site in dict.fromkeys(sites))
-    locations = tuple(Location(file, int(line)) for file, _, line in places if line.isdecimal())[
-        :_MAX_LOCATIONS
-    ]
+    known = [Location(file, int(line)) for file, _, line in places if line.isdecimal()]
+    locations = tuple(known[:_MAX_LOCATIONS])
     hosts = host_names(standoff.hosts[rank] for rank in at_fault)
     return Finding(code, severity, "\n".join([headline, "\n\n".join(rest)]), fix, at_fault, hosts, locations)
 

@@ -2,30 +2,24 @@
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from rankrun.diagnose.members import unfold
 from rankrun.diagnose.views import Call, Claim, Excerpt, Group, Outlook, View, Wait
+from rankrun_preflight.ranksets import name_ranks
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Process:
-    """`clock` is the time on its host."""
+    """`clock` is the time on its host. One that `has_fallen` counts as still waiting, not as over."""
 
     view: View
-    host: str
+    rank: int
     clock: float
     waits: tuple[Wait, ...]
-    has_fallen: bool = False
-    claims: dict[str, Claim] = field(default_factory=dict)
-
-    @property
-    def rank(self) -> int:
-        return self.view.rank
-
-    @property
-    def is_over(self) -> bool:
-        return self.view.condition in ("exiting", "ended") and not self.has_fallen
+    has_fallen: bool
+    is_over: bool
+    claims: dict[str, Claim]
 
     def has_quit(self, world: str) -> bool:
         return self.is_over or (self.claims[world].state == "left" and not self.has_fallen)
@@ -47,18 +41,26 @@ class Process:
         return next(latest, Call("a collective", ""))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Absence:
-    """The members that have not issued a call: our processes, and the ranks of the world that none holds."""
+    """The members that have not issued a call: our processes, and the ranks of the world that none holds.
 
-    processes: tuple[Process, ...]
-    vacant: tuple[int, ...]
+    `earliest` is the first position that one of them has not issued. All who wait for a call share one.
+    """
+
+    processes: list[Process]
+    vacant: list[int]
+    earliest: int
+
+    @property
+    def ranks(self) -> list[int]:
+        return self.vacant + [process.rank for process in self.processes]
 
     def __bool__(self) -> bool:
         return bool(self.processes or self.vacant)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Waiter:
     process: Process
     wait: Wait
@@ -87,24 +89,20 @@ class Standoff:
             self.excerpts.update(outlook.excerpts)
             self.ended.update(outlook.ended)
             self.unseen -= {*outlook.ended, *(view.rank for view in outlook.views)} - set(outlook.unseen)
-            self.processes += [_process(v, outlook.host, clock, v.rank in fallen) for v in outlook.views]
+            self.processes += [_process(view, clock, view.rank in fallen) for view in outlook.views]
         self.by_rank: dict[int, list[Process]] = {}
         self.worlds: dict[str, dict[int, Process]] = {}
         self._index()
         self.members = functools.cache(self._members)
+        self.name_members = functools.cache(lambda group: name_ranks(self.members(group)))
         self.absence = functools.cache(self._absence)
         self.is_the_job = functools.cache(self._is_the_job)
         self.waiters = functools.cache(self._waiters)
         self.longest_wait = functools.cache(self._longest_wait)
-        self._hindmost = functools.cache(self._count_of_hindmost)
 
     @property
     def waiting(self) -> frozenset[int]:
         return frozenset(p.rank for p in self.processes if any(wait.hold != "none" for wait in p.waits))
-
-    def first_unmatched(self, wait: Wait) -> int:
-        """The earliest of a wait's calls that a member has not issued, or else its last."""
-        return max(wait.first, self._hindmost(wait.group, wait.last) + 1)
 
     def site_of(self, process: Process, call: Call | None = None) -> tuple[str, ...]:
         """The user's lines. For a child that has none, such as `python -c`, those of its parent."""
@@ -116,49 +114,40 @@ class Standoff:
 
     def _waiters(self, process: Process) -> list[Waiter]:
         """One for each wait that may hold the process."""
-        waits = ((wait, self.first_unmatched(wait)) for wait in process.waits if wait.hold != "none")
-        return [
-            Waiter(
-                process, wait, position, process.call_in(wait, position), self.absence(wait.group, position)
-            )
-            for wait, position in waits
-        ]
+        return [self._waiter(process, wait) for wait in process.waits if wait.hold != "none"]
+
+    def _waiter(self, process: Process, wait: Wait) -> Waiter:
+        """At the earliest of the wait's calls that a member has not issued, or else at its last."""
+        position = max(wait.first, self.absence(wait.group, wait.last).earliest)
+        call, absent = process.call_in(wait, position), self.absence(wait.group, position)
+        return Waiter(process, wait, position, call, absent)
 
     def _longest_wait(self, process: Process) -> Waiter | None:
         """One that lacks a member comes before one that does not."""
-        waiters = [each for each in self.waiters(process) if each.absent or each.wait.known]
+        waiters = [each for each in self.waiters(process) if each.wait.known or each.absent]
         return min(waiters, key=lambda each: (not each.absent, each.wait.since), default=None)
 
-    def _count_of_hindmost(self, group: str, position: int) -> int:
-        absent = self.absence(group, position)
-        counts = [process.count(group) for process in absent.processes] + [0] * bool(absent.vacant)
-        return min(counts, default=position - 1)
-
     def _index(self) -> None:
-        contested = set()
+        contested, restarting = set(), set()
         for process in self.processes:
             self.by_rank.setdefault(process.rank, []).append(process)
             for claim in process.view.claims:
                 holders = self.worlds.setdefault(claim.world, {})
                 if claim.rank in holders and claim.state != "joining":
                     contested.add(claim.world)
+                if claim.state == "left" and _is_rejoining(process):
+                    restarting.add(claim.world)
                 holders[claim.rank] = process
         # Separate worlds of one size, on one port of several hosts, cannot be told apart.
         self.groups = {key: group for key, group in self.groups.items() if group.world not in contested}
         for process in self.processes:
-            process.waits = tuple(wait for wait in process.waits if wait.group in self.groups)
-        restarting = {
-            c.world for p in self.processes if _is_rejoining(p) for c in p.view.claims if c.state == "left"
-        }
-        for process in (process for process in self.processes if not process.has_fallen):
-            process.waits = tuple(
-                self._allowing_for_recovery(process, wait, restarting) for wait in process.waits
-            )
+            waits = [wait for wait in process.waits if wait.group in self.groups]
+            process.waits = tuple([self._allowing_for_recovery(process, wait, restarting) for wait in waits])
 
     def _allowing_for_recovery(self, process: Process, wait: Wait, restarting: set[str]) -> Wait:
         """A wait that will time out into a handler is no dead end. A library's handlers cannot be seen."""
         group = self.groups[wait.group]
-        if wait.hold == "none" or not (group.brief or group.world in restarting):
+        if process.has_fallen or wait.hold == "none" or not (group.brief or group.world in restarting):
             return wait
         excerpts = [self.excerpts[site] for site in process.view.site if site in self.excerpts]
         is_handled = not excerpts or any(
@@ -171,11 +160,15 @@ class Standoff:
         return {rank: holders.get(rank) for rank in unfold(self.groups[group].members)}
 
     def _absence(self, group: str, position: int) -> Absence:
-        members = self.members(group)
-        return Absence(
-            tuple(process for process in members.values() if process and process.count(group) < position),
-            tuple(rank for rank, process in members.items() if process is None),
-        )
+        absent = Absence([], [], position)
+        for rank, process in self.members(group).items():
+            if process is None:
+                absent.vacant.append(rank)
+                absent.earliest = 1
+            elif (count := process.count(group)) < position:
+                absent.processes.append(process)
+                absent.earliest = min(absent.earliest, count + 1)
+        return absent
 
     def _is_the_job(self, world: str) -> bool:
         """Whether a world's ranks are the job's own."""
@@ -187,9 +180,11 @@ def _is_rejoining(process: Process) -> bool:
     return any(claim.state == "joining" for claim in process.view.claims)
 
 
-def _process(view: View, host: str, clock: float, has_fallen: bool) -> Process:
+def _process(view: View, clock: float, has_fallen: bool) -> Process:
     waits = view.waits
     if has_fallen and view.recent:
         last = view.recent[-1]
         waits = (Wait(last.group, last.position, last.position, "certain", True, last.at),)
-    return Process(view, host, clock, waits, has_fallen, {claim.world: claim for claim in view.claims})
+    is_over = view.condition in ("exiting", "ended") and not has_fallen
+    claims = {claim.world: claim for claim in view.claims}
+    return Process(view, view.rank, clock, waits, has_fallen, is_over, claims)
