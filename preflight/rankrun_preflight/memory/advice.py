@@ -11,7 +11,7 @@ from .fit import Fit
 from .layout import LayoutError, validate_layout
 from .moves import LAYOUT, Move, moves_for
 
-WANTED = 3
+WANTED = 3  # suggestions
 MAX_DOUBLINGS = 12
 MAX_BATCH = 4096
 # For each world size, since an answer has to come in a fraction of a second.
@@ -52,24 +52,24 @@ def smallest_changes(fit: Fit) -> list[Suggestion]:
         found += [grown + change for change in _Search(fit.changed(world_size=cores)).changes()]
         sizes_that_work += bool(found)
         # The fewest cores that will do often take drastic changes, so the next size gets a hearing too.
-        if sizes_that_work > 2 or (
-            len(_distinct(found)) >= WANTED and (not doublings or sizes_that_work > 1)
-        ):
+        heard = not doublings or sizes_that_work > 1
+        if sizes_that_work > 2 or (heard and len(_distinct(found)) >= WANTED):
             break
     return [_suggestion(fit, change) for change in _distinct(found)[:WANTED]]
 
 
 def _distinct(changes: list[Change]) -> list[Change]:
-    """In order of merit, without those that only add to a better one, or repeat it with other values."""
+    """In order of merit, without those that repeat a better one."""
     kept: list[Change] = []
     for change in sorted(changes, key=lambda change: ("world_size" in _options(change), _disruption(change))):
-        if not any(set(better) <= set(change) or _same_options(better, change) for better in kept):
+        if not any(_repeats(change, better) for better in kept):
             kept.append(change)
     return kept
 
 
-def _same_options(one: Change, other: Change) -> bool:
-    return _options(one).keys() == _options(other).keys()
+def _repeats(change: Change, earlier: Change) -> bool:
+    """Whether it only adds to the earlier one, or has the same options with other values."""
+    return set(earlier) <= set(change) or _options(earlier).keys() == _options(change).keys()
 
 
 def _suggestion(fit: Fit, change: Change) -> Suggestion:
@@ -85,9 +85,9 @@ class _Search:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        moves = sorted(moves_for(fit), key=lambda move: move.disruption)
-        self._for_layout = [move for move in moves if move.field in LAYOUT]
-        self._for_the_rest = [move for move in moves if move.field not in LAYOUT]
+        self._moves = sorted(moves_for(fit), key=lambda move: move.disruption)
+        self._for_layout = [move for move in self._moves if move.field in LAYOUT]
+        self._for_the_rest = [move for move in self._moves if move.field not in LAYOUT]
         self._estimated: dict[frozenset[Move], bool] = {}
 
     def changes(self) -> Iterator[Change]:
@@ -100,19 +100,15 @@ class _Search:
         for layout in [*self._layouts(), utmost]:
             if len(worked) == WANTED or (worked and len(self._estimated) > MAX_ESTIMATES):
                 return
-            repeats = any(
-                earlier and (set(earlier) <= set(layout) or _same_options(earlier, layout))
-                for earlier in worked
-            )
+            repeats = any(_repeats(layout, earlier) for earlier in worked if earlier)
             if not repeats and self._can_fit(layout):
                 worked.append(layout)
                 whole = self._furthest(layout, self._for_the_rest)
                 rest = whole[len(layout) :]
                 yield self._pared(whole, whole if layout is utmost else rest)
                 if len(worked) == 1:  # and the same, with the batch kept if that is possible
-                    yield self._pared(
-                        whole, tuple(move for move in rest if move.field == "micro_batch"), whole
-                    )
+                    batch = tuple(move for move in rest if move.field == "micro_batch")
+                    yield self._pared(whole, batch, whole)
 
     def _can_fit(self, layout: Change) -> bool:
         return self._state_fits(layout) and self._fits(self._furthest(layout, self._for_the_rest))
@@ -139,9 +135,7 @@ class _Search:
         for moves in rounds:
             for move in sorted(set(moves) & set(change), reverse=True):
                 others = tuple(other for other in change if other != move)
-                milder = [
-                    m for m in self._for_layout + self._for_the_rest if m.field == move.field and m < move
-                ]
+                milder = [other for other in self._moves if other.field == move.field and other < move]
                 choices = [others, *((*others, other) for other in milder)]
                 change = next(filter(self._fits, choices), change)
         return change

@@ -56,13 +56,15 @@ class Budget:
     def text(self, fill: str = "#", strict: bool = False) -> str:
         """The tables, then the verdict. A finding's details would only repeat the tables."""
         result = self.check().strict() if strict else self.check()
-        endings = [replace(f, message=f.message.partition("\n")[0]).render() for f in result.findings]
-        if result.status == "pass":
-            endings = [
-                f"memory pass: it fits, at {result.note}; the largest micro-batch is {self.largest_batch}"
-            ]
-        tables = [wording.breakdown(self.fit, fill)] if self.counted else []
-        return "\n\n".join([*tables, *(endings or [f"memory unchecked: {result.note}"])])
+        if result.findings:
+            (finding,) = result.findings
+            ending = replace(finding, message=finding.message.partition("\n")[0]).render()
+        elif result.status == "pass":
+            batch = self.largest_batch
+            ending = f"memory pass: it fits, at {result.note}; the largest micro-batch is {batch}"
+        else:
+            ending = f"memory unchecked: {result.note}"
+        return f"{wording.breakdown(self.fit, fill)}\n\n{ending}" if self.counted else ending
 
     def to_json(self) -> dict[str, Any]:
         fit, job = self.fit, self.fit.job
@@ -75,7 +77,7 @@ class Budget:
             **unchecked,
             "parameters": job.model.parameters,
             "parameters_exact": job.model.exact,
-            "parameters_per_core": wording.parameters_on_core(fit),
+            "parameters_per_core": fit.parameters_on_core,
             "text_part_only": job.model.shape is not None and not job.model.exact,
             "preset": job.framework.name or None,
             "given": {"world_size": job.usual.settings.world_size, **_ALWAYS_LISTED, **job.given},

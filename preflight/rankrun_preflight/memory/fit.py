@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from .description import Description
 from .estimates import xla
-from .estimates.bound import least_peaks
+from .estimates.bound import least_parameters, least_peaks
 from .estimates.loading import warm_up_bytes
 from .estimates.overhead import reserved_bytes, runtime_bytes
 from .estimates.peaks import Peak, expected_peaks, peaks_on
@@ -87,6 +87,12 @@ class Fit:
         if self.impossible:
             return max(self.phases, key=lambda phase: (phase.low, phase.expected))
         return max(self.phases, key=lambda phase: phase.high or phase.expected)
+
+    @property
+    def parameters_on_core(self) -> int:
+        if not self.peaks:
+            return least_parameters(self.job.model, self.job.usual)[0]
+        return max(peak.stage.held.own for peak in self.peaks.values())
 
     @property
     def reserved(self) -> int | None:

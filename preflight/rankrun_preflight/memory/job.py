@@ -52,9 +52,7 @@ class Settings:
     attention: str = "flash"
     loss: str = "full"
     loss_chunks: int = 8
-    offload: str = (
-        "none"  # "weights" takes the optimizer's state along; "components" is a pipeline's idle ones
-    )
+    offload: str = "none"  # "weights" takes the optimizer's state along; "components" are a pipeline's
     compile: bool = False
     loading: str = "sharded"
     kv_cache: str = "auto"

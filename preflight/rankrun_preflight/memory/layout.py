@@ -1,6 +1,7 @@
 """Which settings describe a possible job."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from ..spelling import did_you_mean
@@ -17,11 +18,10 @@ def option(field: str) -> str:
 
 
 def validate_values(given: Mapping[str, Any]) -> None:
+    names = [field.name for field in fields(Settings)]
     for field, value in given.items():
-        if not hasattr(Settings, field) or isinstance(getattr(Settings, field), property):
-            raise LayoutError(
-                f"there is no setting {field}{did_you_mean(field, list(Settings.__annotations__))}"
-            )
+        if field not in names:
+            raise LayoutError(f"there is no setting {field}{did_you_mean(field, names)}")
         if wanted := _wanted(field, value):
             raise LayoutError(f"{option(field)} must be {wanted}")
 

@@ -43,10 +43,9 @@ class Script:
 
 
 def read_settings(question: Question, script: Script) -> Reading:
-    """Raises UnanswerableError if neither they nor the question name a model."""
-    cores = (
-        question.given.get("world_size") or script.cores or (question.device and question.device.cores) or 1
-    )
+    """What the job's files and script say. Raises UnanswerableError if nothing names a model."""
+    named_cores = question.device.cores if question.device else 0
+    cores = question.given.get("world_size") or script.cores or named_cores or 1
     reading = merged(
         *(read_file(path, cores) for path in question.settings_files),
         read_script(script.target, script.arguments, script.environ, cores),

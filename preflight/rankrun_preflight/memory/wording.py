@@ -7,7 +7,6 @@ from ..findings import Finding
 from .advice import Suggestion, largest_batch
 from .assumptions import GLUE, as_options, assumptions
 from .chart import bars, gib, phase_table
-from .estimates.bound import least_parameters
 from .estimates.setup import Setup
 from .fit import Fit
 
@@ -39,20 +38,13 @@ def finding(fit: Fit, suggestions: Sequence[Suggestion]) -> Finding:
     return Finding("memory-tight", "warning", f"{_warning(fit)}\n{details}", fix)
 
 
-def parameters_on_core(fit: Fit) -> int:
-    if not fit.peaks:
-        return least_parameters(fit.job.model, fit.job.usual)[0]
-    return max(peak.stage.held.own for peak in fit.peaks.values())
-
-
 def _job(fit: Fit) -> str:
     model, setup = fit.job.model, fit.job.usual
     work = "LoRA training" if setup.adapts else "Full training" if setup.trains else "Inference"
     line = f"{work} of {'' if model.exact else 'at least '}{model.parameters:,} parameters"
-    if (held := parameters_on_core(fit)) < model.parameters and model.shape:
-        line += f", {held:,} a core" + " before sharding" * (
-            setup.settings.zero > 0 and setup.settings.shards > 1
-        )
+    if (held := fit.parameters_on_core) < model.parameters and model.shape:
+        is_sharded = setup.settings.zero > 0 and setup.settings.shards > 1
+        line += f", {held:,} a core" + " before sharding" * is_sharded
     if model.shape and setup.settings.tp > model.shape.attention.kv_heads:
         line += ", with KV heads copied"
     parts = ", ".join(f"{part.name} {part.parameters:,}" for part in model.components)
@@ -73,9 +65,8 @@ def _caveats(fit: Fit) -> list[str]:
     if job.doubt and max(fit.lows.values()) > fit.most_bytes:
         caveats.append(f"this is not refused, since {job.doubt}")
     if "model" in job.guessed:
-        caveats.append(
-            f"the model was read from {job.origins.get('model', 'the script')}, so this can only warn"
-        )
+        origin = job.origins.get("model", "the script")
+        caveats.append(f"the model was read from {origin}, so this can only warn")
     return [f"Note: {caveat}." for caveat in (*caveats, *job.notes)]
 
 
@@ -101,7 +92,7 @@ def _refusal(fit: Fit) -> str:
     worst = fit.worst
     device = _capacity_name(fit.job.favourable, fit.job.device.name)
     need = f"a core needs at least {gib(worst.low)} GiB and {device} has {gib(fit.most_bytes)}"
-    if _only_loading([phase.name for phase in fit.phases if phase.low > fit.most_bytes]):
+    if [phase.name for phase in fit.phases if phase.low > fit.most_bytes] == ["load"]:
         return f"loading fails{_once_loaded(fit)}: {need}"
     present = fit.job.favourable.settings.micro_batch
     if batch := largest_batch(fit, lambda other: not other.impossible, present):
@@ -115,15 +106,11 @@ def _warning(fit: Fit) -> str:
     have = f"{device} has {gib(fit.usable_bytes)}"
     if worst.high is None:
         return f"memory may run out: what can be counted is {gib(worst.expected)} GiB a core, and {have}"
-    if _only_loading([phase.name for phase in fit.phases if (phase.high or 0) > fit.usable_bytes]):
+    if [phase.name for phase in fit.phases if (phase.high or 0) > fit.usable_bytes] == ["load"]:
         return f"loading may fail{_once_loaded(fit)}: it takes up to {gib(worst.high)} GiB a core, and {have}"
     if worst.expected > fit.usable_bytes:
         return f"memory will probably run out: expect {gib(worst.expected)} GiB a core, and {have}"
     return f"memory may run out: expect {gib(worst.expected)} GiB a core, up to {gib(worst.high)}, and {have}"
-
-
-def _only_loading(phases_over: list[str]) -> bool:
-    return phases_over == ["load"]
 
 
 def _once_loaded(fit: Fit) -> str:
