@@ -2,6 +2,9 @@
 
 Each function is interpreted once for four sample ranks side by side, as lanes. A branch on the rank switches
 lanes off, and a collective that only some lanes reach, with no partner on the others, is a finding.
+
+Start at `scanning`. `program` summarises each function by running `statements`, `expressions` and `calls`
+on a `frame`. They compute `values` and emit `events`, and `suspects` keeps the events that lack a partner.
 """
 
 CODES = {

@@ -3,7 +3,8 @@
 import ast
 from typing import NamedTuple
 
-from rankrun_preflight.scan.values import UNKNOWN, Function, Value, constant
+from rankrun_preflight.scan.things import Function
+from rankrun_preflight.scan.values import UNKNOWN, Value, constant
 
 
 class Arguments(NamedTuple):

@@ -6,6 +6,7 @@ from rankrun_preflight.scan.arguments import Arguments
 from rankrun_preflight.scan.events import HIDDEN, Event
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import last_name
+from rankrun_preflight.scan.things import Function, Thing
 from rankrun_preflight.scan.values import (
     ARRAYS,
     COMPILED,
@@ -14,8 +15,6 @@ from rankrun_preflight.scan.values import (
     SHARDED,
     SPANNING,
     UNKNOWN,
-    Function,
-    Thing,
     Value,
 )
 
@@ -26,7 +25,7 @@ _SPANNING_OPTIONS = ("axis_name", "in_shardings", "out_shardings")
 
 def call(frame: Frame, name: str, arguments: Arguments) -> Value | None:
     if name == "jax.device_put":
-        places = (thing for value in arguments.all[1:] for thing in value.things if type(thing) is str)
+        places = (each for value in arguments.all[1:] for each in value.library_names)
         return Value(marks=SHARDED) if any(each.endswith("NamedSharding()") for each in places) else None
     operand = next((value for value in arguments.all if value.marks & ARRAYS), None)
     return operate(frame, operand, arguments) if operand and name.startswith("jax.numpy.") else None
@@ -46,7 +45,7 @@ def compiled(name: str, options: dict[str, Value], things: tuple[Thing, ...]) ->
 
 
 def run_compiled(frame: Frame, callee: Value, arguments: Arguments) -> Value:
-    frame.uses_arguments = True
+    frame.effects.uses_arguments = True
     if not (callee.marks & SPANNING or any(value.marks & ARRAYS for value in arguments.all)):
         return UNKNOWN
     bodies = [thing.node for thing in callee.things if isinstance(thing, Function)]

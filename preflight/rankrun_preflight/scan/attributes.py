@@ -8,20 +8,8 @@ from typing import TYPE_CHECKING
 
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import assigned_in, last_name
-from rankrun_preflight.scan.values import (
-    OBJECT,
-    UNKNOWN,
-    Bound,
-    Class,
-    Function,
-    Import,
-    Instance,
-    Module,
-    Thing,
-    Value,
-    blend,
-    either,
-)
+from rankrun_preflight.scan.things import Bound, Class, Function, Import, Instance, Module, Thing
+from rankrun_preflight.scan.values import FALSE, OBJECT, UNKNOWN, Value, blend, either
 
 if TYPE_CHECKING:
     from rankrun_preflight.scan.program import Program
@@ -66,23 +54,21 @@ class Attributes:
                 value = self.of_module(thing, name)
             elif isinstance(thing, Instance | Class):
                 value = self._of_object(frame, thing, name, node)
-            found = value if found is UNKNOWN else found if value is UNKNOWN else either(found, value)
+            if value is not UNKNOWN:
+                found = value if found is UNKNOWN else either(found, value)
         return found
 
     def of_module(self, module: Module, name: str, with_submodules: bool = True) -> Value:
         value = self._program.globals_of(module).get(name)
         if value is not None and (value := self.resolve(value)) is not UNKNOWN:
-            return value if value.variation else value.loosened()
+            return value.from_outside()
         folder = module.path.removesuffix("/__init__.py")
-        if (
-            with_submodules
-            and not folder.endswith(".py")
-            and (path := self._program.project.find(folder, name))
-        ):
+        is_package = not folder.endswith(".py")
+        if with_submodules and is_package and (path := self._program.project.find(folder, name)):
             return Value((self._program.module(path),))
         for star in module.starred:
             value = self._imported(star._replace(parts=(*star.parts, name)))
-            if value is not UNKNOWN and not any(isinstance(thing, str) for thing in value.things):
+            if value is not UNKNOWN and not value.library_names:
                 return value
         return UNKNOWN
 
@@ -124,9 +110,9 @@ class Attributes:
         if not (frame.function and (owner := frame.function.owner)):
             return
         if frame.gate and frame.is_gated and value.constant is True:
-            value = blend(value, frame.lanes, Value(lanes=(False,) * 4), ~frame.lanes, frame.gate.why)
+            value = blend(value, frame.lanes, FALSE, ~frame.lanes, frame.gate.why)
         if value.things or value.variation or value.marks & ~OBJECT.marks:
-            value = value.loosened() if not value.variation else value
+            value = value.from_outside()
             known = owner.stored.get(name)
             owner.stored[name] = value if known is None else either(known, value)
 
@@ -136,7 +122,7 @@ class Attributes:
             if function.has_decorator("property", "cached_property"):
                 summary = self._program.summary_of(function, {})
                 frame.emit(summary.events, node, sure=False)
-                return summary.result.loosened() if not summary.result.variation else summary.result
+                return summary.result.from_outside()
             if function.has_decorator("abstractmethod") and (overrides := self._overrides(function)):
                 return Value(overrides)
             is_plain = isinstance(receiver, Class) and not function.has_decorator("classmethod")

@@ -33,7 +33,8 @@ def without_accepted(findings: Iterable[Finding], path: str) -> tuple[Finding, .
     accepted, new = _read(path), []
     for finding in findings:
         accepted[entry := _entry(finding, path)] -= 1
-        new += [finding] if accepted[entry] < 0 else []
+        if accepted[entry] < 0:
+            new.append(finding)
     return tuple(new)
 
 

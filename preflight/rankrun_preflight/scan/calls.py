@@ -10,6 +10,7 @@ from rankrun_preflight.scan.decorators import decorated
 from rankrun_preflight.scan.events import HIDDEN, Event
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import last_name, place_of
+from rankrun_preflight.scan.things import Bound, Class, Function, Instance, Thing, Undecorated
 from rankrun_preflight.scan.values import (
     AGREED,
     ANY,
@@ -20,12 +21,6 @@ from rankrun_preflight.scan.values import (
     RAGGED,
     SETTLED,
     UNKNOWN,
-    Bound,
-    Class,
-    Function,
-    Instance,
-    Thing,
-    Undecorated,
     Value,
     either,
 )
@@ -62,10 +57,9 @@ def call(frame: Frame, node: ast.Call, evaluate: Callable[[Frame, ast.expr], Val
     exchanges = any(
         e.kind not in (HIDDEN, "barrier") or e.label in _EVALUATIONS for e in frame.events[count:]
     )
-    if (
-        is_named_so := bool(_AGREES.search(last_name(node)))
-        and "torch.distributed.reduce" not in callee.things
-    ):
+    # A reduction to one rank leaves the others as they were.
+    is_named_so = _AGREES.search(last_name(node)) and "torch.distributed.reduce" not in callee.things
+    if is_named_so:
         _agree_in_place(frame, node)
     # A function that also broadcasts may well return the rank, as one that sets the job up does.
     is_agreed = (exchanges and is_named_so) if result.lanes else (exchanges or is_named_so)
@@ -137,15 +131,7 @@ def _call_named(frame: Frame, function: Function, arguments: Arguments, sure: bo
 
 def _call_body(frame: Frame, function: Function, arguments: Arguments, sure: bool) -> Value:
     summary, node = frame.program.summary_for(function, arguments), arguments.node
-    frame.emit(summary.events, node, sure)
-    if summary.blind:
-        frame.lose_sight()
-    frame.uses_arguments |= summary.uses_arguments
-    frame.has_left_world |= summary.leaves_world and sure
-    frame.may_exit |= summary.may_exit
-    frame.sure &= not summary.may_exit
-    if summary.ends and sure:
-        frame.jump("exit", node)
+    frame.take_in(summary, node, sure)
     return names.guessed(frame, summary.result, "?.", function.name, node)
 
 
@@ -157,7 +143,7 @@ def _call_unknown(frame: Frame, arguments: Arguments) -> Value:
         return library.call(frame, f"?.{name}", arguments, False)
     if frame.function and name in frame.variables:
         frame.emit([Event(HIDDEN, name, (), hunch=(frame.function, name))], node)
-    frame.uses_arguments = True
+    frame.effects.uses_arguments = True
     frame.lose_sight()
     return names.guessed(frame, UNKNOWN, "?.", name, node)
 

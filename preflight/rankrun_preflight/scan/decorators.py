@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from rankrun_preflight.scan import arrays
 from rankrun_preflight.scan.arguments import parameters
 from rankrun_preflight.scan.syntax import last_name
-from rankrun_preflight.scan.values import COMPILED, TRANSPARENT, UNKNOWN, Function, Undecorated, Value
+from rankrun_preflight.scan.things import TRANSPARENT, Function, Undecorated
+from rankrun_preflight.scan.values import COMPILED, UNKNOWN, Value
 
 if TYPE_CHECKING:
     from rankrun_preflight.scan.program import Program
@@ -26,7 +27,7 @@ def _apply(program: "Program", function: Function, node: ast.expr) -> Value | No
     frame = program.frame_around(function.module, function.closure)
     decorator = program.evaluate(frame, node)
     named = program.evaluate(frame, node.func) if isinstance(node, ast.Call) else decorator
-    for name in (thing for thing in named.things if isinstance(thing, str)):
+    for name in named.library_names:
         if (role := program.knowledge.look_up("roles", name)) == "first-rank-only":
             return program.world.value("is-first", frame.site(node), False)
         if role == "compiles" and not decorator.marks:

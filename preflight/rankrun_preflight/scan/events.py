@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from rankrun_preflight.scan.values import EVERYONE, LANES, UNKNOWN, Function, Site, Value, Variation
+from rankrun_preflight.scan.things import Function
+from rankrun_preflight.scan.values import EVERYONE, LANES, Site, Variation
 
 Form = Literal["branch", "exit", "loop", "handler", "order"]
 HIDDEN = "hidden"
@@ -50,22 +51,6 @@ class Event(NamedTuple):
         return self.gate is not None and not self.gate.soft
 
 
-class Summary(NamedTuple):
-    """What a call does. It is `blind` if it runs code that the scan cannot see, and `ends` if it exits.
-
-    If it `uses_arguments` or `reads_environment`, what it is given may make it do more.
-    """
-
-    events: tuple[Event, ...] = ()
-    result: Value = UNKNOWN
-    blind: bool = False
-    ends: bool = False
-    uses_arguments: bool = False
-    may_exit: bool = False
-    reads_environment: bool = False
-    leaves_world: bool = False
-
-
 def unpaired(events: Sequence[Event], among: int = EVERYONE) -> list[Event]:
     """Of `events`, those that some of the lanes `among` lack."""
     lonely = []
@@ -79,7 +64,10 @@ def unpaired(events: Sequence[Event], among: int = EVERYONE) -> list[Event]:
 
 
 def out_of_step(events: Sequence[Event], among: int = EVERYONE) -> Event | None:
-    """Where all lanes have every kind: the first at which their sequences differ, if those are known."""
+    """Where all lanes have every kind: the first at which their sequences differ, if those are known.
+
+    Its gate is given the form "order".
+    """
     if not all(e.sure and e.kind != HIDDEN and e.members == EVERYONE for e in events):
         return None
     first, *others = ([e for e in events if e.lanes >> n & 1] for n in range(LANES) if among >> n & 1)
@@ -87,7 +75,7 @@ def out_of_step(events: Sequence[Event], among: int = EVERYONE) -> Event | None:
         longer, shorter = (first, other) if len(first) >= len(other) else (other, first)
         for position, event in enumerate(longer):
             if position >= len(shorter) or shorter[position].kind != event.kind:
-                return event
+                return event._replace(gate=event.gate._replace(form="order")) if event.gate else None
     return None
 
 

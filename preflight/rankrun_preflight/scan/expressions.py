@@ -8,6 +8,7 @@ from rankrun_preflight.scan import calls, folding, names
 from rankrun_preflight.scan.events import Gate
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import last_name, place_of
+from rankrun_preflight.scan.things import Function
 from rankrun_preflight.scan.values import (
     AGREED,
     ARRAYS,
@@ -20,7 +21,6 @@ from rankrun_preflight.scan.values import (
     TRUE,
     UNKNOWN,
     UNORDERED,
-    Function,
     Value,
     Variation,
     blend,
@@ -50,9 +50,8 @@ def _constant(_: Frame, node: ast.Constant) -> Value:
     value = node.value
     if value is None or type(value) is bool:
         return NONE if value is None else TRUE if value else FALSE
-    return (
-        constant(value) if type(value) is int or (type(value) is str and len(value) < _MAX_TEXT) else OBJECT
-    )
+    is_followed = type(value) is int or (type(value) is str and len(value) < _MAX_TEXT)
+    return constant(value) if is_followed else OBJECT
 
 
 def _attribute(frame: Frame, node: ast.Attribute) -> Value:
@@ -76,9 +75,8 @@ def _subscript(frame: Frame, node: ast.Subscript) -> Value:
         item: Value = whole.items[index.constant]
         return item.loosened()
     picker = part.func.value if isinstance(part, ast.Call) and isinstance(part.func, ast.Attribute) else part
-    if (isinstance(picker, ast.Compare) or last_name(picker).endswith("mask")) and not whole.marks & (
-        ARRAYS | AGREED
-    ):
+    is_masked = isinstance(picker, ast.Compare) or last_name(picker).endswith("mask")
+    if is_masked and not whole.marks & (ARRAYS | AGREED):
         return Value(variation=Variation("data", (site,)), marks=RAGGED)
     if whole.marks & RAGGED:
         return whole if last_name(node.value) == "shape" and index.constant == 0 else UNKNOWN

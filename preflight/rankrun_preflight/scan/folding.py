@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rankrun_preflight.scan.values import (
     AGREED,
@@ -18,13 +18,13 @@ from rankrun_preflight.scan.values import (
     UNKNOWN,
     UNORDERED,
     WORLD_SIZE,
-    Site,
     Value,
     Variation,
     constant,
     either,
     of_lanes,
 )
+from rankrun_preflight.scan.world import World
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -47,43 +47,6 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _NEGATIVE = (ast.NotEq, ast.IsNot, ast.NotIn, ast.GtE, ast.Gt)
 _LARGEST = 1 << 32
-
-
-class World(NamedTuple):
-    """The sample ranks. Unless it is `exact`, the job has any size above one."""
-
-    ranks: tuple[int, ...] = (0, 1, 2, 3)
-    per_host: int = 2
-    size: int = 4
-    exact: bool = False
-    one_hash_seed: bool = False
-
-    @classmethod
-    def of(cls, size: int, per_host: int) -> "World":
-        ranks = (0, 1, max(2, per_host) if per_host < size - 1 else 2, size - 1)
-        return cls(tuple(min(rank, size - 1) for rank in ranks), per_host, size, True, True)
-
-    def value(self, kind: str, site: Site, sure: bool) -> Value:
-        """For a key of the table's `ranks`."""
-        if kind in ("clock", "own-data"):
-            return Value(variation=Variation("clock" if kind == "clock" else "data", (site,)))
-        if kind == "group-rank":
-            return Value((), (0, 1, 0, 1), Variation("group", (site,)))
-        if kind == "world-size":
-            return Value((), (self.size,) * LANES, marks=WORLD_SIZE)
-        if kind == "distributed":
-            return constant(True)
-        of_rank: dict[str, Callable[[int], int]] = {
-            "rank": lambda rank: rank,
-            "local-rank": lambda rank: rank % self.per_host,
-            "node-rank": lambda rank: rank // self.per_host,
-            "is-first": lambda rank: rank == 0,
-            "is-first-on-host": lambda rank: rank % self.per_host == 0,
-            "is-last": lambda rank: rank == self.size - 1,
-        }
-        # Any job of several ranks has a rank 1, but not a second host, or a second rank on one.
-        sure = sure and (self.exact or kind in ("rank", "is-first", "is-last"))
-        return of_lanes(tuple(map(of_rank[kind], self.ranks)), Variation("rank", (site,), sure))
 
 
 def truth(value: Value) -> tuple[int, int]:
@@ -117,7 +80,8 @@ def combine(is_and: bool, values: Sequence[Value]) -> Value:
         return varying[0] if all(v.lanes for v in values) else either(varying[0], UNKNOWN)  # `RANK or 0`
     goes_on, stops = EVERYONE, 0
     for value in values:
-        passes, ends = truth(value)[:: 1 if is_and else -1]
+        may_hold, may_fail = truth(value)
+        passes, ends = (may_hold, may_fail) if is_and else (may_fail, may_hold)
         goes_on, stops = goes_on & passes, stops | (goes_on & ends)
     # The rank outweighs the data: `is_main and loss < best` is for the first rank alone.
     variations = [value.variation for value in varying if value.variation]
@@ -126,8 +90,7 @@ def combine(is_and: bool, values: Sequence[Value]) -> Value:
     result = of_truth(goes_on, stops, why) if is_and else of_truth(stops, goes_on, why)
     things = tuple(thing for value in values for thing in value.things)[:2]
     if not why and (things or any(type(value.constant) is not bool for value in values)):
-        is_decided = not goes_on if is_and else False
-        return Value(things, result.lanes if is_decided else None)
+        return Value(things, result.lanes if is_and and not goes_on else None)
     return result
 
 

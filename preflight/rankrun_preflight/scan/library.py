@@ -43,8 +43,8 @@ def call(frame: Frame, name: str, arguments: Arguments, sure: bool) -> Value:
     if kind := look_up("ranks", name) or look_up("ranks", f"{name}()"):
         if kind in ("rank", "world-size") and any(value.constant is not None for value in arguments.all):
             return program.world.value("group-rank", site, False) if kind == "rank" else OBJECT
-        program.suspects.assumes_a_world |= kind == "distributed"
-        program.suspects.has_guessed |= kind in ("distributed", "world-size") and not sure
+        program.doubts.assumes_a_world |= kind == "distributed"
+        program.doubts.has_guessed |= kind in ("distributed", "world-size") and not sure
         return program.world.value(kind, site, sure and not arguments.all)
     is_listed = _synchronise(frame, name, arguments, sure)
     if role := look_up("roles", name):
@@ -54,7 +54,7 @@ def call(frame: Frame, name: str, arguments: Arguments, sure: bool) -> Value:
     package = name.partition(".")[0]
     if not (is_listed or _SEEN_THROUGH.match(name) or last_name(arguments.node) in _HARMLESS_METHODS):
         frame.lose_sight()
-    frame.uses_arguments |= package == "?"
+    frame.effects.uses_arguments |= package == "?"
     if package == "jax" and (result := arrays.call(frame, name, arguments)):
         return result
     if result := python.call(frame, name, arguments):
@@ -103,7 +103,7 @@ def _members(frame: Frame, name: str, arguments: Arguments) -> int:
     group = _group(name, arguments)
     if group is None:
         return SOME_GROUP if name[0] == "?" and not name.endswith(_NEVER_OF_A_GROUP) else EVERYONE
-    if group.constant is None or any(type(t) is str and t.endswith(".WORLD") for t in group.things):
+    if group.constant is None or any(each.endswith(".WORLD") for each in group.library_names):
         return EVERYONE
     listed = [item.constant for item in group.items or ()] if group.marks & GROUP else []
     ranks = frame.program.world.ranks
@@ -134,11 +134,11 @@ def _play(frame: Frame, role: str, name: str, arguments: Arguments) -> Value:
             frame.has_own_world |= frame.gate is not None
             size = arguments.named.get("world_size") or arguments.named.get("num_processes")
             is_own_size = bool(size and not size.marks & WORLD_SIZE) or len(arguments.positional) > 1
-            program.suspects.has_guessed |= frame.has_own_world or is_own_size
-            program.suspects.forms_one |= frame.sure
-            frame.has_left_world = False
+            program.doubts.has_guessed |= frame.has_own_world or is_own_size
+            program.doubts.forms_a_world |= frame.sure
+            frame.effects.has_left_world = False
         case "leaves-world":
-            frame.has_left_world |= not arguments.all
+            frame.effects.has_left_world |= not arguments.all
         case "uneven-steps":
             return Value(marks=UNEVEN)
         case "makes-global-array":

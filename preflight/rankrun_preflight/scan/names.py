@@ -30,21 +30,21 @@ def guessed(frame: Frame, value: Value, prefix: str, name: str, node: ast.AST) -
         return value
     if not kind:
         return Value((f"{usual}()",))
-    program.suspects.has_guessed |= kind in ("distributed", "world-size")
+    program.doubts.has_guessed |= kind in ("distributed", "world-size")
     is_global = kind == "own-data" and frame.module.is_jax_alone
     return value if is_global else program.world.value(kind, frame.site(node), False)
 
 
 def as_listed(frame: Frame, value: Value, node: ast.AST) -> Value:
     """An attribute of a library's object."""
-    for name in (thing for thing in value.things if type(thing) is str and "()." in thing):
-        if kind := frame.program.knowledge.look_up("ranks", name):
+    for name in value.library_names:
+        if "()." in name and (kind := frame.program.knowledge.look_up("ranks", name)):
             return frame.program.world.value(kind, frame.site(node), len(value.things) == 1)
     return value
 
 
 def environment_variable(frame: Frame, name: Value, site: Site) -> Value:
-    frame.reads_environment |= name.constant is ANY
+    frame.effects.reads_environment |= name.constant is ANY
     kind = frame.program.knowledge.look_up("variables", name.constant) if type(name.constant) is str else ""
     if not kind:
         return UNKNOWN
@@ -66,10 +66,10 @@ def _as_reassigned(frame: Frame, name: str) -> Value | None:
 def _outer_variable(frame: Frame, name: str) -> Value:
     for scope in frame.closure:
         if value := scope.get(name):
-            return value if value.variation else value.loosened()
+            return value.from_outside()
     program, module = frame.program, frame.module
     if value := program.globals_of(module).get(name):
-        return value if value.variation or name.isupper() else value.loosened()
+        return value if name.isupper() else value.from_outside()
     if name in _BUILT_IN:
         return Value((name,))
     return program.attributes.of_module(module, name, with_submodules=False) if module.starred else UNKNOWN

@@ -11,28 +11,22 @@ from rankrun_preflight.scan import calls, expressions, statements
 from rankrun_preflight.scan.arguments import Arguments, parameters
 from rankrun_preflight.scan.attributes import Attributes
 from rankrun_preflight.scan.decorators import decorated
-from rankrun_preflight.scan.events import Event, Gate, Summary, condensed, out_of_step, unpaired
-from rankrun_preflight.scan.folding import World
+from rankrun_preflight.scan.events import Event, Gate
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.knowledge import Knowledge
 from rankrun_preflight.scan.project import Project, Unreadable, read
-from rankrun_preflight.scan.suspects import Divergence, Suspects
+from rankrun_preflight.scan.summary import Effects, Summary
+from rankrun_preflight.scan.suspects import Divergence, Doubts, Suspects
+from rankrun_preflight.scan.things import Class, Function, Instance, Module
 from rankrun_preflight.scan.values import (
     ANY,
-    EVERYONE,
-    NONE,
     SETTLED,
     UNKNOWN,
     WORLD_SIZE,
-    Class,
-    Function,
-    Instance,
-    Module,
     Value,
-    blend,
     constant,
-    either,
 )
+from rankrun_preflight.scan.world import World
 from rankrun_preflight.textfile import stamp
 
 _MAX_DEPTH = 60
@@ -41,17 +35,19 @@ _MAX_FOLLOWED = 40
 _REBINDS = re.compile(r"(?:^|[:;])[ \t]*(?:global|nonlocal) +([\w, ]+)", re.MULTILINE)
 _SHARDS = re.compile(r"\bMesh\(|make_mesh\(|NamedSharding|create_device_mesh")
 _AVERAGES = re.compile(r"DistributedDataParallel|fully_shard|FullyShardedDataParallel")
-_IN_PROGRESS = Summary(blind=True)
+_IN_PROGRESS = Summary((), UNKNOWN, Effects(is_blind=True))
 
 
 class Program:
     def __init__(self, project: Project, knowledge: Knowledge, world: World) -> None:
         self.project, self.knowledge, self.world = project, knowledge, world
         self.attributes, self.suspects = Attributes(self), Suspects()
+        self.doubts = Doubts()  # of the script that is being scanned
         self.modules: dict[str, Module] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self._main = ""
-        self._depth = self._cuts = 0
+        self._depth = 0
+        self._cuts = 0  # how often a recursive call has met a summary that was still in progress
         self._incomplete: list[tuple[Function, object]] = []
         self._setters_run: set[Function] = set()
         self._pending: deque[Function] = deque()
@@ -62,9 +58,9 @@ class Program:
         """All of each file, as the main script, and whatever it calls."""
         for path in paths:
             module, self._main = self.module(path), path
-            self.suspects.begin()
+            self.doubts = Doubts()
             if module.variables is None or "__main__" in module.text:
-                self.suspects.confirm(self._run_module(module, "__main__"), self.world.exact)
+                self.suspects.confirm(self._run_module(module, "__main__"), self.doubts, self.world.exact)
             self._pending += module.definitions
             while self._pending:
                 self._examine(self._pending.popleft())
@@ -121,16 +117,15 @@ class Program:
         """Of `__enter__` and `__exit__` together, since ranks often meet in one and the other."""
         events: list[Event] = []
         for thing in (thing for thing in manager.things if isinstance(thing, Instance)):
-            for method in filter(
-                None, (self.attributes.method(thing, name) for name in ("__enter__", "__exit__"))
-            ):
-                events += self.summary_of(method.function, {}).events
-        return self._paired(events, report=False)
+            for name in ("__enter__", "__exit__"):
+                if method := self.attributes.method(thing, name):
+                    events += self.summary_of(method.function, {}).events
+        return self.suspects.pair_off(events, report=False)
 
     def summary_for(self, function: Function, arguments: Arguments) -> Summary:
         """Interpreted anew only for arguments that could change what it does."""
         general = self.summary_of(function, {})
-        minds_constants = general.events or general.result.variation or general.reads_environment
+        minds_constants = general.events or general.result.variation or general.effects.reads_environment
         if not (minds_constants or any(_tells(value, general) for value in arguments.all)):
             return general
         given = arguments.bound_to(function)
@@ -173,26 +168,18 @@ class Program:
             frame.variables[next(iter(frame.variables))] = Value((receiver,))
         body = [ast.copy_location(ast.Return(node.body), node)] if isinstance(node, ast.Lambda) else node.body
         self._run(frame, body)
-        frame.captured.update(frame.variables if frame.captured else ())
-        self._pending += frame.definitions if not given else ()
-        result = _result(frame)
+        if frame.captured:
+            frame.captured.update(frame.variables)
+        if not given:
+            self._pending += frame.definitions
+        result = frame.result()
         if not (result.things or result.variation or result.marks & ~SETTLED):
             things = self.attributes.annotated(around, getattr(node, "returns", None))
             result = Value(things) if things else result
-        events = () if frame.has_own_world else self._paired(frame.events, function.owner)
+        events = () if frame.has_own_world else self.suspects.pair_off(frame.events, function.owner)
         if frame.is_deferred or isinstance(node, ast.AsyncFunctionDef):  # its body may never run
             events = tuple(event._replace(sure=False) for event in events)
-        ends = not frame.lanes and not frame.returns and any(jump.kind == "exit" for jump in frame.jumps)
-        return Summary(
-            events,
-            result,
-            frame.blind,
-            ends,
-            frame.uses_arguments,
-            frame.may_exit,
-            frame.reads_environment,
-            frame.has_left_world,
-        )
+        return Summary(events, result, frame.effects, frame.always_exits)
 
     def _examine(self, function: Function) -> None:
         if function.decorated is None or () not in function.summaries:
@@ -201,7 +188,7 @@ class Program:
                 frame = self.frame_around(function.module, function.closure)
                 call = ast.copy_location(ast.Call(ast.Name(function.name), [], []), function.node)
                 calls.call_thing(frame, function, Arguments(call, [], {"**": UNKNOWN}), False)
-                self._paired(frame.events)
+                self.suspects.pair_off(frame.events)
 
     def _run_module(self, module: Module, name: str) -> tuple[Event, ...]:
         frame = Frame(self, module, None, ())
@@ -211,45 +198,20 @@ class Program:
             module.rebound = set(re.findall(r"\w+", " ".join(_REBINDS.findall(module.text))))
         self._run(frame, module.tree.body if module.tree else [])
         module.variables = frame.variables
-        return self._paired(frame.events) if not frame.has_own_world else ()
+        return self.suspects.pair_off(frame.events) if not frame.has_own_world else ()
 
     def _run(self, frame: Frame, body: Iterable[ast.stmt]) -> None:
         self._depth += 1
         try:
             statements.run(frame, list(body))
         except RecursionError:
-            self.suspects.has_guessed = True
+            self.doubts.has_guessed = True
             self.unreadable.setdefault(frame.module.path, Unreadable(1, "it is nested too deeply"))
         except Exception as error:  # the rest is still worth scanning
-            self.suspects.has_guessed = True
+            self.doubts.has_guessed = True
             self.unreadable.setdefault(frame.module.path, Unreadable(1, f"the scan broke on it: {error!r}"))
         finally:
             self._depth -= 1
-
-    def _paired(
-        self, events: list[Event], owner: Class | None = None, report: bool = True
-    ) -> tuple[Event, ...]:
-        """Notes those that lack a partner. The others become collectives of all lanes."""
-        if not events:
-            return ()
-        self.suspects.note_hunches(events)
-        gated = [event for event in events if event.gate]
-        lonely = unpaired(gated)
-        if gated and not lonely and (odd := out_of_step(gated)) and odd.gate:
-            self.suspects.add(odd._replace(gate=odd.gate._replace(form="order")))
-        kept = []
-        for event in events:
-            if event in lonely and report:
-                self.suspects.add(event, owner)
-            elif event.gate and event not in lonely and event.members == EVERYONE:
-                self.suspects.excuse(event)
-                if not event.lanes & 1:  # its partner stands for both
-                    continue
-                event = event._replace(lanes=EVERYONE, gate=None, sure=False)
-            elif event.gate and event not in lonely:  # a group's own business
-                continue
-            kept.append(event)
-        return condensed(kept)
 
     def _shards(self, gate: Gate) -> bool:
         """Whether the gate is JAX's, in a program that makes a mesh near it."""
@@ -273,26 +235,10 @@ def _tells(value: Value, general: Summary) -> bool:
     if value.variation or value.marks & ~(SETTLED | WORLD_SIZE):
         return True
     if value.things:
-        is_library_object = any(type(thing) is str and thing.endswith("()") for thing in value.things)
-        return general.uses_arguments and (is_library_object or isinstance(value.things[0], Function))
+        is_library_object = any(name.endswith("()") for name in value.library_names)
+        return general.effects.uses_arguments and (is_library_object or isinstance(value.things[0], Function))
     return value.constant is not ANY and bool(
         any(not event.hunch for event in general.events)
         or general.result.variation
-        or general.reads_environment
+        or general.effects.reads_environment
     )
-
-
-def _result(frame: Frame) -> Value:
-    returns = [*frame.returns, *([(NONE, frame.lanes, frame.gate)] if frame.lanes else [])]
-    if not returns:
-        return UNKNOWN
-    result, lanes, gate = returns[0]
-    for value, more, later_gate in returns[1:]:
-        gate = gate or later_gate
-        if gate and (lanes != more):
-            result = blend(result, lanes, value, more, gate.why)
-        else:
-            result = either(result, value)
-        lanes |= more
-    # A placeholder or a generator returns nothing, which says nothing of what its callers get.
-    return UNKNOWN if result == NONE else result

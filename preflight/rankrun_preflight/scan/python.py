@@ -10,6 +10,7 @@ from rankrun_preflight.scan import arrays, folding, names
 from rankrun_preflight.scan.arguments import Arguments
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import last_name, place_of
+from rankrun_preflight.scan.things import Function, Instance
 from rankrun_preflight.scan.values import (
     AGREED,
     ARRAYS,
@@ -22,8 +23,6 @@ from rankrun_preflight.scan.values import (
     UNKNOWN,
     UNORDERED,
     WORLD_SIZE,
-    Function,
-    Instance,
     Value,
     constant,
 )
@@ -138,7 +137,7 @@ def _getattr(frame: Frame, arguments: Arguments) -> Value:
 
 
 def _partial(frame: Frame, arguments: Arguments) -> Value:
-    for name in (thing for thing in arguments.first.things if isinstance(thing, str)):
+    for name in arguments.first.library_names:
         if frame.program.knowledge.look_up("roles", name) == "compiles":
             return arrays.compiled(name, arguments.named, ())
     return Value(marks=arguments.first.marks & (COMPILED | SPANNING))

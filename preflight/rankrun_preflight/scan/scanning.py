@@ -13,11 +13,11 @@ from typing import TypeVar
 from rankrun_preflight.findings import Finding, errors_first
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.scan import wording
-from rankrun_preflight.scan.folding import World
 from rankrun_preflight.scan.knowledge import Knowledge
 from rankrun_preflight.scan.program import Program
 from rankrun_preflight.scan.project import Project, python_files
 from rankrun_preflight.scan.values import Site
+from rankrun_preflight.scan.world import World
 
 _T = TypeVar("_T")
 _IGNORE = re.compile(r"#.*?\brankrun:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
@@ -46,10 +46,13 @@ def scan(
 
     findings = []
     for found in divergences:
-        if not (found.gate.why.kind == "order" and program.world.one_hash_seed):
-            finding = wording.word(found, text_at)
-            marked = (found.gate.site, *filter(None, [found.gate.jump]), *found.event.trail)
-            findings += [] if any(_is_ignored(finding.code, site, text_at) for site in marked) else [finding]
+        gate = found.gate
+        if gate.why.kind == "order" and program.world.one_hash_seed:
+            continue
+        finding = wording.word(found, text_at)
+        sites = filter(None, (gate.site, gate.jump, *found.event.trail))
+        if not any(_is_ignored(finding.code, site, text_at) for site in sites):
+            findings.append(finding)
     findings += [wording.unreadable(path, problem) for path, problem in sorted(program.unreadable.items())]
     read = [module for module in program.modules.values() if module.tree]
     lines = sum(len(module.lines) - (not module.lines[-1]) for module in read)

@@ -10,6 +10,7 @@ from rankrun_preflight.scan.events import Event, Form, Gate
 from rankrun_preflight.scan.expressions import evaluate
 from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.syntax import assigned_in, last_name, place_of
+from rankrun_preflight.scan.things import Class, Function, Import
 from rankrun_preflight.scan.values import (
     AGREED,
     COMPUTED,
@@ -21,9 +22,6 @@ from rankrun_preflight.scan.values import (
     UNEVEN,
     UNKNOWN,
     UNORDERED,
-    Class,
-    Function,
-    Import,
     Site,
     Value,
     Variation,
@@ -254,10 +252,8 @@ def _import(frame: Frame, node: ast.Import | ast.ImportFrom) -> None:
     for alias in node.names:
         if isinstance(node, ast.Import):
             parts = tuple(alias.name.split("."))
-            name, found = (
-                alias.asname or parts[0],
-                Import(frame.module, 0, parts if alias.asname else parts[:1]),
-            )
+            name = alias.asname or parts[0]
+            found = Import(frame.module, 0, parts if alias.asname else parts[:1])
         else:
             parts = tuple(node.module.split(".")) if node.module else ()
             if alias.name == "*":

@@ -1,10 +1,12 @@
 """Collectives that lack a partner, until the whole program has been seen."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankrun_preflight.scan.events import HIDDEN, Event, Gate, unpaired
-from rankrun_preflight.scan.values import EVERYONE, Class, Function, Site
+from rankrun_preflight.scan.events import HIDDEN, Event, Gate, condensed, out_of_step, unpaired
+from rankrun_preflight.scan.things import Class, Function
+from rankrun_preflight.scan.values import EVERYONE, Site
 
 
 class Divergence(NamedTuple):
@@ -16,27 +18,33 @@ class Divergence(NamedTuple):
     elsewhere: Site | None = None
 
 
+@dataclass(slots=True)
+class Doubts:
+    """What keeps a divergence in one script from being certain."""
+
+    # Either of these may be a collective's partner after all.
+    blind_lanes: int = 0  # they have run unseen code by themselves
+    unsure_kinds: set[str] = field(default_factory=set)  # they are issued only sometimes
+    has_guessed: bool = False  # which way a branch goes, or who is in the world
+    # A world may be taken for granted only if the script forms one.
+    assumes_a_world: bool = False
+    forms_a_world: bool = False
+
+    def cover(self, event: Event) -> bool:
+        """Whether the ranks might get past it, though the scan has seen no partner."""
+        if self.has_guessed or (self.assumes_a_world and not self.forms_a_world):
+            return True
+        absent = event.members & ~event.lanes
+        return bool(absent & self.blind_lanes or {event.kind, HIDDEN} & self.unsure_kinds)
+
+
 class Suspects:
-    """`blind` lanes have run unseen code by themselves, and `doubtful` kinds are issued only sometimes.
-
-    Either may be a partner after all. Nothing is certain once the scan `has_guessed` which way a branch goes,
-    or who is in the world. It may take a world for granted only if the script `forms_one`.
-    """
-
     def __init__(self) -> None:
-        self.blind = 0
-        self.doubtful: set[str] = set()
-        self.has_guessed = self.assumes_a_world = self.forms_one = False
         self._events: dict[tuple[Site, Site], Event] = {}
         self._excused: set[tuple[Site, Site]] = set()
         self._certain: set[tuple[Site, Site]] = set()
         self._by_class: dict[Class, list[Event]] = {}
         self._run_by_all: dict[tuple[Function, str], list[Site]] = {}
-
-    def begin(self) -> None:
-        """For another script."""
-        self.blind, self.doubtful, self.has_guessed = 0, set(), False
-        self.assumes_a_world = self.forms_one = False
 
     def add(self, event: Event, owner: Class | None = None) -> None:
         if owner and event.kind == "barrier":
@@ -44,24 +52,40 @@ class Suspects:
         if event.is_gated:
             self._events.setdefault(_key(event), event)
 
-    def excuse(self, event: Event) -> None:
-        """A caller has its partner."""
-        self._excused.add(_key(event))
-
-    def note_hunches(self, events: Iterable[Event]) -> None:
+    def pair_off(
+        self, events: list[Event], owner: Class | None = None, report: bool = True
+    ) -> tuple[Event, ...]:
+        """Notes those that lack a partner. The others become collectives of all lanes."""
+        if not events:
+            return ()
         for event in events:
             if event.hunch and not event.gate:
                 self._run_by_all.setdefault(event.hunch, []).append(event.trail[0])
+        gated = [event for event in events if event.gate]
+        lonely = unpaired(gated)
+        if gated and not lonely and (odd := out_of_step(gated)):
+            self.add(odd)
+        kept = []
+        for event in events:
+            if event in lonely:
+                if report:
+                    self.add(event, owner)
+            elif event.gate:
+                if event.members != EVERYONE:  # a group's own business
+                    continue
+                self._excused.add(_key(event))  # the function that it came from lacked this partner
+                if not event.lanes & 1:  # its partner stands for both
+                    continue
+                event = event._replace(lanes=EVERYONE, gate=None, sure=False)
+            kept.append(event)
+        return condensed(kept)
 
-    def confirm(self, events: Iterable[Event], size_is_known: bool) -> None:
+    def confirm(self, events: Iterable[Event], doubts: Doubts, size_is_known: bool) -> None:
         """Takes what a script's top level is left with. Of an unknown size, only two ranks are certain."""
-        self.has_guessed |= self.assumes_a_world and not self.forms_one
         for event in events if size_is_known else unpaired([e for e in events if e.gate], among=0b11):
-            gate = event.gate
-            if gate and gate.sure and event.sure and event.is_gated and not self.has_guessed:
-                may_pair = event.members & ~event.lanes & self.blind or {event.kind, HIDDEN} & self.doubtful
-                if not may_pair and event.kind != HIDDEN and event.members == EVERYONE:
-                    self._certain.add(_key(event))
+            is_sure = event.sure and event.is_gated and event.gate and event.gate.sure
+            if is_sure and event.kind != HIDDEN and event.members == EVERYONE and not doubts.cover(event):
+                self._certain.add(_key(event))
 
     def divergences(self, shards: Callable[[Gate], bool]) -> Iterator[Divergence]:
         """One for each gate: that of which most is known."""
@@ -70,27 +94,23 @@ class Suspects:
             self._excused.update(_key(event) for event in events if event not in lonely)
         by_gate: dict[Site, list[Divergence]] = {}
         for key, event in self._events.items():
-            elsewhere = self._elsewhere(event)
-            if (
-                key not in self._excused
-                and event.gate
-                and (not event.hunch or (elsewhere and shards(event.gate)))
-            ):
-                by_gate.setdefault(key[0], []).append(
-                    Divergence(event, event.gate, key in self._certain, elsewhere)
-                )
+            if key in self._excused or not (gate := event.gate):
+                continue
+            elsewhere = self._elsewhere(event, gate)
+            if not event.hunch or (elsewhere and shards(gate)):
+                found = Divergence(event, gate, key in self._certain, elsewhere)
+                by_gate.setdefault(gate.site, []).append(found)
         for site in sorted(by_gate):
             yield min(
                 by_gate[site], key=lambda d: (not d.is_certain, bool(d.event.hunch), bool(d.event.when))
             )
 
-    def _elsewhere(self, event: Event) -> Site | None:
+    def _elsewhere(self, event: Event, gate: Gate) -> Site | None:
         """In the gate's own file, and not merely the unresolved call itself."""
-        sites = self._run_by_all.get(event.hunch, ()) if event.hunch and event.gate else ()
-        is_by_rank = event.gate and event.gate.why.kind == "rank" and event.gate.form == "branch"
-        return next(
-            (s for s in sites if is_by_rank and s.file == event.trail[0].file and s not in event.trail), None
-        )
+        if not (event.hunch and gate.why.kind == "rank" and gate.form == "branch"):
+            return None
+        sites = self._run_by_all.get(event.hunch, ())
+        return next((s for s in sites if s.file == event.trail[0].file and s not in event.trail), None)
 
 
 def _key(event: Event) -> tuple[Site, Site]:

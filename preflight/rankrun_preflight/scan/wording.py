@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from rankrun_preflight.findings import Finding, Location
+from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.scan.project import Unreadable
 from rankrun_preflight.scan.suspects import Divergence
 from rankrun_preflight.scan.values import Site
@@ -18,6 +18,11 @@ _SOURCES = {
     "clock": "It depends on each rank's own timing",
 }
 _DECIDE_ALIKE = "let all ranks decide alike: reduce or broadcast the value before you test it."
+_FIXES_BY_SOURCE = {
+    "data": _DECIDE_ALIKE,
+    "clock": _DECIDE_ALIKE,
+    "order": "sort it, by a key that leaves no ties.",
+}
 _FIXES = {
     "branch": "let every rank make the call, and gate only its side effects, such as logging.",
     "exit": "let all ranks leave together, or make the call before any does.",
@@ -29,10 +34,9 @@ _FIXES = {
 
 def word(found: Divergence, text_at: Callable[[Site], str]) -> Finding:
     event, gate = found.event, found.gate
-    code, headline = _headline(found, text_at)
     leads = _shortened([site for site in event.trail if site != gate.site] or event.trail)
     origin = [site for site in reversed(gate.why.trail) if site != gate.site]
-    paragraphs = [("", [gate.site, *filter(lambda jump: jump != gate.site, filter(None, [gate.jump]))])]
+    paragraphs = [("", _shortened([gate.site, gate.jump or gate.site]))]
     if gate.why.kind in _SOURCES and (origin or gate.why.kind in ("data", "clock")):
         paragraphs.append((_SOURCES[gate.why.kind] + (":" if origin else "."), _shortened(origin)))
     paragraphs.append(("The call:" if event.hunch else "The collective:", leads))
@@ -42,17 +46,15 @@ def word(found: Divergence, text_at: Callable[[Site], str]) -> Finding:
         )
     sites = list(dict.fromkeys([gate.site, *leads, *(site for _, sites in paragraphs for site in sites)]))
     width = max(len(_place(site)) for site in sites)
-    lines = [f"{_place(gate.site)}: {headline}"]
+    lines = [f"{_place(gate.site)}: {_headline(found, text_at)}"]
     for title, listed in paragraphs:
-        lines += [title] * bool(title) + [
-            f"  {_place(site):{width}}  {_brief(text_at(site))}" for site in listed
-        ]
-    fix = _DECIDE_ALIKE if gate.why.kind in ("data", "clock") else _FIXES[gate.form]
-    fix = "sort it, by a key that leaves no ties." if gate.why.kind == "order" else fix
+        if title:
+            lines.append(title)
+        lines += [f"  {_place(site):{width}}  {_brief(text_at(site))}" for site in listed]
+    fix = _FIXES_BY_SOURCE.get(gate.why.kind, _FIXES[gate.form])
+    severity: Severity = "error" if found.is_certain else "warning"
     locations = tuple(Location(_relative(site.file), site.line) for site in sites)
-    return Finding(
-        code, "error" if found.is_certain else "warning", "\n".join(lines), fix, locations=locations
-    )
+    return Finding(f"divergent-{gate.form}", severity, "\n".join(lines), fix, locations=locations)
 
 
 def unreadable(path: str, problem: Unreadable) -> Finding:
@@ -62,28 +64,22 @@ def unreadable(path: str, problem: Unreadable) -> Finding:
     )
 
 
-def _headline(found: Divergence, text_at: Callable[[Site], str]) -> tuple[str, str]:
+def _headline(found: Divergence, text_at: Callable[[Site], str]) -> str:
     event, gate = found.event, found.gate
     call = f"`{event.label}`{event.remark}" + f", which synchronises {event.when}" * bool(event.when)
     may = "" if gate.why.kind in ("rank", "group") and not event.hunch else "may "
     if gate.form == "branch":
-        return "divergent-branch", f"only some ranks {may}reach {call}"
+        return f"only some ranks {may}reach {call}"
     if gate.form == "exit":
         how = re.search(r"\b(return|continue|break|raise)\b", text_at(gate.jump or gate.site))
-        return "divergent-exit", f"some ranks {may}{how[1] if how else 'exit'} ahead of {call}"
+        return f"some ranks {may}{how[1] if how else 'exit'} ahead of {call}"
     if gate.form == "loop":
-        return "divergent-loop", f"ranks may run this loop a different number of times, and with it {call}"
+        return f"ranks may run this loop a different number of times, and with it {call}"
     if gate.form == "handler":
-        return "divergent-handler", f"a rank that swallows an error here skips {call}"
+        return f"a rank that swallows an error here skips {call}"
     if gate.why.kind == "order":
-        return (
-            "divergent-order",
-            f"this loop follows a set's order, which may differ by rank, and issues {call}",
-        )
-    return (
-        "divergent-order",
-        f"the two sides issue their collectives in different orders or numbers, from {call} on",
-    )
+        return f"this loop follows a set's order, which may differ by rank, and issues {call}"
+    return f"the two sides issue their collectives in different orders or numbers, from {call} on"
 
 
 def _shortened(sites: Sequence[Site]) -> list[Site]:

@@ -5,7 +5,7 @@ import types
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankrun_preflight.scan.folding import World
+from rankrun_preflight.scan.world import World
 
 TESTS = [
     "rank == 0",

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import CASES
-from rankrun_preflight.scan.folding import World
+from rankrun_preflight.scan.world import World
 
 FAULTY = {
     "gate": "if rank == 0:  # branch!\n  dist.barrier()",

@@ -5,9 +5,9 @@ import os
 import sys
 from dataclasses import asdict
 
-from rankrun_preflight.scan.folding import World
 from rankrun_preflight.scan.knowledge import PACKAGED, Knowledge
 from rankrun_preflight.scan.scanning import scan
+from rankrun_preflight.scan.world import World
 from rankrun_preflight.textfile import stamp
 
 
