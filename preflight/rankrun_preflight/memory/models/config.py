@@ -88,6 +88,10 @@ class Config:
     def model_type(self) -> str:
         return self.text("model_type").lower()
 
+    @property
+    def is_pipeline(self) -> bool:
+        return self.text("_class_name").endswith("Pipeline")
+
     def _key(self, name: str) -> str:
         keys = self.names.get(name, name).split() or [""]
         return next((key for key in keys if key in self.values), keys[-1])

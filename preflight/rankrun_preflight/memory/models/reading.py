@@ -23,7 +23,7 @@ def read_model(name: str, offline: bool = False) -> Model:
     A valid config that is not understood gives a lower bound, without a shape.
     """
     config, source = locate(name, offline)
-    if config.text("_class_name").endswith("Pipeline") or config.file.endswith(PIPELINE_INDEX):
+    if config.is_pipeline or config.file.endswith(PIPELINE_INDEX):
         from .pipeline import read_pipeline
 
         return read_pipeline(config, source)

@@ -19,9 +19,10 @@ def read_single_model(config: Config, folder: str) -> Model:
     text = text_part(config) or config
     checkpoint = read_checkpoint(folder) if folder else None
     try:
-        model = (
-            _diffusers(config, checkpoint) if is_diffusers(config) else _transformer(config, text, checkpoint)
-        )
+        if is_diffusers(config):
+            model = _diffusers(config, checkpoint)
+        else:
+            model = _transformer(config, text, checkpoint)
     except UncountableError as reason:
         model = _bounded(config, text, checkpoint, str(reason))
     quantization = quantization_of(config, text)
@@ -39,8 +40,8 @@ def _diffusers(config: Config, checkpoint: Checkpoint | None) -> Model:
     from .families.diffusion import diffusion_parameters
 
     # Packed weights hide their number, so the formula goes first for those.
-    is_plain = checkpoint and not quantization_of(config).bits
-    stored = stored_parameters(checkpoint, config, config) if checkpoint and is_plain else 0
+    is_packed = quantization_of(config).bits > 0
+    stored = stored_parameters(checkpoint, config, config) if checkpoint and not is_packed else 0
     return Model(config.file, stored or diffusion_parameters(config))
 
 

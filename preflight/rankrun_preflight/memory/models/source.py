@@ -13,7 +13,8 @@ from .parsing import read_config
 
 CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
 _HUB_NAME = re.compile(r"((?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})(?:@(\w[\w./-]{0,199}))?", re.ASCII)
-_FILE_ENDINGS = (".json", ".safetensors", ".yaml", ".yml", ".toml", ".bin", ".pt", ".gguf")
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".gguf")
+_FILE_ENDINGS = (".json", ".yaml", ".yml", ".toml", *_WEIGHT_ENDINGS)
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,11 @@ def locate(name: str, offline: bool) -> tuple[Config, Source]:
 
 
 def _from_file(path: str) -> tuple[Config, Source]:
-    if path.endswith((".safetensors", ".bin", ".pt", ".gguf")):
+    if path.endswith(_WEIGHT_ENDINGS):
         raise ModelError(f"{path} holds weights; give the model's config.json, or the folder that has both")
     config = read_config(path)
     # Weights that lie beside a file of another name may be another model's.
-    is_own = os.path.basename(path) in (CONFIG, PIPELINE_INDEX) or config.text("_class_name").endswith(
-        "Pipeline"
-    )
+    is_own = os.path.basename(path) in (CONFIG, PIPELINE_INDEX) or config.is_pipeline
     return config, Source((os.path.dirname(path) or ".") if is_own else "")
 
 
@@ -60,11 +59,9 @@ def _in_folder(folder: str) -> Config:
     source = Source(folder)
     if config := source.config(PIPELINE_INDEX) or source.config(CONFIG):
         return config
-    hint = ""
-    if (adapter := source.config("adapter_config.json")) and (
-        base := adapter.text("base_model_name_or_path")
-    ):
-        hint = f"; it holds an adapter, so give its base model, {base[:200]}"
+    adapter = source.config("adapter_config.json")
+    base = adapter.text("base_model_name_or_path") if adapter else ""
+    hint = f"; it holds an adapter, so give its base model, {base[:200]}" if base else ""
     raise ModelError(f"the folder {folder} has no {CONFIG} or {PIPELINE_INDEX}{hint}")
 
 

@@ -12,6 +12,7 @@ from .quantization import quantization_of
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _INTEGER_BITS = {"I8": 8, "U8": 8, "I16": 16, "U16": 16, "I32": 32, "U32": 32}
+_NOT_FLOATS = (*_INTEGER_BITS, "I64", "BOOL")
 
 # A header does not tell parameters from buffers, so the last part of a tensor's name has to.
 _PACKED = ("weight", "weight_packed", "_blocks")
@@ -35,9 +36,7 @@ def stored_parameters(checkpoint: Checkpoint, config: Config, text: Config) -> i
     """Leaves out whatever a loader may tie, skip or keep as a buffer."""
     bits = quantization_of(config, text).bits
     if is_diffusers(config) and not bits:  # diffusers loads every tensor, and ties none
-        floats = (
-            tensor for tensor in checkpoint.tensors() if tensor.dtype not in (*_INTEGER_BITS, "I64", "BOOL")
-        )
+        floats = (tensor for tensor in checkpoint.tensors() if tensor.dtype not in _NOT_FLOATS)
         return sum(tensor.elements for tensor in floats if not _DIFFUSERS_BUFFER.fullmatch(_role(tensor)))
     return sum(_parameters(tensor, bits) for tensor in _loaded(list(checkpoint.tensors()), config, text))
 

@@ -6,8 +6,17 @@ from ..config import Config
 from ..errors import UncountableError
 from ..shape import Layer, Shape
 from . import windows
-from .dense import BIASABLE, TIED
-from .family import Family, decoder, decoder_head, with_ends, with_positions
+from .family import (
+    BIASABLE,
+    PLAIN_HEADS,
+    TIED,
+    Family,
+    decoder,
+    decoder_head,
+    with_cross_attention,
+    with_ends,
+    with_positions,
+)
 from .tasks import Task
 
 
@@ -27,10 +36,8 @@ def _bloom(family: Family, config: Config, task: Task) -> Shape:
 
 def _mpt(family: Family, config: Config, task: Task) -> Shape:
     attention = config.section("attn_config") or Config(config.file, {})
-    if config.number("expansion_ratio") not in (0, 4) or attention.text("attn_type") not in (
-        "",
-        "multihead_attention",
-    ):
+    ratio, kind = config.number("expansion_ratio"), attention.text("attn_type")
+    if ratio not in (0, 4) or kind not in ("", "multihead_attention"):
         raise UncountableError(f"{config.file} is of an MPT that only its own code builds")
     rate = attention.number("attn_pdrop")
     return decoder(family, config.assuming(attention_dropout=rate, residual_dropout=rate), task)
@@ -40,17 +47,18 @@ def _falcon(family: Family, config: Config, task: Task) -> Shape:
     is_new, parallel = config.flag("new_decoder_architecture"), config.flag("parallel_attn", True)
     norms = 1 if parallel and config.size("num_ln_in_parallel_attn", 1 + is_new) != 2 else 2
     heads = config.size("num_attention_heads")
-    kv_heads = (
-        config.size("num_kv_heads", heads) if is_new else 1 if config.flag("multi_query", True) else heads
-    )
+    if is_new:
+        kv_heads = config.size("num_kv_heads", heads)
+    else:
+        kv_heads = 1 if config.flag("multi_query", True) else heads
     family = replace(family, norms=norms, parallel=is_new or parallel, rotary=not config.flag("alibi"))
     return decoder(family, config.assuming(num_key_value_heads=kv_heads), task)
 
 
 def _bigcode(family: Family, config: Config, task: Task) -> Shape:
-    return _gpt2(
-        family, config.assuming(num_key_value_heads=1) if config.flag("multi_query", True) else config, task
-    )
+    if config.flag("multi_query", True):
+        config = config.assuming(num_key_value_heads=1)
+    return _gpt2(family, config, task)
 
 
 def _opt(family: Family, config: Config, task: Task) -> Shape:
@@ -66,21 +74,10 @@ def _opt(family: Family, config: Config, task: Task) -> Shape:
     return with_ends(replace(shape, embedding_width=width), width * hidden, width * hidden)
 
 
-def with_cross_attention(layer: Layer) -> Layer:
-    """And the norm that goes with it."""
-    return replace(
-        layer,
-        cross_attention=replace(layer.attention, one_projection=False),
-        norms=layer.norms + 1,
-        vector_parameters=layer.vector_parameters // layer.norms * (layer.norms + 1),
-    )
-
-
 def _may_cross_attend(config: Config, layer: Layer, index: int) -> Layer:
     return with_cross_attention(layer) if config.flag("add_cross_attention") else layer
 
 
-PLAIN_HEADS = {"num_key_value_heads": "", "head_dim": ""}
 CLASSIC = Family(
     names=PLAIN_HEADS,
     qkv_bias=True,

@@ -1,25 +1,20 @@
 """Dense decoders that descend from Llama."""
 
 from dataclasses import replace
-from typing import Any
 
 from ..config import Config
 from ..shape import Layer
 from . import windows
-from .family import Family
+from .family import BIASABLE, TIED, WINDOW, Family, with_attention
 
 
 def _some_without_positions(config: Config, layer: Layer, index: int) -> Layer:
-    return replace(layer, attention=replace(layer.attention, rotary=windows.is_rotary(config, index)))
+    return with_attention(layer, rotary=windows.is_rotary(config, index))
 
 
 def _rotary_only_in_windows(config: Config, layer: Layer, index: int) -> Layer:
-    return replace(layer, attention=replace(layer.attention, rotary=layer.attention.window > 0))
+    return with_attention(layer, rotary=layer.attention.window > 0)
 
-
-TIED = {"tie_word_embeddings": True}
-WINDOW = {"sliding_window": 4096}
-BIASABLE: dict[str, Any] = {"qkv_bias": "attention_bias", "output_bias": "attention_bias"}
 
 _LLAMA = Family(**BIASABLE, mlp_bias="mlp_bias")
 _MISTRAL = Family({**WINDOW, "num_key_value_heads": 8}, slides=windows.every_layer)

@@ -27,9 +27,8 @@ def _stream(width: int, head_norms: int) -> int:
 
 
 def _joint_ends(config: Config, width: int, inputs: int, outputs: int, pooled: int) -> int:
-    conditions = _embedder(_TIMESTEP_FEATURES, width) + _embedder(
-        config.size("pooled_projection_dim", pooled), width
-    )
+    pooled = config.size("pooled_projection_dim", pooled)
+    conditions = _embedder(_TIMESTEP_FEATURES, width) + _embedder(pooled, width)
     tokens = linear(inputs, width) + linear(config.size("joint_attention_dim", 4096), width)
     return conditions + tokens + linear(width, 2 * width) + linear(width, outputs)
 
@@ -127,9 +126,8 @@ def _unet(config: Config) -> int:
     key = "transformer_layers_per_block"
     depths = config.get(key) if isinstance(config.get(key), list) else [config.size(key, 1)] * len(widths)
     has_middle = config.assuming(mid_block_type=True).get("mid_block_type")
-    if not (len(down) == len(up) == len(depths) == len(widths) and has_middle) or any(
-        type(depth) is not int for depth in depths
-    ):
+    is_even = len(down) == len(up) == len(depths) == len(widths)
+    if not (is_even and has_middle and all(type(depth) is int for depth in depths)):
         raise UncountableError(f"the blocks in {config.file} are not those of Stable Diffusion")
     first, time, text = widths[0], 4 * widths[0], config.size("cross_attention_dim", 1280)
 
@@ -149,9 +147,8 @@ def _unet(config: Config) -> int:
         # On the way up, each block's input is joined by an output from the way down.
         joined = [below + width, *[2 * width] * (layers - 1), width + above]
         total += sum(_residual(inputs, width, time) for inputs in joined)
-        total += transformer(level) * (
-            layers * ("Attn" in down[level]) + (layers + 1) * ("Attn" in up[level])
-        )
+        transformers = layers * ("Attn" in down[level]) + (layers + 1) * ("Attn" in up[level])
+        total += transformers * transformer(level)
         total += _convolution(width, width) * ((level > 0) + (level < len(widths) - 1))
     middle = 2 * _residual(widths[-1], widths[-1], time) + transformer(-1)
     return total + middle + 2 * first + _convolution(first, config.size("out_channels", 4))
@@ -160,9 +157,8 @@ def _unet(config: Config) -> int:
 def _require(config: Config, allowed: Mapping[str, tuple[object, ...]]) -> None:
     for key, choices in allowed.items():
         value = config.get(key)
-        if value is not None and any(
-            item not in choices for item in (value if isinstance(value, list) else [value])
-        ):
+        items = value if isinstance(value, list) else [value]
+        if value is not None and any(item not in choices for item in items):
             raise UncountableError(f"the {key} in {config.file} is not known")
 
 

@@ -5,9 +5,17 @@ from dataclasses import replace
 from ..config import Config
 from ..errors import UncountableError
 from ..shape import Run, Shape
-from .classic import CLASSIC, PLAIN_HEADS, with_cross_attention
-from .dense import TIED
-from .family import Family, linear, with_ends, with_positions, with_vectors
+from .classic import CLASSIC
+from .family import (
+    PLAIN_HEADS,
+    TIED,
+    Family,
+    linear,
+    with_cross_attention,
+    with_ends,
+    with_positions,
+    with_vectors,
+)
 from .tasks import Task, class_name, labels
 
 _ENCODER = {
@@ -30,9 +38,8 @@ def _with_decoder(encoder: Shape, runs: tuple[Run, ...], task: Task) -> Shape:
 
 def _head(config: Config, task: Task, hidden: int) -> int:
     classifier = linear(hidden, labels(config))
-    return {"classify": linear(hidden, hidden) + classifier, "tag": classifier, "answer": classifier}.get(
-        task, 0
-    )
+    heads = {"classify": linear(hidden, hidden) + classifier, "tag": classifier, "answer": classifier}
+    return heads.get(task, 0)
 
 
 def _t5(family: Family, config: Config, task: Task) -> Shape:
@@ -46,10 +53,8 @@ def _t5(family: Family, config: Config, task: Task) -> Shape:
         shape, stacks = _with_decoder(shape, (Run(shape.runs[0].layer, depth),), task), 2
     buckets = config.size("relative_attention_num_buckets", 32) * shape.attention.heads
     if config.model_type == "umt5":  # every layer has position biases of its own
-        shape = replace(
-            shape, runs=tuple(Run(with_vectors(run.layer, buckets), run.length) for run in shape.runs)
-        )
-        buckets = 0
+        runs = tuple(Run(with_vectors(layer, buckets), length) for layer, length in shape.runs)
+        shape, buckets = replace(shape, runs=runs), 0
     return with_ends(shape, stacks * buckets, stacks * shape.hidden + _head(config, task, shape.hidden))
 
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from ..config import Config
 from ..shape import Shape
-from .classic import CLASSIC, PLAIN_HEADS
-from .dense import TIED
-from .family import Family, linear, with_ends, with_positions
+from .classic import CLASSIC
+from .family import PLAIN_HEADS, TIED, Family, linear, with_ends, with_positions
 from .tasks import Task, labels
 
 
@@ -40,18 +39,18 @@ def _clip_text(family: Family, config: Config, task: Task) -> Shape:
     return with_ends(shape, after=(2 + projection) * shape.hidden)
 
 
-def _area(config: Config, name: str, unit: tuple[int, int] = (1, 1)) -> tuple[int, int]:
-    sides = (
-        config.sizes(name) if isinstance(config.get(name), list) and config.get(name) else [config.size(name)]
-    )
-    return sides[0] // unit[0], sides[-1] // unit[1]
+def _sides(config: Config, name: str) -> tuple[int, int]:
+    """A height and a width, given as a pair or as one size."""
+    value = config.get(name)
+    sides = config.sizes(name) if value and isinstance(value, list) else [config.size(name)]
+    return sides[0], sides[-1]
 
 
 def _patched(family: Family, config: Config, class_tokens: int, patch_bias: bool) -> Shape:
     """The layers, with patches and their positions ahead and a norm after."""
     shape = family.trunk(config)
-    patch = _area(config, "patch_size")
-    rows, columns = _area(config, "image_size", patch)
+    patch, image = _sides(config, "patch_size"), _sides(config, "image_size")
+    rows, columns = image[0] // patch[0], image[1] // patch[1]
     pixels = config.size("num_channels", 3) * patch[0] * patch[1]
     shape = with_positions(shape, rows * columns + class_tokens)
     return with_ends(shape, (pixels + patch_bias + class_tokens) * shape.hidden, 2 * shape.hidden)

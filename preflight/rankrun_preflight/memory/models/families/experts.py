@@ -5,8 +5,7 @@ from dataclasses import replace
 from ..config import Config
 from ..shape import Experts, Latent, Layer, Mlp
 from . import windows
-from .dense import BIASABLE, WINDOW
-from .family import Family, activation_of, with_vectors
+from .family import BIASABLE, PLAIN_HEADS, WINDOW, Family, activation_of, with_attention, with_vectors
 
 
 def _sparse(config: Config, layer: Layer, width: int, shared_width: int = 0) -> Layer:
@@ -46,10 +45,8 @@ def _deepseek(config: Config, layer: Layer, index: int) -> Layer:
         config.count("q_lora_rank"),
         *(config.size(name) for name in ("kv_lora_rank", "qk_rope_head_dim", "v_head_dim")),
     )
-    attention = replace(
-        layer.attention, head_dim=config.size("qk_nope_head_dim") + latent.rope_dim, latent=latent
-    )
-    layer = with_vectors(replace(layer, attention=attention), latent.query_rank + latent.kv_rank)
+    layer = with_attention(layer, head_dim=config.size("qk_nope_head_dim") + latent.rope_dim, latent=latent)
+    layer = with_vectors(layer, latent.query_rank + latent.kv_rank)
     return _after_dense_layers(config, layer, index)
 
 
@@ -64,7 +61,7 @@ def _gpt_oss(config: Config, layer: Layer, index: int) -> Layer:
 def _llama4(config: Config, layer: Layer, index: int) -> Layer:
     rotary = windows.is_rotary(config, index)
     qk_norm = rotary and config.flag("use_qk_norm", True)  # it has no weights
-    layer = replace(layer, attention=replace(layer.attention, rotary=rotary, qk_norm=qk_norm))
+    layer = with_attention(layer, rotary=rotary, qk_norm=qk_norm)
     if config.get("moe_layers") is None:
         is_sparse = (index + 1) % config.size("interleave_moe_layer_step", 1) == 0
     else:
@@ -84,7 +81,7 @@ _LATENT = {
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
 }
-_DEEPSEEK = Family(names={**_ROUTED, "num_key_value_heads": "", "head_dim": ""}, **BIASABLE, adjust=_deepseek)
+_DEEPSEEK = Family(names={**_ROUTED, **PLAIN_HEADS}, **BIASABLE, adjust=_deepseek)
 _DEEPSEEK_V3 = replace(
     _DEEPSEEK,
     defaults={**_LATENT, "n_shared_experts": 1, "first_k_dense_replace": 3, "num_experts_per_tok": 8},

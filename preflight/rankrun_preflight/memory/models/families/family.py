@@ -12,6 +12,12 @@ from .tasks import Task, labels
 
 Switch = bool | str  # fixed, or the name of the config's flag
 
+# Parts that many rows share.
+TIED = {"tie_word_embeddings": True}
+WINDOW = {"sliding_window": 4096}
+BIASABLE: dict[str, Any] = {"qkv_bias": "attention_bias", "output_bias": "attention_bias"}
+PLAIN_HEADS = {"num_key_value_heads": "", "head_dim": ""}
+
 _SPELLED_OUT = {"gelu_new", "gelu_fast", "gelu_python", "gelu_python_tanh", "gelu_accurate", "quick_gelu"}
 _WITH_WEIGHTS = {"prelu", "xielu"}
 
@@ -23,6 +29,20 @@ def linear(inputs: int, outputs: int) -> int:
 
 def with_vectors(layer: Layer, parameters: int) -> Layer:
     return replace(layer, vector_parameters=layer.vector_parameters + parameters)
+
+
+def with_attention(layer: Layer, **changes: Any) -> Layer:
+    return replace(layer, attention=replace(layer.attention, **changes))
+
+
+def with_cross_attention(layer: Layer) -> Layer:
+    """And the norm that goes with it."""
+    return replace(
+        layer,
+        cross_attention=replace(layer.attention, one_projection=False),
+        norms=layer.norms + 1,
+        vector_parameters=layer.vector_parameters // layer.norms * (layer.norms + 1),
+    )
 
 
 def with_ends(shape: Shape, ahead: int = 0, after: int = 0) -> Shape:
@@ -107,13 +127,15 @@ class Family:
         return tuple(Run(*kind) for kind in Counter(layers).items())
 
     def _at(self, config: Config, layer: Layer, index: int) -> Layer:
-        if self.slides:
-            kinds = config.items("layer_types")
-            if kinds[index] != "full_attention" if index < len(kinds) else self.slides(config, index):
-                layer = replace(
-                    layer, attention=replace(layer.attention, window=config.count("sliding_window"))
-                )
+        if self._has_window(config, index):
+            layer = with_attention(layer, window=config.count("sliding_window"))
         return self.adjust(config, layer, index) if self.adjust else layer
+
+    def _has_window(self, config: Config, index: int) -> bool:
+        if self.slides is None:
+            return False
+        kinds = config.items("layer_types")
+        return kinds[index] != "full_attention" if index < len(kinds) else self.slides(config, index)
 
     def _layer(self, config: Config) -> Layer:
         def on(switch: Switch) -> bool:
