@@ -54,5 +54,6 @@ def _read_config(path: str, depth: int) -> dict[str, str]:
     except UnreadableFileError:
         return {}
     own = {setting_name(name): "".join(value) for name, *value in _YAML_SETTING.findall(text)}
-    base = own.get("base_config")
-    return _read_config(os.path.join(os.path.dirname(path), base), depth - 1) | own if base else own
+    if base := own.get("base_config"):
+        return _read_config(os.path.join(os.path.dirname(path), base), depth - 1) | own
+    return own

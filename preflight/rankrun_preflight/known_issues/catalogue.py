@@ -93,9 +93,8 @@ def _read_entry(table: dict[str, Any], earlier: dict[str, Entry]) -> Entry:
     for key in _REQUIRED:
         if key not in fields:
             hint = did_you_mean(fields["id"], earlier)
-            raise ValueError(
-                f"{key}: a new entry needs this key{hint and ', and no entry has this id' + hint}"
-            )
+            misspelt = f", and no entry has this id{hint}" if hint else ""
+            raise ValueError(f"{key}: a new entry needs this key{misspelt}")
     return Entry(**fields)
 
 

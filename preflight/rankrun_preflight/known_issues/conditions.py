@@ -64,7 +64,8 @@ def evidence(conditions: Iterable[Condition], facts: Facts) -> list[Fact] | None
 
 def _parse_clause(words: list[str]) -> Clause:
     negated = words[:1] == ["not"]
-    del words[:negated]
+    if negated:
+        del words[0]
     subject = _take_subject(words)
     comparisons: list[tuple[str, str | Subject]] = []
     while words:

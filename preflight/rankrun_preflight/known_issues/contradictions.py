@@ -60,7 +60,7 @@ def _given_twice(variable: str, flags: Flags) -> Iterator[str]:
 def _enabled_and_disabled(flags: Flags) -> Iterator[str]:
     final = flags.final()
     for name, value in final.items():
-        opposite = "dis" + name.removeprefix("en")
+        opposite = "disable-" + name.removeprefix("enable-")
         if name.startswith("enable-") and value == final.get(opposite) == "true":
             yield f"{NEURON} has both --{name} and --{opposite}"
 

@@ -47,9 +47,7 @@ class Facts:
         name = subject.words[-1] if subject.words else ""
         if kind in ("package", "release"):
             return [
-                Fact(
-                    ".".join(version.split(".")[:2]) if kind == "release" else version, f"{package} {version}"
-                )
+                Fact(_release(version) if kind == "release" else version, f"{package} {version}")
                 for package, version in _matching(job.packages, normalise(name))
             ]
         if kind == "variable":
@@ -72,6 +70,10 @@ class Facts:
     @cached_property
     def _settings(self) -> dict[str, str]:
         return arguments.settings(self._job.arguments)
+
+
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 def _matching(values: Mapping[str, str], pattern: str) -> list[tuple[str, str]]:

@@ -24,8 +24,7 @@ def read_accelerate_variables(environ: Mapping[str, str], world_size: int) -> Re
     if Reader(Options.of_variables(environ, "ACCELERATE_")).switched_off("use_parallelism_config"):
         environ = {name: text for name, text in environ.items() if not name.startswith("PARALLELISM_CONFIG_")}
     sections = [
-        Options.of_variables(environ, prefix).renamed(section.__add__)
-        for prefix, section in _SECTIONS.items()
+        Options.of_variables(environ, prefix).with_prefix(section) for prefix, section in _SECTIONS.items()
     ]
     return read_accelerate(Options().over(*sections), world_size)
 

@@ -92,9 +92,8 @@ def format_of(names: Set[str]) -> str | None:
         return "deepspeed"
     if names & signs.TRAINER:
         return "trainer"
-    if names & signs.MAXTEXT or (
-        len(names & signs.MAXTEXT_LIKE) > 1 and names & {"per_device_batch_size", "base_config"}
-    ):
+    like_maxtext = len(names & signs.MAXTEXT_LIKE) > 1 and names & {"per_device_batch_size", "base_config"}
+    if names & signs.MAXTEXT or like_maxtext:
         return "maxtext"
     if names & signs.VLLM:
         return "vllm"

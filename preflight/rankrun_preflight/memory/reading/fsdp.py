@@ -13,6 +13,11 @@ STRATEGIES = {
     **dict.fromkeys(("hybrid_shard_zero2", "5"), (2, True)),
 }
 _VERSIONS = {"1": 1, "2": 2}
+# `accelerate launch` sets both, and each version heeds its own first.
+_STRATEGY_NAMES = {
+    1: ("sharding_strategy", "reshard_after_forward"),
+    2: ("reshard_after_forward", "sharding_strategy"),
+}
 _USUAL_HOST = 8
 
 
@@ -22,7 +27,7 @@ def read_fsdp(config: Options, version: int, world_size: int, host_size: int | N
     version = reader.choice(_VERSIONS, "version") or version
     if not reader.flag("xla"):  # torch_xla has an FSDP of its own
         reader.set("engine", f"fsdp{version}", "version", "enabled")
-    names = ("sharding_strategy", "reshard_after_forward")[:: 1 if version == 1 else -1]
+    names = _STRATEGY_NAMES[version]
     stage, hybrid = reader.choice(STRATEGIES, *names) or (3, False)
     reader.set("zero", stage, *names, "enabled")
     if hybrid and host_size:

@@ -6,7 +6,7 @@ from .maxtext_model import model_config
 from .options import Options
 from .reader import DTYPES, Reader
 from .result import Reading
-from .signs import target_parts
+from .signs import MAXTEXT_SERVING, is_named_for
 
 _OPTIMIZERS = {"adamw": "adamw", "adam_pax": "adam", "sgd": "sgd", "muon": "muon"}
 # These keep a few projections besides each layer's input: nearer to "full" than to "selective".
@@ -40,9 +40,7 @@ def read_maxtext(path: str | None, overrides: Options, target: str, sign: str, w
     reader.take_count("seq_len", "max_target_length")
     if attention := reader.word("attention"):
         reader.set("attention", "eager" if attention == "dot_product" else "flash", "attention")
-    if any(
-        word in part for part in target_parts(target)[-2:] for word in ("decode", "inference", "maxengine")
-    ):
+    if is_named_for(target, MAXTEXT_SERVING):
         reader.values["workload"], reader.origins["workload"] = "inference", sign
         reader.take_choice("precision", DTYPES, "weight_dtype")
         reader.note_unmodelled("quantization", "quantize_kvcache")

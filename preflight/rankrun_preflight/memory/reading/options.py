@@ -91,6 +91,9 @@ class Options:
     def renamed(self, rename: Callable[[str], str]) -> "Options":
         return Options({rename(name): entry for name, entry in self.entries.items()})
 
+    def with_prefix(self, prefix: str) -> "Options":
+        return self.renamed(lambda name: prefix + name)
+
     def without_prefix(self, prefix: str) -> "Options":
         return self.renamed(lambda name: name.removeprefix(prefix))
 

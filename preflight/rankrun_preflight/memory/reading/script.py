@@ -90,9 +90,7 @@ def _load(paths: Sequence[str | None]) -> tuple[dict[str, Options], Reading]:
 
 def _maxtext_sign(target: str, assignments: Options, file: Options | None) -> str | None:
     parts = signs.target_parts(target)
-    if "maxtext" in parts and not any(
-        word in part for part in parts[-2:] for word in ("train", "decode", "inference", "maxengine")
-    ):
+    if "maxtext" in parts and not signs.is_named_for(target, ("train", *signs.MAXTEXT_SERVING)):
         return None  # its converters and tools take the same configs
     if file:
         return file.origin(*file.names)

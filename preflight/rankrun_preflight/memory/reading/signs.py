@@ -15,6 +15,7 @@ MAXTEXT = frozenset(
 MAXTEXT_LIKE = frozenset(
     "per_device_batch_size max_target_length remat_policy base_config model_name".split()
 )
+MAXTEXT_SERVING = ("decode", "inference", "maxengine")  # in the names of its scripts that do not train
 VLLM = frozenset({"gpu_memory_utilization", "max_num_batched_tokens", "max_num_seqs"})
 DEEPSPEED = frozenset({"zero_optimization", "train_micro_batch_size_per_gpu"})
 ACCELERATE = frozenset({"distributed_type", "compute_environment"})
@@ -53,6 +54,11 @@ def plain_name(option: str) -> str:
 def target_parts(target: str) -> list[str]:
     """The same words for `a/b/c.py` and for the module `a.b.c`."""
     return target.lower().removesuffix(".py").replace("/", ".").split(".")
+
+
+def is_named_for(target: str, words: Sequence[str]) -> bool:
+    """Whether the name of the script, or of its folder, holds one of the words."""
+    return any(word in part for part in target_parts(target)[-2:] for word in words)
 
 
 def arguments_file(target: str) -> str | None:
