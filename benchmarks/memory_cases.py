@@ -183,9 +183,8 @@ def _model(sizes, extra):
         )
         attention = replace(attention, latent=latent)
     norms = 4 if re.search("gemma-?[23](?!b)", name) else 2
-    dense = Layer(
-        hidden, attention, Mlp(sizes["intermediate_size"], gated), None, None, norms, norms * hidden
-    )
+    mlp = Mlp(sizes["intermediate_size"], gated)
+    dense = Layer(hidden, attention, mlp, norms=norms, vector_parameters=norms * hidden)
     runs = [Run(dense, sizes["num_hidden_layers"])]
     if sizes.get("experts"):
         each = Mlp(sizes.get("moe_intermediate_size") or sizes["intermediate_size"], gated)
@@ -194,7 +193,8 @@ def _model(sizes, extra):
             dense, mlp=shared, experts=Experts(sizes["experts"], sizes.get("experts_per_token") or 2, each)
         )
         first = sizes.get("dense_layers") or 0
-        runs = [Run(dense, first), Run(sparse, sizes["num_hidden_layers"] - first)][not first :]
+        runs = [Run(dense, first)] if first else []
+        runs.append(Run(sparse, sizes["num_hidden_layers"] - first))
     shape = Shape(
         hidden,
         sizes["vocab_size"],

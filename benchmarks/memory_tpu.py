@@ -24,14 +24,14 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
+from rankrun_preflight.memory.device import GIB
+from rankrun_preflight.memory.device.table import CHIPS
 from rankrun_preflight.memory.estimates import xla
 from rankrun_preflight.memory.job import Settings
 from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, Mlp, Run, Shape
 
 HERE = Path(__file__).parent
-RECORD = HERE / "memory" / "tpu_compiler.json"
-GIB = 2**30
-USABLE_GIB = {"v4": 30.75, "v5e": 15.75, "v5p": 95.74, "v6e": 31.25}
+RECORD_FILE = HERE / "memory" / "tpu_compiler.json"
 
 
 def shape_of(model):
@@ -52,9 +52,8 @@ def generation(step):
 def estimates(record, step):
     """The expected peak and the least, in GiB."""
     job = shape_of(record["models"][step["model"]]), Settings(**step["settings"])
-    return max(terms.total for terms in xla.training_peaks(*job).values()) / GIB, xla.least_peak(
-        *job
-    ).total / GIB
+    expected = max(terms.total for terms in xla.training_peaks(*job).values())
+    return expected / GIB, xla.least_peak(*job).total / GIB
 
 
 def assigned_gib(record, step):
@@ -82,7 +81,7 @@ def write(record):
     )
     steps = ",\n".join(f"  {json.dumps(step)}" for step in record["steps"])
     notes = "".join(f' "{key}": {json.dumps(record[key])},\n' for key in ("versions", "sets"))
-    RECORD.write_text(f'{{\n{notes} "models": {{\n{models}\n }},\n "steps": [\n{steps}\n ]\n}}\n')
+    RECORD_FILE.write_text(f'{{\n{notes} "models": {{\n{models}\n }},\n "steps": [\n{steps}\n ]\n}}\n')
 
 
 def label(step):
@@ -102,7 +101,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
-    record = json.loads(RECORD.read_text())
+    record = json.loads(RECORD_FILE.read_text())
     errors = defaultdict(list)
     print("compiler estimate  error   least")
     for step in (step for step in record["steps"] if re.search(options.pattern, label(step))):
@@ -112,7 +111,7 @@ def main():
             write(record)
         expected, least = estimates(record, step)
         error = expected / step["gib"] - 1
-        too_large = " (out of memory)" * (step["gib"] > USABLE_GIB[generation(step)])
+        too_large = " (out of memory)" * (step["gib"] > CHIPS[generation(step)].usable)
         print(f"{step['gib']:8.2f} {expected:8.2f} {error:+6.1%} {least:7.2f}  {label(step)}{too_large}")
         for group in ("all", generation(step), step["program"]):
             errors[step["set"], group].append(error)

@@ -2,19 +2,16 @@
 
 import itertools
 import json
-import runpy
 import statistics
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from memory_tpu import RECORD_FILE, estimates, generation, label, shape_of
 from rankrun_preflight.memory.estimates import xla
 from rankrun_preflight.memory.job import CHOICES, Settings
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "memory_tpu.py"))
-RECORD = json.loads(BENCHMARK["RECORD"].read_text())
-estimates, generation, label, shape_of = map(BENCHMARK.get, ("estimates", "generation", "label", "shape_of"))
+RECORD = json.loads(RECORD_FILE.read_text())
 
 
 def errors(*sets):

@@ -133,9 +133,8 @@ def test_a_guess_can_save_a_job_but_not_refuse_one(llama_1b, llama_8b):
 def test_a_presets_unsettled_defaults_do_not_refuse(llama_8b):
     job = {"world_size": 8, "micro_batch": 6, "seq_len": 8192}
     assert budget(llama_8b, "h100", "torchtitan", **job).verdict == "uncertain"
-    assert budget(
-        llama_8b, "h100", "torchtitan", **job, loss="full", activation_checkpointing="full"
-    ).verdict == ("will-not-fit")
+    stated = {"loss": "full", "activation_checkpointing": "full"}
+    assert budget(llama_8b, "h100", "torchtitan", **job, **stated).verdict == "will-not-fit"
 
 
 def test_every_setting_is_shown_with_its_source(llama_8b):
@@ -195,9 +194,8 @@ def test_the_kv_cache_keeps_whole_heads(llama_70b):
 def test_loading_that_fails_although_the_model_fits(llama_8b):
     job = {"workload": "inference", "tp": 2, "seq_len": 512}
     assert check(llama_8b, "inf2", **job).status == "pass"
-    assert (
-        check(llama_8b, "l4", **job, loading="transformers").status == "pass"
-    )  # CUDA cuts the block to size
+    # CUDA cuts the block to size.
+    assert check(llama_8b, "l4", **job, loading="transformers").status == "pass"
     (warning,) = check(llama_8b, "neuron:12", **job, loading="transformers").findings
     assert warning.message.startswith("loading may fail, although the model fits once loaded")
     (refusal,) = check(llama_8b, "neuron:12", **job, loading="whole").findings
