@@ -6,7 +6,7 @@ from typing import Any
 
 from .budget import Budget, assess
 from .description import Description
-from .device import device_found
+from .device import Device, device_found, device_named
 from .doubts import doubt_about
 from .layout import LayoutError
 from .models import Model, ModelError, read_model
@@ -36,14 +36,22 @@ def _described(question: Question, script: Script, reading: Reading, ranks_on_ho
     if (model := question.model) is None:
         model = _guessed_model(question, reading, offline=script.cores is not None)
         guessed["model"] = model.file
-    if (device := question.device or device_found(script.environ, ranks_on_host)) is None:
-        raise UnanswerableError(NO_DEVICE)
+    device = question.device or _found_device(script, ranks_on_host)
     given: Mapping[str, Any] = question.given
     # vLLM starts workers of its own, so a launch's ranks say nothing of its cores.
     if script.cores and "vllm" not in (question.preset, reading.preset):
         given = {"world_size": script.cores, **given}
     doubt = doubt_about(question, script, reading)
     return Description(model, device, given, question.preset, guessed, reading.origins, reading.notes, doubt)
+
+
+def _found_device(script: Script, ranks_on_host: int) -> Device:
+    # A torch job may set this only to keep JAX off its GPU.
+    if script.drives_many and script.environ.get("JAX_PLATFORMS") == "cpu":
+        return device_named("cpu", ranks_on_host)
+    if (device := device_found(script.environ, ranks_on_host)) is None:
+        raise UnanswerableError(NO_DEVICE)
+    return device
 
 
 def _guessed_model(question: Question, reading: Reading, offline: bool) -> Model:

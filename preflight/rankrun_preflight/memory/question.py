@@ -39,7 +39,7 @@ class Script:
     environ: Mapping[str, str]
     traits: frozenset[str] = frozenset()
     cores: int | None = None
-    drives_many: bool = False
+    drives_many: bool = False  # a process takes several devices, as under JAX or SPMD
 
 
 def read_settings(question: Question, script: Script) -> Reading:

@@ -3,7 +3,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from rankrun_preflight.memory.answering import answer
 from rankrun_preflight.memory.device import device_found, device_named
+from rankrun_preflight.memory.models import Model
+from rankrun_preflight.memory.question import Question, Script
+from rankrun_preflight.memory.reading import Reading
 
 GIB = 1 << 30
 PCI = "sys/bus/pci/devices/0000:00:04.0"
@@ -99,6 +103,13 @@ def test_a_rank_may_have_both_cores_of_an_old_tpu_chip(found):
 def test_a_job_told_to_use_the_cpu_is_judged_by_the_host(found):
     tpu = {f"{PCI}/vendor": "0x1ae0", f"{PCI}/device": "0x006f"}
     assert found(tpu, JAX_PLATFORMS="cpu") == found(tpu, PJRT_DEVICE="CPU") == ("cpu", 64, 64)
+
+
+@pytest.mark.parametrize(("is_jax", "kind"), [(True, "cpu"), (False, "gpu")])
+def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(is_jax, kind, nvml):
+    nvml.add(4)
+    script = Script("train.py", [], {"JAX_PLATFORMS": "cpu"}, cores=1, drives_many=is_jax)
+    assert answer(Question(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind == kind
 
 
 @pytest.mark.parametrize(
