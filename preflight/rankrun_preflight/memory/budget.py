@@ -81,7 +81,7 @@ class Budget:
             "text_part_only": job.model.shape is not None and not job.model.exact,
             "preset": job.framework.name or None,
             "given": {"world_size": job.usual.settings.world_size, **_ALWAYS_LISTED, **job.given},
-            "read_from": {field: place for field, place in job.origins.items() if field not in job.given},
+            "read_from": job.read_from,
             "phases": [asdict(phase) | {"terms": phase.terms._asdict()} for phase in fit.phases],
             "at_least": {
                 "settings": asdict(job.favourable.settings),

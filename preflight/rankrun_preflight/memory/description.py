@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import gcd
+from math import gcd, lcm
 from typing import Any
 
 from .device import Device
@@ -56,6 +56,14 @@ class Description:
     def changed(self, **options: Any) -> "Description":
         return replace(self, given={**self.given, **options})
 
+    @property
+    def read_from(self) -> dict[str, str]:
+        """The origins of the guesses that the user has not overruled."""
+        stated = {*self.given, *(["preset"] if self.preset else [])}
+        return {
+            key: place for key, place in self.origins.items() if key in self.guessed and key not in stated
+        }
+
     @cached_property
     def framework(self) -> Framework:
         usual = USUAL_ON.get(self.device.kind, PLAIN)
@@ -103,10 +111,10 @@ class Description:
 
     def _from_model_and_device(self, known: Mapping[str, Any]) -> dict[str, Any]:
         model, shape = self.model, self.model.shape
-        replica = known.get("tp", 1) * known.get("pp", 1) * known.get("cp", 1)
+        tp, pp, cp, ep = (known.get(degree, 1) for degree in ("tp", "pp", "cp", "ep"))
         cores = self.device.cores
         values: dict[str, Any] = {
-            "world_size": cores if cores and cores % replica == 0 else max(replica, known.get("ep", 1)),
+            "world_size": cores if cores and cores % (tp * pp * cp) == 0 else pp * lcm(tp * cp, ep),
             "workload": "inference" if model.is_pipeline else "training",
             "seq_len": min(Settings.seq_len, (shape and shape.learned_positions) or Settings.seq_len),
             "precision": "fp32" if model.dtype == "float32" else Settings.precision,

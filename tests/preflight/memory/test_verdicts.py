@@ -164,6 +164,14 @@ def test_experts_may_be_spread_over_the_ranks(model_from, llama_70b_values):
         check(model, "h100", world_size=6, ep=3)
 
 
+@pytest.mark.parametrize(("degrees", "cores"), [({}, 8), ({"tp": 2}, 8), ({"pp": 2}, 16), ({"cp": 3}, 24)])
+def test_an_unstated_world_is_the_smallest_that_holds_the_experts(
+    degrees, cores, model_from, llama_70b_values
+):
+    model = model_from({**llama_70b_values, "model_type": "mixtral", "num_local_experts": 8})
+    assert budget(model, "h100", ep=8, **degrees).fit.job.usual.settings.world_size == cores
+
+
 def test_hybrid_sharding_holds_what_the_smaller_job_holds(llama_8b):
     hybrid, small = (peak(llama_8b, "h100", zero=3, world_size=ranks, shard_size=8) for ranks in (64, 8))
     assert hybrid == small
@@ -267,6 +275,20 @@ def test_json_gives_whole_bytes(llama_70b):
         ["zero", "precision", "optimizer", "activation_checkpointing"]
     )
     assert [phase["name"] for phase in report["phases"]] == ["load", "forward", "backward", "optimizer step"]
+
+
+def test_json_credits_the_script_only_with_what_was_taken_from_it(llama_70b):
+    arguments = "--model_name_or_path other --per_device_train_batch_size 2 --max_length 64".split()
+    question, script = (
+        Question(llama_70b, device_named("h100"), {"seq_len": 8}),
+        Script("t.py", arguments, {}),
+    )
+
+    def read_from(question):
+        return set(answer(question, script, read_settings(question, script), 1).to_json()["read_from"])
+
+    assert read_from(question) == {"micro_batch", "preset"}
+    assert read_from(replace(question, preset="torchtune")) == {"micro_batch"}
 
 
 def test_answering_imports_no_framework(llama_70b_file):
