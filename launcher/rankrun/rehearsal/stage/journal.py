@@ -146,9 +146,9 @@ def peak(
     write("peak", phase=phase, terms=dict(terms), holders=dict(holders), method=method, exact=exact)
 
 
-def out_of_memory(message: str, needed: int | None) -> None:
+def out_of_memory(message: str) -> None:
     """The target's own compiler has refused a program."""
-    write("out-of-memory", message=message, needed=needed, site=site())
+    write("out-of-memory", message=message, site=site())
 
 
 def wants(rank: int, is_stage: bool = False) -> None:

@@ -15,6 +15,7 @@ from rankrun.inside.evidence.origins import MACHINERY, OWN, kind_of
 from rankrun.rehearsal.role import STOP_SIGNAL, Role
 
 from . import confinement, for_jax, for_torch, journal, rewriting
+from .confinement import kernel
 
 _LONGEST_SLEEP = 0.01
 _MAX_REASON = 400
@@ -22,7 +23,7 @@ _MAX_REASON = 400
 
 def main(role_text: str, kind: str, target: str, *arguments: str) -> None:
     journal.begin(role := Role(**json.loads(role_text)))
-    _die_with_the_launcher()
+    kernel.die_with_the_parent()
     signal.signal(STOP_SIGNAL, _stop_here)
     faulthandler.register(STOP_SIGNAL, os.open(role.last_stack, os.O_WRONLY | os.O_CREAT), chain=True)
     confinement.confine(role)
@@ -32,8 +33,9 @@ def main(role_text: str, kind: str, target: str, *arguments: str) -> None:
     sleep = time.sleep
     time.sleep = lambda seconds: sleep(min(float(seconds), _LONGEST_SLEEP))
     sys.argv = [target, *arguments]
+    run = _run_module if kind == "module" else _run_script
     try:
-        _run_module(target) if kind == "module" else _run_script(target)
+        run(target)
     except SystemExit as leaving:
         if leaving.code not in (0, None):
             _end_with(leaving, f"exited with {leaving.code!r}")
@@ -79,10 +81,3 @@ def _end(reason: str, site: list[str]) -> None:
         if stream and not stream.closed:
             stream.flush()
     os._exit(0)
-
-
-def _die_with_the_launcher() -> None:
-    import ctypes
-
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)

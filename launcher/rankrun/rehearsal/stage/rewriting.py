@@ -33,9 +33,9 @@ _COMPILES = re.compile(r"jit|kernel|vectorize|script")
 def install() -> None:
     setattr(builtins, _LOOP, loops.Loop)
     setattr(builtins, _CAUGHT, handlers.note_caught)
-    sys.meta_path.append(_Finder())
-    finders = sys.meta_path
-    finders.insert(next(i for i, finder in enumerate(finders) if isinstance(finder, type)), finders.pop())
+    # Python's own finders are classes. Those that packages have put before them stay first.
+    first_own = next(place for place, finder in enumerate(sys.meta_path) if isinstance(finder, type))
+    sys.meta_path.insert(first_own, _Finder())
 
 
 def also_rewrite(package: str) -> None:
@@ -57,9 +57,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
         if not isinstance(node.body[-1], ast.Raise):
-            node.body.insert(
-                0, ast.copy_location(ast.Expr(ast.Call(ast.Name(_CAUGHT, ast.Load()), [], [])), node)
-            )
+            noting = ast.Expr(ast.Call(ast.Name(_CAUGHT, ast.Load()), [], []))
+            node.body.insert(0, ast.copy_location(noting, node))
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:

@@ -74,7 +74,6 @@ def _confine_python(folder: str, allows_network: bool, has_landlock: bool) -> No
     after_import("tensorstore", stores.divert)
     programs.install(refuses_unknown=not has_landlock)
     trackers.switch_off_on_import()
-    after_import("socket", network.divert_socket_files)
     if allows_network:
         uploads.refuse()
     else:

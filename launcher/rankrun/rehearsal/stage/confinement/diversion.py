@@ -16,6 +16,7 @@ _open, _FileIO = io.open, io.FileIO
 
 # These keep references of their own, if they were imported before the rehearsal began.
 _EARLY_BINDERS = ("bz2", "glob", "lzma", "pathlib", "shutil", "tarfile", "tempfile", "tokenize")
+_ABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 
 
 class _StandIn:
@@ -46,12 +47,7 @@ def install() -> None:
         original = getattr(posix, name)
         stand_ins[id(original)] = stand_in = _StandIn(original, function, "os")
         setattr(os, name, stand_in)
-        for able in (
-            os.supports_dir_fd,
-            os.supports_fd,
-            os.supports_follow_symlinks,
-            os.supports_effective_ids,
-        ):
+        for able in _ABILITIES:
             if original in able:
                 able.add(stand_in)
     stand_ins[id(_open)] = vars(builtins)["open"] = vars(io)["open"] = _StandIn(_open, _open_file, "io")

@@ -80,6 +80,22 @@ def install() -> None:
     for module, functions in _FUNCTIONS.items():
         for function in functions:
             after_import(module, partial(_divert, *function))
+    after_import("socket", _divert_socket_files)
+
+
+def _divert_socket_files(socket: Any) -> None:
+    bind, connect = socket.socket.bind, socket.socket.connect
+
+    def is_file(address: Any) -> bool:
+        return isinstance(address, str | bytes) and os.fsdecode(address)[:1] not in ("", "\0")
+
+    def bind_in_shadow(self: Any, address: Any) -> None:
+        bind(self, writing.writable(address, keeps=False) if is_file(address) else address)
+
+    def connect_in_shadow(self: Any, address: Any) -> None:
+        connect(self, reading.readable(address) if is_file(address) else address)
+
+    socket.socket.bind, socket.socket.connect = bind_in_shadow, connect_in_shadow
 
 
 def _divert(dotted: str, position: int, keyword: str, locate: Locate, owner: Any) -> None:

@@ -11,25 +11,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from .. import journal
-from . import reading, shadow, writing
+from . import shadow
 
 _LOOPBACK = "127.0.0.1"
 _FREE_PORTS = range(32768, 61000)
-
-
-def divert_socket_files(socket: Any) -> None:
-    bind, connect = socket.socket.bind, socket.socket.connect
-
-    def is_file(address: Any) -> bool:
-        return isinstance(address, str | bytes) and os.fsdecode(address)[:1] not in ("", "\0")
-
-    def bind_in_shadow(self: Any, address: Any) -> None:
-        bind(self, writing.writable(address, keeps=False) if is_file(address) else address)
-
-    def connect_in_shadow(self: Any, address: Any) -> None:
-        connect(self, reading.readable(address) if is_file(address) else address)
-
-    socket.socket.bind, socket.socket.connect = bind_in_shadow, connect_in_shadow
 
 
 def block(socket: Any) -> None:

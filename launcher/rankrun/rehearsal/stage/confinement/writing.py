@@ -256,9 +256,6 @@ def _move(source: str, target: str) -> None:
 
 def _tell(entry: Entry) -> None:
     caches = tuple(os.path.join(os.environ[name], "") for name in _CACHE_VARIABLES if os.environ.get(name))
-    if not (
-        shadow.is_private(entry.path)
-        or _NOT_WORTH_TELLING.search(entry.path)
-        or entry.path.startswith(caches)
-    ):
+    is_scratch = shadow.is_private(entry.path) or _NOT_WORTH_TELLING.search(entry.path)
+    if not is_scratch and not entry.path.startswith(caches):
         journal.diverted(entry.path)

@@ -196,13 +196,8 @@ class Array(jax.Array):  # type: ignore[misc]
         return self._shard(self.sharding._addressable_device_assignment[0], ...)
 
     def _rewrap_with_aval_and_sharding(self, aval: Any, sharding: Any) -> "Array":
-        return Array(
-            aval,
-            sharding,
-            [shard._reshaped(sharding.shard_shape(aval.shape)) for shard in self._arrays],
-            True,
-            True,
-        )
+        shards = [shard._reshaped(sharding.shard_shape(aval.shape)) for shard in self._arrays]
+        return Array(aval, sharding, shards, committed=True, _skip_checks=True)
 
     def _reshaped(self, shape: tuple[int, ...]) -> "Array":
         value = None if self.contents.value is None else self.contents.value.reshape(shape)

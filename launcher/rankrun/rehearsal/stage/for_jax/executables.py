@@ -15,9 +15,6 @@ from .internals import jax, xla
 from .summaries import Summary, summary_of
 from .traits import Traits
 
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_NEEDED = re.compile(r"(?:Used |temporaries \(|Allocation \(size=)([\d.]+)([KMGT]?)")
-
 
 class Executable:
     def __init__(
@@ -79,9 +76,8 @@ class Executable:
 
 def _accepted(summary: Summary) -> Summary:
     if summary.refusal:
-        needed = _NEEDED.search(summary.refusal)
         first_paragraph = " ".join(summary.refusal.split("\n\n")[0].split())
-        journal.out_of_memory(first_paragraph, int(float(needed[1]) * _UNITS[needed[2]]) if needed else None)
+        journal.out_of_memory(first_paragraph)
         raise jax.errors.JaxRuntimeError(first_paragraph)
     return summary
 

@@ -18,7 +18,7 @@ class Holding:
     __slots__ = ("_counters", "line", "size")
 
     def __init__(self, array: Any, line: str | None = None) -> None:
-        self._counters: list[Counter[str]] = []
+        self._counters: list[Counter[str]] = []  # for __del__, should the rest raise
         sharding = array.sharding
         self.line = present_line() if line is None else line
         self.size = shard_bytes(array.aval, sharding)
@@ -50,6 +50,6 @@ def on(device: Any) -> Counter[str]:
 
 
 def live_arrays() -> list[Any]:
-    return list(
-        {id(array.holding): array for array in reversed(list(_arrays.values())) if array.holding}.values()
-    )
+    """One for each holding: the oldest."""
+    newest_first = reversed(list(_arrays.values()))
+    return list({id(array.holding): array for array in newest_first if array.holding}.values())

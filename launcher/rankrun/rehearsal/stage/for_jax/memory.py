@@ -44,18 +44,16 @@ class Meter:
         self._device = next(filter(devices.is_the_targets, executable.local_devices()), None)
 
     def report(self, arguments: Sequence[Any]) -> None:
-        traits = self._executable.traits
-        name = traits.title or self._executable.name
         if self._device is None:
             return
+        traits = self._executable.traits
         if traits.is_eager or (traits.is_small and not (traits.is_step or traits.is_a_model)):
-            if (
-                compilers.has_tpu_compiler()
-                and sum(self._taken) + self._given - self._reused > journal.role.usable_bytes
-            ):
+            needed = sum(self._taken) + self._given - self._reused
+            if needed > journal.role.usable_bytes and compilers.has_tpu_compiler():
                 _ = self._executable.tpu_summary  # for its refusal
             _report_live(self._device, max(self._given - self._reused, 0))
             return
+        name = traits.title or self._executable.name
         terms, method, is_exact = self._figure
         held = {id(each.holding): each.holding for each in arguments if getattr(each, "holding", None)}
         holders: Counter[str] = Counter()
@@ -96,12 +94,9 @@ class Meter:
         return math.gcd(*(count for shape, count in shapes.items() if len(shape) > 1))
 
 
-def report_outside_programs(arrays: Sequence[Any]) -> None:
-    for array in arrays:
-        if device := next(
-            filter(devices.is_the_targets, array.sharding._addressable_device_assignment), None
-        ):
-            _report_live(device, 0)
+def report_outside_programs(array: Any) -> None:
+    if device := next(filter(devices.is_the_targets, array.sharding._addressable_device_assignment), None):
+        _report_live(device, 0)
 
 
 def _total(sizes: Mapping[str, int]) -> int:

@@ -61,7 +61,7 @@ def _put(
     else:
         contents = assembled(aval, sharding, shards, devices)
     made = Array.made(aval, sharding, committed, contents)
-    memory.report_outside_programs([made])
+    memory.report_outside_programs(made)
     return made
 
 
@@ -84,7 +84,7 @@ def _copy(old: Array, sharding: Any, copying: Any) -> Array:
         new = old.view(aval, sharding, True, old.contents)
     else:
         new = Array.made(aval, sharding, True, old.contents)
-        memory.report_outside_programs([new])
+        memory.report_outside_programs(new)
     if copying == xla.ArrayCopySemantics.DONATE_INPUT:
         old.delete()
     return new

@@ -35,14 +35,7 @@ class Allocator:
         if (index := bisect_left(free, (size,))) < len(free):
             extent = free.pop(index)[2]
         else:
-            small, middling = size <= _SMALL, size < _MIDDLING
-            whole = (
-                _SMALL_SEGMENT
-                if small
-                else _MIDDLING_SEGMENT
-                if middling
-                else _rounded(size, _LARGE_ROUNDING)
-            )
+            whole = _segment_for(size)
             extent = Extent(pool, self.reserved, whole)
             self.reserved += whole
         if extent.size - size > (0 if size <= _SMALL else _SMALL):
@@ -67,6 +60,12 @@ class Allocator:
     def _unlist(self, extent: Extent) -> None:
         free = self._free[extent.pool]
         del free[bisect_left(free, (extent.size, extent.address))]
+
+
+def _segment_for(size: int) -> int:
+    if size <= _SMALL:
+        return _SMALL_SEGMENT
+    return _MIDDLING_SEGMENT if size < _MIDDLING else _rounded(size, _LARGE_ROUNDING)
 
 
 def _joined(first: Extent, second: Extent) -> Extent:

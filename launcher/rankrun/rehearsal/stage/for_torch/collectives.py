@@ -1,9 +1,11 @@
 """Records each collective, and gives it a plausible result: rank 0's, or else as if all ranks were alike."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from rankrun.inside.evidence.ledger import Call
 from rankrun.inside.evidence.torch_calls import FROM_ANY, OPERATORS, describe
 
 from .. import journal
@@ -12,7 +14,33 @@ from .storages import facts_of, tensors_in
 
 NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _IDLE = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
+_LEAVE_ALL_ALIKE = ("broadcast", "all_reduce", "all_gather")
+_BUCKET_BYTES = 64 << 10
 _awaited: list[tuple[int, str, list[Any]]] = []
+
+
+@dataclass(frozen=True)
+class _Collective:
+    """A call in which all of a group take part. One that works in place has no `sources`."""
+
+    group: groups.Group
+    operation: str
+    root: int | None
+    reduction: str  # of a reduce or an all-reduce, such as SUM
+    results: list[Any]
+    sources: list[Any]
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.operation.endswith("barrier")
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.sources or self.results
+
+    @property
+    def combining(self) -> str:
+        return self.reduction if self.operation == "all_reduce" else self.operation
 
 
 def adapt() -> None:
@@ -44,7 +72,7 @@ def issue(operator: Any, args: Any) -> Any:
     results, sources = tensors_in(args[:1]), tensors_in(args[1:at])
     if group.on_device and not operation.endswith("barrier"):
         for tensor in (*results, *sources):
-            if facts_of(tensor).size > 64 << 10:  # as are DDP's buckets
+            if facts_of(tensor).size > _BUCKET_BYTES:  # DDP allocates its buckets out of our sight
                 facts_of(tensor).place_on_device()
     root = None if root_at is None else group.members[args[root_at]]
     call = describe((operation, root, data[0].dtype if data else None, tuple(each.shape for each in data)))
@@ -53,50 +81,70 @@ def issue(operator: Any, args: Any) -> Any:
     elif operation == FROM_ANY:
         journal.read_imaginary()
     else:
-        _among_all(group, operation, root, call, results, sources, args[at + 1 :])
+        reduction = groups.name_of(args[at + 1]) if operation in ("all_reduce", "reduce") else ""
+        _among_all(_Collective(group, operation, root, reduction, results, sources), call)
     return _returned(operator, name, args)
 
 
-def _among_all(
-    group: groups.Group,
-    operation: str,
-    root: int | None,
-    call: Any,
-    results: list[Any],
-    sources: list[Any],
-    rest: Any,
-) -> None:
-    rank, is_broadcast = journal.role.rank, operation == "broadcast"
-    combining = groups.name_of(rest[0]) if operation == "all_reduce" else operation
-    is_even = all(each.numel() == results[0].numel() for each in results)
-    offer = {} if groups.passes_objects() or not is_even else sharing.offer(sources or results, combining)
-    if len(group.members) > 1 and not (is_broadcast and rank == root):
-        _as_if_all_were_alike(operation, len(group.members), results, sources, rest)
-    elif sources:
-        _as_if_all_were_alike(operation, 1, results, sources, rest)
+def _among_all(collective: _Collective, call: Call) -> None:
+    """Every rank first makes up a result. Where all would get the same, one rank's then replaces it."""
+    group, results, rank = collective.group, collective.results, journal.role.rank
+    offer = _offer(collective)  # before the result overwrites it
+    _make_up_results(collective)
     if len(group.members) == 1:
         return
-    # These leave the same on every rank. Only for its objects is a root added to the rehearsal.
-    agreed = is_broadcast or operation in ("all_reduce", "all_gather") or operation.endswith("barrier")
-    giver = root or 0
-    is_at_hand = giver in (0, rank) or groups.passes_objects() or journal.peers_among([giver])
-    shares = agreed and giver in group.members and is_at_hand
-    shared = sharing.packed(results) if shares and rank == giver and not operation.endswith("barrier") else {}
+    giver = _giver(collective)
+    shared = sharing.packed(results) if rank == giver and not collective.is_barrier else {}
     position = journal.collective(group.name, group.members, call, group.is_brief, offer=offer, **shared)
     key = f"{group.name} {position}"
-    if not shares:
+    if rank == giver:
+        if offer:
+            sharing.combine_offers(group, key, offer, collective.inputs[0], results, collective.combining)
+    elif giver is not None and (collective.is_barrier or sharing.have_values(results)):
+        sharing.take_results(giver, key, results)
+
+
+def _offer(collective: _Collective) -> dict[str, Any]:
+    is_ragged = len({each.numel() for each in collective.results}) > 1
+    if is_ragged or groups.passes_objects():
+        return {}
+    return sharing.offer(collective.inputs, collective.combining)
+
+
+def _giver(collective: _Collective) -> int | None:
+    """The rank whose result all take, if it is at hand. Only for its objects does a root join the cast."""
+    giver = collective.root or 0
+    leaves_all_alike = collective.is_barrier or collective.operation in _LEAVE_ALL_ALIKE
+    if not leaves_all_alike or giver not in collective.group.members:
+        return None
+    is_at_hand = giver in (0, journal.role.rank) or groups.passes_objects() or journal.peers_among([giver])
+    return giver if is_at_hand else None
+
+
+def _make_up_results(collective: _Collective) -> None:
+    """As if every member had given what this rank has."""
+    if collective.operation == "broadcast" and collective.root == journal.role.rank:
         return
-    if rank == giver and offer:
-        sharing.combine_offers(group, key, offer, (sources or results)[0], results, combining)
-    elif rank != giver and (operation.endswith("barrier") or sharing.have_values(results)):
-        event = journal.from_peer(giver, key)
-        sharing.unpack(
-            journal.from_peer(giver, f"{key} combined") if event and event.get("offer") else event, results
-        )
+    results, sources, size = collective.results, collective.sources, len(collective.group.members)
+    for tensor in results:
+        facts_of(tensor).imaginary |= size > 1 or any(facts_of(each).imaginary for each in sources)
+    if not sharing.have_values([*results, *sources]):
+        return
+    for index, result in enumerate(results):
+        if sources:
+            _fill_with_copies(result, sources[index * len(sources) // len(results)])
+        elif collective.reduction == "SUM" and size > 1 and result.dtype != torch.bool:
+            result.mul_(size)
+
+
+def _fill_with_copies(result: Any, source: Any) -> None:
+    if source.numel() and result.numel():
+        repeated = source.reshape(-1).repeat(-(-result.numel() // source.numel()))
+        result.copy_(repeated[: result.numel()].view(result.shape))
 
 
 def _transfer(
-    group: groups.Group, operation: str, peer: int, tag: int, call: Any, tensors: list[Any]
+    group: groups.Group, operation: str, peer: int, tag: int, call: Call, tensors: list[Any]
 ) -> None:
     """`peer` is a place in the group."""
     own, lead = group.members.index(journal.role.rank), group.lead()
@@ -117,23 +165,6 @@ def _transfer(
         # Shapes and objects travel as integers. Nothing depends on an activation's values.
         if sharing.have_values(tensors) and (groups.is_blocking() or not tensors[0].is_floating_point()):
             _awaited.append((lead.members[peer], f"{channel(lead)} {position}", tensors))
-
-
-def _as_if_all_were_alike(
-    operation: str, size: int, results: list[Any], sources: list[Any], rest: Any
-) -> None:
-    for tensor in results:
-        facts_of(tensor).imaginary |= size > 1 or any(facts_of(each).imaginary for each in sources)
-    if not sharing.have_values([*results, *sources]):
-        return
-    if operation in ("all_reduce", "reduce") and groups.name_of(rest[0]) == "SUM":
-        for tensor in results:
-            tensor.mul_(size) if tensor.dtype != torch.bool else None
-    for index, result in enumerate(results if sources else ()):
-        source = sources[index * len(sources) // len(results)].reshape(-1)
-        if source.numel() and result.numel():
-            repeated = source.repeat(-(-result.numel() // source.numel()))
-            result.copy_(repeated[: result.numel()].view(result.shape))
 
 
 def _returned(operator: Any, name: str, args: Any) -> Any:

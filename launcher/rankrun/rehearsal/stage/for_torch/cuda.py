@@ -51,7 +51,7 @@ class Stream:
         self._outer: list[Stream] = []
 
     def __enter__(self) -> "Stream":
-        self._outer.append(_current[0])
+        self._outer.append(_current)
         _set_stream(self)
         return self
 
@@ -74,8 +74,7 @@ class Stream:
         return True
 
 
-_default = Stream()
-_current = [_default]
+_current = _default = Stream()
 
 
 def adapt() -> None:
@@ -163,7 +162,7 @@ def _about_streams() -> dict[str, Any]:
         "Stream": Stream,
         "Event": Event,
         "stream": lambda stream: stream or contextlib.nullcontext(),
-        "current_stream": lambda *args, **kwargs: _current[0],
+        "current_stream": lambda *args, **kwargs: _current,
         "default_stream": _always(_default),
         "set_stream": _set_stream,
     }
@@ -179,7 +178,8 @@ class _NoSwitch(contextlib.nullcontext[None]):
 
 
 def _set_stream(stream: Stream) -> None:
-    _current[0], meter.stream = stream, stream.stream_id
+    global _current
+    _current, meter.stream = stream, stream.stream_id
 
 
 def _always(answer: Any) -> Any:

@@ -163,9 +163,9 @@ def _result(
     has_values = not any(facts.hollow for facts in known) and all(_is_small(t, most_floats) for t in inputs)
     if habits.returns_nothing:
         return (operator(*args, **kwargs), True) if has_values else (None, False)
-    outline = outline_of(operator, args, kwargs, inputs)
+    outline = outline_of(operator, args, kwargs)
     if outline is None:
-        return _without_outline(operator, habits, args, kwargs, inputs, known), True
+        return _without_outline(operator, args, kwargs, inputs, known), True
     if has_values and _is_affordable(outline, most_floats):
         try:
             if habits.is_random and on_device and not storages.all_on_device:
@@ -191,7 +191,7 @@ def _with_the_devices_chance(operator: Any, args: Any, kwargs: dict[str, Any]) -
 
 
 def _without_outline(
-    operator: Any, habits: Habits, args: Any, kwargs: dict[str, Any], inputs: list[Any], known: list[Facts]
+    operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any], known: list[Facts]
 ) -> Any:
     """Its shapes depend on values, or its arguments are wrong, which the real kernel then says."""
     hollow = any(facts.hollow for facts in known)
@@ -211,9 +211,8 @@ def _raise_what_the_meta_kernel_says(operator: Any, args: Any, kwargs: dict[str,
 
 
 def _is_small(tensor: Any, most_floats: int) -> bool:
-    return bool(tensor.numel() <= (most_floats if tensor.dtype.is_floating_point else SMALL_OTHERS)) and (
-        not tensor.is_meta
-    )
+    most = most_floats if tensor.dtype.is_floating_point else SMALL_OTHERS
+    return tensor.numel() <= most and not tensor.is_meta
 
 
 def _is_affordable(outline: Outline, most_floats: int) -> bool:

@@ -53,7 +53,8 @@ def _from_config_alone(model_class: Any, name: Any, *args: Any, **options: Any) 
     if (places := options.get("device_map")) not in (None, "cpu", "meta"):
         if places in ("auto", "balanced", "sequential") or (isinstance(places, dict) and len(places) > 1):
             journal.spread("the whole model is put on one device, whatever its device_map")
-        model.cuda() if journal.role.kind == "gpu" else None
+        if journal.role.kind == "gpu":
+            model.cuda()
     return (model.eval(), {}) if options.get("output_loading_info") else model.eval()
 
 
@@ -62,9 +63,8 @@ def _dtype(config: Any, options: dict[str, Any]) -> dict[str, Any]:
     import transformers
 
     is_recent = int(transformers.__version__.partition(".")[0]) >= 5
-    dtype = options.get("dtype") or options.get("torch_dtype") or ("auto" if is_recent else torch.float32)
+    keyword, default = ("dtype", "auto") if is_recent else ("torch_dtype", torch.float32)
+    dtype = options.get("dtype") or options.get("torch_dtype") or default
     if dtype == "auto":
-        dtype = getattr(config, "dtype" if is_recent else "torch_dtype", None) or torch.float32
-    return {
-        "dtype" if is_recent else "torch_dtype": getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    }
+        dtype = getattr(config, keyword, None) or torch.float32
+    return {keyword: getattr(torch, dtype) if isinstance(dtype, str) else dtype}

@@ -50,17 +50,15 @@ def _attention(
         query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
     aten = torch.ops.aten
     if attn_mask is None and query.element_size() == 2 and key.shape[-1] == value.shape[-1]:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[
-            0
-        ]
+        flash = aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if (copies := query.shape[1] // key.shape[1]) > 1:
         key, value = (each.repeat_interleave(copies, dim=1) for each in (key, value))
     if attn_mask is not None:
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
     efficient = aten._scaled_dot_product_efficient_attention
-    return efficient(
-        query, key, value, attn_mask, torch.is_grad_enabled(), dropout_p, is_causal, scale=scale
-    )[0]
+    for_backward = torch.is_grad_enabled()
+    return efficient(query, key, value, attn_mask, for_backward, dropout_p, is_causal, scale=scale)[0]
 
 
 def _dropout(original: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
@@ -115,11 +113,8 @@ def _autocast_as_on_the_host() -> None:
 
     def on_the_host(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type.startswith("cuda"):
-            device_type, dtype = (
-                "cpu",
-                dtype
-                or (torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float16),
-            )
+            device_type, is_nested = "cpu", torch.is_autocast_enabled("cpu")
+            dtype = dtype or (torch.get_autocast_dtype("cpu") if is_nested else torch.float16)
         begin(self, device_type, dtype, *args, **kwargs)
 
     torch.autocast.__init__ = on_the_host

@@ -95,9 +95,10 @@ def _skip_sharded_checkpoints(checkpoint: Any) -> None:
         if place := kwargs.get("checkpoint_id"):
             os.makedirs(place, exist_ok=True)
 
-    def skipped_later(*args: Any, **kwargs: Any) -> Any:
+    def skipped_later(*args: Any, **kwargs: Any) -> Future[None]:
+        skipped(*args, **kwargs)
         done: Future[None] = Future()
-        done.set_result(skipped(*args, **kwargs))  # type: ignore[func-returns-value]
+        done.set_result(None)
         return done
 
     for module in (checkpoint, checkpoint.state_dict_saver, checkpoint.state_dict_loader):

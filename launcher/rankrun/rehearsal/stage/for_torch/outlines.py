@@ -32,14 +32,14 @@ class Outline(NamedTuple):
 _remembered: dict[Any, Outline | None] = {}
 
 
-def outline_of(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Outline | None:
+def outline_of(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outline | None:
     """None if the shapes depend on values, or if there is no meta kernel."""
     key = (operator, _signature(args, operator), _signature(tuple(kwargs.items()), operator))
     if key not in _remembered:
         if len(_remembered) > _MAX_REMEMBERED:
             _remembered.clear()
         try:
-            _remembered[key] = _outline(operator, args, kwargs, inputs)
+            _remembered[key] = _outline(operator, args, kwargs)
         except Exception:  # the real kernel says what is wrong, if anything is
             _remembered[key] = None
     return _remembered[key]
@@ -57,7 +57,7 @@ def _signature(value: Any, operator: Any) -> Any:
     return value if isinstance(value, float) and "range" in operator.__name__ else kind
 
 
-def _outline(operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Any]) -> Outline:
+def _outline(operator: Any, args: Any, kwargs: dict[str, Any]) -> Outline:
     doubles: list[Any] = []
 
     def double(value: Any) -> Any:

@@ -12,9 +12,10 @@ from .. import journal
 from .meter import meter
 from .storages import facts_within, tensors_in
 
-BETWEEN = "between steps"
+_BETWEEN = "between steps"
 _seen: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _depth = {"modules": 0, "optimizers": 0}
+_passes_at_the_last_step = 0
 
 
 def adapt() -> None:
@@ -54,7 +55,7 @@ def _noting_backward(backward: Any) -> Any:
         try:
             return backward(*args, **kwargs)
         finally:
-            meter.enter(BETWEEN)
+            meter.enter(_BETWEEN)
             journal.count("backward")
             journal.computed()
             meter.report()
@@ -72,15 +73,16 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
 
 
 def _after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    global _passes_at_the_last_step
     states = (state.values() for state in optimizer.state.values() if isinstance(state, dict))
     _mark("optimizer", tensors_in(list(map(list, states))))
     _depth["optimizers"] -= 1
     # Several optimizers may share one step, and one may step within another or within the backward pass.
     if meter.phase != "backward" and not _depth["optimizers"]:
-        meter.enter(BETWEEN)
+        meter.enter(_BETWEEN)
         meter.report(again=journal.done["steps"] < 2)
-    if (passes := journal.done["passes"]) != _depth.get("passes at the last step") or not passes:
-        _depth["passes at the last step"] = passes
+    if (passes := journal.done["passes"]) != _passes_at_the_last_step or not passes:
+        _passes_at_the_last_step = passes
         journal.step()
 
 

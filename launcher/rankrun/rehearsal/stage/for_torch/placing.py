@@ -1,8 +1,10 @@
 """Makes tensors answer as if they were on a GPU, and moves them there and back."""
 
+import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -88,11 +90,8 @@ def _spelled_out(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return (
-        {**kwargs, "device": _Device("cuda", kwargs["device"])}
-        if type(kwargs.get("device")) is int
-        else kwargs
-    )
+    device = kwargs.get("device")
+    return {**kwargs, "device": _Device("cuda", device)} if type(device) is int else kwargs
 
 
 def _notice_other_devices(device: Any) -> None:
@@ -117,11 +116,12 @@ def _taking_an_index(factory: Any) -> Any:
     return make
 
 
-class _for_the_host:
-    def __enter__(self) -> None:
-        dispatch.leaving.for_the_host = True
-
-    def __exit__(self, *error: object) -> None:
+@contextlib.contextmanager
+def _for_the_host() -> Iterator[None]:
+    dispatch.leaving.for_the_host = True
+    try:
+        yield
+    finally:
         dispatch.leaving.for_the_host = False
 
 

@@ -66,3 +66,11 @@ def combine_offers(
         result.copy_(piece.reshape(result.shape))
         facts_of(result).imaginary = len(parts) < len(group.members)
     journal.write("combined", key=f"{key} combined", **packed(results))
+
+
+def take_results(giver: int, key: str, results: list[Any]) -> None:
+    """A giver that has made an offer has the results only once it has combined everyone's."""
+    event = journal.from_peer(giver, key)
+    if event and event.get("offer"):
+        event = journal.from_peer(giver, f"{key} combined")
+    unpack(event, results)
