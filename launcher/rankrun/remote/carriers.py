@@ -30,10 +30,7 @@ class Carrier:
 
 @dataclass(frozen=True)
 class Fleet:
-    """`hosts` has a nameless entry for a node that is yet to be chosen.
-
-    With `own_files`, the hosts have an installation and a working folder of their own.
-    """
+    """`hosts` has a nameless entry for a node that is yet to be chosen."""
 
     platform: Literal["ssh", "slurm", "ray", "tpu-pod"]
     hosts: Sequence[Host]
@@ -41,6 +38,7 @@ class Fleet:
 
     @property
     def own_files(self) -> bool:
+        """Whether the hosts have an installation and a working folder of their own."""
         return self.platform in ("ray", "tpu-pod")
 
 

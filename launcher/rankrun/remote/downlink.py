@@ -15,7 +15,9 @@ from rankrun.output.console import Consoles
 from rankrun.remote import frames
 from rankrun.remote.carriers import Carrier, Fleet
 
-_LAST_LINES = 6
+Fields = dict[str, Any]
+
+_LAST_LINES, _MAX_LINE = 6, 300
 _FAREWELL_SECONDS = 10
 
 
@@ -23,7 +25,7 @@ _FAREWELL_SECONDS = 10
 class News:
     node: int
     kind: str
-    fields: dict[str, Any]
+    fields: Fields
 
 
 class Downlink:
@@ -74,6 +76,8 @@ class Downlink:
     def _read(self, carrier: Carrier, source: int) -> None:
         reader, output = frames.Reader(), _Lines(self._consoles)
         last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+        # Those of ssh are greetings, or come in a verdict.
+        shows_own_lines = self._fleet.platform in ("slurm", "ray")
         with open(source, "rb", buffering=0) as pipe:
             while data := pipe.read(1 << 16):
                 for got in reader.feed(data):
@@ -85,11 +89,8 @@ class Downlink:
                     elif got.stream:
                         output.add(got)
                     else:
-                        last_lines.append(got.data.decode(errors="replace").strip()[:300])
-                        if self._fleet.platform in (
-                            "slurm",
-                            "ray",
-                        ):  # ssh's are greetings, or come in a verdict
+                        last_lines.append(got.data.decode(errors="replace").strip()[:_MAX_LINE])
+                        if shows_own_lines:
                             self._consoles.show(last_lines[-1])
                 output.flush(whole_lines=True)
         output.flush()
@@ -107,16 +108,16 @@ class _Lines:
     def __init__(self, consoles: Consoles) -> None:
         self._consoles = consoles
         self._held: dict[tuple[int, str], bytearray] = {}
-        self._goes_on: set[tuple[int, str]] = set()
+        self._goes_on: dict[tuple[int, str], bool] = {}
 
     def add(self, got: frames.Received) -> None:
         key = (got.node, got.stream)
         self._held.setdefault(key, bytearray()).extend(got.data)
-        (self._goes_on.add if got.goes_on else self._goes_on.discard)(key)
+        self._goes_on[key] = got.goes_on
 
     def flush(self, whole_lines: bool = False) -> None:
         for key, held in self._held.items():
-            end = held.rfind(b"\n") + 1 if whole_lines and key in self._goes_on else len(held)
+            end = held.rfind(b"\n") + 1 if whole_lines and self._goes_on[key] else len(held)
             if end:
                 console = self._consoles.stdout if key[1] == frames.STDOUT else self._consoles.stderr
                 console.write(key, bytes(held[:end]))

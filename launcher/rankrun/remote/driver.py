@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -9,7 +10,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
 
 from rankrun import __version__
 from rankrun.cli.values import UsageError
@@ -23,7 +23,7 @@ from rankrun.output.narrator import Narrator
 from rankrun.process import signals
 from rankrun.remote import verdicts
 from rankrun.remote.carriers import Fleet
-from rankrun.remote.downlink import Downlink, News
+from rankrun.remote.downlink import Downlink, Fields, News
 from rankrun.remote.orders import BEAT_SECONDS, Job, Start
 from rankrun.report import Ending, JobEnded, Report
 from rankrun.runs.recorder import Recorder
@@ -65,9 +65,9 @@ class _Driver:
         self._names = [
             host.name.rpartition("@")[2] or f"node {n}" for n, host in enumerate(mission.fleet.hosts)
         ]
-        self._heard: dict[str, dict[int, dict[str, Any]]] = {
-            kind: {} for kind in ("hello", "found", "ended", "gone")
-        }
+        # By kind and node, the first such message.
+        self._heard: dict[str, dict[int, Fields]] = {kind: {} for kind in ("hello", "found", "ended", "gone")}
+        self._reports: dict[int, Report] = {}
         self._said_at: dict[str, float] = {}
         self._progress: Report | None = None
         self._started = False
@@ -86,9 +86,8 @@ class _Driver:
             await self._gather()
             report = await self._follow()
         except JobEnded as ended:
-            checks = whole(
-                roll_call_results(ended.ending) if self._heard["hello"] and not self._started else {}, ()
-            )
+            was_gathering = self._heard["hello"] and not self._started
+            checks = whole(roll_call_results(ended.ending) if was_gathering else {}, ())
             report = replace(self._progress or Report(ended.ending, checks), ending=ended.ending)
         finally:
             beating.cancel()
@@ -99,6 +98,7 @@ class _Driver:
         return report
 
     async def _gather(self) -> None:
+        """Greets all nodes, has them find node 0, and then gives them the job."""
         mission, job_id = self._mission, os.urandom(8).hex()
         self._link.tell_all("greet", port=mission.port, id=job_id)
         hellos = await self._hear_from_all("hello")
@@ -112,13 +112,20 @@ class _Driver:
         obstacles = {node: found["obstacle"] for node, found in (await self._hear_from_all("found")).items()}
         unreachable = verdicts.unreachable(self._names, obstacles, f"{addresses[0]}:{port}")
         self._refuse(unreachable, [node for node, obstacle in obstacles.items() if obstacle])
-        slots = tuple(host.slots or 0 for host in mission.fleet.hosts)
-        token = os.urandom(32).hex()
-        start = Start(mission.job, mission.fleet.platform, token, job_id, port, tuple(self._names), slots)
-        self._link.tell_all("start", **asdict(replace(start, left_out=tuple(self._left_out))))
+        start = Start(
+            job=mission.job,
+            platform=mission.fleet.platform,
+            token=os.urandom(32).hex(),
+            id=job_id,
+            port=port,
+            names=tuple(self._names),
+            slots=tuple(host.slots or 0 for host in mission.fleet.hosts),
+            left_out=tuple(self._left_out),
+        )
+        self._link.tell_all("start", **asdict(start))
         self._started = True
 
-    async def _hear_from_all(self, kind: str) -> dict[int, dict[str, Any]]:
+    async def _hear_from_all(self, kind: str) -> dict[int, Fields]:
         heard, gone = self._heard[kind], self._heard["gone"]
         deadline, pause = time.monotonic() + self._mission.patience, FIRST_NOTICE_SECONDS
 
@@ -161,36 +168,35 @@ class _Driver:
         self._narrator.remark(self._remarks[-1])
 
     async def _follow(self) -> Report:
-        ended, gone = self._heard["ended"], self._heard["gone"]
-        reports: dict[int, Report] = {}
-
-        def is_over() -> bool:
-            reports.update(
-                {node: decode(Report, ended[node]["report"]) for node in ended.keys() - reports.keys()}
-            )
-            if self._mission.least_nnodes:
-                if 0 in reports:  # only the coordinator knows who still belonged to the job
-                    return not self._silent("ended") - gone.keys() - self._gone_by(reports[0])
-                if 0 not in gone:
-                    return False
-                for node in [
-                    node for node, report in reports.items() if report.ending.outcome != "host-lost"
-                ]:
-                    del reports[node]  # it had left before
-            if not self._progress and (gone.keys() - ended.keys()) and not reports:
-                return True  # its peers may not have met it, and would wait for it
-            return not self._silent("ended").difference(gone, *map(self._gone_by, reports.values()))
-
-        await self._until(is_over, None)
-        if reports:
-            is_coordinators = self._mission.least_nnodes and 0 in reports
-            report = reports[0] if is_coordinators else verdicts.prevailing(reports)
+        await self._until(self._is_over, None)
+        is_elastic, gone = bool(self._mission.least_nnodes), self._heard["gone"]
+        if reports := self._valid_reports():
+            report = reports[0] if is_elastic and 0 in reports else verdicts.prevailing(reports)
             if self._interruption and report.ending.outcome == "interrupted":  # they only passed it on
                 return replace(report, ending=self._interruption)
             return report
-        lost = [0] if self._mission.least_nnodes else list(gone)
+        lost = [0] if is_elastic else list(gone)
         last_words = gone[lost[0]].get("last_words", "")
         raise JobEnded(self._interruption or verdicts.lost([self._names[node] for node in lost], last_words))
+
+    def _is_over(self) -> bool:
+        gone = self._heard["gone"].keys()
+        awaited = self._silent("ended") - gone
+        if self._mission.least_nnodes:
+            if 0 in self._reports:  # only the coordinator knows who still belonged to the job
+                return not awaited - self._gone_by(self._reports[0])
+            if 0 not in gone:
+                return False
+        reports = self._valid_reports()
+        if not self._progress and not reports and gone - self._reports.keys():
+            return True  # its peers may not have met it, and would wait for it
+        return not awaited.difference(*map(self._gone_by, reports.values()))
+
+    def _valid_reports(self) -> dict[int, Report]:
+        """In an elastic job that has lost its coordinator, a node that does not say so had left before."""
+        if not self._mission.least_nnodes or 0 in self._reports:
+            return self._reports
+        return {node: each for node, each in self._reports.items() if each.ending.outcome == "host-lost"}
 
     def _gone_by(self, report: Report) -> set[int]:
         """Their carriers may take long to notice."""
@@ -198,40 +204,46 @@ class _Driver:
         hosts = {host for finding in findings for host in finding.hosts}
         return {node for node, name in enumerate(self._names) if name in hosts}
 
-    async def _until(self, condition: Callable[[], bool], seconds: float | None) -> bool:
+    async def _until(self, condition: Callable[[], bool], seconds: float | None) -> None:
         deadline = None if seconds is None else time.monotonic() + seconds
         with contextlib.suppress(asyncio.TimeoutError):
             while not condition():
                 timeout = None if deadline is None else deadline - time.monotonic()
                 self._take(await asyncio.wait_for(self._link.news.get(), timeout))
-        return condition()
 
     def _take(self, news: News) -> None:
         fields = news.fields
-        if news.kind == "interrupted" and self._interruption:
-            raise JobEnded(self._interruption)
-        if news.kind == "usage":
-            raise UsageError(f"on {self._names[news.node]}: {fields['text']}")
-        if news.kind == "refusal":
-            self._refuse(decode(Finding, fields["finding"]), [news.node])
-        elif (
-            news.kind == "say"
-            and time.monotonic() > self._said_at.get(fields["text"], -_REPEAT_SECONDS) + _REPEAT_SECONDS
-        ):
-            self._said_at[fields["text"]] = time.monotonic()
-            self._narrator.say(fields["text"])
-        elif news.kind == "progress":
-            report = decode(Report, fields["report"])
-            if not self._progress or report.restarts > self._progress.restarts:
-                self._progress = report
-                self._narrator.progress(report)
-                self._recorder.begin(report)
-        elif news.kind == "remark":
-            self._narrator.remark(decode(Finding, fields["finding"]))
-        elif news.kind == "scene":
-            self._recorder.show(decode(Scene, fields["scene"]))
-        elif news.kind in self._heard and 0 <= news.node < len(self._names):
-            self._heard[news.kind].setdefault(news.node, fields)
+        match news.kind:
+            case "interrupted" if self._interruption:
+                raise JobEnded(self._interruption)
+            case "usage":
+                raise UsageError(f"on {self._names[news.node]}: {fields['text']}")
+            case "refusal":
+                self._refuse(decode(Finding, fields["finding"]), [news.node])
+            case "say":
+                self._say_once(fields["text"])
+            case "progress":
+                self._take_progress(decode(Report, fields["report"]))
+            case "remark":
+                self._narrator.remark(decode(Finding, fields["finding"]))
+            case "scene":
+                self._recorder.show(decode(Scene, fields["scene"]))
+            case kind if kind in self._heard and 0 <= news.node < len(self._names):
+                self._heard[kind].setdefault(news.node, fields)
+                if kind == "ended":
+                    self._reports.setdefault(news.node, decode(Report, fields["report"]))
+
+    def _say_once(self, text: str) -> None:
+        if time.monotonic() > self._said_at.get(text, -math.inf) + _REPEAT_SECONDS:
+            self._said_at[text] = time.monotonic()
+            self._narrator.say(text)
+
+    def _take_progress(self, report: Report) -> None:
+        """Every node tells of each attempt, and the first is heard."""
+        if not self._progress or report.restarts > self._progress.restarts:
+            self._progress = report
+            self._narrator.progress(report)
+            self._recorder.begin(report)
 
     def _silent(self, kind: str) -> set[int]:
         return set(range(len(self._names))) - self._heard[kind].keys() - self._left_out

@@ -5,7 +5,6 @@ A carrier copies its input to all its nodes and merges their output. srun keeps 
 """
 
 import base64
-import binascii
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,17 +69,16 @@ class Reader:
             number, stream, text = frame.split()
             data = base64.b64decode(text, validate=True)
             received = Received(int(number), stream.decode().lower(), data, stream.isupper())
-        except (ValueError, binascii.Error):  # its sender died in the middle
+        except ValueError:  # its sender died in the middle
             return None
         if received.stream not in (MESSAGE, _MORE):
             return received
         parts = self._parts.setdefault(received.node, bytearray())
-        parts += received.data if len(parts) < MAX_MESSAGE_BYTES else b""
-        return (
-            Received(received.node, MESSAGE, bytes(self._parts.pop(received.node)))
-            if received.stream == MESSAGE
-            else None
-        )
+        if len(parts) < MAX_MESSAGE_BYTES:
+            parts += received.data
+        if received.stream == _MORE:
+            return None
+        return Received(received.node, MESSAGE, bytes(self._parts.pop(received.node)))
 
 
 def _chunks(data: bytes) -> list[bytes]:

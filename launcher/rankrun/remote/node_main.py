@@ -32,7 +32,9 @@ from rankrun_preflight.findings import Finding
 
 
 class _Refusal(Exception):
-    pass
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
 
 
 class _Reporter(Narrator):
@@ -82,20 +84,23 @@ def main(number: str | None = None) -> None:
     for warning in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(warning, lambda *_: None)
     uplink = Uplink(node)
-    ending: dict[str, object]
+    kind, fields = _last_message(uplink, node)
+    uplink.drain()
+    uplink.tell(kind, **fields)
+
+
+def _last_message(uplink: Uplink, node: int) -> tuple[str, dict[str, object]]:
     try:
-        ending = {"kind": "ended", "report": asdict(_take_part(uplink, node))}
+        return "ended", {"report": asdict(_take_part(uplink, node))}
     except UsageError as error:
-        ending = {"kind": "usage", "text": str(error)}
+        return "usage", {"text": str(error)}
     except _Refusal as refusal:
-        ending = {"kind": "refusal", "finding": asdict(refusal.args[0])}
+        return "refusal", {"finding": asdict(refusal.finding)}
     except ImportError as error:
-        ending = {"kind": "gone", "last_words": f"ImportError: {error}"}
+        return "gone", {"last_words": f"ImportError: {error}"}
     except BaseException:
         traceback.print_exc()
-        ending = {"kind": "gone"}
-    uplink.drain()
-    uplink.tell(str(ending.pop("kind")), **ending)
+        return "gone", {}
 
 
 def _take_part(uplink: Uplink, node: int) -> Report:

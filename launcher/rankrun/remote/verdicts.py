@@ -16,6 +16,7 @@ _NOT_INSTALLED = re.compile(
 _STALLED_HANDSHAKE = re.compile(r"^Connection to \S+ port \d+ timed out", re.MULTILINE)
 _INSTALL = "on each of those hosts, run `python -m pip install .` in a clone of rankrun {}, with {}."
 _OTHER_PYTHON = " If it is installed for another interpreter, name that with --remote-python."
+_SLOW_LOGIN = "For a slow login, raise --join-timeout."
 
 
 def never_came(last_words: Mapping[str, str], python: str, platform: str) -> Ending:
@@ -27,14 +28,18 @@ def never_came(last_words: Mapping[str, str], python: str, platform: str) -> End
         message = f"rankrun is not installed on {who}\n{said.splitlines()[-1]}"
         fix = _INSTALL.format(__version__, python) + _OTHER_PYTHON
         return Ending.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
-    fix = "check that you can run a command there without a prompt. For a slow login, raise --join-timeout."
-    if platform in ("slurm", "ray"):
-        fix = "start the launchers yourself with srun rankrun, if that works." * (platform == "slurm")
-    elif _STALLED_HANDSHAKE.search(said):
-        fix = "check the MTU: ssh connected, and stalled at its first large packet. " + fix.partition(". ")[2]
-    return Ending.host_lost(
-        Finding("host-missing", "error", f"could not start on {who}\n{said}", fix, hosts=hosts)
-    )
+    message = f"could not start on {who}\n{said}"
+    return Ending.host_lost(Finding("host-missing", "error", message, _way_in(platform, said), hosts=hosts))
+
+
+def _way_in(platform: str, said: str) -> str:
+    if platform == "ray":
+        return ""
+    if platform == "slurm":
+        return "start the launchers yourself with srun rankrun, if that works."
+    if _STALLED_HANDSHAKE.search(said):
+        return f"check the MTU: ssh connected, and stalled at its first large packet. {_SLOW_LOGIN}"
+    return f"check that you can run a command there without a prompt. {_SLOW_LOGIN}"
 
 
 def other_versions(versions: Mapping[str, str], python: str) -> Finding | None:

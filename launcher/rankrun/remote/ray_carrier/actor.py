@@ -47,7 +47,7 @@ class LauncherActor:
         self._process: subprocess.Popen[bytes] | None = None
 
     def lacks_rankrun(self) -> str | None:
-        """The interpreter that does, if it does."""
+        """This node's interpreter, if it cannot import rankrun."""
         try:
             from rankrun.remote import frames  # noqa: F401
         except ImportError:

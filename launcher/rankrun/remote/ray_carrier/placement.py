@@ -97,6 +97,7 @@ def comparison(bundle: Bundle, nnodes: int, nodes: Sequence[Node]) -> str:
 
 
 def _only_kind(request: Request, nodes: Sequence[Node], may_grow: bool) -> str | None:
+    """The cluster's one kind of accelerator, if it has just one, and enough of it."""
     kinds = [kind for kind in KINDS.values() if any(node.resources.get(kind) for node in nodes)]
     if request.nproc == "cpu" or len(kinds) != 1:
         return None

@@ -11,8 +11,11 @@ from rankrun.remote.ray_carrier import actor, placement
 from rankrun.remote.ray_carrier.cluster import Cluster, living_nodes
 from rankrun.remote.ray_carrier.placement import Bundle, Node, Request
 from rankrun.remote.ray_carrier.refusal import Refusal, last_words
+from rankrun_preflight.ranksets import name_hosts
 
 _TURN_SECONDS = 2
+# A short patience is meant for the queue, and a runtime environment may take minutes to build.
+_LEAST_START_SECONDS = 600
 _ACTOR_VARIABLES = {
     "RAY_worker_niceness": "0",  # or the ranks run at 15
     # Without its mask, a job would use devices that are reserved for another.
@@ -48,7 +51,7 @@ class Reservation:
             wanted = f"rankrun=={rankrun.__version__}"
             raise Refusal(
                 "ray-node-lacks-rankrun",
-                f"rankrun is not installed on {_some(list(lacking))}",
+                f"rankrun is not installed on {name_hosts(lacking)}",
                 f"run `{next(iter(lacking.values()))} -m pip install {wanted}` there,\n"
                 "or add it to `pip` in the job's runtime environment.",
                 lacking,
@@ -106,8 +109,7 @@ class Reservation:
         ]
 
     async def _from_all(self, nodes: Sequence[Node], calls: Sequence[Awaitable[Any]]) -> list[Any]:
-        # A short patience is meant for the queue, and a runtime environment may take minutes to build.
-        seconds = max(self._request.patience, 600)
+        seconds = max(self._request.patience, _LEAST_START_SECONDS)
         answers = await asyncio.gather(
             *(asyncio.wait_for(call, seconds) for call in calls), return_exceptions=True
         )
@@ -119,7 +121,7 @@ class Reservation:
         if failed:
             raise Refusal(
                 "ray-start-failed",
-                f"Ray could not start the job on {_some(list(failed))}\n"
+                f"Ray could not start the job on {name_hosts(failed)}\n"
                 + last_words(next(iter(failed.values()))),
                 "see Ray's logs there, in /tmp/ray/session_latest/logs.",
                 failed,
@@ -145,7 +147,3 @@ def _actor_class(bundle: Bundle) -> Any:
 
 def _held_whole(bundle: Bundle, node: Node) -> list[str]:
     return [name for name, amount in bundle.items() if amount >= node.resources.get(name, 0)]
-
-
-def _some(hosts: Sequence[str]) -> str:
-    return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
