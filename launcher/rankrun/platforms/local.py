@@ -110,7 +110,7 @@ class _Search:
     async def _dial(self) -> Link | None:
         stranger_since, self._stranger_since = min(self._stranger_since, time.monotonic()), math.inf
         try:
-            return await _dial(self._plan)
+            return await _connect(self._plan)
         except NotACoordinator:
             self._stranger_since = stranger_since
             self.obstacle = "what listens there is not a rankrun that awaits nodes"
@@ -137,19 +137,16 @@ async def _coordinate(plan: Plan, crew: Crew, lobby: Lobby | None) -> Seat:
     return Seat(ours, asyncio.create_task(coordinate()))
 
 
-async def _dial(plan: Plan) -> Link:
+async def _connect(plan: Plan) -> Link:
     connecting = asyncio.open_connection(
         plan.rendezvous.host, plan.rendezvous.port, happy_eyeballs_delay=0.25
     )
     link = Link(*await asyncio.wait_for(connecting, _CONNECT_SECONDS))
     try:
         if refusal := await knock(link, plan.rendezvous.id, plan.token):
-            # Another job frees the port once it has formed.
-            raise (
-                LinkError(refusal.message)
-                if refusal.code == "other-job"
-                else JobEnded(Ending.refused([refusal]))
-            )
+            if refusal.code == "other-job":  # it frees the port once it has formed
+                raise LinkError(refusal.message)
+            raise JobEnded(Ending.refused([refusal]))
     except BaseException:
         link.close()
         raise
@@ -173,7 +170,7 @@ def _whom(plan: Plan) -> str:
 def _others(plan: Plan) -> str:
     """Without a coordinator there is no roll call, so any of them may be missing."""
     others = [name for node, name in enumerate(plan.rendezvous.names) if node != plan.rendezvous.node_rank]
-    return f"; the job also needs {name_hosts(others)}" * bool(others)
+    return f"; the job also needs {name_hosts(others)}" if others else ""
 
 
 def _no_coordinator(plan: Plan, waited: float, obstacle: str) -> Finding:

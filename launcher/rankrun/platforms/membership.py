@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+_FIRST_PORT, _PORTS = 20000, 9000
+
 
 @dataclass(frozen=True)
 class Told:
@@ -54,3 +56,8 @@ def number(environ: Mapping[str, str], name: str, default: int | None = None) ->
     if not (text.isascii() and text.isdecimal() and len(text) < 10):
         raise ValueError(f"{name} should be a whole number, not {text!r}")
     return int(text)
+
+
+def port_of_job(job: int) -> int:
+    """One that all its launchers know without asking, and that a job beside it is unlikely to have."""
+    return _FIRST_PORT + job % _PORTS

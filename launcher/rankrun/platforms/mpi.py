@@ -4,7 +4,7 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import HostShare, Membership, Told, number
+from rankrun.platforms.membership import HostShare, Membership, Told, number, port_of_job
 
 
 def find(environ: Mapping[str, str], told: Told) -> Membership | None:
@@ -20,7 +20,7 @@ def find(environ: Mapping[str, str], told: Told) -> Membership | None:
         nnodes=size,
         node_rank=rank,
         host=environ.get("MASTER_ADDR") or ("localhost" if here == size else mpirun[1] if mpirun else None),
-        port=number(environ, "MASTER_PORT", 20000 + zlib.crc32(job.encode()) % 9000 if job else 0) or None,
+        port=number(environ, "MASTER_PORT", port_of_job(zlib.crc32(job.encode())) if job else 0) or None,
         advice="give --master-addr the host of MPI's rank 0.",
         share=HostShare(local_rank, here, rank // here, -(-size // here)) if here > 1 else None,
         one_console=True,

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankrun.platforms.hostlist import MAX_HOSTS, expand
-from rankrun.platforms.membership import HostShare, Membership, Told, number
+from rankrun.platforms.membership import HostShare, Membership, Told, number, port_of_job
 
 # The numbers of the batch, external and interactive steps lie above those of real ones.
 _LAST_STEP = 0xFFFFFFF0
 _SQUEUE_SECONDS = 10
-_FIRST_PORT, _PORTS = 20000, 9000
 # These would divide the allocation among tasks, or put words before each line.
 _NOT_FOR_OUR_STEP = re.compile(
     r"SLURM_(NTASKS.*|NPROCS|CPU_BIND.*|.*_PER_TASK|.*_BIND|DISTRIBUTION|LABELIO|UNBUFFEREDIO|STD.*MODE|EXACT)"
@@ -128,7 +127,7 @@ def _task(environ: Mapping[str, str]) -> Membership:
         nnodes=sum(counts),
         node_rank=sum(counts[:node]) + local,  # SLURM_PROCID may go round the hosts
         host=hosts[0],
-        port=_FIRST_PORT + (job * 61 + step) % _PORTS,
+        port=port_of_job(job * 61 + step),
         id=f"{job}.{step}",
         names=tuple(host for host, count in zip(hosts, counts, strict=True) for _ in range(count)),
         advice="every task of this srun must start rankrun; for a job of its own in each, add --standalone.",

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 
 Bounds = tuple[int, ...]
@@ -73,19 +74,14 @@ def _bounds(described: Mapping[str, str], *names: str) -> Bounds | None:
 def _metadata(environ: Mapping[str, str], key: str) -> str:
     import http.client  # unlike urllib, it takes no proxy from the environment
 
-    connection = None
+    server = environ.get("GCE_METADATA_IP", "metadata.google.internal")
+    path = f"/computeMetadata/v1/instance/attributes/{key}"
     try:
-        server = environ.get("GCE_METADATA_IP", "metadata.google.internal")
-        connection = http.client.HTTPConnection(server, timeout=_METADATA_SECONDS)
-        connection.request(
-            "GET", f"/computeMetadata/v1/instance/attributes/{key}", headers={"Metadata-Flavor": "Google"}
-        )
-        response = connection.getresponse()
-        if response.status != 200:
-            raise ValueError(f"no {key}")
-        return response.read(_MAX_BYTES).decode()
+        with closing(http.client.HTTPConnection(server, timeout=_METADATA_SECONDS)) as connection:
+            connection.request("GET", path, headers={"Metadata-Flavor": "Google"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ValueError(f"no {key}")
+            return response.read(_MAX_BYTES).decode()
     except http.client.HTTPException as error:
         raise ValueError(error) from error
-    finally:
-        if connection:
-            connection.close()

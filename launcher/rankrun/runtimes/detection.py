@@ -12,7 +12,8 @@ _TORCH_TRAINERS = frozenset(
     "accelerate axolotl composer deepspeed fairseq lightning llamafactory megatron mmengine nemo "
     "optimum pytorch_lightning torchtitan torchtune transformers trl".split()
 )
-_JAX_LIBRARIES = frozenset({"jax", "flax", "MaxText", "maxtext", "maxdiffusion"})
+_LIKE_MAXTEXT = frozenset({"MaxText", "maxtext", "maxdiffusion"})
+_JAX_LIBRARIES = _LIKE_MAXTEXT | {"jax", "flax"}
 _NEURON_LIBRARIES = frozenset({"torch_neuronx", "neuronx_distributed", "neuronx_distributed_training"})
 _XLA_LIBRARIES = _NEURON_LIBRARIES | {"torch_xla"}
 ACCELERATOR_LIBRARIES = _JAX_LIBRARIES | _XLA_LIBRARIES
@@ -23,7 +24,7 @@ def with_users_word(script: ScriptFacts, arguments: Sequence[str], environ: Mapp
     traits = script.traits
     if "gloo" in " ".join(arguments) or environ.get("NXD_CPU_MODE", "0") != "0":  # as in `--backend gloo`
         traits = (*(trait for trait in traits if trait != "nccl"), "gloo", "told-to-use-gloo")
-    if {"MaxText", "maxtext", "maxdiffusion"}.intersection(script.imports):
+    if _LIKE_MAXTEXT.intersection(script.imports):
         traits += ("maxtext",)
     return replace(script, traits=traits)
 

@@ -1,6 +1,8 @@
 """Divides a TPU slice among several processes on each host, in the variables that libtpu reads."""
 
-from rankrun.platforms.tpu_slice import Bounds
+from dataclasses import replace
+
+from rankrun.platforms.tpu_slice import Bounds, Slice
 from rankrun.runtimes.setting import Setting
 
 _FIRST_PORT = 8476
@@ -10,24 +12,18 @@ _BOUNDS_BY_CHIPS: dict[int, Bounds] = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1),
 def variables(setting: Setting, local_rank: int) -> dict[str, str]:
     """Nothing for one process on a host, or for a division that is not known to work."""
     tpu_slice, share = setting.tpu_slice, setting.share(local_rank)
-    if setting.nproc == 1 or tpu_slice is None or len(share) not in _BOUNDS_BY_CHIPS:
+    if setting.nproc == 1 or tpu_slice is None:
         return {}
-    per_process, used = _BOUNDS_BY_CHIPS[len(share)], len(share) * setting.nproc
-    hosts, worker, host_bounds = tpu_slice.hosts, tpu_slice.worker, tpu_slice.host_bounds
-    if len(hosts) == 1:
-        hosts, worker, host_bounds = ("localhost",), 0, (1, 1, 1)
-    elif used != setting.inventory.count:
+    if len(tpu_slice.hosts) == 1:
+        tpu_slice = replace(tpu_slice, hosts=("localhost",), worker=0, host_bounds=(1, 1, 1))
+    per_process = _BOUNDS_BY_CHIPS.get(len(share))
+    on_host = _used_on_a_host(tpu_slice, len(share) * setting.nproc, setting.inventory.count)
+    if not (per_process and on_host and tpu_slice.host_bounds):
         return {}
-    on_host = (tpu_slice.chip_bounds if used == setting.inventory.count else None) or _BOUNDS_BY_CHIPS.get(
-        used
-    )
-    if (
-        not on_host
-        or not host_bounds
-        or any(all_ % own for all_, own in zip(on_host, per_process, strict=True))
-    ):
+    axes = list(zip(tpu_slice.host_bounds, on_host, per_process, strict=True))
+    if any(chips % own for _, chips, own in axes):
         return {}
-    grid = (host * chips // own for host, chips, own in zip(host_bounds, on_host, per_process, strict=True))
+    grid = (hosts * chips // own for hosts, chips, own in axes)
     mask = [chip.strip() for chip in setting.environ.get("TPU_VISIBLE_CHIPS", "").split(",") if chip.strip()]
     ports = range(_FIRST_PORT, _FIRST_PORT + setting.nproc)
     return {
@@ -35,6 +31,13 @@ def variables(setting: Setting, local_rank: int) -> dict[str, str]:
         "TPU_PROCESS_BOUNDS": ",".join(map(str, grid)),
         "TPU_VISIBLE_CHIPS": ",".join(mask[share.start : share.stop] or map(str, share)),
         "TPU_PROCESS_PORT": str(ports[local_rank]),
-        "TPU_PROCESS_ADDRESSES": ",".join(f"{host}:{port}" for host in hosts for port in ports),
-        "CLOUD_TPU_TASK_ID": str(worker * setting.nproc + local_rank),
+        "TPU_PROCESS_ADDRESSES": ",".join(f"{host}:{port}" for host in tpu_slice.hosts for port in ports),
+        "CLOUD_TPU_TASK_ID": str(tpu_slice.worker * setting.nproc + local_rank),
     }
+
+
+def _used_on_a_host(tpu_slice: Slice, used: int, present: int) -> Bounds | None:
+    """Only a slice of one host can leave chips idle."""
+    if used == present:
+        return tpu_slice.chip_bounds or _BOUNDS_BY_CHIPS.get(used)
+    return _BOUNDS_BY_CHIPS.get(used) if len(tpu_slice.hosts) == 1 else None

@@ -28,7 +28,8 @@ def outline(fn: object) -> str:
             queue.append(part.func)
         elif module and _is_installed(module):
             modules.add(module.__name__)
-            queue += [part.__wrapped__] if inspect.isfunction(part) and hasattr(part, "__wrapped__") else []
+            if inspect.isfunction(part) and hasattr(part, "__wrapped__"):  # a library's decorator
+                queue.append(part.__wrapped__)
         elif inspect.isfunction(part):
             code = part.__code__
             modules.update(names_in(code, "IMPORT_NAME"))

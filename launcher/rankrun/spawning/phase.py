@@ -1,7 +1,6 @@
 """The caller's side of `spawn`."""
 
 import codecs
-import contextlib
 import json
 import os
 import pickle
@@ -89,10 +88,8 @@ def _runs_in_place(nprocs: int | None) -> bool:
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
     if world_size == 1:  # a lone rank may direct phases of its own, and must then leave them the devices
         return nprocs in (None, 1) and not _phases_begun.is_set() and not (nprocs and accelerators_present())
-    if (
-        nprocs not in (None, world_size, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-        and os.environ["RANK"] == "0"
-    ):
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if nprocs not in (None, world_size, on_host) and os.environ["RANK"] == "0":
         sys.stderr.write(
             f"rankrun: nprocs={nprocs} has no effect: spawn runs in this job's {world_size} ranks\n"
         )
@@ -116,14 +113,18 @@ def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}={value}"
 
 
-def _launch(folder: Path) -> int:
-    environment = {
+def _environment() -> dict[str, str]:
+    """The caller's, less what describes another job or would reshape this one."""
+    return {
         name: value
         for name, value in scrubbed(os.environ).items()
         if not name.startswith("PET_")
         and name != "PYTHON_EXEC"
         and name.removeprefix("RANKRUN_").lower() not in _NOT_FOR_A_PHASE
     }
+
+
+def _launch(folder: Path) -> int:
     argv = argv_for(sys.executable, "rankrun.spawning.launcher_main", str(os.getpid()), str(folder))
     # A notebook shows what is written to `sys.stdout`, not to its descriptor.
     streams = ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
@@ -131,7 +132,7 @@ def _launch(folder: Path) -> int:
     for ours, _ in streams:
         if ours:
             ours.flush()
-    with subprocess.Popen(argv, env=environment, stdout=stdout, stderr=stderr) as launcher:
+    with subprocess.Popen(argv, env=_environment(), stdout=stdout, stderr=stderr) as launcher:
         pipes = ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr))
         copiers = [threading.Thread(target=_copy, args=pair, daemon=True) for pair in pipes if pair[0]]
         for copier in copiers:
@@ -171,25 +172,28 @@ def _results(folder: Path, exit_code: int) -> list[Any]:
 
 
 def _failure(folder: Path, report: dict[str, Any]) -> Exception:
-    findings = [Finding(f["code"], f["severity"], f["message"], f["fix"]) for f in report["findings"]]
-    # Of the ranks that raised at one line, the earliest.
-    ranks = report["findings"][0]["ranks"] if findings[0].code == "rank-raised" else []
-    texts = filter(Path.exists, (folder / f"traceback{rank}" for rank in ranks))
-    if first := min(texts, key=lambda file: file.stat().st_mtime_ns, default=None):
+    cause, *others = (Finding(f["code"], f["severity"], f["message"], f["fix"]) for f in report["findings"])
+    rank = _first_to_raise(folder, report["findings"][0]["ranks"]) if cause.code == "rank-raised" else None
+    if rank is not None:
         # The rank's own text has a notebook's lines, and none of ours.
-        message = _TRACEBACK.sub(lambda _: first.read_text("utf-8").rstrip(), findings[0].message, 1)
-        findings[0] = replace(findings[0], message=message)
-    error = SpawnError(
-        "\n\n".join(finding.render().removeprefix("rankrun: ") for finding in findings), report
-    )
-    with contextlib.suppress(Exception):  # its class may not be rebuilt from its arguments
-        if first:
-            packed = (folder / first.name.replace("traceback", "error")).read_bytes()
-            raised, arguments = cast(tuple[Exception, tuple[object, ...]], pickle.loads(packed))
-            raised.args = arguments  # unpickling passes a formatted message through its constructor again
-            raised.__cause__ = error
-            return raised
-    return error
+        own = (folder / f"traceback{rank}").read_text("utf-8").rstrip()
+        cause = replace(cause, message=_TRACEBACK.sub(lambda _: own, cause.message, 1))
+    texts = (finding.render().removeprefix("rankrun: ") for finding in (cause, *others))
+    error = SpawnError("\n\n".join(texts), report)
+    if rank is None:
+        return error
+    try:
+        raised, arguments = pickle.loads((folder / f"error{rank}").read_bytes())
+        raised.args = arguments  # unpickling passes a formatted message through its constructor again
+        raised.__cause__ = error
+    except Exception:  # its class may not be rebuilt from its arguments
+        return error
+    return cast(Exception, raised)
+
+
+def _first_to_raise(folder: Path, ranks: Iterable[int]) -> int | None:
+    files = {rank: file for rank in ranks if (file := folder / f"traceback{rank}").exists()}
+    return min(files, key=lambda rank: files[rank].stat().st_mtime_ns, default=None)
 
 
 def _in_order(results: Iterable[dict[int, _T]]) -> list[_T]:

@@ -85,7 +85,7 @@ def _can_be_imported_again(main: ModuleType) -> bool:
     except (AttributeError, OSError, SyntaxError, ValueError):
         return False
     guards = [node for node in tree.body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
-    lines = [frame.f_lineno for frame in _stack() if frame.f_locals is vars(main)]
+    lines = [frame.f_lineno for frame in _module_frames() if frame.f_locals is vars(main)]
     if not lines or not any(guard.lineno <= lines[-1] <= (guard.end_lineno or 0) for guard in guards):
         return False
     rest = [node for node in tree.body if node not in guards]
@@ -101,7 +101,7 @@ def _can_be_imported_again(main: ModuleType) -> bool:
     return made_under_guard.isdisjoint(needed)
 
 
-def _stack() -> Iterator[FrameType]:
+def _module_frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name == "<module>":
