@@ -18,6 +18,7 @@ REHEARSAL = "rehearsal"  # a check too, but only in the reports of those who ask
 # What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
 # only that the coordinator is gone; or nothing.
 Voice = Literal["node", "job", "start", "deputy", "none"]
+QUIET = ("deputy", "none")
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,11 @@ class Plan:
     output: Output
     share: HostShare | None
     voice: Voice
+
+    @property
+    def speaks(self) -> bool:
+        """Else another launcher says what this one would."""
+        return self.voice not in QUIET
 
     @property
     def may_restart(self) -> bool:

@@ -1,6 +1,7 @@
 """How a job ended: the exit code, and the JSON that users script against."""
 
 import json
+import os
 import re
 import signal
 from collections.abc import Iterable
@@ -94,11 +95,13 @@ class Report:
             "findings": [asdict(finding) for finding in self.findings],
         }
         if self.run:
-            document["run"] = {
-                **asdict(self.run),
-                "restarts": self.restarts,
-            }
+            document["run"] = {**asdict(self.run), "restarts": self.restarts}
         return document
+
+
+def new_hash_seed() -> int:
+    """Not 0, which turns the randomisation off."""
+    return 1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF
 
 
 def signal_name(signum: int) -> str:

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import click
 
-from rankrun.cli.options import MEMORY, MEMORY_SETTINGS
+from rankrun.cli.options import MEMORY, MEMORY_SETTINGS, Typed
 from rankrun.cli.publishing import bar_character, prepare, publish
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
@@ -23,7 +23,7 @@ _MAX_SCRIPT_BYTES = 16 << 20
 _ALSO_FOR_NEURON = ("device", "tp", "pp", "cp")
 
 
-def command(typed: Mapping[str, Sequence[str]], words: Sequence[str]) -> int:
+def command(typed: Typed, words: Sequence[str]) -> int:
     """Estimate what a job needs on each core, with no launch and no device present.
 
     Settings that SCRIPT is given as Hugging Face Trainer, MaxText or vLLM arguments are read from there.

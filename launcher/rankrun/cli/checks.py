@@ -48,6 +48,8 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
             skip.update(map(skippable, names))
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from error
+    memory = Question() if "memory" in skip else memory_question(settings, nproc, arguments, for_launch=True)
+    rehearses = settings["rehearse"] and not settings["no_preflight"]
     return Preflight(
         only=check_only,
         skip=frozenset(skip),
@@ -56,12 +58,8 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
         scan_baseline=settings["scan_baseline"],
         runtime=settings["runtime"],
         probe_timeout=settings["probe_timeout"],
-        memory=Question()
-        if "memory" in skip
-        else memory_question(settings, nproc, arguments, for_launch=True),
-        rehearsal=rehearsal_limits(settings)
-        if settings["rehearse"] and not settings["no_preflight"]
-        else None,
+        memory=memory,
+        rehearsal=rehearsal_limits(settings) if rehearses else None,
         named_device=settings["device"] or "",
         catalogue=catalogue,
         shared_dirs=tuple(settings["shared_dir"]),

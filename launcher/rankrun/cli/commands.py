@@ -5,11 +5,12 @@ Most of rankrun is imported only once the template has begun its own, far longer
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
+from rankrun.cli.options import Typed
 from rankrun.cli.planning import make_plan
 from rankrun.cli.publishing import prepare, publish, say
 from rankrun.cli.settings import Settings
@@ -17,12 +18,9 @@ from rankrun.cli.spreading import make_mission
 from rankrun.plan import Plan
 from rankrun.process.warm.template import Template
 from rankrun.report import Report
-from rankrun_preflight.redaction import Redactor
 
 if TYPE_CHECKING:
     from rankrun.remote.driver import Mission
-
-Typed = Mapping[str, Sequence[str]]
 
 
 def run(typed: Typed, words: Sequence[str]) -> int:
@@ -40,8 +38,8 @@ def carry_out(settings: Settings, intent: "Plan | Mission") -> Report:
     from rankrun.runs.folder import RunFolder
     from rankrun.runs.recorder import Recorder
 
-    speaks = isinstance(intent, Plan) and intent.voice not in ("deputy", "none")
-    if not speaks:  # another launcher says them
+    speaks = isinstance(intent, Plan) and intent.speaks
+    if not speaks:  # the launcher that does says them
         settings.notes.clear()
     prepare(settings)
     title = _title(settings, intent)
@@ -74,11 +72,7 @@ def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
         for key in ("report", "html", "json"):
             settings.note_unused(key, "a dry run has no outcome")
         prepare(settings)
-        click.echo(
-            dry_run.describe(intent, os.environ)
-            if isinstance(intent, Plan)
-            else dry_run.describe_mission(intent)
-        )
+        click.echo(dry_run.describe(intent, settings))
         return 0
     report = carry_out(settings, intent)
     # As torchrun does, for a scheduler that reads the launcher's own error file.
@@ -97,6 +91,4 @@ def _title(settings: Settings, intent: "Plan | Mission") -> str:
         return "rankrun.spawn"
     else:
         words = (intent.command.target or "", *intent.command.arguments)
-    given = {name: value or "" for name, value in settings["env"] if value}
-    flags = {flag.name: str(flag.value) for flag in settings.flags()}
-    return shlex.join(Redactor({**os.environ, **given, **flags}, words).arguments)
+    return shlex.join(settings.redactor(words).arguments)

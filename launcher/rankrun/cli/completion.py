@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import click
 
 from rankrun.cli import dispatch
-from rankrun.cli.options import Option
+from rankrun.cli.options import Option, Typed
 from rankrun.cli.values import Choice, UsageError
 from rankrun.plan import CHECKS
 from rankrun.platforms import PLATFORMS
@@ -46,7 +46,7 @@ _VALUES: Mapping[str, Iterable[str]] = {
 }
 
 
-def command(typed: Mapping[str, Sequence[str]], words: Sequence[str]) -> int:
+def command(typed: Typed, words: Sequence[str]) -> int:
     """Print a script that completes rankrun's commands, options and values, for bash, zsh or fish."""
     match words:
         case ["words", *before, current]:

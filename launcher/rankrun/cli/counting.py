@@ -50,9 +50,8 @@ def _one_for_each_gpu(command: Command, environ: Mapping[str, str]) -> int:
     gpus = inventory.count if inventory.kind == "nvidia" else len(granted)
     if gpus < 2 or isinstance(script := asyncio.run(inspect(command, environ)), str):
         return 0
-    is_distributed = {"torch-distributed", "trainer"}.intersection(
-        script.traits
-    ) and "mp-spawn" not in script.traits
+    traits = set(script.traits)
+    is_distributed = traits & {"torch-distributed", "trainer"} and "mp-spawn" not in traits
     return gpus if is_distributed and detect(script, True, inventory, environ) == "torch" else 0
 
 
@@ -65,15 +64,12 @@ def _ranks_that_the_script_expects(command: Command, environ: Mapping[str, str])
     script = asyncio.run(inspect(command, environ))
     if isinstance(script, str) or "torch_xla" not in script.imports or "xla-per-core" not in script.traits:
         return 1
-    if {"xla-spmd", "xla-counts-processes"}.intersection(script.traits) or environ.get(
-        "TPU_PROCESS_BOUNDS"
-    ) == "1,1,1":
+    is_one_process = environ.get("TPU_PROCESS_BOUNDS") == "1,1,1"
+    if is_one_process or {"xla-spmd", "xla-counts-processes"}.intersection(script.traits):
         return 1
     inventory = take_inventory(environ)
-    if detect(with_users_word(script, command.arguments, environ), True, inventory, environ) not in (
-        "xla",
-        "neuron",
-    ):
+    runtime = detect(with_users_word(script, command.arguments, environ), True, inventory, environ)
+    if runtime not in ("xla", "neuron"):
         return 1
     if on_tpu:
         return inventory.count * OWNERS_PER_CHIP.get(inventory.family, 1) or 1
@@ -85,10 +81,8 @@ def _count(word: str, python: str, environ: Mapping[str, str]) -> int:
     if word == "cpu":
         return usable_cpus()
     inventory = take_inventory(environ)
-    if inventory.count and word in (
-        "auto",
-        {"nvidia": "gpu", "amd": "gpu"}.get(inventory.kind, inventory.kind),
-    ):
+    present = "gpu" if inventory.kind in ("nvidia", "amd") else inventory.kind
+    if inventory.count and word in ("auto", present):
         return inventory.count
     if word in ("tpu", "neuron"):
         raise ValueError(

@@ -1,17 +1,22 @@
 """`--dry-run`: the plan in words, with nothing started."""
 
 import shlex
-from collections.abc import Iterable, Mapping
 
+from rankrun.cli.settings import Settings
 from rankrun.plan import CHECKS, REHEARSAL, Plan
 from rankrun.remote.driver import Mission
 from rankrun_preflight.ranksets import format_ranks, name_hosts
-from rankrun_preflight.redaction import Redactor, looks_secret, mask
+from rankrun_preflight.redaction import looks_secret, mask
 
 
-def describe(plan: Plan, environ: Mapping[str, str]) -> str:
-    meeting = plan.rendezvous
-    redactor = Redactor(plan.environment, plan.command.argv(0))
+def describe(intent: Plan | Mission, settings: Settings) -> str:
+    rows = _of_plan(intent, settings) if isinstance(intent, Plan) else _of_mission(intent, settings)
+    return "\n".join(f"{label:12}{text}" for label, text in rows)
+
+
+def _of_plan(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
+    meeting, environ = plan.rendezvous, settings.environ
+    redactor = settings.redactor(plan.command.argv(0))
 
     def shown(name: str, value: str) -> str:
         return mask(value) if looks_secret(name) else redactor.scrub(value)
@@ -23,7 +28,7 @@ def describe(plan: Plan, environ: Mapping[str, str]) -> str:
         nodes += f"; this is node {meeting.node_rank}"
     added = {name: value for name, value in plan.environment.items() if environ.get(name) != value}
     checks = (*CHECKS, REHEARSAL) if plan.preflight.rehearsal else CHECKS
-    rows = [
+    return [
         ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
         ("nodes", nodes),
         ("ranks here", str(plan.nproc)),
@@ -34,21 +39,15 @@ def describe(plan: Plan, environ: Mapping[str, str]) -> str:
         *(("cpus", f"local rank {local}: {format_ranks(cpus)}") for local, cpus in enumerate(plan.cpus)),
         *([("logs", plan.output.log_dir)] if plan.output.log_dir else []),
     ]
-    return _table(rows)
 
 
-def describe_mission(mission: Mission) -> str:
+def _of_mission(mission: Mission, settings: Settings) -> list[tuple[str, str]]:
     fleet, job = mission.fleet, mission.job
     names = [host.name for host in fleet.hosts if host.name]
-    rows = [
-        ("command", shlex.join(Redactor({}, job.words).arguments) or "from the job file"),
+    return [
+        ("command", shlex.join(settings.redactor(job.words).arguments) or "from the job file"),
         ("platform", fleet.platform),
         ("nodes", f"{len(fleet.hosts)}" + f": {name_hosts(names)}" * bool(names)),
         ("started by", shlex.join(fleet.carriers[0].argv).partition("'")[0].strip() + " ..."),
         ("forwarded", ", ".join(sorted(job.environment)) or "nothing more"),
     ]
-    return _table(rows)
-
-
-def _table(rows: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"{label:12}{text}" for label, text in rows)

@@ -1,14 +1,11 @@
 """`rankrun status` and `rankrun explain`. Each takes the options as typed, and returns the exit code."""
 
-import io
 import json
 import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-import click
-
-from rankrun.cli.options import JSON, Option
+from rankrun.cli.options import JSON, Option, Typed
+from rankrun.cli.publishing import say, show
 from rankrun.cli.values import UsageError
 from rankrun.report import write_json
 from rankrun.runs import answers, catalogue
@@ -23,8 +20,6 @@ _REPORT = Option("report", "FILE", str, "Write the outcome and findings as JSON.
 STATUS_OPTIONS = (JSON, _HTML)
 EXPLAIN_OPTIONS = (JSON, _REPORT, _HTML)
 _LOG_SUFFIXES = (".log", ".out", ".err")
-
-Typed = Mapping[str, Sequence[str]]
 
 
 def status(typed: Typed, words: Sequence[str]) -> int:
@@ -93,10 +88,8 @@ def _respond(question: Callable[[Sequence[str]], Answer], typed: Typed, words: S
             write_page(path, answer.document, answer.scene, answer.title)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     text = printable("\n\n".join(filter(None, answer.paragraphs)))
-    click.echo(json.dumps(answer.document, indent=2) if typed.get("json") else text)
+    show(json.dumps(answer.document, indent=2) if typed.get("json") else text)
     return 0
 
 
@@ -115,4 +108,4 @@ def _target(key: str, typed: Typed, words: Sequence[str]) -> str:
 
 
 def _say(text: str) -> None:
-    click.echo(f"rankrun: {printable(text)}", err=True)
+    say(printable(text))

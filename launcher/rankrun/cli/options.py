@@ -1,6 +1,6 @@
 """Every option, once. The command line, the variables, the job file and the help all come from this table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,9 @@ from rankrun.streams import StreamChoice
 from rankrun_preflight.memory.frameworks import PRESETS
 from rankrun_preflight.memory.job import CHOICES, LORA_TARGETS
 from rankrun_preflight.ranksets import parse_ranks
+
+# The options that were given on the command line, by key, as text.
+Typed = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Builds click commands from the option table, with torchrun's spellings and prefixes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
-from rankrun.cli.options import SECTIONS, TORCHRUN, Option
+from rankrun.cli.options import SECTIONS, TORCHRUN, Option, Typed
 from rankrun.cli.values import UsageError
 from rankrun_preflight.spelling import did_you_mean
 
@@ -22,7 +22,7 @@ class TableCommand(click.Command):
         self,
         name: str,
         options: Sequence[Option],
-        action: Callable[[Mapping[str, Sequence[str]], Sequence[str]], int],
+        action: Callable[[Typed, Sequence[str]], int],
         operands: str,
         epilog: str | None = None,
         interspersed: bool = False,

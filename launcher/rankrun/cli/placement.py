@@ -27,10 +27,8 @@ def find_membership(settings: Settings) -> Membership | None:
         try:
             found = find(settings.environ, Told(nnodes, chosen == name)) if chosen in (None, name) else None
         except ValueError as error:
-            if (
-                nnodes == 1 or settings.place("node_rank") or settings["rdzv_endpoint"]
-            ):  # it needs none of them
-                return None
+            if nnodes == 1 or settings.place("node_rank") or settings["rdzv_endpoint"]:
+                return None  # it needs none of them
             raise UsageError(
                 f"cannot read {name}'s variables: {error}; --platform local passes them over"
             ) from error

@@ -14,14 +14,7 @@ from rankrun.cli.placement import find_membership
 from rankrun.cli.publishing import check_folder
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
-from rankrun.plan import (
-    Command,
-    Degrees,
-    Output,
-    Plan,
-    Supervision,
-    Voice,
-)
+from rankrun.plan import Command, Degrees, Output, Plan, Supervision, Voice
 from rankrun.platforms.membership import Membership
 from rankrun.process import numa
 from rankrun.streams import STDERR, STDOUT

@@ -1,6 +1,7 @@
 """Where a command's report goes, and what is said before the command begins."""
 
 import contextlib
+import io
 import json
 import os
 import sys
@@ -50,3 +51,10 @@ def check_folder(settings: Settings, key: str, folder: str) -> None:
 
 def bar_character() -> str:
     return "\N{FULL BLOCK}" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+
+
+def show(text: str) -> None:
+    """On standard output, whose encoding may lack a character of the user's source or logs."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    click.echo(text)

@@ -27,7 +27,7 @@ _TERMINAL_SECONDS = 0.2
 def command(typed: Mapping[str, Sequence[str]], words: Sequence[str]) -> int:
     """Run a script on imaginary devices: does it fit, and do all ranks issue the same collectives?"""
     settings = Settings(typed, os.environ)
-    request = _request(settings, words)
+    request = make_request(settings, words)
     prepare(settings)
     for signum in (signal.SIGTERM, signal.SIGHUP):  # so that the ranks and their folder are cleared away
         signal.signal(signum, lambda signum, frame: sys.exit(128 + signum))
@@ -48,7 +48,7 @@ def command(typed: Mapping[str, Sequence[str]], words: Sequence[str]) -> int:
     return report.ending.exit_code
 
 
-def _request(settings: Settings, words: Sequence[str]) -> Request:
+def make_request(settings: Settings, words: Sequence[str]) -> Request:
     environment = inherited(settings)
     script = command_of(settings, words, environment)
     _check_script(script)

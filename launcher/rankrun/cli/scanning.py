@@ -1,16 +1,13 @@
 """`rankrun scan`."""
 
-import io
 import json
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import click
-
 from rankrun import __version__
-from rankrun.cli.options import JSON, Option
+from rankrun.cli.options import JSON, Option, Typed
+from rankrun.cli.publishing import show
 from rankrun.cli.values import UsageError
 from rankrun.report import Ending, Report, write_json
 from rankrun_preflight.findings import CheckResult
@@ -28,8 +25,6 @@ OPTIONS = (
     Option("write-baseline", "FILE", str, "Accept all present findings, in this file."),
     Option("knowledge", "FILE", str, "A table of your own rank queries and collectives.", kind="many"),
 )
-
-Typed = Mapping[str, Sequence[str]]
 
 
 def command(typed: Typed, paths: Sequence[str]) -> int:
@@ -55,9 +50,7 @@ def command(typed: Typed, paths: Sequence[str]) -> int:
         _write(to_sarif(findings, __version__), sarif)
     result = CheckResult.of("scan", findings, _extent(found))
     report = Report(Ending("failed", EXIT_FINDINGS) if findings else Ending("ok", 0), (result,))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    click.echo(json.dumps(report.to_json(), indent=2) if typed.get("json") else _text(result, found))
+    show(json.dumps(report.to_json(), indent=2) if typed.get("json") else _text(result, found))
     return report.ending.exit_code
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from rankrun import flagset
 from rankrun.cli import jobfile
 from rankrun.cli.jobfile import Given, JobFile
-from rankrun.cli.options import BY_KEY, LAUNCH, TORCHRUN, Option
+from rankrun.cli.options import BY_KEY, LAUNCH, TORCHRUN, Option, Typed
 from rankrun.cli.values import UsageError
 from rankrun.flagset import Flag
+from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.spelling import nearest
 
 _FROM_VARIABLES = [option for option in LAUNCH if option.key not in ("flag", "gate", "env")]
@@ -23,9 +24,7 @@ _GATE_PREFIX = "RANKRUN_GATE_"
 class Settings:
     """`notes` collects what the user should hear about options that have no effect."""
 
-    def __init__(
-        self, typed: Mapping[str, Sequence[str]], environ: Mapping[str, str], config: str | None = None
-    ) -> None:
+    def __init__(self, typed: Typed, environ: Mapping[str, str], config: str | None = None) -> None:
         """`config` is the job file's text, on a host that may not have the file."""
         self.environ = environ
         self.notes: list[str] = []
@@ -75,6 +74,12 @@ class Settings:
             self._note_if_misspelt(name, given.place, flags)
             flags[name] = replace(flags.get(name, Flag(name)), gate=gate)
         return tuple(flags[name] for name in sorted(flags))
+
+    def redactor(self, words: Sequence[str]) -> Redactor:
+        """For a command line, in which the value of a secret variable or flag may stand."""
+        given = {name: value for name, value in self["env"] if value}
+        flags = {flag.name: str(flag.value) for flag in self.flags()}
+        return Redactor({**self.environ, **given, **flags}, words)
 
     def _given(self, key: str) -> list[Given]:
         """From the weakest source to the strongest. Text that is overridden is not parsed."""

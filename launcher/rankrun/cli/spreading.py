@@ -39,31 +39,11 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
             raise settings.error(
                 key, "it is for a launcher that you start yourself, and rankrun starts these"
             )
-    if (
-        fleet.platform == "ray" and words and words[0].startswith(os.getcwd() + os.sep)
-    ):  # the folder is shipped
-        words = (os.path.relpath(words[0]), *words[1:])
-    named = tuple(name for name, value in settings["env"] if value is None)
-    environment = forwarded(settings.environ, named, not fleet.own_files)
-    if fleet.platform == "slurm":  # srun takes the rest along
-        environment = slurm.of_the_users_tasks(settings.environ)
-    job = Job(
-        typed={key: tuple(texts) for key, texts in settings.typed.items()},
-        words=tuple(words),
-        config=settings.job.text,
-        check_only=check_only,
-        folder="" if fleet.platform == "ray" else os.getcwd(),
-        environment=environment,
-        named=named,
-    )
-    address, port = settings["rdzv_endpoint"] or (
-        settings.place("master_addr") and settings["master_addr"],
-        None,
-    )
-    if fleet.platform == "slurm" or address in (
-        "localhost",
-        "127.0.0.1",
-    ):  # its batch host need not be node 0
+    job = _job(settings, fleet, words, check_only)
+    named_master = settings["master_addr"] if settings.place("master_addr") else None
+    address, port = settings["rdzv_endpoint"] or (named_master, None)
+    # A SLURM job's batch host need not be node 0.
+    if fleet.platform == "slurm" or address in ("localhost", "127.0.0.1"):
         address = None
     patience = settings["join_timeout"] or _PATIENCE_SECONDS
     if fleet.platform == "ray":  # the carrier gives up first, and knows why
@@ -79,6 +59,26 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
         patience,
         settings["signals_to_handle"],
         settings["nnodes"].least if isinstance(settings["nnodes"], NodeRange) else 0,
+    )
+
+
+def _job(settings: Settings, fleet: Fleet, words: Sequence[str], check_only: bool) -> Job:
+    is_shipped = fleet.platform == "ray"  # the working folder, to another path
+    if is_shipped and words and words[0].startswith(os.getcwd() + os.sep):
+        words = (os.path.relpath(words[0]), *words[1:])
+    named = tuple(name for name, value in settings["env"] if value is None)
+    if fleet.platform == "slurm":  # srun takes the rest along
+        environment = slurm.of_the_users_tasks(settings.environ)
+    else:
+        environment = forwarded(settings.environ, named, not fleet.own_files)
+    return Job(
+        typed={key: tuple(texts) for key, texts in settings.typed.items()},
+        words=tuple(words),
+        config=settings.job.text,
+        check_only=check_only,
+        folder="" if is_shipped else os.getcwd(),
+        environment=environment,
+        named=named,
     )
 
 

@@ -17,7 +17,7 @@ from rankrun.control.reachability.messages import CloseMesh, Dial, MeshOpened, O
 from rankrun.control.reachability.outpost import Outpost
 from rankrun.control.reachability.proxies import check_proxies
 from rankrun.control.survey import Survey
-from rankrun.control.symmetry import description
+from rankrun.control.symmetry.description import Describer
 from rankrun.control.symmetry.messages import ComparisonRequest
 from rankrun.control.workbench import Workbench
 from rankrun.diagnose.facts import RankState
@@ -52,6 +52,7 @@ class Agent:
         self._logs: LogFolder | None = None
         self._ranks: Ranks | None = None
         self._outpost = Outpost()
+        self._describer = Describer(plan, redactor)
 
     def interrupt(self, signum: int) -> None:
         if not self.interruption.done():
@@ -114,7 +115,7 @@ class Agent:
             await self._ranks.gone()
             await self.await_output(self._ranks.output.drained())
             if ending.outcome not in ("failed", "diverged"):  # else the verdict shows them
-                self._ranks.release_tracebacks()
+                self._ranks.release_tracebacks(with_echoes=ending.outcome != "host-lost")
                 await self.await_output(self._ranks.output.drained())
         if self._logs:
             self._logs.close()
@@ -192,7 +193,7 @@ class Agent:
             case CloseMesh():
                 self._outpost.close()
             case _ if isinstance(request, ComparisonRequest) and self._place:
-                return await description.answer(request, self._plan, survey, self._place, self._redactor)
+                return await self._describer.answer(request, survey, self._place.node.node_rank)
             case m.LoadFramework():
                 return m.Done(await workbench.load())
             case m.OpenStore(for_probe):

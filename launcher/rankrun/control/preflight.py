@@ -4,10 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-from rankrun.control.channel.messages import (
-    Assign,
-    Assigned,
-)
+from rankrun.control.channel.messages import Assign, Assigned
 from rankrun.control.crew import Crew
 from rankrun.control.reachability.check import check_reachability
 from rankrun.control.reachability.trial import Trial
@@ -66,18 +63,21 @@ class Preflight:
             self._refuse_if_failed()
 
     def _judge(self, name: str, check: Callable[[], CheckResult]) -> None:
-        if name in self._skip:
-            return
-        result = CheckResult.attempt(name, check)
-        if silenced := sorted({finding.code for finding in result.findings if finding.code in self._skip}):
-            rest = [finding for finding in result.findings if finding.code not in silenced]
-            note = f"without {', '.join(silenced)}"
-            result = CheckResult.of(name, rest, note) if rest else CheckResult(name, "skipped", (), note)
-        self._results[name] = result.strict() if self._strict else result
+        if name not in self._skip:
+            self._results[name] = as_asked(CheckResult.attempt(name, check), self._skip, self._strict)
 
     def _refuse_if_failed(self) -> None:
         if any(result.status == "fail" for result in self._results.values()):
             raise JobEnded(Ending.refused())
+
+
+def as_asked(result: CheckResult, skip: Collection[str], strict: bool) -> CheckResult:
+    """Without the findings that `--skip` silences, and with `--strict` applied to the rest."""
+    if silenced := sorted({finding.code for finding in result.findings if finding.code in skip}):
+        rest = [finding for finding in result.findings if finding.code not in silenced]
+        name, note = result.name, f"without {', '.join(silenced)}"
+        result = CheckResult.of(name, rest, note) if rest else CheckResult(name, "skipped", (), note)
+    return result.strict() if strict else result
 
 
 def whole(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[CheckResult, ...]:

@@ -1,7 +1,6 @@
 """Waits for every node, and gives each its place in the job."""
 
 import math
-import os
 import re
 import signal
 import socket
@@ -13,7 +12,7 @@ from rankrun.control.channel.messages import Interrupt, Notice, Verdict
 from rankrun.control.crew import Crew, Member
 from rankrun.plan import Rendezvous
 from rankrun.process.environment import Place
-from rankrun.report import Ending, JobEnded, Report, Run
+from rankrun.report import Ending, JobEnded, Report, Run, new_hash_seed
 from rankrun.runs.layout import new_id
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import Node
@@ -171,5 +170,5 @@ def _hash_seed(members: Sequence[Member]) -> int | None:
     """A seed that the user set on one node serves the others; "random" is their choice too."""
     chosen = next((member.arrival.hash_seed for member in members if member.arrival.hash_seed), None)
     if chosen is None:
-        return 1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF
+        return new_hash_seed()
     return int(chosen) if re.fullmatch(r"[0-9]{1,10}", chosen) else None

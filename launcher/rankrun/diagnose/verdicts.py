@@ -62,7 +62,8 @@ def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
     sided = [rows.sides(camp) for camp in camps.values()]
     odd = odd_sides(standoff, sided)
     who, step = _who(odd), f"collective {mismatch.position} of {_group(standoff, mismatch.group)}"
-    is_all = len(odd) == sum(map(len, sided))
+    usual = _without([side for camp in sided for side in camp], odd)
+    is_all, others = not usual, _who(usual) if len(_ranks(usual)) == 1 else "the other ranks"
     if not mismatch.proven:
         headline = (
             f"the ranks issued different calls as {step}; the job goes on, but its results may be wrong"
@@ -71,12 +72,10 @@ def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
     if mismatch.about == "data" and len({tuple(map(short, s.site)) for camp in sided for s in camp}) == 1:
         operation = next(iter(mismatch.calls.values())).operation
         headline = f"{who} gave {operation} {'different' if is_all else 'other'} shapes or dtypes"
-        headline += "" if is_all else " than the other ranks"
+        headline += "" if is_all else f" than {others}"
         fix = "give it the same shape and dtype on every rank; pad ragged data, or use all_gather_object."
         return _parted(standoff, "collective-data-mismatch", "error", headline, odd, sided, fix)
-    headline = (
-        f"{who} issued {'different calls' if is_all else 'another call than the other ranks'} as {step}"
-    )
+    headline = f"{who} issued {'different calls' if is_all else f'another call than {others}'} as {step}"
     return _parted(standoff, "collective-mismatch", "error", headline, odd, sided, _SAME_ORDER)
 
 

@@ -1,5 +1,6 @@
 """Makes a bare `jax.distributed.initialize()` join the job, and lets a JAX process end promptly."""
 
+import _sitebuiltins
 import ctypes
 import functools
 import inspect
@@ -33,6 +34,7 @@ def adapt(distributed: Any) -> None:
         if getattr(state, "preemption_sync_manager", None):
             state.preemption_sync_manager = _PreemptionOnRequest(state.preemption_sync_manager, handler)
         sys.exit = _noting_exit
+        vars(_sitebuiltins)["SystemExit"] = _exit_with  # for `exit` and `quit`
 
     @functools.wraps(shutdown)
     def leave(state: Any) -> None:
@@ -93,8 +95,12 @@ _Exit.__name__ = _Exit.__qualname__ = "SystemExit"
 _Exit.__module__ = "builtins"
 
 
+def _exit_with(code: Any) -> SystemExit:
+    return _Exit(code) if code not in (None, 0) else SystemExit(code)
+
+
 def _noting_exit(code: Any = None, /) -> NoReturn:
-    raise _Exit(code) if code not in (None, 0) else SystemExit(code)
+    raise _exit_with(code)
 
 
 def _is_failing() -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from rankrun.flagset import Flag
 from rankrun.output.console import Consoles
-from rankrun.plan import Voice
+from rankrun.plan import QUIET, Voice
 from rankrun.process.environment import Place
 from rankrun.process.stale import REPLACED
 from rankrun.report import NOT_REACHED, Report
@@ -22,7 +22,7 @@ class Narrator:
         self._shown: set[Finding] = set()
 
     def say(self, text: str) -> None:
-        if self._voice not in ("deputy", "none"):
+        if self._voice not in QUIET:
             self.consoles.say(text)
 
     def assigned(self, place: Place, stale: Collection[str]) -> None:
@@ -37,13 +37,13 @@ class Narrator:
                 self.say(f"the gate of {flag.name} names {name_ranks(beyond)}, which this job does not have")
 
     def progress(self, report: Report) -> None:
-        if self._voice not in ("deputy", "none"):
+        if self._voice not in QUIET:
             self._show_new(report.findings)
         if not report.restarts:
             self.say(f"starting {self._job(report)}: {_checks(report)}")
 
     def remark(self, finding: Finding) -> None:
-        if self._voice not in ("deputy", "none"):
+        if self._voice not in QUIET:
             self._show_new([finding])
 
     def conclude(self, report: Report, run_id: str) -> None:

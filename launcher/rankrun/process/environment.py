@@ -69,14 +69,13 @@ def changes_for_rank(
 def _for_a_shared_host(share: HostShare | None, local_rank: int) -> dict[str, str]:
     if share is None:
         return {}
-    values = (local_rank, share.local_size, share.host_rank, share.hosts)
-    return dict(
-        zip(
-            ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
-            map(str, values),
-            strict=True,
-        )
-    )
+    variables = {
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": share.local_size,
+        "GROUP_RANK": share.host_rank,
+        "GROUP_WORLD_SIZE": share.hosts,
+    }
+    return {name: str(value) for name, value in variables.items()}
 
 
 def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:

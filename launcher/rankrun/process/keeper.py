@@ -1,6 +1,6 @@
 """The parent of a scope's processes: it starts them, signals them, and outlives them all.
 
-It runs as a script in its own session, on the standard library alone. As a subreaper it inherits every
+It runs in its own session, on the standard library alone. As a subreaper it inherits every
 orphan, even one that called setsid. It ends a process only through a child that it has not yet reaped,
 so a recycled process id is never hit. When the launcher's end of the channel closes, for any reason,
 it kills everything.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankrun.diagnose.facts import Raised, RankState
+from rankrun.diagnose.tracebacks import echo_line
 from rankrun.output import torchelastic
 from rankrun.output.console import Consoles
 from rankrun.output.logfiles import LogFolder
@@ -100,10 +101,11 @@ class Ranks:
         """Returns when every process has ended and been told of. Their output may still be on its way."""
         await asyncio.shield(self._gone)
 
-    def release_tracebacks(self) -> None:
-        """For when no verdict will show them."""
-        for rank in self.output.ranks:
-            rank.stderr.release_traceback()
+    def release_tracebacks(self, with_echoes: bool) -> None:
+        """For when no verdict will show them. An echo says only that a peer has gone."""
+        for state, rank in zip(self.states, self.output.ranks, strict=True):
+            if with_echoes or not (state.raised and echo_line(state.raised.traceback)):
+                rank.stderr.release_traceback()
 
     def _listen_to_hooks(self) -> HookListener | None:
         try:

@@ -16,7 +16,9 @@ from rankrun.process.warm.template import Stdio, Template
 
 _MARK = "RANKRUN_SCOPE"
 # Started by a name without "rankrun" in it, so that it can clean up after `pkill -9 -f rankrun`.
-_KEEPER, _KEEPER_FOLDER = (sys.executable, "-I", "-S", "keeper.py"), os.path.dirname(__file__)
+# As a module it runs from cached bytecode: compiling would leave it a sixth larger.
+_KEEPER = (sys.executable, "-ESs" + "B" * sys.dont_write_bytecode, "-m", "keeper")
+_KEEPER_FOLDER = os.path.dirname(__file__)
 
 
 @dataclass(frozen=True)

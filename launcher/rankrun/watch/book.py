@@ -42,7 +42,7 @@ class Census:
 
 
 @dataclass(eq=False)
-class Sequence:
+class CallSequence:
     """A process's calls in one group. `calls` and `times` end at position `count`."""
 
     key: str
@@ -80,10 +80,10 @@ class Book:
         self._entries = tape.Reader(descriptor, *tape.ENTRIES)
         self._parse = functools.lru_cache(maxsize=2048)(self._parse_call)
         self.claims: dict[int, Claim] = {}
-        self.sequences: dict[int, Sequence] = {}
+        self.sequences: dict[int, CallSequence] = {}
         self.caught: dict[str, Caught] = {}
-        self.recent: deque[tuple[Sequence, int, Call, float]] = deque(maxlen=_RECENT)
-        self.gated: dict[tuple[str, str], tuple[Sequence, int, Call, float]] = {}
+        self.recent: deque[tuple[CallSequence, int, Call, float]] = deque(maxlen=_RECENT)
+        self.gated: dict[tuple[str, str], tuple[CallSequence, int, Call, float]] = {}
         self.handling: Caught | None = None
         self.exiting = self.spoilt = False
 
@@ -134,7 +134,7 @@ class Book:
                 members = fact["members"] or range(claim.size)
                 group = Group(claim.world, fold(members), fact["pace"], fact["brief"])
                 key = f"{claim.world}/{fact['name']}/{zlib.crc32(group.members.encode()):x}"
-                self.sequences[number] = Sequence(key, group, len(members))
+                self.sequences[number] = CallSequence(key, group, len(members))
             case "forget":
                 self.sequences.pop(number, None)
             case "caught":

@@ -10,7 +10,7 @@ from rankrun.control.channel.link import MAX_MESSAGE_BYTES, Link, encode
 from rankrun.diagnose.views import Outlook, View
 from rankrun.inside.evidence.origins import OWN, kind_of
 from rankrun.watch import family
-from rankrun.watch.book import CONTEXT, Book, Census, Sequence
+from rankrun.watch.book import CONTEXT, Book, CallSequence, Census
 from rankrun.watch.messages import Poll, Sounding, Span, Standing
 from rankrun.watch.packing import pack
 from rankrun.watch.source import Sources
@@ -100,7 +100,7 @@ class Lookout:
         return list(self._subjects)
 
     def _standings(self, subjects: list[Subject], spans: Mapping[str, Span]) -> dict[str, Standing]:
-        by_group: dict[str, list[tuple[int, Sequence]]] = {}
+        by_group: dict[str, list[tuple[int, CallSequence]]] = {}
         for subject in subjects:
             for sequence in subject.book.sequences.values() if subject.book else ():
                 if sequence.is_compared:
@@ -143,7 +143,7 @@ async def _all_answered(subjects: list[Subject]) -> None:
         await subject.answered.wait()
 
 
-def _standing(members: list[tuple[int, Sequence]], span: Span) -> Standing:
+def _standing(members: list[tuple[int, CallSequence]], span: Span) -> Standing:
     for _, sequence in members:
         sequence.forget_before(span.agreed - CONTEXT)
     standing = Standing(members[0][1].size, len(members), min(sequence.count for _, sequence in members))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rankrun.diagnose.views import Call, Condition, Entry, Track, View, Wait
 from rankrun.inside.evidence.origins import LIBRARY, OWN, kind_of
-from rankrun.watch.book import CONTEXT, Book, Sequence
+from rankrun.watch.book import CONTEXT, Book, CallSequence
 from rankrun.watch.family import STOPPED, TRACED, state_of
 from rankrun.watch.messages import Span
 from rankrun.watch.subject import Subject
@@ -53,7 +53,7 @@ def _with_ledger(view: View, subject: Subject, book: Book, spans: Mapping[str, S
     def index(call: Call) -> int:
         return indexes.setdefault(call, len(indexes))
 
-    def entry(sequence: Sequence, position: int, call: Call, at: float) -> Entry:
+    def entry(sequence: CallSequence, position: int, call: Call, at: float) -> Entry:
         return Entry(sequence.key, position, index(call), at)
 
     tracks = {}

@@ -29,6 +29,14 @@ def test_a_dry_run_starts_nothing_and_hides_secrets(lab):
     assert not (lab.folder / "ran").exists()
 
 
+@pytest.mark.parametrize("where", ["", "--hosts a,b"])
+def test_a_dry_run_hides_a_secret_that_is_also_an_argument(lab, where):
+    words = f"--dry-run {where} --flag api_key=swordfish1 job.py swordfish1 hunter2222"
+    job = lab.run(words, env={"HF_TOKEN": "hunter2222"})
+    assert "job.py" in job.out
+    assert not any(secret in job.out for secret in ("hunter2222", "swordfish1"))
+
+
 def test_check_prints_the_report_and_starts_nothing(lab):
     lab.script("touch('ran')")
     job = lab.run("check --json --nproc 2 job.py")

@@ -31,6 +31,19 @@ def test_a_launcher_that_dies_is_named(lab, victim):
     eventually(lambda: not lab.processes())
 
 
+@pytest.mark.parametrize(("error", "shown"), [("gloo: Connection closed by peer", 0), ("bad batch", 1)])
+def test_after_a_lost_host_only_errors_of_their_own_are_shown(lab, error, shown):
+    lab.script(f"""
+        def fail(*_): raise RuntimeError({error!r})
+        signal.signal(signal.SIGTERM, fail)
+        idle()
+    """)
+    nodes = lab.nodes("job.py", "job.py")
+    lab.wait_until_idle(2)
+    nodes[1].signal(signal.SIGKILL)
+    assert nodes[0].ends(75).err.count("Traceback") == shown
+
+
 @pytest.mark.parametrize("target", [0, 1])
 def test_a_signal_to_one_launcher_ends_all(lab, target):
     lab.script("idle()")
@@ -53,7 +66,8 @@ def test_losing_a_node_that_has_finished_does_no_harm(lab):
 
 def test_a_suspended_launcher_is_named_and_its_job_is_left_alone(lab):
     lab.script("touch(f'idle{rank}'); wait_for('go')")
-    nodes = lab.nodes("job.py", "job.py", env=[{"RANKRUN_HOST_TIMEOUT": "4"}] * 2)
+    # On one host, whichever comes first would coordinate.
+    nodes = lab.nodes("job.py", "--rdzv-conf is_host=false job.py", env=[{"RANKRUN_HOST_TIMEOUT": "4"}] * 2)
     lab.wait_until_idle(2)
     nodes[1].signal(signal.SIGSTOP)
     lab.write("go", "")

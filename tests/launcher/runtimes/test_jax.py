@@ -74,8 +74,10 @@ def test_maxtexts_way_of_starting(lab):
     assert lab.run("--no-preflight --nproc 2 job.py", env={"NNODES": "1"}).out.count("world 2") == 2
 
 
-@pytest.mark.parametrize("culprit", [0, 1])
-@pytest.mark.parametrize(("action", "code"), [("raise KeyError('shard')", 1), ("sys.exit(5)", 5)])
+@pytest.mark.parametrize(
+    ("culprit", "action", "code"),
+    [(0, "raise KeyError('a')", 1), (1, "raise KeyError('a')", 1), (0, "sys.exit(5)", 5), (1, "exit(6)", 6)],
+)
 def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, culprit, action, code):
     lab.script(f"{JOINED}    if rank == {culprit}: {action}\n    idle()")
     assert lab.run(f"{ENDLESS_GRACE} --nproc 2 job.py", exits=code).cause["ranks"] == [culprit]

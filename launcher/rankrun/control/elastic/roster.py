@@ -114,13 +114,13 @@ class Roster:
 
     def _explain_the_wait(self, seconds_left: float) -> None:
         count, least = len(self.everyone), self._limits.least
-        what = (
-            f"{least - count} more, of at least {least} nodes,"
-            if count < least
-            else f"{seconds_left:.0f} s more (last_call_timeout) for up to {self._rendezvous.nnodes} nodes"
-        )
+        if count < least:
+            text = f"the job needs {least} nodes, and has {count}; waiting for more to join"
+        else:
+            wait = f"{seconds_left:.0f} s more (last_call_timeout)"
+            text = f"the job takes up to {self._rendezvous.nnodes} nodes, and has {count}; waiting {wait}"
         for member in (*self.everyone, *self._crew.onlookers):
-            member.link.send(Notice(f"waiting {'for ' * (count < least)}{what} to join; {count} here so far"))
+            member.link.send(Notice(text))
 
     def _too_few(self, waited: float) -> Finding:
         here = name_hosts(member.arrival.host for member in self.everyone) or "none"

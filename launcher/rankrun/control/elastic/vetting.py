@@ -5,7 +5,7 @@ from dataclasses import replace
 from rankrun.control import rollcall
 from rankrun.control.channel.messages import Assign, Assigned, OpenStore, StoreOpened
 from rankrun.control.crew import Crew, Member
-from rankrun.control.preflight import whole
+from rankrun.control.preflight import as_asked, whole
 from rankrun.control.reachability.check import check_reachability
 from rankrun.control.reachability.trial import Trial
 from rankrun.control.symmetry.comparison import compare_hosts
@@ -66,11 +66,7 @@ class Vetting:
             return await Trial(alone, open_store, self._probe_timeout).run()
 
     def _note(self, result: CheckResult) -> None:
-        if heard := [finding for finding in result.findings if finding.code not in self._skip]:
-            result = CheckResult.of(result.name, heard, result.note)
-        elif result.findings:
-            result = CheckResult(result.name, "skipped")
-        self._results[result.name] = result.strict() if self._strict else result
+        self._results[result.name] = as_asked(result, self._skip, self._strict)
 
     def _has_failed(self) -> bool:
         return any(result.status == "fail" for result in self._results.values())

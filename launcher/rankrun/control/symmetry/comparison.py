@@ -37,10 +37,8 @@ async def compare_hosts(crew: Crew) -> CheckResult:
     frameworks = sorted({name for runtime in runtimes for name in runtime.packages})
     results = [CheckResult.attempt("symmetry", lambda: _compare_arrivals(crew, frameworks))]
     try:
-        if len(crew.members) > 1:
-            from rankrun.control.symmetry.topic_check import (
-                check_topics,  # a job of one node never needs these
-            )
+        if len(crew.members) > 1:  # a job of one node pays for none of it
+            from rankrun.control.symmetry.topic_check import check_topics
 
             results += [_compare_hash_seeds(crew), *await check_topics(crew, frameworks)]
         results.append(await check_folders(crew))

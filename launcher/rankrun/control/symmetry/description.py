@@ -7,14 +7,13 @@ import json
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from rankrun.control.survey import Survey
 from rankrun.control.symmetry import messages as m
 from rankrun.plan import Plan
-from rankrun.process.environment import Place
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.symmetry.markers import FolderFacts, Markers
 
@@ -22,84 +21,74 @@ _T = TypeVar("_T")
 _READ_SECONDS, _CACHE_SECONDS, _REMOVE_SECONDS = 15, 3, 2
 
 
-@dataclass
-class _Kept:
-    """What a node holds between two requests."""
+class Describer:
+    """It holds the topics that it has read, and the markers that it has written, between requests."""
 
-    topics: dict[str, dict[str, str]] = field(default_factory=dict)
-    markers: Markers | None = None
-    sweeper: asyncio.Task[None] | None = None
+    def __init__(self, plan: Plan, redactor: Redactor) -> None:
+        self._plan, self._redactor = plan, redactor
+        self._topics: dict[str, dict[str, str]] = {}
+        self._markers: Markers | None = None
+        self._sweeper: asyncio.Task[None] | None = None
 
+    async def answer(self, request: m.ComparisonRequest, survey: Survey, node_rank: int) -> m.ComparisonReply:
+        match request:
+            case m.Describe():
+                return await self._describe(survey)
+            case m.Elaborate(topics):
+                return m.Elaboration({name: self._topics[name] for name in topics if name in self._topics})
+            case m.ReadClock():
+                return m.ClockRead(time.time())
+            case m.WriteMarkers(token):
+                await self._sweep()
+                return await self._write(Markers(token, node_rank))
+            case m.SeekMarkers(peers):
+                return await self._seek(peers)
+            case m.RemoveMarkers():
+                await self._sweep()
+                return m.MarkersRemoved()
 
-_kept: dict[tuple[str, int], _Kept] = {}
+    async def _describe(self, survey: Survey) -> m.Description:
+        def prepare() -> dict[str, Callable[[], dict[str, str]]]:
+            from rankrun.control.symmetry.topics import readers  # a job of one node never needs these
 
+            return readers(self._plan, survey, self._redactor, _READ_SECONDS)
 
-async def answer(
-    request: m.ComparisonRequest, plan: Plan, survey: Survey, place: Place, redactor: Redactor
-) -> m.ComparisonReply:
-    kept = _kept.setdefault((place.run.id, place.node.node_rank), _Kept())
-    match request:
-        case m.Describe():
-            return await _describe(kept, plan, survey, redactor)
-        case m.Elaborate(topics):
-            return m.Elaboration({name: entries for name, entries in kept.topics.items() if name in topics})
-        case m.ReadClock():
-            return m.ClockRead(time.time())
-        case m.WriteMarkers(token):
-            await _sweep(kept)
-            return await _write(kept, Markers(token, place.node.node_rank), plan, redactor)
-        case m.SeekMarkers(peers):
-            return await _seek(kept.markers, plan.preflight.shared_dirs, peers)
-        case m.RemoveMarkers():
-            await _sweep(kept)
-            return m.MarkersRemoved()
+        scrub = self._redactor.scrub
+        if isinstance(readers := await _attempt(prepare), str):
+            return m.Description({}, {"settings": scrub(readers)})
+        results = dict(zip(readers, await asyncio.gather(*map(_attempt, readers.values())), strict=True))
+        self._topics = {name: result for name, result in results.items() if not isinstance(result, str)}
+        return m.Description(
+            {name: _digest(entries) for name, entries in self._topics.items()},
+            {name: scrub(result) for name, result in results.items() if isinstance(result, str)},
+        )
 
+    async def _write(self, markers: Markers) -> m.MarkersWritten:
+        async def write(folder: str) -> FolderFacts:
+            result = await _attempt(partial(markers.write, folder))
+            facts = FolderFacts(folder, "unknown", result) if isinstance(result, str) else result
+            return replace(facts, path=scrub(facts.path), reason=scrub(facts.reason))
 
-async def _describe(kept: _Kept, plan: Plan, survey: Survey, redactor: Redactor) -> m.Description:
-    def prepare() -> dict[str, Callable[[], dict[str, str]]]:
-        from rankrun.control.symmetry.topics import readers  # a job of one node never needs these
+        scrub = self._redactor.scrub
+        shared, output = self._plan.preflight.shared_dirs, self._plan.preflight.output_dirs
+        if shared or output:
+            self._markers, self._sweeper = markers, asyncio.create_task(_remove_when_cancelled(markers))
+            await asyncio.sleep(0)  # a task that is cancelled before it starts cleans nothing up
+        written = tuple(await asyncio.gather(*map(write, (*shared, *output))))
+        return m.MarkersWritten(written[: len(shared)], written[len(shared) :])
 
-        return readers(plan, survey, redactor, _READ_SECONDS)
+    async def _seek(self, peers: Sequence[Sequence[int]]) -> m.MarkersSeen:
+        if (markers := self._markers) is None:
+            return m.MarkersSeen(())
+        pairs = zip(self._plan.preflight.shared_dirs, peers, strict=False)
+        results = await asyncio.gather(*(_attempt(partial(markers.seek, *p, _CACHE_SECONDS)) for p in pairs))
+        return m.MarkersSeen(tuple(None if isinstance(result, str) else result for result in results))
 
-    if isinstance(readers := await _attempt(prepare), str):
-        return m.Description({}, {"settings": redactor.scrub(readers)})
-    results = dict(zip(readers, await asyncio.gather(*map(_attempt, readers.values())), strict=True))
-    kept.topics = {name: result for name, result in results.items() if not isinstance(result, str)}
-    return m.Description(
-        {name: _digest(entries) for name, entries in kept.topics.items()},
-        {name: redactor.scrub(result) for name, result in results.items() if isinstance(result, str)},
-    )
-
-
-async def _write(kept: _Kept, markers: Markers, plan: Plan, redactor: Redactor) -> m.MarkersWritten:
-    async def write(folder: str) -> FolderFacts:
-        result = await _attempt(partial(markers.write, folder))
-        facts = FolderFacts(folder, "unknown", result) if isinstance(result, str) else result
-        return replace(facts, path=redactor.scrub(facts.path), reason=redactor.scrub(facts.reason))
-
-    shared, output = plan.preflight.shared_dirs, plan.preflight.output_dirs
-    if shared or output:
-        kept.markers, kept.sweeper = markers, asyncio.create_task(_remove_when_cancelled(markers))
-        await asyncio.sleep(0)  # a task that is cancelled before it starts cleans nothing up
-    written = tuple(await asyncio.gather(*map(write, (*shared, *output))))
-    return m.MarkersWritten(written[: len(shared)], written[len(shared) :])
-
-
-async def _seek(
-    markers: Markers | None, folders: Sequence[str], peers: Sequence[Sequence[int]]
-) -> m.MarkersSeen:
-    if markers is None:
-        return m.MarkersSeen(())
-    searches = (partial(markers.seek, *pair, _CACHE_SECONDS) for pair in zip(folders, peers, strict=False))
-    results = await asyncio.gather(*map(_attempt, searches))
-    return m.MarkersSeen(tuple(None if isinstance(result, str) else result for result in results))
-
-
-async def _sweep(kept: _Kept) -> None:
-    if sweeper := kept.sweeper:
-        kept.markers = kept.sweeper = None
-        sweeper.cancel()
-        await asyncio.wait([sweeper])
+    async def _sweep(self) -> None:
+        if sweeper := self._sweeper:
+            self._markers = self._sweeper = None
+            sweeper.cancel()
+            await asyncio.wait([sweeper])
 
 
 async def _remove_when_cancelled(markers: Markers) -> None:

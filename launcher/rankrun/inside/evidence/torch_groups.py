@@ -15,7 +15,7 @@ from .ledger import Call, Group, World
 _ON_THE_HOST = ("gloo", "mpi")
 
 
-class Sequence:
+class GroupSequence:
     """A process group's collectives through one backend, and its channels between two ranks."""
 
     def __init__(self, world: World, name: str, members: "list[int]", backend: str, timeout: Any) -> None:
@@ -49,10 +49,10 @@ _world: "World | None" = None
 # Groups with a rendezvous of their own, as from a trainer to an inference server. Their ranks are not ours.
 _foreign: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # Weak, since a group closes its connections when it is freed. Then by device type, or by backend.
-sequences: "weakref.WeakKeyDictionary[Any, dict[str, Sequence | None]]" = weakref.WeakKeyDictionary()
+sequences: "weakref.WeakKeyDictionary[Any, dict[str, GroupSequence | None]]" = weakref.WeakKeyDictionary()
 
 
-def sequence_of(process_group: Any, device: Any) -> "Sequence | None":
+def sequence_of(process_group: Any, device: Any) -> "GroupSequence | None":
     """None for a group that torch does not list, or that nobody else is in."""
     known = sequences.setdefault(process_group, {})
     if device.type not in known:
@@ -65,7 +65,7 @@ def sequence_of(process_group: Any, device: Any) -> "Sequence | None":
             if backend not in known:
                 members = sorted(ranks, key=ranks.get)
                 timeout = getattr(getattr(implementation, "options", None), "_timeout", None)
-                known[backend] = Sequence(_world, process_group.group_name, members, backend, timeout)
+                known[backend] = GroupSequence(_world, process_group.group_name, members, backend, timeout)
             known[device.type] = known[backend]
     return known[device.type]
 

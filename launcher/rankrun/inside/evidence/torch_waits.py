@@ -38,7 +38,7 @@ def find(main: MainThread) -> "list[Wait]":
     return waits
 
 
-def _host_waits(dump: Any, sequences: "list[torch_groups.Sequence]", main: MainThread) -> "list[Wait]":
+def _host_waits(dump: Any, sequences: "list[torch_groups.GroupSequence]", main: MainThread) -> "list[Wait]":
     global _on_the_host
     in_wait = ledger.current is not None and hook.main_thread in ledger.current.inside
     if not sequences or not (in_wait or main.is_in(*_WAITING_CODE)) or not _is_unchanged("host", dump):
@@ -59,7 +59,7 @@ def _host_waits(dump: Any, sequences: "list[torch_groups.Sequence]", main: MainT
     return [_wait(s.group, _on_the_host[1][s.name], hold) for s in sequences if s.name in _on_the_host[1]]
 
 
-def _device_waits(dump: Any, sequences: "list[torch_groups.Sequence]", main: MainThread) -> "list[Wait]":
+def _device_waits(dump: Any, sequences: "list[torch_groups.GroupSequence]", main: MainThread) -> "list[Wait]":
     """The host runs ahead of its device, and blocks wherever it next needs a result."""
     if not sequences:
         return []

@@ -114,9 +114,8 @@ def _is_loading_a_backend() -> bool:
 
 
 def _why_not_forkable(channel: int) -> str:
-    if (
-        len(os.listdir("/proc/self/task")) > 1
-    ):  # OpenBLAS ends its threads at a fork, and restarts them on use
+    # OpenBLAS ends its threads at a fork, and restarts them on use.
+    if len(os.listdir("/proc/self/task")) > 1:
         if not (child := os.fork()):
             os._exit(0)
         os.waitpid(child, 0)

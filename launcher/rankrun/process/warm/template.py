@@ -16,6 +16,7 @@ from rankrun.process.interpreter import argv_for
 from rankrun.process.search_path import path_with_hook, script_folder
 from rankrun.process.warm import doubts
 from rankrun.process.warm.leading_imports import LeadingImports, leading_imports
+from rankrun.report import new_hash_seed
 from rankrun_preflight.devices.limits import raise_soft_limits
 
 # Tells a rank how it was started: "warm", or "cold: " and the reason.
@@ -59,7 +60,7 @@ class Template:
         if self.doubt:
             self._started.set()
         elif plan.rendezvous.nnodes == 1:
-            self.start(1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF)
+            self.start(new_hash_seed())
 
     def start(self, hash_seed: int | None) -> None:
         """A fork keeps the template's hash seed, so it cannot start before the job has one."""
