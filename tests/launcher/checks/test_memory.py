@@ -34,6 +34,14 @@ def test_on_cpu_the_hosts_memory_is_the_budget(lab):
     )
 
 
+@pytest.mark.parametrize(("backend", "status", "code"), [("gloo", "unchecked", 0), ("nccl", "fail", 78)])
+def test_only_a_job_that_uses_the_gpu_is_refused_for_it(lab, hardware, backend, status, code):
+    hardware.two_gpus()
+    lab.script(f"import torch.distributed as dist\ndist.init_process_group('{backend}')")
+    job = lab.run(f"check --skip reachability,devices,scan --model {LLAMA} job.py", exits=code)
+    assert job.report["checks"]["memory"] == status
+
+
 def test_without_a_model_it_says_how_to_turn_it_on(lab):
     assert "memory unchecked (name the model with --model)" in lab.run("--no-python true").err
 

@@ -13,7 +13,7 @@ from rankrun.rehearsal.progress import told_to
 from rankrun.rehearsal.request import Request, source_of
 from rankrun.rehearsal.review import Review
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.memory.device import device_found
+from rankrun_preflight.memory.device import device_found, device_named
 from rankrun_preflight.memory.question import NO_DEVICE
 
 
@@ -46,7 +46,10 @@ def _request(plan: Plan, survey: Survey, place: Place, limits: Limits) -> Reques
         return "only torch and JAX jobs can be rehearsed"
     if place.role_size != ranks or setting.nproc * setting.nnodes != ranks:
         return "the nodes have different roles or numbers of ranks"
-    if (device := plan.preflight.memory.device or device_found(plan.environment, plan.nproc)) is None:
+    device = plan.preflight.memory.device
+    if device is None and setting.runtime == "jax" and setting.wants_cpu:
+        device = device_named("cpu", plan.nproc)
+    if (device := device or device_found(plan.environment, plan.nproc)) is None:
         return NO_DEVICE
     drives = setting.drives_many and device.kind != "cpu"
     cores = device.cores or ranks * (len(setting.share(0)) or 1) if drives else ranks
