@@ -1,6 +1,7 @@
 """`rankrun rehearse`."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -53,36 +54,42 @@ def make_request(settings: Settings, words: Sequence[str]) -> Request:
     script = command_of(settings, words, environment)
     _check_script(script)
     device, source = _device(settings), source_of(script)
-    nproc = settings["nproc_per_node"] if settings.place("nproc_per_node") else None
-    if isinstance(nproc, str):
-        nproc = None  # a count of devices: the target's
-    on_host = device.cores_per_host or nproc or 1
-    from_nodes = settings["nnodes"] * (nproc or on_host) if nproc or settings.place("nnodes") else 0
+    cores, world_size, ranks_per_host = _size(settings, device, uses_jax(source) and device.kind != "cpu")
+    if outside := [rank for rank in settings["ranks"] or () if rank >= world_size]:
+        raise settings.error("ranks", f"the job has {world_size} ranks, so there is no rank {min(outside)}")
+    return Request(
+        command=script,
+        environment=environment,
+        flags=settings.flags(),
+        source=source,
+        device=device,
+        device_name=settings["device"] or "cpu",
+        cores=cores,
+        world_size=world_size,
+        ranks_per_host=ranks_per_host,
+        also=settings["ranks"] or frozenset(),
+        limits=rehearsal_limits(settings),
+    )
+
+
+def _size(settings: Settings, device: Device, drives_many: bool) -> tuple[int, int, int]:
+    """The job's devices, its ranks, and the ranks on a host. In JAX a rank `drives_many` devices."""
+    asked = settings["nproc_per_node"] if settings.place("nproc_per_node") else None
+    nproc = None if isinstance(asked, str) else asked  # a word, such as gpu, asks for a rank on each device
+    # The ranks share out the devices of a slice or a machine. A bare chip's name does not say how many.
+    shares_out = drives_many and (asked is None or bool(nproc and device.cores))
+    counts_devices = nproc and not shares_out
+    on_host = (nproc if counts_devices else device.cores_per_host) or 1
+    from_nodes = settings["nnodes"] * on_host if counts_devices or settings.place("nnodes") else 0
     cores = settings["world_size"] or from_nodes or device.cores
     if not cores:
         raise UsageError("give the job's size with --world-size")
     if cores > MAX_RANK:
         raise settings.error("world_size", f"must be at most {MAX_RANK}")
-    # JAX has a process for each host, unless it is told otherwise.
-    if uses_jax(source) and device.kind != "cpu" and not nproc:
-        world_size, ranks_per_host = -(-cores // on_host), 1
-    else:
-        world_size, ranks_per_host = cores, min(cores, nproc or device.cores_per_host or cores)
-    if outside := [rank for rank in settings["ranks"] or () if rank >= world_size]:
-        raise settings.error("ranks", f"the job has {world_size} ranks, so there is no rank {min(outside)}")
-    return Request(
-        script,
-        environment,
-        settings.flags(),
-        source,
-        device,
-        settings["device"] or "cpu",
-        cores,
-        world_size,
-        ranks_per_host,
-        settings["ranks"] or frozenset(),
-        rehearsal_limits(settings),
-    )
+    if shares_out:
+        hosts, ranks_per_host = -(-cores // on_host), min(nproc or 1, on_host, cores)
+        return cores, hosts * ranks_per_host, ranks_per_host
+    return cores, cores, min(cores, nproc or device.cores_per_host or cores)
 
 
 def _check_script(script: Command) -> None:
@@ -97,8 +104,11 @@ def _check_script(script: Command) -> None:
 
 
 def _device(settings: Settings) -> Device:
+    name = settings["device"] or "cpu"
+    if re.search(r"-0+\s*$", name):
+        raise settings.error("device", f"{name} has no chips")
     try:
-        return device_named(settings["device"] or "cpu")
+        return device_named(name)
     except UnknownDeviceError as error:
         raise settings.error("device", error) from error
 
