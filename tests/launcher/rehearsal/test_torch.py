@@ -80,6 +80,18 @@ def test_neither_a_caught_error_of_a_stand_in_nor_a_second_gpu_refuses(lab):
     assert "may be the rehearsal's (AttributeError" in launch.out
 
 
+def test_autocast_widens_a_layer_norm_as_on_a_gpu(lab):
+    lab.script(
+        """
+        import torch
+        ones = torch.ones(4, device="cuda", dtype=torch.bfloat16)
+        with torch.autocast("cuda", torch.bfloat16):
+            assert torch.nn.functional.layer_norm(ones, ones.shape, ones, bias=ones).dtype == torch.float32
+        """
+    )
+    assert lab.run("rehearse --world-size 1 --device h100 job.py").report["checks"]["memory"] == "pass"
+
+
 def test_the_peak_is_that_of_a_real_run():
     rehearsed, real = benchmark.compare("plain")
     assert rehearsed == pytest.approx(real, rel=0.02)

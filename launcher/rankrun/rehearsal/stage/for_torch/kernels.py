@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from .placing import is_on_device
 
@@ -102,7 +103,7 @@ def _widening(function: Any) -> Any:
         if not torch.is_autocast_enabled("cpu"):
             return function(input, *args, **kwargs)
         if function.__name__ == "layer_norm":
-            args = tuple(each.float() if isinstance(each, torch.Tensor) else each for each in args)
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
         return function(input.float(), *args, **kwargs)
 
     return widened
