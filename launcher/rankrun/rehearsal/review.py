@@ -1,5 +1,6 @@
 """What a rehearsal has shown, as check results, as text and as JSON."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from rankrun.rehearsal import charts, symmetry
 from rankrun.rehearsal.director import Performance
 from rankrun.rehearsal.fitting import Fitting, fit
 from rankrun.rehearsal.remarks import remarks_on, with_short_sites
-from rankrun.rehearsal.request import Request
+from rankrun.rehearsal.request import Request, uses_jax
 from rankrun.rehearsal.transcript import Transcript
 from rankrun.watch.source import Sources
 from rankrun_preflight.findings import CheckResult, Finding, Location
@@ -18,6 +19,7 @@ from rankrun_preflight.memory.chart import gib
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
+_ASIDE_FOR_DDP = re.compile(r" \(DDP .*\)")
 _SMALLER = (
     "use a smaller batch, activation checkpointing, or more sharding; rankrun memory can search for a layout."
 )
@@ -119,6 +121,8 @@ class Review:
         if parting := symmetry.first_parting(self._transcripts):
             if (finding := symmetry.explain(parting, hosts, self._excerpt)) is None:
                 return CheckResult.unchecked("symmetry", "the ranks run programs of different names")
+            if uses_jax(self._request.source):
+                finding = replace(finding, fix=_ASIDE_FOR_DDP.sub("", finding.fix))
             if doubt := self._shown(symmetry.doubt_about(parting, self._excerpt)):
                 message = f"{finding.message}\n\nThis is not certain: {doubt}."
                 finding = replace(finding, severity="warning", message=message)
@@ -134,9 +138,10 @@ class Review:
 
     def _memory(self) -> CheckResult:
         fitting, device = self._fitting, self._request.device
-        if refusal := next((each.out_of_memory for each in self._transcripts if each.out_of_memory), None):
-            message = f"the compiler for {device.name} refuses the program: {refusal['message']}"
-            return CheckResult.of("memory", [_shortage(refusal["certain"], message, refusal["site"])])
+        for each in self._transcripts:
+            if refusal := each.out_of_memory:
+                message = f"the compiler for {device.name} refuses the program: {refusal.message}"
+                return CheckResult.of("memory", [_shortage(each.failed_for_memory, message, refusal.site)])
         if fitting is None:
             idle = "the script put nothing on the device; if it is meant for CPUs, give --device cpu"
             return CheckResult.unchecked("memory", self._gap or idle)

@@ -40,6 +40,15 @@ class Cut(NamedTuple):
         return None if self.of is None else self.of - self.made
 
 
+class OutOfMemory(NamedTuple):
+    """The target's own compiler has refused a program, after so many `steps`."""
+
+    message: str
+    site: list[str]
+    steps: int
+    is_on_the_real_path: bool
+
+
 @dataclass
 class Transcript:
     rank: int
@@ -56,7 +65,7 @@ class Transcript:
     # By kind, such as branch, note or lighter: each text, and when it was first said.
     said: dict[str, dict[str, int]] = field(default_factory=dict)
     unanswered: str = ""  # an error that may be the rehearsal's, which was caught after the last step
-    out_of_memory: dict[str, Any] | None = None
+    out_of_memory: OutOfMemory | None = None
     waits_for: tuple[int, str] | None = None
     keys: set[str] = field(default_factory=set)  # of the events that peers may wait for
     has_ended: bool = False
@@ -72,6 +81,12 @@ class Transcript:
     @property
     def collectives(self) -> int:
         return sum(map(len, self.calls.values()))
+
+    @property
+    def failed_for_memory(self) -> bool:
+        """A script may instead catch the compiler's refusal, and go on with a smaller batch."""
+        refusal, has_failed = self.out_of_memory, self.reason.startswith(("raised", "exited"))
+        return bool(refusal and refusal.is_on_the_real_path and has_failed and self.steps == refusal.steps)
 
     @property
     def _is_on_the_real_path(self) -> bool:
@@ -117,8 +132,9 @@ class Transcript:
                 self.reserved = event["size"]
             case {"kind": "cut", "name": name, "site": site}:
                 self.cuts.append(Cut(name, site, event["made"], event["of"], event["shared"], self.events))
-            case {"kind": "out-of-memory"}:
-                self.out_of_memory = self.out_of_memory or {**event, "certain": self._is_on_the_real_path}
+            case {"kind": "out-of-memory", "message": message, "site": site}:
+                refusal = OutOfMemory(message, site, self.steps, self._is_on_the_real_path)
+                self.out_of_memory = self.out_of_memory or refusal
             case {"kind": "waiting"}:
                 self.waits_for = event["rank"], event["for_key"]
             case {"kind": "end"}:

@@ -101,3 +101,35 @@ def test_a_peak_after_a_caught_error_of_a_stand_in_only_warns(lab, attempt, stat
         """
     )
     assert lab.start("rehearse --world-size 1 --device h100 job.py").report["checks"]["memory"] == status
+
+
+@pytest.mark.parametrize(
+    ("then", "status"),
+    [("raise RuntimeError", "fail"), ("pass", "warn"), ("journal.step(); sys.exit(1)", "warn")],
+    ids=["fails", "finishes", "trains on"],
+)
+def test_a_script_that_gets_over_the_compilers_refusal_only_warns(lab, then, status):
+    lab.script(
+        f"""
+        from rankrun.rehearsal.stage import journal
+        journal.out_of_memory("RESOURCE_EXHAUSTED")
+        {then}
+        """
+    )
+    assert lab.start("rehearse --world-size 1 --device v5e job.py").report["checks"]["memory"] == status
+
+
+@pytest.mark.parametrize(("framework", "names_ddp"), [("torch", True), ("jax", False)])
+def test_only_a_torch_job_is_told_of_ddps_join(lab, framework, names_ddp):
+    lab.script(
+        f"""
+        from rankrun.inside.evidence.ledger import Call
+        from rankrun.rehearsal.stage import journal
+        if False:
+            import {framework}
+        for _ in range(1 + rank):
+            journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
+        """
+    )
+    fix = lab.run("rehearse --world-size 2 job.py", exits=78).cause["fix"]
+    assert ("the same number of steps" in fix, "DDP" in fix) == (True, names_ddp)
