@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from rankrun.platforms.hostlist import Host, expand, parse_hosts, read_hostfile
 from rankrun.platforms.slurm import task_counts
-from rankrun.remote import frames
 from rankrun_preflight.ranksets import name_hosts
 
 
@@ -62,12 +61,3 @@ def test_bad_host_files(tmp_path, text, complaint):
 
 def test_slurms_task_counts():
     assert task_counts("3,1(x2),2") == [3, 1, 1, 2]
-
-
-@given(st.binary(min_size=1, max_size=3000), st.integers(1, 2000))
-def test_frames_pass_a_noisy_carrier_in_any_pieces(data, size):
-    lines = frames.output_frames(3, frames.STDOUT, data)
-    sent, reader = b"Welcome\nno newline" + b"".join(lines), frames.Reader()
-    received = [got for start in range(0, len(sent), size) for got in reader.feed(sent[start : start + size])]
-    assert b"".join(got.data for got in received if (got.node, got.stream) == (3, frames.STDOUT)) == data
-    assert max(map(len, lines)) < 1024
