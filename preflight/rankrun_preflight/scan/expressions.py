@@ -11,6 +11,7 @@ from rankrun_preflight.scan.syntax import last_name, place_of
 from rankrun_preflight.scan.things import Function
 from rankrun_preflight.scan.values import (
     AGREED,
+    ANY,
     ARRAYS,
     FALSE,
     NONE,
@@ -102,12 +103,12 @@ def _logic(frame: Frame, node: ast.BoolOp) -> Value:
             test = so_far if is_and else folding.negate(so_far)
             value = frame.fork(test, node, lambda: evaluate(frame, operand), lambda: UNKNOWN)[0]  # noqa: B023
             if value is None:
-                return so_far
+                return _minding_guesses(frame, so_far, values)
         else:
             sure, frame.sure = frame.sure, False
             value, frame.sure = evaluate(frame, operand), sure
         values.append(value)
-    return folding.combine(is_and, values)
+    return _minding_guesses(frame, folding.combine(is_and, values), values)
 
 
 def _choice(frame: Frame, node: ast.IfExp) -> Value:
@@ -130,7 +131,14 @@ def _compare(frame: Frame, node: ast.Compare) -> Value:
     result = folding.combine(True, results) if results[1:] else results[0]
     if result.variation and operands[-1].items and isinstance(node.comparators[-1], ast.Name):
         result = result.loosened()  # another name for the list may have changed it
-    return result._replace(marks=SETTLED)
+    return _minding_guesses(frame, result._replace(marks=SETTLED), operands)
+
+
+def _minding_guesses(frame: Frame, result: Value, operands: Sequence[Value]) -> Value:
+    """`args.local_rank != -1` holds on every lane, but only if the name means what it seems to."""
+    if result.constant is not ANY and any(each.variation and not each.variation.sure for each in operands):
+        frame.program.doubts.has_guessed = True
+    return result
 
 
 def _yield(frame: Frame, node: ast.Yield | ast.YieldFrom) -> Value:

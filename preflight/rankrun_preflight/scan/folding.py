@@ -77,7 +77,10 @@ def combine(is_and: bool, values: Sequence[Value]) -> Value:
     """`and` or `or`."""
     varying = [value for value in values if value.variation and not (is_and and value.marks & TEXT)]
     if not is_and and len(varying) == 1 and varying[0].lanes and type(varying[0].lanes[0]) is int:
-        return varying[0] if all(v.lanes for v in values) else either(varying[0], UNKNOWN)  # `RANK or 0`
+        if not all(value.lanes for value in values):
+            return either(varying[0], UNKNOWN)
+        if varying[0].marks & TEXT:  # `os.getenv("RANK") or 0`
+            return varying[0]
     goes_on, stops = EVERYONE, 0
     for value in values:
         may_hold, may_fail = truth(value)
@@ -86,12 +89,21 @@ def combine(is_and: bool, values: Sequence[Value]) -> Value:
     # The rank outweighs the data: `is_main and loss < best` is for the first rank alone.
     variations = [value.variation for value in varying if value.variation]
     why = min(variations, key=lambda each: each.kind != "rank", default=None)
-    why = why if not why or all(each.sure for each in variations) else why.doubted()
+    if why and any(value.variation and not value.variation.sure for value in values):
+        why = why.doubted()
     result = of_truth(goes_on, stops, why) if is_and else of_truth(stops, goes_on, why)
     things = tuple(thing for value in values for thing in value.things)[:2]
     if not why and (things or any(type(value.constant) is not bool for value in values)):
         return Value(things, result.lanes if is_and and not goes_on else None)
+    if why and all(value.lanes and ANY not in value.lanes and not value.marks & TEXT for value in values):
+        return of_lanes(_deciding_operands(is_and, values), why)
     return result
+
+
+def _deciding_operands(is_and: bool, values: Sequence[Value]) -> tuple[Any, ...]:
+    """`rank or 1` is one of its operands on each lane, and no mere truth."""
+    by_lane = zip(*(value.lanes or () for value in values), strict=True)
+    return tuple(next((each for each in held if bool(each) != is_and), held[-1]) for held in by_lane)
 
 
 def arithmetic(operation: ast.operator, left: Value, right: Value) -> Value:
@@ -108,7 +120,7 @@ def arithmetic(operation: ast.operator, left: Value, right: Value) -> Value:
 
 def compare(operation: ast.cmpop, left: Value, right: Value, world: World) -> Value:
     why = _why(left, right)
-    if left.marks & TEXT and type(right.constant) is int:
+    if any(one.marks & TEXT and type(other.constant) is int for one, other in ((left, right), (right, left))):
         return UNKNOWN
     if isinstance(operation, ast.In | ast.NotIn) and right.items and left.variation:
         if ANY not in (listed := tuple(item.constant for item in right.items)):
@@ -168,6 +180,8 @@ def _apply(
 
 def _alike(one: Any, other: Any) -> tuple[Any, Any]:
     """A rank from the environment is kept as a number, so `== "0"` must find it."""
+    if type(one) is str and type(other) is int:
+        return _alike(other, one)[::-1]
     if type(one) is int and type(other) is tuple:
         return one, tuple(_alike(one, each)[1] for each in other)
     if type(one) is int and type(other) is str and other.lstrip("-").isdecimal() and len(other) < 10:

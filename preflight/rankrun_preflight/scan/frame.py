@@ -29,6 +29,7 @@ class Jump(NamedTuple):
 class _Arm(NamedTuple):
     entered: int
     left: int
+    sure: bool
     gate: Gate | None
     variables: dict[str, Value]
     events: list[Event]
@@ -64,6 +65,7 @@ class Frame:
         self.is_muted = False  # within a context in which ranks may take different numbers of steps
         self.has_own_world = False  # only some ranks have formed one
         self.is_deferred = False  # a generator, whose body may never run
+        self._may_have_exited = False  # within a call; unlike `sure`, this outlasts the branch that it was in
         # Each arm of a branch has a copy of the variables. Inner functions see them as they are in the end.
         self.captured: dict[str, Value] = {}
 
@@ -114,14 +116,14 @@ class Frame:
         """Takes in a call's events, as its own lanes reach them."""
         if self.effects.has_left_world:
             return
-        site = self.site(node)
+        site, sure = self.site(node), sure and self.sure and not self._may_have_exited
         for event in events:
             if not (lanes := event.lanes & self.lanes) or (event.when and self.knows_its_setup):
                 continue
             if not event.is_gated:
                 trail = event.trail if event.trail[:1] == (site,) else (site, *event.trail)
                 event = event._replace(trail=trail, gate=self.gate or event.gate)
-            self.events.append(event._replace(lanes=lanes, sure=event.sure and self.sure and sure))
+            self.events.append(event._replace(lanes=lanes, sure=event.sure and sure))
             if self.gate and not (self.events[-1].sure or event.hunch):
                 self.program.doubts.unsure_kinds.add(event.kind)
             if self.failures and not self.events[-1].gate and not (event.when or event.hunch):
@@ -138,7 +140,7 @@ class Frame:
         own.uses_arguments |= called.uses_arguments
         own.has_left_world |= called.has_left_world and sure
         own.may_exit |= called.may_exit
-        self.sure &= not called.may_exit
+        self._may_have_exited |= called.may_exit
         if summary.always_exits and sure:
             self.jump("exit", node)
 
@@ -164,7 +166,9 @@ class Frame:
         variables, events, first_jump = self.variables, self.events, len(self.jumps)
         holds, fails = (mask & entry for mask in truth(test))
         if not (holds and fails):
-            self.program.doubts.has_guessed |= bool(test.variation and not test.variation.sure)
+            # An arm is left out, which rests on the test and on which lanes have come here.
+            if test.variation and not (test.variation.sure and (not self.gate or self.gate.why.sure)):
+                self.program.doubts.has_guessed = True
             return (then(), None) if holds else (None, otherwise())
         why = test.variation if holds != entry or fails != entry else None
         arms, results = [], []
@@ -178,7 +182,7 @@ class Frame:
             had_left = self.effects.has_left_world
             results.append(run())
             self.effects.has_left_world &= had_left or bool(self.lanes and not why)
-            arms.append(_Arm(lanes, self.lanes, self.gate, self.variables, self.events))
+            arms.append(_Arm(lanes, self.lanes, self.sure, self.gate, self.variables, self.events))
         self.gate, self.variables, self.events, self.is_decided = gate, variables, events, False
         self._merge_variables(arms, why and why.through(self.site(node)))
         taken = self._merge_events(arms, entry) if why else [event for arm in arms for event in arm.events]
@@ -187,9 +191,8 @@ class Frame:
             self.program.doubts.unsure_kinds.update(event.kind for event in taken if not event.hunch)
         jumps = self.jumps[first_jump:]
         # A raise that all ranks share ends the job, and so makes nothing after it less sure.
-        self.sure = sure and all(
-            jump.kind == "raise" or (why and why.sure and not holds & fails) for jump in jumps
-        )
+        is_exact = why and why.sure and not holds & fails and all(arm.sure for arm in arms if arm.left)
+        self.sure = sure and all(jump.kind == "raise" or is_exact for jump in jumps)
         self._merge_lanes(
             arms, entry, jumps, why and Gate("exit", self.site(node), why, why.sure and self.sure)
         )
@@ -217,6 +220,7 @@ class Frame:
             return events
         if odd := out_of_step(events, entry):
             self.suspect(odd)
+            self.program.doubts.note_leftovers(events)
         return [event._replace(lanes=entry, gate=self.gate) for event in arms[0].events]
 
     def _merge_lanes(self, arms: list[_Arm], entry: int, jumps: list[Jump], gate: Gate | None) -> None:

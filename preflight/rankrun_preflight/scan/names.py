@@ -7,7 +7,7 @@ from rankrun_preflight.scan.frame import Frame
 from rankrun_preflight.scan.values import ANY, TEXT, UNKNOWN, Site, Value
 
 _BUILT_IN = frozenset((*dir(builtins), "exit", "quit"))
-_SET_BY_THE_LAUNCHER = ("RANK", "LOCAL_RANK")
+_SET_BY_THE_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 def variable(frame: Frame, node: ast.Name) -> Value:
@@ -48,7 +48,9 @@ def environment_variable(frame: Frame, name: Value, site: Site) -> Value:
     kind = frame.program.knowledge.look_up("variables", name.constant) if type(name.constant) is str else ""
     if not kind:
         return UNKNOWN
-    value = frame.program.world.value(kind, site, name.constant in _SET_BY_THE_LAUNCHER)
+    is_set = name.constant in _SET_BY_THE_LAUNCHER
+    value = frame.program.world.value(kind, site, is_set)
+    frame.program.doubts.has_guessed |= not (is_set or value.variation)  # a variation bears its own doubt
     return value._replace(marks=value.marks | TEXT * (kind != "is-first"))
 
 

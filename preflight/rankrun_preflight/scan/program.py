@@ -42,7 +42,6 @@ class Program:
     def __init__(self, project: Project, knowledge: Knowledge, world: World) -> None:
         self.project, self.knowledge, self.world = project, knowledge, world
         self.attributes, self.suspects = Attributes(self), Suspects()
-        self.doubts = Doubts()  # of the script that is being scanned
         self.modules: dict[str, Module] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self._main = ""
@@ -54,13 +53,17 @@ class Program:
         self._reached: set[Class] = set()
         self._averages = functools.cache(lambda path: bool(_AVERAGES.search(self.modules[path].text)))
 
+    @property
+    def doubts(self) -> Doubts:
+        return self.suspects.doubts
+
     def scan(self, paths: Iterable[str]) -> list[Divergence]:
         """All of each file, as the main script, and whatever it calls."""
         for path in paths:
             module, self._main = self.module(path), path
-            self.doubts = Doubts()
+            self.suspects.doubts = Doubts()
             if module.variables is None or "__main__" in module.text:
-                self.suspects.confirm(self._run_module(module, "__main__"), self.doubts, self.world.exact)
+                self.suspects.confirm(self._run_module(module, "__main__"), self.world.exact)
             self._pending += module.definitions
             while self._pending:
                 self._examine(self._pending.popleft())

@@ -30,6 +30,10 @@ class Doubts:
     assumes_a_world: bool = False
     forms_a_world: bool = False
 
+    def note_leftovers(self, events: Iterable[Event]) -> None:
+        """Of collectives that were paired though out of step, some may be left over for others."""
+        self.unsure_kinds.update(event.kind for event in events)
+
     def cover(self, event: Event) -> bool:
         """Whether the ranks might get past it, though the scan has seen no partner."""
         if self.has_guessed or (self.assumes_a_world and not self.forms_a_world):
@@ -40,6 +44,7 @@ class Doubts:
 
 class Suspects:
     def __init__(self) -> None:
+        self.doubts = Doubts()  # of the script that is being scanned
         self._events: dict[tuple[Site, Site], Event] = {}
         self._excused: set[tuple[Site, Site]] = set()
         self._certain: set[tuple[Site, Site]] = set()
@@ -65,6 +70,7 @@ class Suspects:
         lonely = unpaired(gated)
         if gated and not lonely and (odd := out_of_step(gated)):
             self.add(odd)
+            self.doubts.note_leftovers(gated)
         kept = []
         for event in events:
             if event in lonely:
@@ -80,11 +86,16 @@ class Suspects:
             kept.append(event)
         return condensed(kept)
 
-    def confirm(self, events: Iterable[Event], doubts: Doubts, size_is_known: bool) -> None:
+    def confirm(self, events: Iterable[Event], size_is_known: bool) -> None:
         """Takes what a script's top level is left with. Of an unknown size, only two ranks are certain."""
         for event in events if size_is_known else unpaired([e for e in events if e.gate], among=0b11):
             is_sure = event.sure and event.is_gated and event.gate and event.gate.sure
-            if is_sure and event.kind != HIDDEN and event.members == EVERYONE and not doubts.cover(event):
+            if (
+                is_sure
+                and event.kind != HIDDEN
+                and event.members == EVERYONE
+                and not self.doubts.cover(event)
+            ):
                 self._certain.add(_key(event))
 
     def divergences(self, shards: Callable[[Gate], bool]) -> Iterator[Divergence]:

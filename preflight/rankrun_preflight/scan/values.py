@@ -149,8 +149,9 @@ def blend(one: Value, ones: int, other: Value, others: int, why: Variation) -> V
     for lane in range(LANES):
         possible = [each[lane] for each, mask in ((first, ones), (second, others)) if mask >> lane & 1]
         lanes.append(ANY if possible[1:] and possible[0] != possible[1] else (possible or [second[lane]])[0])
-    is_sure = (
-        one.lanes and other.lanes and not any(v.variation and not v.variation.sure for v in (one, other))
+    is_sure = all(
+        each.lanes and not each.marks & TEXT and (not each.variation or each.variation.sure)
+        for each in (one, other)
     )
     return of_lanes(tuple(lanes), why if is_sure else why.doubted(), things)
 

@@ -15,6 +15,7 @@ FAULTY = {
     "choice": "x = dist.all_reduce(x) if rank else None  # branch!",
     "match": "match rank:\n  case 0:  # branch!\n    dist.barrier()",
     "variable": "if os.environ.get('RANK', '0') == '0':  # branch!\n  dist.barrier()",
+    "variable on the right": "if '0' == os.environ['RANK']:  # branch!\n  dist.barrier()",
     "last": "if rank == dist.get_world_size() - 1:  # branch!\n  dist.barrier()",
     "unknown rank": "if rank == args.owner:  # branch\n  dist.barrier()",
     "far rank": "if rank == 7:  # branch\n  dist.barrier()",
@@ -81,6 +82,9 @@ HEALTHY = {
     "in range": "if rank < dist.get_world_size():\n  dist.barrier()",
     "both sides": "if rank == 0: dist.broadcast(x, 0)\nelse: dist.broadcast(torch.empty(1), 0)",
     "unknown source": "if rank == src: dist.gather(x, xs)\nif rank != src: dist.gather(x)",
+    "mirrored": "if '0' == os.environ['RANK']: dist.barrier()\nif os.environ['RANK'] != '0': dist.barrier()",
+    "switched on for all": "ALL = True\nif rank or ALL:\n  dist.barrier()",
+    "an operand, not a truth": "if (rank and 2) == 2: dist.barrier()\nif rank == 0: dist.barrier()",
     "three ways": "if rank == 0: dist.barrier()\nelif rank == 1: dist.barrier()\nelse: dist.barrier()",
     "first goes first": "if rank not in [-1, 0]: dist.barrier()\nload()\nif rank == 0: dist.barrier()",
     "in two functions": """
@@ -189,6 +193,33 @@ UNCERTAIN = {
         check()
         if rank == 0:  # branch
             dist.barrier()
+    """,
+    "exit on two conditions": """
+        def check():
+            if args.dry: sys.exit()
+        if args.verify: check()
+        if rank == 0:  # branch
+            dist.barrier()
+    """,
+    "the others may return too": """
+        def f():
+            if rank == 0: return  # exit
+            elif args.dry: return
+            dist.barrier()
+        f()
+    """,
+    "left over": """
+        if rank == 0: dist.barrier()  # order
+        else: dist.barrier(); dist.barrier()
+        if rank == 0: dist.barrier()  # branch
+    """,
+    "unset rank": "if os.getenv('SLURM_PROCID') and rank == 0:  # branch\n  dist.barrier()",
+    "unset size": "if os.getenv('SLURM_NTASKS') and rank == 0:  # branch\n  dist.barrier()",
+    "unset option": "if args.local_rank != -1:\n  if rank == 0:  # branch\n    dist.barrier()",
+    "partner behind a guess": """
+        if rank < args.workers:
+            if rank != 0: dist.barrier()
+        if rank == 0: dist.barrier()  # branch
     """,
     "empty loop": "for b in data:\n  if rank == 0:  # branch\n    dist.barrier()",
     "handled": "try:\n  if rank == 0:  # branch\n    dist.barrier()\nexcept RuntimeError:\n  pass",
