@@ -1,6 +1,7 @@
 """Explains the plain logs of jobs that never used rankrun.
 
-Files give lines, lines give clues, the roster says whose they are, and the verdict tells cause from echo.
+Files give lines, the `signs` in them give clues, and the roster says whose those are. Clues that the job did
+not survive make up `accounts`, among which the verdict tells cause from echo.
 """
 
 from collections.abc import Sequence

@@ -7,23 +7,18 @@ from rankrun.logs.clues import Clue, Weight
 from rankrun.logs.files import LogFile
 from rankrun.logs.lines import numbered_lines
 from rankrun.logs.progress import Progress
+from rankrun.logs.recognition import clue_in, recognise
 from rankrun.logs.roster import Roster
-from rankrun.logs.signs import recognise
 from rankrun.logs.speakers import Speaker, split_prefixes, with_rank_in
 from rankrun.logs.summaries import Summary
-from rankrun.logs.tracebacks import Follower, Traceback, bare_exception
+from rankrun.logs.tracebacks import Follower, Traceback, bare_exception, own_lines
 from rankrun_preflight.findings import Location
 from rankrun_preflight.ranksets import parse_ranks
 
-MAX_CLUES = 100_000
+_MAX_CLUES = 100_000
 _MAX_SPEAKERS = 50_000
 _MORE_LINES = {"jax-barrier": 40, "jax-heartbeat": 40, "nccl-error": 4, "peer-lost": 4, "raised": 2}
 _MOST_TASKS = 512
-_GROUP = re.compile(r"\[PG (?:ID \d{1,9} PG GUID )?(\w{1,64})")
-_RECOVERING = re.compile(
-    r"(?i)retry|trying|reduc(?:e|ing) (?:the )?batch|halv|skip|caught|fall(?:ing)? ?back|decreas"
-    r"|^\[?W\d{0,4} |warn"
-)
 _LAUNCHER_ERRORS = ("ChildFailedError", "ProcessRaisedException", "SystemExit", "RayTaskError")
 _WRAPPERS = ("TrainingFailedError", "WorkerGroupError")
 _LAUNCHER_FILE = re.compile(r"/(?:accelerate/commands/launch|torch/distributed/launch)\.py$")
@@ -95,10 +90,7 @@ class _Reader:
             if "Current thread" in text or text.startswith("Stack ("):
                 clue.more = [text]
             elif clue.more and (frame := _DUMPED_FRAME.match(text)):
-                frames = [*reversed(clue.locations), Location(frame[1], int(frame[2]))]
-                own = Traceback()
-                own.frames.extend(frames[-1:] + frames[:-1])
-                clue.locations = own.locations()
+                clue.locations = own_lines([Location(frame[1], int(frame[2])), *reversed(clue.locations)])
             elif clue.more or self._line > clue.line + 2000:
                 del self._listening[speaker]
         elif len(clue.more) < _MORE_LINES.get(clue.kind, 0):
@@ -110,7 +102,7 @@ class _Reader:
         exception = bare_exception(text)
         last = follower.last
         continues = last is not None and self._line - last.line <= 12
-        if clue := self._recognised(speaker, text):
+        if clue := clue_in(text, speaker, self._file, self._line):
             if clue.kind == "harmless" or _only_continues(clue, self._listening.get(speaker)):
                 return
             if last and continues and speaker.rank is not None and _explains(clue, last):
@@ -125,35 +117,10 @@ class _Reader:
         elif self._clues:
             self._progress.feed(text, speaker)
 
-    def _recognised(self, speaker: Speaker, text: str) -> Clue | None:
-        if not (found := recognise(text)):
-            return None
-        sign, match = found
-        facts = {name: value for name, value in match.groupdict().items() if value}
-        lead = text[: match.start()]
-        if group := _GROUP.search(lead):
-            facts["group"] = group[1]
-        if "rank" in facts and speaker.rank is None:
-            speaker = speaker._replace(rank=int(facts["rank"]))
-        if "local" in facts:
-            speaker = speaker._replace(local=int(facts["local"]))
-        if host := facts.get("host") or facts.get("node"):
-            speaker = speaker._replace(host=host)
-        recovering = sign.weight == "logged" and (
-            _RECOVERING.search(text[:160] + " " + text[-80:] if "Tried to" not in text else lead + text[-60:])
-            if sign.kind.endswith("-oom")
-            else sign.kind in ("store-timeout", "peer-lost") and re.search(r"^\[W|retrying", text)
-        )
-        start = match.start("from") if "from" in facts else match.start()
-        weight = "hint" if recovering else sign.weight
-        return Clue(
-            sign.kind, weight, with_rank_in(lead, speaker), self._file, self._line, text[start:], facts
-        )
-
     def _raised(self, speaker: Speaker, traceback: Traceback) -> Clue | None:
         if traceback.setting == "ignored":
             return None
-        clue = self._recognised(speaker, traceback.text)
+        clue = clue_in(traceback.text, speaker, self._file, self._line)
         if not clue or clue.kind == "harmless":
             if traceback.exception in _LAUNCHER_ERRORS or (
                 traceback.exception == "CalledProcessError"
@@ -214,8 +181,8 @@ class _Reader:
         self._clues[key] = clue  # what recurs is judged by its last time
         if listen_to and (clue.kind in _MORE_LINES or clue.text.startswith("Fatal Python")):
             self._listening[listen_to] = clue
-        if len(self._clues) > MAX_CLUES:
-            self._clues = dict(list(self._clues.items())[MAX_CLUES // 10 :])
+        if len(self._clues) > _MAX_CLUES:
+            self._clues = dict(list(self._clues.items())[_MAX_CLUES // 10 :])
 
     def _drop(self, clue: Clue) -> None:
         if self._clues.get(_key(clue)) is clue:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rankrun.logs.clues import Clue
 from rankrun.logs.speakers import Speaker, with_rank_in
@@ -76,33 +76,7 @@ class Roster:
 
     def identify(self, clues: Sequence[Clue]) -> None:
         """Gives each clue its rank and host, where the logs settle them."""
-        by_local: dict[tuple[_Node, int], set[int]] = defaultdict(set)
-        by_process: dict[Speaker, set[int]] = defaultdict(set)
-        for speaker in self._lines:
-            if speaker.rank is not None:
-                by_process[speaker._replace(rank=None)].add(speaker.rank)
-                if speaker.local is not None:
-                    by_local[_node(speaker), speaker.local].add(speaker.rank)
-        nodes = {_node(speaker) for speaker in self._lines if speaker.local is not None}
-        offsets: dict[_Node, set[int]] = defaultdict(set)
-        for (node, local), ranks in by_local.items():
-            offsets[node].update(rank - local for rank in ranks)
-        tasks_are_ranks = not (nodes or self._launchers) and all(
-            ranks == {process.task} for process, ranks in by_process.items() if process.task is not None
-        )
-
-        def rank_of(speaker: Speaker) -> int | None:
-            if speaker.rank is not None:
-                return speaker.rank
-            if speaker.local is not None:
-                known = offsets.get(_node(speaker)) or ({0} if len(nodes) == 1 else set())
-                return speaker.local + min(known) if len(known) == 1 and min(known) >= 0 else None
-            if speaker.task is not None and tasks_are_ranks:
-                return speaker.task
-            is_one_process = speaker.pid or (self._several_files and speaker.source not in self._launchers)
-            ranks = by_process.get(speaker, set())
-            return min(ranks) if is_one_process and len(ranks) == 1 else None
-
+        rank_of = _Numbering(self._lines, self._launchers, self._several_files).rank_of
         self.heard = set(self.hosts)
         task_hosts = {s.task: s.host for s in self._lines if s.host and s.task is not None}
         for speaker in self._believed():
@@ -133,6 +107,38 @@ class Roster:
         return [
             s for s in self._lines if s.task is None or s.rank is not None or s.host or balance[s.source] > 0
         ]
+
+
+class _Numbering:
+    """Which rank a speaker is, by what else the logs say of its node or its process."""
+
+    def __init__(
+        self, speakers: Collection[Speaker], launchers: Collection[str], several_files: bool
+    ) -> None:
+        self._launchers, self._several_files = launchers, several_files
+        self._nodes = {_node(speaker) for speaker in speakers if speaker.local is not None}
+        self._first_ranks: dict[_Node, set[int]] = defaultdict(set)
+        self._by_process: dict[Speaker, set[int]] = defaultdict(set)
+        for speaker in speakers:
+            if speaker.rank is not None:
+                self._by_process[speaker._replace(rank=None)].add(speaker.rank)
+                if speaker.local is not None:
+                    self._first_ranks[_node(speaker)].add(speaker.rank - speaker.local)
+        self._tasks_are_ranks = not (self._nodes or launchers) and all(
+            ranks == {process.task} for process, ranks in self._by_process.items() if process.task is not None
+        )
+
+    def rank_of(self, speaker: Speaker) -> int | None:
+        if speaker.rank is not None:
+            return speaker.rank
+        if speaker.local is not None:
+            firsts = self._first_ranks.get(_node(speaker)) or ({0} if len(self._nodes) == 1 else set())
+            return speaker.local + min(firsts) if len(firsts) == 1 and min(firsts) >= 0 else None
+        if speaker.task is not None and self._tasks_are_ranks:
+            return speaker.task
+        is_one_process = speaker.pid or (self._several_files and speaker.source not in self._launchers)
+        ranks = self._by_process.get(speaker, set())
+        return min(ranks) if is_one_process and len(ranks) == 1 else None
 
 
 def _node(speaker: Speaker) -> _Node:

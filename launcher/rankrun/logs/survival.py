@@ -63,7 +63,9 @@ def _without_unstuck(clues: Sequence[Clue]) -> list[Clue]:
             waiting[clue.speaker].append(clue)
         elif clue.kind == "xla-unstuck":
             name = clue.facts.get("name")
-            waiting[clue.speaker] = [c for c in waiting[clue.speaker] if name and _other(c, name)][-100:]
+            waiting[clue.speaker] = [c for c in waiting[clue.speaker] if name and _is_of_another(c, name)][
+                -100:
+            ]
     still = {id(clue) for group in waiting.values() for clue in group}
     return [
         clue
@@ -72,6 +74,6 @@ def _without_unstuck(clues: Sequence[Clue]) -> list[Clue]:
     ]
 
 
-def _other(warning: Clue, name: str) -> bool:
+def _is_of_another(warning: Clue, name: str) -> bool:
     """Each thread has its own device's number in the name of one rendezvous."""
     return [c for c in warning.facts.get("name", name) if c.isalpha()] != [c for c in name if c.isalpha()]

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -9,7 +10,7 @@ from rankrun.diagnose.tracebacks import user_locations
 from rankrun.logs.clues import Clue
 from rankrun_preflight.findings import Location
 
-HEADER = "Traceback (most recent call last)"
+_HEADER = "Traceback (most recent call last)"
 _PATIENCE = 60  # other lines, before a traceback is taken to have been cut off
 _MAX_FRAMES = 200
 _FRAME = re.compile(
@@ -51,9 +52,7 @@ class Traceback:
     text: str = ""
 
     def locations(self) -> tuple[Location, ...]:
-        frames = (f'File "{frame.file}", line {frame.line}' for frame in self.frames)
-        own = user_locations("\n".join(frames))
-        counts = Counter(self.frames)
+        own, counts = own_lines(self.frames), Counter(self.frames)
         # Mixed frames still place it if the processes all have the same ones.
         return () if self.is_mixed and any(counts[frame] < 2 for frame in own) else own
 
@@ -74,7 +73,7 @@ class Follower:
         `by_hook` says that it has the prefix which torch gives only to uncaught exceptions.
         """
         previous, self._previous = self._previous, text
-        if (column := text.find(HEADER)) >= 0:
+        if (column := text.find(_HEADER)) >= 0:
             if self._open and not by_hook and self._strays < _PATIENCE // 6 and self._open.setting == "plain":
                 self._open.others += 1
                 self._open.is_mixed = True
@@ -147,6 +146,11 @@ class Follower:
                 traceback.exception, traceback.text = last, text[match.start("type") :]
                 return True
         return False
+
+
+def own_lines(frames: Iterable[Location]) -> tuple[Location, ...]:
+    """Of frames that are outermost first, the user's own, innermost first."""
+    return user_locations("\n".join(f'File "{frame.file}", line {frame.line}' for frame in frames))
 
 
 def bare_exception(text: str) -> str:

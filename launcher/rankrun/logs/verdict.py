@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rankrun.logs import c10d, failures, jax, memory, nccl, xla
+from rankrun.logs.accounts import c10d, failures, jax, memory, nccl, xla
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
 from rankrun.logs.roster import Roster
 from rankrun.logs.survival import lasting
-from rankrun.logs.wording import Account, at, cite, quote, scrub, who
+from rankrun.logs.wording import at, cite, quote, scrub, who
 from rankrun_preflight.findings import Finding, Severity
 
 _MAX_OTHERS = 2
@@ -90,7 +91,8 @@ def _own_failures(clues: Sequence[Clue], roster: Roster) -> tuple[list[Account],
     for clue in _before_the_end(clues, waits):
         start = clue.text[:120] if clue.kind == "raised" else ""
         if clue.weight == "hint":
-            hints += [] if _ECHO.search(start) or _CUT_OFF.search(start) else [clue]
+            if not (_ECHO.search(start) or _CUT_OFF.search(start)):
+                hints.append(clue)
         elif _ECHO.search(start):
             echoing.append(clue)
         elif _CUT_OFF.search(start):
@@ -135,7 +137,7 @@ def _before_the_end(clues: Sequence[Clue], waits: Sequence[Clue]) -> list[Clue]:
     }
 
     def is_late(clue: Clue) -> bool:
-        if (end := broke.get((clue.file, clue.rank or 0))) and clue.rank is not None and clue.follows(end):
+        if clue.rank is not None and (end := broke.get((clue.file, clue.rank))) and clue.follows(end):
             return True
         if not (stop := stops.get(clue.file)) or not clue.follows(stop):
             return False

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 
 from rankrun.logs.clues import Clue, ranks_of
 from rankrun_preflight.findings import Location
@@ -18,19 +17,6 @@ _NAMED_VALUE = re.compile(
     r"|['\"], )['\"]?)"
     r"(?=(?!<secret )(?P<value>[^\s'\",;&)}]{1,2000}))"
 )
-
-
-@dataclass
-class Account:
-    """A finding in the making. `clues` are those that it tells of, and the first is quoted."""
-
-    code: str
-    headline: str
-    clues: Sequence[Clue]
-    fix: str
-    ranks: Collection[int] = ()
-    rows: list[str] = field(default_factory=list)
-    hosts: Collection[str] = ()
 
 
 def who(clues: Sequence[Clue], nobody: str = "a process") -> str:

@@ -3,10 +3,8 @@
 Lines are short by the time they get here, and repeats are bounded, so no pattern can run for long.
 """
 
-import re
-
 from rankrun.logs.signs import c10d, launchers, memory, nccl, xla
-from rankrun.logs.signs.sign import Sign, sign
+from rankrun.logs.signs.sign import sign
 
 _HARMLESS = sign(
     "harmless",
@@ -19,17 +17,3 @@ _HARMLESS = sign(
     r"memory mapping failed with OOM",
 )
 SIGNS = (_HARMLESS, *memory.SIGNS, *nccl.SIGNS, *xla.SIGNS, *c10d.SIGNS, *launchers.SIGNS)
-_WORDS = tuple({word for entry in SIGNS for word in entry.words})
-# Most lines have none of these, and every word has one.
-_STEMS = tuple(word for word in _WORDS if not any(other in word for other in _WORDS if other != word))
-
-
-def recognise(text: str) -> tuple[Sign, re.Match[str]] | None:
-    lower = text.lower()
-    if not any(map(lower.__contains__, _STEMS)):
-        return None
-    present = set(filter(lower.__contains__, _WORDS))
-    for entry in SIGNS:
-        if not present.isdisjoint(entry.words) and (match := entry.pattern.search(text)):
-            return entry, match
-    return None

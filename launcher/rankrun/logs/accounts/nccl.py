@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rankrun.logs.absence import absentees, listed
+from rankrun.logs.accounts.absence import absentees, listed
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
 from rankrun.logs.roster import Roster
-from rankrun.logs.wording import Account, at, quote, seconds, who
+from rankrun.logs.wording import at, quote, seconds, who
 from rankrun_preflight.ranksets import name_ranks
 
 _MAX_ROWS = 4
@@ -32,9 +33,8 @@ class _Work(NamedTuple):
     numel: str
 
     def __str__(self) -> str:
-        figures = [f"SeqNum {self.seq}"] * (self.seq is not None) + [f"{self.numel} elements"] * bool(
-            self.numel
-        )
+        figures = [f"SeqNum {self.seq}"] * (self.seq is not None)
+        figures += [f"{self.numel} elements"] * bool(self.numel)
         figures += [f"group {self.group}"] * (self.group not in ("", "0"))
         return f"{self.op} ({', '.join(figures)})" if figures else self.op
 
@@ -55,8 +55,7 @@ def watchdog(clues: Sequence[Clue], roster: Roster) -> Iterator[Account]:
     if stuck:
         fix = (
             "a CUDA call hangs there, or a thread holds the GIL: take that rank's stack with py-spy, and "
-            "look "
-            "for Xid in dmesg. If it was only slow, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC."
+            "look for Xid in dmesg. If it was only slow, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC."
         )
         headline = f"the heartbeat monitor found NCCL's watchdog stuck on {who(stuck)}"
         all_alike = len(roster.everyone) > 1 and ranks_of(stuck) == roster.everyone
@@ -78,8 +77,7 @@ def _timeout(timeouts: list[Clue], statuses: list[Clue], clues: Sequence[Clue], 
     def absent(ranks: set[int], what: str, *more: str) -> Account:
         fix = (
             f"see what {name_ranks(ranks)} did last: a branch that skips the collective, a slow save or "
-            "load, "
-            "or a crash. A longer timeout helps only if it was merely slow."
+            "load, or a crash. A longer timeout helps only if it was merely slow."
         )
         return account(
             "nccl-timeout", f"{start} in {usual.op}: {name_ranks(ranks)} {what}", fix, ranks, *more

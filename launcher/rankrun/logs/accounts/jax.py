@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind
-from rankrun.logs.wording import Account, at, quote, who
+from rankrun.logs.wording import at, quote, who
 from rankrun_preflight.ranksets import name_ranks
 
 _TASK = r"(?:/job:[\w-]{1,60}/replica:\d{1,6}/task:)?(\d{1,6})"
@@ -14,8 +15,7 @@ _LIST = re.compile(r"(?i)timed out task names:|stopped sending heartbeats\):")
 _NAME = re.compile(rf"[\s,]{{0,9}}{_TASK}(?![\w.:/%-])")
 _NEVER_CAME = (
     "start the program on every host, with one coordinator address and process count, and a process id of "
-    "its "
-    "own. If hosts are only slow to start, raise initialization_timeout."
+    "its own. If hosts are only slow to start, raise initialization_timeout."
 )
 
 
@@ -66,9 +66,8 @@ def _barrier(failed: Sequence[Clue], starts: Sequence[Clue]) -> Account:
     came, size = (int(counted[1]), int(counted[2])) if counted else (0, 0)
     tally = f" ({came} of {size} arrived)" if counted else ""
     missing = name_ranks(late) if late else "some ranks"
-    rows = [f"JAX names only {len(late)} of the {size - came} that are missing."] * (
-        0 < len(late) < size - came
-    )
+    absent = size - came
+    rows = [f"JAX names only {len(late)} of the {absent} that are missing."] if 0 < len(late) < absent else []
     if "Init]" in name or name.startswith("PjRT_Client_Connect") or "register" in name:
         headline = f"{missing} never joined JAX's coordinator: its start barrier timed out{tally}"
         return Account("jax-start-failed", headline, [*failed, *starts], _NEVER_CAME, late, rows)

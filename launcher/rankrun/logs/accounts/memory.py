@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
-from rankrun.logs.wording import Account, at, was, who
+from rankrun.logs.wording import at, was, who
 
 _SMALLER = "lower the micro-batch or the sequence length, recompute activations, or shard the model further"
 _DEVICES = {
-    "neuron-oom": ("Neuron device", f"{_SMALLER}. rankrun memory shows which layouts fit a core."),
+    "neuron-oom": ("Neuron", f"{_SMALLER}. rankrun memory shows which layouts fit a core."),
     "tpu-oom": ("TPU", f"{_SMALLER}. rankrun memory shows which layouts fit."),
     "gpu-oom": (
         "GPU",
         f"{_SMALLER}, and see that no other process holds the GPU. rankrun memory shows what fits.",
     ),
-    "xla-oom": ("device", f"{_SMALLER}. On a GPU, also see XLA_PYTHON_CLIENT_MEM_FRACTION."),
+    "xla-oom": ("", f"{_SMALLER}. On a GPU, also see XLA_PYTHON_CLIENT_MEM_FRACTION."),
 }
 _FIGURES = {"needs": "needs {}", "asked": "asked for {}", "free": "{} free", "has": "capacity {}"}
 
@@ -31,9 +32,7 @@ def device_memory(clues: Sequence[Clue]) -> Iterator[Account]:
     if named.facts.get("space", "hbm") != "hbm":
         device = f"TPU {named.facts['space']}"
         fix = "give the kernel smaller blocks; this is the core's scratch memory, not its HBM."
-    headline = f"{who(full)} ran out of memory on the device ({device.removesuffix(' device')})".removesuffix(
-        " (device)"
-    )
+    headline = f"{who(full)} ran out of memory on the device" + (f" ({device})" if device else "")
     rows = [f"The {'compiler' if 'needs' in facts else 'allocator'} says: {figures}."] if figures else []
     yield Account("device-out-of-memory", headline + at(full[0].locations), full, fix, ranks_of(full), rows)
 

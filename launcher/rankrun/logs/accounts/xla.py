@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
-from rankrun.logs.wording import Account, quote, seconds, who
+from rankrun.logs.wording import quote, seconds, who
 from rankrun_preflight.ranksets import name_ranks
 
 _THREADS = re.compile(r"Expected (\d{1,6}) threads(?:.{0,60}only (\d{1,6}) of them)?")
@@ -28,14 +29,14 @@ def stuck_rendezvous(clues: Sequence[Clue]) -> Iterator[Account]:
         "one device's thread is held up: take the process's stacks with py-spy before the abort. Try without "
         "custom XLA_FLAGS and fused attention kernels, and compare versions with the last run that worked."
     )
+    ranks = ranks_of(stuck_on)  # the late thread is in the process that complains
     if "leader" in first.text or "clique" in name:
+        ranks = set()  # all wait for another process
         rows.append("The threads wait for NCCL to connect, which needs every process of the job.")
         fix = "see that every process runs the same computation; then check the network with NCCL_DEBUG=INFO."
     elif threads := _THREADS.search(first.text):
         came = f"Only {threads[2]} of" if threads[2] else "Not all"
         rows.append(f"{came} {threads[1]} threads, one for each of the process's devices, arrived.")
-    # The late thread is in the process that complains, unless all wait for another process.
-    ranks = set() if "leader" in first.text or "clique" in name else ranks_of(stuck_on)
     yield Account("xla-rendezvous-stuck", headline, stuck, fix, ranks, rows)
 
 
@@ -45,8 +46,7 @@ def neuron_waits(clues: Sequence[Clue]) -> Iterator[Account]:
     if not any(_BOOTSTRAP.search(clue.text) for clue in waits):
         fix = (
             "a peer may still be compiling or saving. If it never ends, see that all ranks run the same "
-            "graphs "
-            "with the same shapes, and that each job has its own NEURON_RT_ROOT_COMM_ID."
+            "graphs with the same shapes, and that each job has its own NEURON_RT_ROOT_COMM_ID."
         )
         headline = f"a Neuron collective was still waiting for a peer{seconds(waits)}"
         yield Account("neuron-collective-timeout", headline, waits, fix)
@@ -67,7 +67,6 @@ def neuron_waits(clues: Sequence[Clue]) -> Iterator[Account]:
     fix = (
         "start as many ranks as the world has, all with one NEURON_RT_ROOT_COMM_ID. If an earlier phase used "
         "more cores, it may have left WORLD_SIZE or NEURON_PJRT_PROCESSES_NUM_DEVICES behind: run each phase "
-        "in "
-        "a fresh process and environment, as rankrun.spawn does."
+        "in a fresh process and environment, as rankrun.spawn does."
     )
     yield Account("neuron-bootstrap-timeout", headline, waits, fix, missing, rows)

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rankrun.logs.absence import absentees, listed
+from rankrun.logs.accounts.absence import absentees, listed
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
 from rankrun.logs.roster import Roster
-from rankrun.logs.wording import Account, at, quote, seconds, who
+from rankrun.logs.wording import at, quote, seconds, who
 from rankrun_preflight.ranksets import name_ranks
 
 _FINGERPRINT = re.compile(
@@ -41,10 +42,8 @@ def mismatches(clues: Sequence[Clue]) -> Iterator[Account]:
 
 
 def gloo_timeouts(clues: Sequence[Clue], roster: Roster) -> Iterator[Account]:
-    named, waiting = (
-        _traced_first(of_kind(clues, "gloo-absent")),
-        _traced_first(of_kind(clues, "gloo-timeout")),
-    )
+    named = _traced_first(of_kind(clues, "gloo-absent"))
+    waiting = _traced_first(of_kind(clues, "gloo-timeout"))
     fix = "see what {} did last: a branch that skips the collective, or work that outlasts the timeout."
     if named:
         ranks = listed(named[0].facts["ranks"])
@@ -67,8 +66,7 @@ def meetings(clues: Sequence[Clue], roster: Roster) -> Iterator[Account]:
     if failed := _traced_first(of_kind(clues, "gloo-connect")):
         fix = (
             "set GLOO_SOCKET_IFNAME to an interface that all hosts share, and see that no host's name "
-            "resolves "
-            "to loopback. A peer that has died gives the same error."
+            "resolves to loopback. A peer that has died gives the same error."
         )
         yield Account(
             "gloo-connect-failed", f"gloo could not connect {who(failed)} to its peers", failed, fix

@@ -4,21 +4,21 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from rankrun.logs.accounts.account import Account
 from rankrun.logs.clues import Clue, of_kind, ranks_of
 from rankrun.logs.roster import Roster
-from rankrun.logs.wording import Account, at, quote, was, who
+from rankrun.logs.wording import at, quote, was, who
 
 # Linux's numbers, whatever this system's are.
 _SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL"}
 _SIGNALS |= {11: "SIGSEGV", 13: "SIGPIPE", 15: "SIGTERM"}
 _SIGNAL_WORDS = {"Killed": 9, "Segmentation": 11, "Bus": 7, "Aborted": 6, "Illegal": 4, "Floating": 8}
 _SIGNAL_WORDS |= {"Terminated": 15, "Force": 15, "Interrupt": 2, "Hangup": 1}
-STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
 _NATIVE = "this is a crash in native code; run with PYTHONFAULTHANDLER=1 to see the Python line."
 _ON_SIGNAL = {
     "SIGKILL": "most often the host ran out of memory, which these logs do not prove: look in dmesg or "
-    "sacct. "
-    "If so, ask for more, or use fewer ranks or loader workers on each host.",
+    "sacct. If so, ask for more, or use fewer ranks or loader workers on each host.",
     "SIGBUS": "check that /dev/shm has room, and that no mapped file was cut short.",
 }
 _LOADER_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: (Killed|Bus)")
@@ -42,7 +42,7 @@ def own_exits(clues: Sequence[Clue], roster: Roster) -> list[Clue]:
     return [
         clue
         for clue in of_kind(clues, "exit")
-        if signal_of(clue) not in STOP_SIGNALS
+        if signal_of(clue) not in _STOP_SIGNALS
         and clue.facts.get("code") != "0"
         and clue.facts.get("pid") not in roster.stopped_pids
         and not (clue.file in stops and clue.follows(stops[clue.file]) and signal_of(clue) in ("SIGKILL", ""))
@@ -111,7 +111,7 @@ def cancellations(clues: Sequence[Clue]) -> Iterator[Account]:
 
 
 def stops(clues: Sequence[Clue]) -> Iterator[Account]:
-    ended = [clue for clue in of_kind(clues, "exit") if signal_of(clue) in STOP_SIGNALS]
+    ended = [clue for clue in of_kind(clues, "exit") if signal_of(clue) in _STOP_SIGNALS]
     if stopped := [*of_kind(clues, "cancelled", "stopped"), *ended]:
         how = signal_of(stopped[0]) or "SIGINT" * (stopped[0].exception == "KeyboardInterrupt")
         fix = "see who sent it: a user, the scheduler, or a launcher that saw another host fail."
