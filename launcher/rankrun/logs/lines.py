@@ -12,7 +12,7 @@ _ALARMS = (
     'rror|ERROR|Traceback|File "|xception|ailed|ailure|imed out|imeout|of memory|of Memory|Of Memory|'
     "on memory|stuck|Killed|killed|oom|OOM|signal|WARN|CANCELLED|nranks|HBM|hbm|EXHAUSTED|xhausted|"
     "ast enqueued|heartbeat|Terminating|by peer|exitcode|return code|on fault|Abort|didn't join|Xid|"
-    "memory limit|enforce|taking more|remote process|RegisterTask|incarnation|terminated with"
+    "memory limit|enforce|taking more|remote process|RegisterTask|incarnation|terminated with|core dumped"
 ).split("|")
 _ESCAPES = re.compile(r"(?:\x1b|#033|\^\[)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b]{0,300}\x07|[\x00\ufeff]")
 # One rank's line may be glued to another's, or to a progress bar.

@@ -49,7 +49,7 @@ def speaker_of_file(path: str, one_of_several: bool) -> Speaker:
         return Speaker(elastic[1], local=int(elastic[2]))
     name, folder = os.path.basename(path), os.path.basename(os.path.dirname(path))
     # A job's standard output and error are one source.
-    source = re.sub(r"[._-]?(?:std)?(?:out|err)(?:\.log|\.txt)?(?:\.gz)?$", "", path)
+    source = re.sub(r"[._-]?(?:std)?(?:out|err)(?:\.log|\.txt)?(?:\.(?:gz|bz2|xz))?$", "", path)
     if local := _LOCAL_NAME.search(name):
         return Speaker(path.replace(local[0], ""), local=int(local[1]))
     stem = name.partition(".")[0]

@@ -221,3 +221,9 @@ def test_rays_wrappers_are_seen_through(explain):
 
 def test_an_exception_with_an_unusual_name(cause):
     assert "raised Diverged" in cause(traceback("Diverged: loss is nan")).message
+
+
+@pytest.mark.parametrize(("words", "signal"), [("Illegal instruction", "SIGILL"), ("Aborted", "SIGABRT")])
+def test_a_shell_tells_of_a_crash(cause, words, signal):
+    finding = cause(f"run.sh: line 3:  7712 {words:24}(core dumped) python train.py\n")
+    assert finding.message.startswith(f"a process was killed by {signal}")

@@ -120,3 +120,9 @@ def test_an_immense_line_takes_no_time(cause, piece):
     start = time.process_time()
     assert cause(piece * (200_000 // len(piece)) + "\n" + LOG).ranks == (1,)
     assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("packed", ["", ".gz", ".bz2", ".xz"])
+def test_a_jobs_output_and_errors_are_one_source(cause, packed):
+    logs = {f"job.out{packed}": prefixed("[default1]:", BAD), f"job.err{packed}": torchrun_end(5, 1, local=1)}
+    assert cause(logs).message.startswith("rank 5 ")

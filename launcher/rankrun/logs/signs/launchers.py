@@ -59,7 +59,7 @@ SIGNS = (
     sign(
         "exit",
         "fatal",
-        "fatal python error|killed|segmentation|bus error",
+        "fatal python error|killed|segmentation|bus error|core dumped",
         r"(?:Fatal Python error: |: line \d{1,6}: {1,6}\d{1,9} |^(?=[A-Za-z ]{6,18}(?: \(core dumped\))?$))"
         r"(?P<signal>Segmentation fault|Bus error|Aborted|Illegal instruction|Killed)",
     ),
