@@ -19,13 +19,13 @@ from rankrun_preflight.scan.values import (
     RAGGED,
     SETTLED,
     SHARDED,
+    TRUE,
     UNEVEN,
     UNKNOWN,
     UNORDERED,
     Site,
     Value,
     Variation,
-    constant,
 )
 
 _ASKS_THE_SETUP = re.compile(
@@ -115,7 +115,10 @@ def _match(frame: Frame, node: ast.Match) -> None:
                     ast.Eq(), subject, evaluate(frame, case.pattern.value), frame.program.world
                 )
             elif isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern:
-                test = constant(True)
+                test = TRUE
+            for part in ast.walk(case.pattern):
+                if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
+                    frame.variables[part.name] = subject if test is TRUE else OBJECT
             test = folding.combine(True, [test, evaluate(frame, case.guard)]) if case.guard else test
             frame.fork(test, case.pattern, lambda: run(frame, case.body), lambda: try_from(index + 1))
 

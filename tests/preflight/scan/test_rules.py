@@ -167,6 +167,7 @@ HEALTHY = {
             if turn == rank: print(x)
             dist.barrier()
     """,
+    "captured": "match args.stage:\n  case [rank]:\n    if rank == 0: dist.barrier()",
     "loop variable": "for rank in range(4):\n  if rank == 0: dist.barrier()",
     "raises again": "for b in data:\n  try:\n    f(b)\n    dist.barrier()\n  except Exception:\n    raise",
     "clean-up": "try:\n  dist.barrier()\nexcept Exception:\n  pass",
