@@ -18,6 +18,7 @@ _HARMLESS_NAME = re.compile(
 _SECRET_SHAPE = re.compile(
     r"\b(?:hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^\s/@:]{1,256}:[^\s/@]{1,256}(?=@)|(?<=Bearer[ -])[\w.~+/=-]{8,}"
 )
+_RANDOM_WORD = r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
 # A shorter value, such as "1" or "none", would also match ordinary text.
 _SHORTEST_SCRUBBED = 6
 
@@ -30,6 +31,11 @@ def mask(value: str) -> str:
     """Sixteen bits of hash: enough to see that two hosts differ, too few to identify the value."""
     digest = hashlib.sha256(value.encode(errors="backslashreplace")).hexdigest()
     return f"{MASK_PREFIX}{digest[:4]}>"
+
+
+def mask_random_words(text: str) -> str:
+    """A long run of letters and digits may be a key, whatever it is called."""
+    return re.sub(_RANDOM_WORD, lambda match: mask(match[0]), text)
 
 
 class Redactor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rankrun_preflight.known_issues import compiler_flags
 from rankrun_preflight.known_issues.arguments import named_arguments
 from rankrun_preflight.known_issues.job import Job
-from rankrun_preflight.redaction import MASK_PREFIX, Redactor, looks_secret, mask
+from rankrun_preflight.redaction import MASK_PREFIX, Redactor, looks_secret, mask, mask_random_words
 
 # These change with each login, terminal, container or scheduler job, or are set anew for each run.
 _PASSING = (
@@ -26,8 +26,6 @@ _PASSING = (
 )
 # A scheduler hands out other devices each time; only their number matters.
 _DEVICE_LIST = r"(CUDA|NVIDIA|HIP|ROCR|TPU)_VISIBLE_(DEVICES|CHIPS)"
-# All of the environment goes to disk, so a long random word is masked whatever its variable is called.
-_KEY_LIKE = r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
 # Inside a variable that holds options or a connection string: `--token X` and `password=X`.
 _NAMED_VALUE = r"(?<![\w.-])(-[\w.-]+ +(?!-)|[\w.-]+=)(?!<secret )([^\s;&]+)"
 _MAX_VALUE = 4096
@@ -83,8 +81,8 @@ def _lasting(name: str, value: str) -> str:
     if re.fullmatch(_DEVICE_LIST, name) and re.match(r"[0-9]|GPU-|MIG-", value):
         count = value.count(",") + 1
         return f"{count} device{'s' * (count > 1)}"
-    value = re.sub(_NAMED_VALUE, _masked_if_secret, value)
-    return re.sub(_KEY_LIKE, lambda match: mask(match[0]), value)
+    # All of the environment goes to disk, so a secret-looking name is not the only sign.
+    return mask_random_words(re.sub(_NAMED_VALUE, _masked_if_secret, value))
 
 
 def _masked_if_secret(match: re.Match[str]) -> str:

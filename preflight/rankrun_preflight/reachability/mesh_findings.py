@@ -10,6 +10,7 @@ from rankrun_preflight.reachability.blame import blame, broken, slow, usual_pace
 from rankrun_preflight.reachability.mesh import Attempt, Outcome, Pair, Station
 
 _MAX_ROWS = 6
+_MEGABITS_IN_A_MIB = 8.4
 _HOW: dict[Outcome, str] = {
     "silent": "no answer",
     "rejected": "connection rejected",
@@ -148,4 +149,4 @@ def _names(sites: Iterable[Site]) -> str:
 
 
 def _rate(pace: float) -> str:
-    return f"{8.4 / max(pace, 1e-6):,.{int(pace > 1)}f} Mbit/s"
+    return f"{_MEGABITS_IN_A_MIB / max(pace, 1e-6):,.{int(pace > 1)}f} Mbit/s"

@@ -65,10 +65,8 @@ def check_reachability(states: Sequence[ProbeState], waited: float, doubt: str =
 def _wrong_world(states: Sequence[ProbeState], backend: str) -> Finding | None:
     """A collective may succeed, and still not be the one that the job needs."""
     if at_fault := [state for state in states if state.fell_back]:
-        code, message = (
-            "cpu-fallback",
-            f"{_who(at_fault)} fell back to the CPU, although the host has an accelerator",
-        )
+        code = "cpu-fallback"
+        message = f"{_who(at_fault)} fell back to the CPU, although the host has an accelerator"
         fix = "install the framework's build for that device, and check its driver."
         fix += f" If the CPU is meant, set {_CPU_ON_PURPOSE.get(backend, 'CUDA_VISIBLE_DEVICES to nothing')}."
     elif at_fault := [state for state in states if 0 < state.world < len(states)]:

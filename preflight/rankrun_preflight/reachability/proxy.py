@@ -9,6 +9,7 @@ from rankrun_preflight.findings import Finding
 # gRPC reads only these spellings, in this order.
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXEMPTIONS = ("no_grpc_proxy", "no_proxy")
+_THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
 
 def proxy_findings(environ: Mapping[str, str]) -> list[Finding]:
@@ -21,9 +22,7 @@ def proxy_findings(environ: Mapping[str, str]) -> list[Finding]:
     address = environ.get("JAX_COORDINATOR_ADDRESS", "")
     host = (address.rpartition(":")[0] or address).strip("[]")
     # Where JAX finds the coordinator by itself, any entry beyond the local host may be the right one.
-    if any(
-        _covers(entry, host) if host else entry not in ("localhost", "127.0.0.1", "::1") for entry in entries
-    ):
+    if any(_covers(entry, host) if host else entry not in _THIS_HOST for entry in entries):
         return []
     message = f"{proxy} would send the connection to JAX's coordinator through a proxy, where it may hang"
     fix = f"add {host or 'the hosts of the job'} to {exemptions}, or unset {proxy}."

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from rankrun_preflight.findings import Finding, Severity
+from rankrun_preflight.findings import Finding, Severity, errors_first
 from rankrun_preflight.hosts import Node
 from rankrun_preflight.redaction import MASK_PREFIX
-from rankrun_preflight.symmetry.grouping import disagreement
+from rankrun_preflight.symmetry.grouping import advice, disagreement
 
 _ABSENT = "not given"
 _MAX_FINDINGS = 4
+_FIX = advice("start every node with the same arguments", "arguments-differ")
 _PER_HOST_NAME = re.compile(
     r"(^|[-_.])((node|machine|host|process|worker|group|local|global)[-_]?(rank|id|idx|index|name)?|rank"
     r"|addr|address|ip|url|port|gpus?|gpu[-_]ids|devices?|workers|nproc"
@@ -33,9 +34,8 @@ def compare_arguments(arguments: Mapping[Node, Sequence[str]]) -> list[Finding]:
     for name in dict.fromkeys(name for of_node in named.values() for name in of_node):
         values = {node: of_node.get(name, _ABSENT) for node, of_node in named.items()}
         if severity := _grade(name, values):
-            fix = "start every node with the same arguments. If this is meant, add --skip arguments-differ."
-            findings += disagreement(values, f"the script's {name}", "arguments-differ", severity, fix)
-    return sorted(findings, key=lambda finding: finding.severity != "error")[:_MAX_FINDINGS]
+            findings += disagreement(values, f"the script's {name}", "arguments-differ", severity, _FIX)
+    return list(errors_first(findings)[:_MAX_FINDINGS])
 
 
 def _by_name(words: Sequence[str]) -> dict[str, str]:
@@ -63,9 +63,7 @@ def _by_name(words: Sequence[str]) -> dict[str, str]:
 
 
 def _grade(name: str, values: Mapping[Node, str]) -> Severity | None:
-    if len(set(values.values())) == 1:
-        return None
-    if _NEVER_ALIKE.search(name):
+    if len(set(values.values())) == 1 or _NEVER_ALIKE.search(name):
         return None
     per_host_name = bool(_PER_HOST_NAME.search(name))
     if follows_the_node(values):

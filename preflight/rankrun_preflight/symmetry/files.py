@@ -66,9 +66,8 @@ def compare_files(entries: Entries, arguments: Mapping[Node, tuple[str, ...]]) -
         paths = {node: path for node in values if (path := named[arguments[node]].get(key)) and values[node]}
         # A path with the node's own number or name in it is meant to be its own.
         if len(paths) > 1 and not follows_the_node(paths):
-            findings += _judge(
-                key, paths[min(paths, key=lambda n: n.node_rank)], {n: values[n] for n in paths}
-            )
+            first = min(paths, key=lambda node: node.node_rank)
+            findings += _judge(key, paths[first], {node: values[node] for node in paths})
     return findings
 
 
@@ -88,9 +87,8 @@ def _judge(key: str, path: str, values: Mapping[Node, str]) -> list[Finding]:
             return []  # rank 0 loads it and broadcasts
         if _says(_DATA, key) and not lacking and len(set(present.values())) == len(values) > 2:
             return []  # each host has its own share
-    return shortfall(values, lacking, f"{subject} is missing", "file-differs", severity, _FIX) + disagreement(
-        present, subject, "file-differs", severity, _FIX
-    )
+    missing = shortfall(values, lacking, f"{subject} is missing", "file-differs", severity, _FIX)
+    return missing + disagreement(present, subject, "file-differs", severity, _FIX)
 
 
 def _values(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """Groups nodes by a value, and shows the odd ones."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -48,12 +48,16 @@ def shortfall(
 
 def differences(entries: Entries, absent: str | None = None) -> Iterator[tuple[str, dict[Node, str]]]:
     """Each name on which nodes differ, with their values. Without `absent`, one that lacks it has no say."""
-    # The nodes of a group share one mapping, so a large job costs little more than a small one.
-    distinct = {id(of_node): of_node for of_node in entries.values()}.values()
+    distinct = distinct_entries(entries)
     for name in sorted({name for of_node in distinct for name in of_node}):
         if len({of_node.get(name, absent) for of_node in distinct} - {None}) > 1:
             values = {node: of_node.get(name, absent) for node, of_node in entries.items()}
             yield name, {node: value for node, value in values.items() if value is not None}
+
+
+def distinct_entries(entries: Entries) -> Collection[Mapping[str, str]]:
+    """The nodes of a group share one mapping, so a large job costs little more than a small one."""
+    return {id(of_node): of_node for of_node in entries.values()}.values()
 
 
 def condense(findings: Iterable[Finding]) -> list[Finding]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankrun_preflight.known_issues.packages import installed_packages, normalise
 from rankrun_preflight.symmetry.script import Kind, text_digest
-from rankrun_preflight.symmetry.sources import find_module, names_in, parse, with_parents
+from rankrun_preflight.symmetry.sources import PACKAGE_FOLDERS, find_module, names_in, parse, with_parents
 
 OWN = "SHA-256 "
 # By how sure it is that the import runs.
@@ -20,7 +20,6 @@ _ON_A_CONDITION, _IN_A_FUNCTION, _ALWAYS = range(3)
 MISSING = ("missing (imported on a condition)", "missing (imported in a function)", "missing")
 # Past this, modules are still compared, but what they import is not.
 _PARSED_BYTES = 2 << 20
-_INSTALLED = {"site-packages", "dist-packages"}
 _EDITS_PATH = (
     rb"(sys\.(meta_)?path|__path__)(\.(insert|append|extend)|(\[.*\])? *\+?=[^=])"
     rb"|addsitedir|sys\.modules\[.*\] *=[^=]"
@@ -82,7 +81,7 @@ class _Tracer:
         home = path.parents[name.count(".") + is_package] if path.is_absolute() else path
         # An installed package may lie anywhere, as after `pip install --target`.
         owner = _owner(home, path) if top != self._own_package else ""
-        if owner or (top != self._own_package and _INSTALLED & set(path.parts)):
+        if owner or (top != self._own_package and PACKAGE_FOLDERS & set(path.parts)):
             owner = owner or normalise(top)
             self._found[name] = f"{owner} {version}" if (version := self._packages.get(owner)) else ""
         elif path.suffix == ".py" and path.is_file():
@@ -139,7 +138,7 @@ def _owner(home: Path, file: Path) -> str:
 @cache
 def _records(home: Path) -> dict[str, Path]:
     # Anywhere else an egg-info folder belongs to a checkout, whose version says nothing of its content.
-    folders = [*home.glob("*.dist-info"), *(home.glob("*.egg-info") if home.name in _INSTALLED else ())]
+    folders = [*home.glob("*.dist-info"), *(home.glob("*.egg-info") if home.name in PACKAGE_FOLDERS else ())]
     return {normalise(folder.stem.partition("-")[0]): folder for folder in sorted(folders)}
 
 

@@ -22,14 +22,7 @@ _SKEW_SECONDS = 5
 def read_devices(inventory: Inventory, drives_many: bool, root: Path = Path("/")) -> dict[str, str]:
     if inventory.unread:
         return {}
-    models = (
-        ", ".join(sorted({unit.name for unit in inventory.units} - {""}))
-        if inventory.kind == "nvidia"
-        else ""
-    )
-    entries = {
-        _KIND: "none" if inventory.kind == "cpu" else models or inventory.family or NOUNS[inventory.kind]
-    }
+    entries = {_KIND: _kind_of(inventory)}
     # A mask is the user's or the scheduler's choice, and matters only where a rank takes all that it sees.
     if inventory.count and inventory.exact and (drives_many or not inventory.masked):
         entries[_COUNT] = counted(inventory.count, NOUNS[inventory.kind])
@@ -105,10 +98,15 @@ def _compare_ports(values: Mapping[Node, str]) -> list[Finding]:
     return disagreement(values, _INFINIBAND, "infiniband-differs", "warning", fix)
 
 
+def _kind_of(inventory: Inventory) -> str:
+    if inventory.kind == "cpu":
+        return "none"
+    models = {unit.name for unit in inventory.units if unit.name and inventory.kind == "nvidia"}
+    return ", ".join(sorted(models)) or inventory.family or NOUNS[inventory.kind]
+
+
 def _driver_version(module: str, root: Path) -> str:
-    text = text_of(root / "sys/module" / module / "version") or text_of(
-        root / "proc/driver" / module / "version"
-    )
+    text = text_of(root / f"sys/module/{module}/version") or text_of(root / f"proc/driver/{module}/version")
     return match[0] if (match := re.search(r"[0-9]+(\.[0-9]+)+", text)) else ""
 
 

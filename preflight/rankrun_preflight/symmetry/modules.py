@@ -5,7 +5,14 @@ from collections.abc import Collection, Mapping
 
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.hosts import Node
-from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, shortfall
+from rankrun_preflight.symmetry.grouping import (
+    Entries,
+    advice,
+    differences,
+    disagreement,
+    distinct_entries,
+    shortfall,
+)
 from rankrun_preflight.symmetry.imports import MISSING, OWN
 
 _NCCL = r"nvidia-nccl-cu\d+"
@@ -109,10 +116,9 @@ def _compare_presence(name: str, values: Mapping[Node, str], installed: bool, ow
 
 def _holds_own(name: str, entries: Entries) -> bool:
     """Whether it is one of the job's modules, or a folder of them, on any node."""
-    distinct = {id(of_node): of_node for of_node in entries.values()}.values()
     return any(
         value.startswith(OWN) and f"{inner}.".startswith(f"{name}.")
-        for of_node in distinct
+        for of_node in distinct_entries(entries)
         for inner, value in of_node.items()
     )
 

@@ -1,11 +1,11 @@
 """Do the launchers that answered make up one job? These faults cannot be skipped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hosts import Node, host_names
+from rankrun_preflight.hosts import host_names
 from rankrun_preflight.ranksets import name_hosts, name_ranks
-from rankrun_preflight.symmetry.grouping import disagreement
+from rankrun_preflight.symmetry.grouping import Entries, differences, disagreement
 
 # A launcher's host and the --node-rank it gave, which is None where the rendezvous assigns it.
 Claim = tuple[str, int | None]
@@ -64,10 +64,9 @@ def surplus_host(host: str, expected: int) -> Finding:
     return Finding("host-extra", "error", message, "raise --nnodes on every node.", hosts=(host,))
 
 
-def differing_settings(settings: Mapping[Node, Mapping[str, str]], code: str, fix: str) -> list[Finding]:
+def differing_settings(settings: Entries, code: str, fix: str) -> list[Finding]:
     """One error for each named setting that is not the same on all nodes."""
     findings = []
-    for name in sorted({name for of_node in settings.values() for name in of_node}):
-        values = {node: of_node.get(name, "not set") for node, of_node in settings.items()}
+    for name, values in differences(settings, "not set"):
         findings += disagreement(values, name, code, "error", fix)
     return findings

@@ -145,7 +145,7 @@ def _missing(message: str, fix: str = "") -> ScriptFacts:
 
 
 def _suggest_script(path: Path) -> str:
-    if str(path) in ("run", "check", "scan", "memory", "status", "explain"):
+    if str(path) in ("run", "check", "scan", "memory", "rehearse", "status", "explain"):
         return f"put {path} first, before the options."
     if match := nearest(path.name, [p.name for p in path.parent.glob("*.py")], cutoff=0.75):
         return f"did you mean {path.with_name(match)}?"

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # Following imports only informs guesses, so it stops before it can delay a launch.
 _FOLLOWED_BYTES = 1 << 20
 
@@ -101,7 +102,7 @@ def _read_own_module(name: str, search_path: list[str], installed_too: bool) -> 
     if spec is None or not spec.origin or not spec.origin.endswith(".py"):
         return None
     path = Path(spec.origin)
-    if not installed_too and {"site-packages", "dist-packages"} & set(path.parts):
+    if not installed_too and PACKAGE_FOLDERS & set(path.parts):
         return None
     try:
         text = path.read_bytes()

@@ -8,7 +8,7 @@ from pathlib import Path
 from rankrun_preflight.devices.kernel_files import text_of
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.known_issues import compiler_flags
-from rankrun_preflight.redaction import MASK_PREFIX, Redactor, looks_secret, mask
+from rankrun_preflight.redaction import MASK_PREFIX, Redactor, looks_secret, mask, mask_random_words
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement
 
 _UNSET = "not set"
@@ -39,7 +39,6 @@ _PER_HOST_FLAG = (
     r"|device_count|threads?|compilation_parallelism|jobs|cache|port|address|interface|(task|worker|slice)_id"
     r"|retry-failed-compilation|hlo_profile)($|[-_])|(dir|directory|path|file|url)$"
 )
-_KEY_LIKE = r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
 _NAMED_VALUE = r"([\w.-]+)[=:](?!<secret )([^\s,;&]+)"
 _WORDS = {"yes": "1", "on": "1", "true": "1", "no": "0", "off": "0", "false": "0"}
 _MAX_VALUE = 1024
@@ -127,7 +126,7 @@ def _comparable(value: str, redactor: Redactor) -> str:
     """Without secrets, and in one spelling: case, the order of a list and the form of a number aside."""
     value = redactor.scrub(value)
     value = re.sub(_NAMED_VALUE, lambda m: f"{m[1]}={mask(m[2])}" if looks_secret(m[1]) else m[0], value)
-    value = re.sub(_KEY_LIKE, lambda match: mask(match[0]), value).strip().lower()
+    value = mask_random_words(value).strip().lower()
     negation = "^" if value.startswith("^") else ""
     items = {_one_spelling(item.strip()) for item in value.removeprefix("^").split(",")}
     return (negation + ",".join(sorted(items - {""})))[:_MAX_VALUE] or '""'
