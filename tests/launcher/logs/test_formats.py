@@ -39,8 +39,7 @@ OLD_WATCHDOG = (
 SLURM_OOM = "slurmstepd: error: Detected 1 oom_kill event in StepId=71.0. Some have been OOM Killed.\n"
 RETRY = (
     "[W1225 08:32:49.013 TCPStore.cpp:340] [c10d] TCP client failed to connect/validate to host a:1 - "
-    "retrying "
-    "(try=0): The client socket has timed out after 5000ms while trying to connect to (a, 1).\n"
+    "retrying (try=0): The client socket has timed out after 5000ms while trying to connect to (a, 1).\n"
 )
 
 # name: the log, the code, the ranks at fault, and words of the message
