@@ -1,5 +1,6 @@
 """Sets of ranks and hosts in their short forms: "0-3,7" and "gpu[01-04]"."""
 
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -34,10 +35,14 @@ def format_ranks(ranks: Iterable[int]) -> str:
 
 
 def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
-    """ "rank 2" or "ranks 0-3,7", cut short so that it fits a line at any scale."""
-    unique = set(ranks)
-    text = _shorten(_spans(unique), len(unique))
-    return f"{noun} {text}" if len(unique) == 1 else f"{noun}s {text}"
+    """ "rank 2", "ranks 0-3,7" or "ranks 0,8,...,504", cut short so that it fits a line at any scale."""
+    unique = sorted(set(ranks))
+    if len(unique) == 1:
+        return f"{noun} {unique[0]}"
+    spans = _spans(unique)
+    if len(spans) > _MAX_PARTS_SHOWN and len({b - a for a, b in itertools.pairwise(unique)}) == 1:
+        return f"{noun}s {unique[0]},{unique[1]},...,{unique[-1]}"
+    return f"{noun}s {_shorten(spans, len(unique))}"
 
 
 def name_hosts(hosts: Iterable[str]) -> str:

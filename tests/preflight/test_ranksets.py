@@ -26,5 +26,6 @@ def test_what_is_no_set_of_ranks(text):
 def test_names_fit_a_line_at_any_scale():
     assert name_ranks([2]) == "rank 2"
     assert name_ranks([0, 1, 2, 3, 7]) == "ranks 0-3,7"
-    assert name_ranks(range(0, 16384, 2)).endswith("14,... (8192 in all)")
+    assert name_ranks(range(3, 16384, 8)) == "ranks 3,11,...,16379"
+    assert name_ranks([*range(0, 16384, 2), 16385]).endswith("14,... (8193 in all)")
     assert name_hosts(["gpu02", "gpu01", "gpu04", "head"]) == "gpu[01-02,04],head"

@@ -1,7 +1,6 @@
 """`rankrun rehearse`."""
 
 import os
-import re
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -104,11 +103,8 @@ def _check_script(script: Command) -> None:
 
 
 def _device(settings: Settings) -> Device:
-    name = settings["device"] or "cpu"
-    if re.search(r"-0+\s*$", name):
-        raise settings.error("device", f"{name} has no chips")
     try:
-        return device_named(name)
+        return device_named(settings["device"] or "cpu")
     except UnknownDeviceError as error:
         raise settings.error("device", error) from error
 

@@ -17,7 +17,7 @@ _FIXES = {
     "if": "let every rank run the block, and gate only its side effects (rankrun.flags.gated).",
     "by data": "let all ranks decide alike: reduce or broadcast the value before you branch on it.",
     "exit": "let all ranks jump there together: reduce or broadcast the condition first.",
-    "loop": "give every rank the same number of steps: pad or drop the last batches (DDP also has join()).",
+    "loop": "give every rank the same number of steps: pad or drop the last batches.",
     "handler": "let the error end the job, or let all ranks agree to skip the step with an all_reduce.",
 }
 

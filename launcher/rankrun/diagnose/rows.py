@@ -82,11 +82,15 @@ def finding(
     """The first paragraph is the headline."""
     headline, *rest = filter(None, map("\n".join, paragraphs))
     at_fault = tuple(sorted(set(ranks)))
+    hosts = host_names(standoff.hosts[rank] for rank in at_fault)
+    message = "\n".join([headline, "\n\n".join(rest)])
+    return Finding(code, severity, message, fix, at_fault, hosts, locations(sites))
+
+
+def locations(sites: Iterable[str]) -> tuple[Location, ...]:
     places = (site.rpartition(":") for site in dict.fromkeys(sites))
     known = [Location(file, int(line)) for file, _, line in places if line.isdecimal()]
-    locations = tuple(known[:_MAX_LOCATIONS])
-    hosts = host_names(standoff.hosts[rank] for rank in at_fault)
-    return Finding(code, severity, "\n".join([headline, "\n\n".join(rest)]), fix, at_fault, hosts, locations)
+    return tuple(known[:_MAX_LOCATIONS])
 
 
 def _involvement(process: Process) -> tuple[bool, ...]:

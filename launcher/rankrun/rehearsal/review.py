@@ -1,25 +1,24 @@
 """What a rehearsal has shown, as check results, as text and as JSON."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from rankrun.diagnose.doings import short
+from rankrun.diagnose.rows import locations
 from rankrun.rehearsal import charts, symmetry
 from rankrun.rehearsal.director import Performance
 from rankrun.rehearsal.fitting import Fitting, fit
 from rankrun.rehearsal.remarks import remarks_on, with_short_sites
-from rankrun.rehearsal.request import Request, uses_jax
+from rankrun.rehearsal.request import Request
 from rankrun.rehearsal.transcript import Transcript
 from rankrun.watch.source import Sources
-from rankrun_preflight.findings import CheckResult, Finding, Location
+from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.memory.chart import gib
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
-_ASIDE_FOR_DDP = re.compile(r" \(DDP .*\)")
 _SMALLER = (
     "use a smaller batch, activation checkpointing, or more sharding; rankrun memory can search for a layout."
 )
@@ -121,8 +120,6 @@ class Review:
         if parting := symmetry.first_parting(self._transcripts):
             if (finding := symmetry.explain(parting, hosts, self._excerpt)) is None:
                 return CheckResult.unchecked("symmetry", "the ranks run programs of different names")
-            if uses_jax(self._request.source):
-                finding = replace(finding, fix=_ASIDE_FOR_DDP.sub("", finding.fix))
             if doubt := self._shown(symmetry.doubt_about(parting, self._excerpt)):
                 message = f"{finding.message}\n\nThis is not certain: {doubt}."
                 finding = replace(finding, severity="warning", message=message)
@@ -169,10 +166,5 @@ class Review:
 
 def _shortage(is_certain: bool, message: str, sites: Iterable[str], ranks: tuple[int, ...] = ()) -> Finding:
     if is_certain:
-        return Finding("memory-exceeded", "error", message, _SMALLER, ranks, locations=_locations(sites))
-    return Finding("memory-tight", "warning", message, _SMALLER, ranks, locations=_locations(sites))
-
-
-def _locations(sites: Iterable[str]) -> tuple[Location, ...]:
-    places = (site.rpartition(":") for site in sites)
-    return tuple(Location(file, int(line)) for file, _, line in places if line.isdecimal())
+        return Finding("memory-exceeded", "error", message, _SMALLER, ranks, locations=locations(sites))
+    return Finding("memory-tight", "warning", message, _SMALLER, ranks, locations=locations(sites))

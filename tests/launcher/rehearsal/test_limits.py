@@ -119,17 +119,11 @@ def test_a_script_that_gets_over_the_compilers_refusal_only_warns(lab, then, sta
     assert lab.start("rehearse --world-size 1 --device v5e job.py").report["checks"]["memory"] == status
 
 
-@pytest.mark.parametrize(("framework", "names_ddp"), [("torch", True), ("jax", False)])
-def test_only_a_torch_job_is_told_of_ddps_join(lab, framework, names_ddp):
-    lab.script(
-        f"""
+def test_an_uneven_loop_is_told_to_even_its_steps(lab):
+    lab.script("""
         from rankrun.inside.evidence.ledger import Call
         from rankrun.rehearsal.stage import journal
-        if False:
-            import {framework}
         for _ in range(1 + rank):
             journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
-        """
-    )
-    fix = lab.run("rehearse --world-size 2 job.py", exits=78).cause["fix"]
-    assert ("the same number of steps" in fix, "DDP" in fix) == (True, names_ddp)
+    """)
+    assert "the same number of steps" in lab.run("rehearse --world-size 2 job.py", exits=78).cause["fix"]

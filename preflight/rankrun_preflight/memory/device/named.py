@@ -40,6 +40,8 @@ def device_named(name: str, ranks_on_host: int = 1) -> Device:
         return host_share(ranks_on_host)
     if key not in CHIPS:
         raise _unknown(name, key, spelling)
+    if tpu_slice and not int(tpu_slice[2]):
+        raise UnknownDeviceError(f"{name} has no chips")
     if tpu_slice:
         return _slice(key, int(tpu_slice[2]))
     if CHIPS[key].runtime.kind == "neuron" and spelling.endswith("xlarge"):
