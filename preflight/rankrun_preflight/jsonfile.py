@@ -1,19 +1,15 @@
 """JSON as people really write it: comments and trailing commas read like clean JSON."""
 
 import json
-import os
 import re
 
-from .textfile import MAX_BYTES, UnreadableFileError, read_text
+from .textfile import UnreadableFileError
 
 # Strings match first, so that their contents are left alone. Nothing here needs its closing mark: no rescans.
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
-
-
-def read_json(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> object:
-    return parse_json(read_text(path, max_bytes), os.fspath(path))
+_MAX_REPAIRED_BYTES = 256 << 10  # files that people edit are small, and repairing is slow
 
 
 def parse_json(text: str, name: str) -> object:
@@ -24,6 +20,8 @@ def parse_json(text: str, name: str) -> object:
         try:
             return json.loads(text)
         except json.JSONDecodeError:
+            if len(text) > _MAX_REPAIRED_BYTES:
+                raise
             return json.loads(_TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text)))
     except json.JSONDecodeError as error:
         place = f"{name}:{error.lineno}:{error.colno}"

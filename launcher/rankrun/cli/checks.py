@@ -6,7 +6,6 @@ from rankrun.cli import values
 from rankrun.cli.budgeting import memory_question
 from rankrun.cli.settings import Settings
 from rankrun.cli.values import UsageError
-from rankrun.control.symmetry import comparison
 from rankrun.plan import CHECKS, REHEARSAL, Preflight
 from rankrun.rehearsal.limits import Limits
 from rankrun_preflight.devices.check import CODES as DEVICE_CODES
@@ -16,6 +15,7 @@ from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
 from rankrun_preflight.scan import CODES as SCAN_CODES
 from rankrun_preflight.scan.baseline import without_accepted
 from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.symmetry import SKIPPABLE as SYMMETRY_CODES
 from rankrun_preflight.textfile import UnreadableFileError
 
 _SKIPPABLE = (
@@ -23,7 +23,7 @@ _SKIPPABLE = (
     REHEARSAL,
     *SCAN_CODES,
     "memory-tight",
-    *comparison.SKIPPABLE,
+    *SYMMETRY_CODES,
     *REACHABILITY_CODES,
     "changed-since-last-good",
     *DEVICE_CODES,

@@ -76,7 +76,10 @@ def as_asked(result: CheckResult, skip: Collection[str], strict: bool) -> CheckR
     if silenced := sorted({finding.code for finding in result.findings if finding.code in skip}):
         rest = [finding for finding in result.findings if finding.code not in silenced]
         name, note = result.name, f"without {', '.join(silenced)}"
-        result = CheckResult.of(name, rest, note) if rest else CheckResult(name, "skipped", (), note)
+        if result.status == "unchecked":  # its reason still holds
+            result = replace(result, findings=tuple(rest))
+        else:
+            result = CheckResult.of(name, rest, note) if rest else CheckResult(name, "skipped", (), note)
     return result.strict() if strict else result
 
 

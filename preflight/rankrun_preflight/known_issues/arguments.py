@@ -4,10 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
+from rankrun_preflight.commandline import grouped
 from rankrun_preflight.textfile import UnreadableFileError, read_text
 
-_OPTION = re.compile(r"--?[A-Za-z]")
-_ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
 # Only plain values at the top level, which is all that MaxText's settings need.
 _YAML_SETTING = re.compile(r"""^([A-Za-z_][\w.-]*):[^\S\n]+(?:"(.*?)"|'(.*?)'|([^\s#]+))""", re.MULTILINE)
 _MAX_BASE_CONFIGS = 8
@@ -18,21 +17,8 @@ def setting_name(written: str) -> str:
 
 
 def named_arguments(words: Sequence[str]) -> list[tuple[str, str]]:
-    """`--key value`, `--key=value` and `key=value` as pairs. A switch is "true"; a bare word has no name."""
-    groups: list[list[str]] = []
-    takes_values = False
-    for word in words:
-        if _ASSIGNMENT.match(word):
-            groups.append(word.split("=", 1))
-            takes_values = False
-        elif _OPTION.match(word):
-            groups.append([word])
-            takes_values = True
-        elif takes_values:
-            groups[-1].append(word)
-        else:
-            groups.append(["", word])
-    return [(name, " ".join(values) if values else "true") for name, *values in groups]
+    """A switch is "true"; a bare word has no name."""
+    return [(name, " ".join(values) if values else "true") for name, values in grouped(words)]
 
 
 def settings(words: Sequence[str]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """Compares the script's arguments, knowing that some rightly differ by host."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 
+from rankrun_preflight.commandline import grouped
 from rankrun_preflight.findings import Finding, Severity, errors_first
 from rankrun_preflight.hosts import Node
 from rankrun_preflight.redaction import MASK_PREFIX
@@ -24,8 +26,6 @@ _MUST_MATCH_NAME = re.compile(r"^(?!-*save).*(model|config|lora|checkpoint|resum
 # Paths, time stamps and secrets.
 _LOCAL_VALUE = re.compile(rf"/|([0-9]{{2}}[-_:T ]?){{5}}|{MASK_PREFIX}")
 _TEMPORARY = re.compile(r"(^|/)tmp[\w.-]{4}")
-_OPTION = re.compile(r"--?[A-Za-z]")
-_ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
 
 
 def compare_arguments(arguments: Mapping[Node, Sequence[str]]) -> list[Finding]:
@@ -41,21 +41,9 @@ def compare_arguments(arguments: Mapping[Node, Sequence[str]]) -> list[Finding]:
 def _by_name(words: Sequence[str]) -> dict[str, str]:
     """Values by option, so that the order of options and the use of "=" make no difference."""
     values: dict[str, list[str]] = {}
-    option = None
-    positions = 0
-    for word in words:
-        if _ASSIGNMENT.match(word):
-            name, _, value = word.partition("=")
-            values.setdefault(name, []).append(value)
-            option = None
-        elif _OPTION.match(word):
-            option = word
-            values.setdefault(option, [])
-        elif option:
-            values[option].append(word)
-        else:
-            positions += 1
-            values[f"argument {positions}"] = [word]
+    positions = itertools.count(1)
+    for name, given in grouped(words):
+        values.setdefault(name or f"argument {next(positions)}", []).extend(given)
     return {
         name: " ".join(value.rstrip("/") or value for value in of_name) if of_name else "given"
         for name, of_name in values.items()

@@ -2,6 +2,9 @@ import subprocess
 
 import pytest
 
+from rankrun.control.preflight import as_asked
+from rankrun_preflight.findings import CheckResult, Finding
+
 
 def fake_torch(lab, folder, version):
     lab.write(f"{folder}/torch-{version}.dist-info/METADATA", f"Name: torch\nVersion: {version}\n")
@@ -96,3 +99,9 @@ def test_secrets_stay_out_of_reports_and_messages(lab):
     for node in lab.nodes("job.py --api-key swordfish0", "job.py --api-key swordfish1", env=env):
         assert node.ends(1).cause["code"] == "rank-raised"
         assert not any(secret in f"{node.err}{node.report}" for secret in ("hunter22", "swordfish"))
+
+
+def test_silencing_a_finding_does_not_hide_what_was_not_checked():
+    found = tuple(Finding(code, "warning", "") for code in ("clock-differs", "file-differs"))
+    result = as_asked(CheckResult("symmetry", "unchecked", found, "no answer"), ["clock-differs"], False)
+    assert result == CheckResult("symmetry", "unchecked", found[1:], "no answer")

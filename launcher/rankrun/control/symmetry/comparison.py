@@ -10,27 +10,6 @@ from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.symmetry.compare import HostFacts, check_symmetry
 from rankrun_preflight.symmetry.grouping import disagreement
 
-# The codes that `--skip` may silence.
-SKIPPABLE = (
-    "script-differs",
-    "arguments-differ",
-    "version-differs",
-    "hash-seed-differs",
-    "module-differs",
-    "file-differs",
-    "package-differs",
-    "compiler-flag-differs",
-    "variable-differs",
-    "driver-differs",
-    "devices-differ",
-    "infiniband-differs",
-    "limits-differ",
-    "clock-differs",
-    "folder-not-shared",
-    "folder-unwritable",
-    "folder-full",
-)
-
 
 async def compare_hosts(crew: Crew) -> CheckResult:
     runtimes = [RUNTIMES[m.arrival.runtime] for m in crew.members if m.arrival.runtime in RUNTIMES]

@@ -1,0 +1,26 @@
+"""A script's arguments by name, without knowing its parser."""
+
+import re
+from collections.abc import Sequence
+
+_OPTION = re.compile(r"--?[A-Za-z]")
+_ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
+
+
+def grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """`--key a b`, `--key=a` and `key=a` as a name and its values. A bare word has an empty name."""
+    groups: list[tuple[str, list[str]]] = []
+    takes_values = False
+    for word in words:
+        if _ASSIGNMENT.match(word):
+            name, _, value = word.partition("=")
+            groups.append((name, [value]))
+            takes_values = False
+        elif _OPTION.match(word):
+            groups.append((word, []))
+            takes_values = True
+        elif takes_values:
+            groups[-1][1].append(word)
+        else:
+            groups.append(("", [word]))
+    return groups
