@@ -111,7 +111,7 @@ def main():
     proof = prove(standoff, {})
     delay = find_delay(standoff)
     finding = proof.finding if proof else explain_delay(standoff, delay, delay.seconds, False)
-    stage(standoff, 0.0, frozenset(finding.ranks), proof.steps if proof else (), "")
+    stage(standoff, 0.0, frozenset(finding.ranks), proof.steps if proof else (), "", {})
     text = finding.render()
     figures = {
         "wall time, s": time.monotonic() - began,

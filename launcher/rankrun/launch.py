@@ -110,9 +110,9 @@ class _Launcher:
         if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
             self._problem = problem
             # The others must hear of it too, and they may be minutes away.
-            reminder = (
-                f"{problem.message.splitlines()[0]}; the job will be refused when all nodes have joined"
-            )
+            what = "this node" if plan.rendezvous.elasticity else "the job"
+            headline = problem.message.splitlines()[0]
+            reminder = f"{headline}; {what} will be refused when the others have joined"
             asyncio.get_running_loop().call_later(2, self._narrator.say, reminder)
         seat = await local.join(plan, self._narrator.say)
         patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))

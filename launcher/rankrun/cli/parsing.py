@@ -7,9 +7,10 @@ import click
 
 from rankrun.cli.options import SECTIONS, TORCHRUN, Option, Typed
 from rankrun.cli.values import UsageError
-from rankrun_preflight.spelling import did_you_mean
+from rankrun_preflight.spelling import nearest
 
 _BUILT_IN = ("help", "version")
+_TELLING_START = 4
 
 
 class TableCommand(click.Command):
@@ -106,9 +107,21 @@ class TableCommand(click.Command):
 
     def _unknown(self, typed: str) -> UsageError:
         names = [f"--{name}" for name in (*self.options, *_BUILT_IN)]
-        longer = [name for name in names if name.startswith(f"--{typed.lstrip('-')}")]
-        hint = f"; did you mean {longer[0]}?" if len(longer) == 1 else did_you_mean(typed, names)
+        hint = f"; did you mean {match}?" if (match := _meant(typed, names)) else ""
         return UsageError(f"unknown option {typed} on the command line{hint or f'; see {self.name} --help'}")
+
+
+def _meant(typed: str, names: Sequence[str]) -> str | None:
+    """One that it begins, else one that is very near, else the one with which it shares the longest start."""
+    word = f"--{typed.lstrip('-').replace('_', '-')}"
+
+    def only_one_that_starts_as(start: str) -> str | None:
+        matches = [name for name in names if name.startswith(start)]
+        return matches[0] if len(matches) == 1 else None
+
+    starts = (word[:length] for length in range(len(word), len("--") + _TELLING_START - 1, -1))
+    starts_alike = next(filter(None, map(only_one_that_starts_as, starts)), None)
+    return only_one_that_starts_as(word) or nearest(word, names, 0.8) or starts_alike or nearest(word, names)
 
 
 def _is_option(word: str) -> bool:

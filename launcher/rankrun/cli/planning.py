@@ -34,7 +34,7 @@ def make_plan(
     environment = inherited(settings)
     command = command_of(settings, words, environment)
     if command.target is None and not check_only:
-        raise UsageError(NO_SCRIPT)
+        raise no_script(settings)
     member = driven or find_membership(settings)
     meeting = rendezvous.resolve(settings, member, is_driven=driven is not None)
     share = member.share if member else None
@@ -69,6 +69,14 @@ def make_plan(
         share=share,
         voice=_voice(member),
     )
+
+
+def no_script(settings: Settings) -> UsageError:
+    """An option that lacks its value has taken the script's name for it."""
+    for key, texts in settings.typed.items():
+        if texts[-1].endswith(".py"):
+            return settings.error(key, f"it needs a value before {texts[-1]}")
+    return UsageError(NO_SCRIPT)
 
 
 def _voice(member: Membership | None) -> Voice:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from rankrun.cli.options import LAUNCH
 from rankrun.cli.placement import given_nnodes, may_detect
-from rankrun.cli.planning import NO_SCRIPT, grace_period
+from rankrun.cli.planning import grace_period, no_script
 from rankrun.cli.settings import Settings
-from rankrun.cli.values import NodeRange, UsageError
+from rankrun.cli.values import NodeRange
 from rankrun.platforms import slurm
 from rankrun.platforms.hostlist import read_hostfile
 from rankrun.remote import carriers
@@ -31,7 +31,7 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
             settings.note_unused(key, "no other host is started from here")
         return None
     if not (words or settings.job.script or check_only):
-        raise UsageError(NO_SCRIPT)
+        raise no_script(settings)
     for option in LAUNCH:  # a mistake is said once, before any host is called
         settings[option.key]
     for key in ("standalone", "node_rank"):

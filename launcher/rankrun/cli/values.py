@@ -91,8 +91,10 @@ class NodeRange(int):
 def node_count(text: str) -> int:
     lowest, colon, highest = text.partition(":")
     least = integer(1, MAX_RANK)(lowest)
-    if not colon or (most := integer(least, MAX_RANK)(highest)) == least:
+    if not colon or (most := integer(1, MAX_RANK)(highest)) == least:
         return least
+    if most < least:
+        raise ValueError(f"a range is MIN:MAX, so write {most}:{least}")
     nodes = NodeRange(most)
     nodes.least = least
     return nodes

@@ -16,7 +16,7 @@ from rankrun.control.pulse import Pulse
 from rankrun.control.reachability.messages import CloseMesh, Dial, MeshOpened, OpenMesh
 from rankrun.control.reachability.outpost import Outpost
 from rankrun.control.reachability.proxies import check_proxies
-from rankrun.control.survey import Survey
+from rankrun.control.survey import Survey, reread
 from rankrun.control.symmetry.description import Describer
 from rankrun.control.symmetry.messages import ComparisonRequest
 from rankrun.control.workbench import Workbench
@@ -185,6 +185,8 @@ class Agent:
                 if not provisional:
                     self._narrator.assigned(place, stale_in(self._plan, survey.setting, place))
                 return m.Assigned(await self._check(survey, place, skip))
+            case m.Reread():
+                return m.ScriptRead(await reread(self._plan, survey, self._redactor))
             case OpenMesh():
                 station = await self._outpost.open(request, survey.setting, link.own_address)
                 return MeshOpened(station)

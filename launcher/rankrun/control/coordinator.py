@@ -7,7 +7,7 @@ from rankrun.control.channel.lobby import Lobby
 from rankrun.control.channel.messages import Notice, OpenStore, Progress, Remark, Staged, StoreOpened, Verdict
 from rankrun.control.crew import Crew
 from rankrun.control.preflight import Preflight
-from rankrun.control.pulse import take_pulses
+from rankrun.control.pulse import give_up_on_the_silent, take_pulses
 from rankrun.control.rollcall import call_roll
 from rankrun.control.supervision import Attempt
 from rankrun.diagnose.places import with_places
@@ -43,6 +43,7 @@ class Coordinator:
         verdict = Verdict(self._report(ending))
         self._crew.tell_all(verdict)
         for member in self._crew.waiting:
+            member.link.send(Notice("the job has ended before it took this node in"))
             member.link.send(verdict)
         await self._crew.dismiss()
 
@@ -87,6 +88,7 @@ class Coordinator:
             hang_timeout=min((each.hang_timeout for each in arrivals if each.hang_timeout), default=None),
             show=self._show,
             remark=self._remark,
+            give_up_on_the_silent=lambda: give_up_on_the_silent(self._crew),
         )
 
     def _show(self, scene: Scene) -> None:

@@ -1,6 +1,7 @@
 """The coordinator's part in one attempt: starts the ranks, watches them, and finds why they ended."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -16,7 +17,7 @@ from rankrun.control.channel.messages import (
     StopRanks,
 )
 from rankrun.control.crew import Crew, Member
-from rankrun.diagnose.blame import cause_is_clear, fallen
+from rankrun.diagnose.blame import cause_is_clear, fallen, fates
 from rankrun.diagnose.facts import RankState
 from rankrun.diagnose.judgement import is_of_an_error, judge
 from rankrun.diagnose.scene import Scene
@@ -80,7 +81,11 @@ class Attempt:
                 raise
             losses = (replace(f, severity="warning") for f in ended.ending.findings if f.code == "host-lost")
             raise JobEnded(replace(failure, findings=(*failure.findings, *losses))) from None
-        return judge(self._in_order(), proof)
+        ending = judge(self._in_order(), proof)
+        if self._watch and ending.outcome == "failed":
+            with contextlib.suppress(Exception):  # a fault of ours must not cost the verdict
+                self._watch.show_failure(ending.findings[0].ranks, fates(self._in_order()))
+        return ending
 
     def call_off(self) -> None:
         """Makes `run` return with the ranks still running, unless they have begun to end by themselves."""

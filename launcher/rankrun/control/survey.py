@@ -76,6 +76,14 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     return Survey(script, setting, degrees, arrival)
 
 
+async def reread(plan: Plan, found: Survey, redactor: Redactor) -> ScriptFacts | str:
+    """The script as it is now. The libraries stay as they were found, since a warm start keeps those."""
+    before, now = found.arrival.script, await inspect(plan.command, plan.environment)
+    if isinstance(before, str) or isinstance(now, str):
+        return before
+    return _for_the_network(replace(before, digest=now.digest, problem=now.problem), redactor)
+
+
 def _size(plan: Plan) -> tuple[int, int]:
     """The ranks that divide the visible devices, and the groups of them in the job."""
     mask = plan.environment.get("CUDA_VISIBLE_DEVICES", "")

@@ -58,6 +58,11 @@ def fallen(ranks: Sequence[RankState]) -> set[int]:
     return {state.rank for state in ranks if _is_a_bystander(state)}
 
 
+def fates(ranks: Sequence[RankState]) -> dict[int, str]:
+    """How those ended that failed by themselves, in a few words."""
+    return {state.rank: _fate(state) for state in ranks if _at_fault(state)}
+
+
 def is_failing(state: RankState) -> bool:
     """By an error of its own, even if it has not ended yet."""
     return _at_fault(state) or (_unwinding(state) and not state.finished)
@@ -67,6 +72,13 @@ def exceptions(ranks: Sequence[RankState]) -> list[Finding]:
     """As warnings. They have been kept off the console."""
     raised = _group_alike([state for state in ranks if state.raised and not _echo(state)])
     return _cut_short([_finding(group, "warning") for group in raised])
+
+
+def _fate(state: RankState) -> str:
+    if state.raised:
+        return f"raised {state.raised.type}"
+    code = state.returncode or 0
+    return f"killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
 
 
 def _is_a_bystander(state: RankState) -> bool:

@@ -1,6 +1,6 @@
 """Draws the scene that `status` and `explain` show, with ranks in one place merged."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from rankrun.diagnose import rows
 from rankrun.diagnose.doings import short, shorts
@@ -15,12 +15,18 @@ _Positions = dict[str, list[int]]
 
 
 def stage(
-    standoff: Standoff, taken: float, odd: Collection[int], parted: Collection[tuple[str, int]], slowest: str
+    standoff: Standoff,
+    taken: float,
+    odd: Collection[int],
+    parted: Collection[tuple[str, int]],
+    slowest: str,
+    fates: Mapping[int, str],
 ) -> Scene:
-    """`parted` are the steps at which ranks disagree."""
+    """`parted` are the steps at which ranks disagree. `fates` say how some ranks have ended."""
     merged: dict[object, tuple[Process | None, str, list[int]]] = {}
     for rank in standoff.hosts:
         process, doing, _ = rows.whereabouts(standoff, rank)
+        doing = fates.get(rank, doing)
         stack = shorts(process.view.stack) if process else ()
         merged.setdefault((rank not in odd, doing, stack), (process, doing, []))[2].append(rank)
     chosen = sorted(merged.values(), key=lambda lane: (lane[2][0] not in odd, lane[2][0]))
@@ -47,7 +53,7 @@ def _lane(
     if process is None:
         return Lane(format_ranks(ranks), hosts, doing, is_odd)
     waiter = standoff.longest_wait(process)
-    if waiter and (seconds := process.clock - waiter.wait.since) >= 1:
+    if waiter and doing.startswith("in ") and (seconds := process.clock - waiter.wait.since) >= 1:
         doing += f", for {seconds:.0f} s"
     parents = [p for p in standoff.by_rank[process.rank] if p.view.awaits_child and p is not process]
     stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(standoff, each))
@@ -78,13 +84,9 @@ def _steps(
     steps = []
     for (group, position), call in calls.items():
         entry = recent.get((group, position)) or process.view.recent[0]
-        state: StepState = (
-            "parted"
-            if position in parted.get(group, ())
-            else "waiting"
-            if (group, position) in waiting
-            else "issued"
-        )
+        state: StepState = "waiting" if (group, position) in waiting else "issued"
+        if position in parted.get(group, ()):
+            state = "parted"
         site = short(call.site[0]) if call.site else ""
         name = _name(standoff, group, call.operation, names)
         steps.append(

@@ -6,7 +6,9 @@ from rankrun_preflight.findings import Location
 
 _HEADER = "Traceback (most recent call last):"
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d{1,9})', re.MULTILINE)
-_LIBRARY = re.compile(r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/rankrun/(inside|spawning)/")
+_LIBRARY = re.compile(
+    r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/rankrun/(inside|spawning)/|\.(pyx|pxi|pxd)$"
+)
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What the frameworks say when a peer has gone. A dropped download is a cause, not an echo,

@@ -207,7 +207,7 @@ class Keeper:
             if time.monotonic() >= deadline:
                 break
             self._wait(_POLL_SECONDS)
-        if asked and self._deadline is None:
+        if asked and self._deadline is None and not self._failed:
             self._tell("swept", text=", ".join(sorted(set(asked.values()))))
 
     def _kill_everything(self) -> None:

@@ -201,7 +201,12 @@ def _variables(role: Role) -> dict[str, str]:
         "RANKRUN_REHEARSAL": 1,
         "TORCHELASTIC_RESTART_COUNT": 0,
     }
-    texts = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "rehearsal", "CUDA_VISIBLE_DEVICES": ""}
+    texts = {
+        "MASTER_ADDR": "127.0.0.1",
+        "TORCHELASTIC_RUN_ID": "rehearsal",
+        "CUDA_VISIBLE_DEVICES": "",
+        "RANKRUN_START": "cold: this is a rehearsal",
+    }
     return {name: str(number) for name, number in numbers.items()} | texts
 
 

@@ -71,10 +71,12 @@ class Rounds:
         self.tally.count((sounding.standings, offset) for sounding, offset in present if sounding)
         return True
 
-    def standoff(self, fallen: Collection[int] = ()) -> Standoff:
-        """Valid after a close round. What a lost agent last said is out of date, so its ranks are unseen."""
-        now = time.monotonic()
-        posts = (post for member, post in self._posts.items() if not member.lost)
-        return Standoff(
-            [(post.outlook, now - post.offset) for post in posts if post.outlook], self.hosts, fallen
-        )
+    def standoff(self, fallen: Collection[int] = (), punctual: bool = False) -> Standoff:
+        """Valid after a close round. What a lost agent last said is out of date, so its ranks are unseen.
+
+        With `punctual`, so are those of an agent that has not answered this round.
+        """
+        now, late = time.monotonic(), self._awaited if punctual else ()
+        posts = (post for member, post in self._posts.items() if not member.lost and member not in late)
+        outlooks = [(post.outlook, now - post.offset) for post in posts if post.outlook]
+        return Standoff(outlooks, self.hosts, fallen)

@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankrun.inside.hook import POSE, WAITS
@@ -15,6 +15,8 @@ from rankrun.watch.book import Book
 # Python hands the GIL on every 5 ms, so a process that is quiet for this long is in native code.
 _SILENT_SECONDS = 1.0
 _RETAKE_SECONDS = 5.0
+# Some waits are seen only while all threads sleep, and a heartbeat or a busy host hides one for a moment.
+_REMEMBERED_SECONDS = 10.0
 
 
 class Subject:
@@ -33,6 +35,7 @@ class Subject:
         self._asked_at: float | None = None
         self._dumped_at = -_RETAKE_SECONDS
         self._held_since: dict[tuple[int, int], float] = {}
+        self._remembered_until: dict[tuple[int, int], float] = {}
 
     @property
     def is_silent(self) -> bool:
@@ -91,5 +94,12 @@ class Subject:
     def _take(self, pose: dict[str, Any]) -> None:
         self._asked_at, self.pose, self._dumped_at = None, pose, -_RETAKE_SECONDS
         self.stack = pose.get("stack", self.stack)
-        self._held_since = {(w["group"], w["last"]): self.since(w) for w in pose.get("waits", ())}
+        self._time_the_waits(pose.get("waits", ()))
         self.answered.set()
+
+    def _time_the_waits(self, waits: Sequence[dict[str, Any]]) -> None:
+        now = time.monotonic()
+        until = {step: end for step, end in self._remembered_until.items() if end > now}
+        until |= {(w["group"], w["last"]): now + _REMEMBERED_SECONDS * w["known"] for w in waits}
+        self._remembered_until = until
+        self._held_since = {step: self._held_since.get(step, now) for step in until}

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
-from rankrun.diagnose.delay import explain_delay, find_delay
+from rankrun.diagnose.delay import Delay, explain_delay, find_delay
 from rankrun.diagnose.mismatch import mismatches
 from rankrun.diagnose.scene import Scene
 from rankrun.diagnose.staging import stage
@@ -34,6 +34,7 @@ class Orders:
     hang_timeout: float | None
     show: Callable[[Scene], None]
     remark: Callable[[Finding], None]
+    give_up_on_the_silent: Callable[[], None]
 
 
 class Watch:
@@ -46,6 +47,7 @@ class Watch:
         self._noticed: set[object] = set()
         self._resumed_at = time.monotonic()
         self._status_asked = False
+        self._last_shown: tuple[Standoff, float] | None = None
 
     def show_next_round(self) -> None:
         self._status_asked = True
@@ -83,6 +85,11 @@ class Watch:
         self._show(standoff, proof)
         return proof
 
+    def show_failure(self, at_fault: Collection[int], fates: Mapping[int, str]) -> None:
+        """Draws the last scene again, now that it is known which ranks failed, and how."""
+        if self._last_shown:
+            self._orders.show(stage(*self._last_shown, frozenset(at_fault), (), self._slowest(), fates))
+
     async def _round(self) -> Proof | None:
         rounds, asked = self._rounds, self._status_asked
         close = asked or rounds.alarm or self._suspicion is not None
@@ -99,6 +106,8 @@ class Watch:
             self._resumed_at, is_whole = time.monotonic(), False
         if not is_whole:
             self._suspicion = None
+            if self._orders.hang_timeout and self._is_overdue(find_delay(rounds.standoff(punctual=True))):
+                self._orders.give_up_on_the_silent()
             return None
         if proof := self._confirmed(prove(standoff, self._orders.gates, self._unaligned)):
             self._show(standoff, proof)
@@ -133,8 +142,8 @@ class Watch:
     def _mind_delay(self, standoff: Standoff) -> Proof | None:
         if (delay := find_delay(standoff)) is None:
             return None
-        seconds, limit = min(delay.seconds, time.monotonic() - self._resumed_at), self._orders.hang_timeout
-        if limit and seconds >= limit:
+        seconds = self._seconds_of(delay)
+        if self._is_overdue(delay):
             verdict = Proof(
                 explain_delay(standoff, delay, seconds, is_fatal=True), frozenset(), True, standoff.waiting
             )
@@ -148,6 +157,13 @@ class Watch:
             self._show(standoff, None)
         return None
 
+    def _seconds_of(self, delay: Delay) -> float:
+        return min(delay.seconds, time.monotonic() - self._resumed_at)
+
+    def _is_overdue(self, delay: Delay | None) -> bool:
+        limit = self._orders.hang_timeout
+        return bool(delay and limit and self._seconds_of(delay) >= limit)
+
     def _remark_once(self, topic: object, explain: Callable[[], Finding]) -> bool:
         if topic in self._noticed or len(self._noticed) >= _MAX_NOTICES:
             return False
@@ -158,11 +174,14 @@ class Watch:
     def _show(self, standoff: Standoff, proof: Proof | None) -> None:
         delay = find_delay(standoff)
         odd = proof.finding.ranks if proof else delay.holders if delay and delay.seconds >= 1 else ()
-        slowest = ""
-        if found := self._rounds.tally.slowest():
-            rank, share, seconds = found
-            slowest = (
-                f"rank {rank} ({standoff.hosts.get(rank)}) came last to {share:.0%} of the collectives "
-                f"that had to wait, typically by {seconds * 1000:.0f} ms"
-            )
-        self._orders.show(stage(standoff, time.time(), frozenset(odd), proof.steps if proof else (), slowest))
+        self._last_shown, steps = (standoff, time.time()), proof.steps if proof else ()
+        self._orders.show(stage(*self._last_shown, frozenset(odd), steps, self._slowest(), {}))
+
+    def _slowest(self) -> str:
+        if (found := self._rounds.tally.slowest()) is None:
+            return ""
+        rank, share, seconds = found
+        return (
+            f"rank {rank} ({self._rounds.hosts.get(rank)}) came last to {share:.0%} of the collectives "
+            f"that had to wait, typically by {seconds * 1000:.0f} ms"
+        )

@@ -22,6 +22,7 @@ Kind = Literal["script", "module", "program"]
 
 FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib")
 _LARGEST_SCRIPT = 16 << 20
+_COMMANDS = ("run", "check", "scan", "memory", "rehearse", "status", "explain", "completion")
 
 
 @dataclass(frozen=True)
@@ -145,12 +146,16 @@ def _missing(message: str, fix: str = "") -> ScriptFacts:
 
 
 def _suggest_script(path: Path) -> str:
-    if str(path) in ("run", "check", "scan", "memory", "rehearse", "status", "explain"):
+    if str(path) in _COMMANDS:
         return f"put {path} first, before the options."
     if match := nearest(path.name, [p.name for p in path.parent.glob("*.py")], cutoff=0.75):
         return f"did you mean {path.with_name(match)}?"
     if path.suffix != ".py" and shutil.which(path.name):
         return f"to run the program {path}, add --no-python."
+    if str(path) == "help":
+        return "did you mean --help?"
+    if not path.suffix and (match := nearest(str(path), _COMMANDS, cutoff=0.75)):
+        return f"did you mean rankrun {match}?"
     return f"check the path; the working folder is {os.getcwd()}."
 
 

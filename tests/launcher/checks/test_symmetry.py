@@ -18,6 +18,7 @@ def fake_torch(lab, folder, version):
         ("-m trian", "script-missing", "did you mean train?"),
         ("-m train.py", "script-missing", "drop -m"),
         ("rehearse train.py", "script-missing", "put rehearse first"),
+        ("stauts", "script-missing", "did you mean rankrun status?"),
         ("echo", "script-missing", "--no-python"),
         ("--no-python nowhere", "script-missing", "cannot find the program"),
         ("--no-python ./crlf.sh", "script-missing", "line endings"),

@@ -37,6 +37,10 @@ def test_a_dry_run_hides_a_secret_that_is_also_an_argument(lab, where):
     assert not any(secret in job.out for secret in ("hunter2222", "swordfish1"))
 
 
+def test_an_option_that_has_taken_the_script_is_named(lab):
+    assert "--log-dir: it needs a value before job.py" in lab.run("--log-dir job.py", exits=2).err
+
+
 def test_check_prints_the_report_and_starts_nothing(lab):
     lab.script("touch('ran')")
     job = lab.run("check --json --nproc 2 job.py")

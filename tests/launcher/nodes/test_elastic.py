@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 
 from harness import ROOT, eventually
@@ -78,6 +79,30 @@ def test_newcomers_that_fail_are_turned_away_and_the_job_is_not_touched(lab):
     assert len(home.printed) == 1
 
 
+def test_a_node_joins_a_job_whose_shared_script_was_edited_and_gives_it_its_seed(lab):
+    job = Job(lab, "1:2")
+    home = job.home()
+    job.runs(0, 1)
+    lab.script(JOB + "    print(json.dumps([9, os.environ['PYTHONHASHSEED']]))")
+    second = job.node("--env PYTHONHASHSEED=5 job.py")
+    job.runs(1, 2)
+    job.finish(home, second)
+    assert (home.printed[-1], second.printed[-1], codes(home)) == ([9, "5"], [9, "5"], [])
+
+
+def test_copies_that_have_come_to_differ_are_mentioned_at_a_restart(lab):
+    job = Job(lab, "2:3", last_call=2)
+    lab.script(JOB, "copy/job.py")
+    others = [job.node(words).says("waiting for the coordinator") for words in ("copy/job.py", "job.py")]
+    home = job.home()
+    job.runs(0, 3)
+    lab.script(JOB + "    # edited", "copy/job.py")
+    others[1].signal(signal.SIGKILL)
+    job.runs(1, 2)
+    job.finish(home, others[0])
+    assert codes(home) == ["host-left", "script-differs"]
+
+
 def test_a_full_job_starts_at_once_and_a_spare_takes_a_lost_nodes_place(lab):
     job = Job(lab, "1:2", last_call=600)
     home, victim = job.home(), job.node()
@@ -88,6 +113,7 @@ def test_a_full_job_starts_at_once_and_a_spare_takes_a_lost_nodes_place(lab):
     idle = job.node().says("stands by")
     job.finish(home, spare, idle)
     assert (codes(home), idle.out) == (["host-left"], "")
+    assert "ended before it took this node in" in idle.err
 
 
 @pytest.mark.parametrize("odd", [0, 2], ids=["the coordinator", "another"])
@@ -115,6 +141,37 @@ def test_a_refusal_that_no_leaving_out_mends_is_final(lab, nnodes, words, code):
         assert launcher.ends(78).cause["code"] == code
 
 
+def test_a_host_that_is_frozen_or_whose_rank_goes_first_is_done_without(lab):
+    job = Job(lab, "1:2", "--no-preflight --hang-timeout 8")
+    lab.script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        attempt, size = os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_world_size()
+        while not os.path.exists("go") and not (rank and os.path.exists(f"preempted{attempt}")):
+            dist.all_reduce(torch.ones(1))
+            touch(f"attempt{attempt}-rank{rank}of{size}")
+            time.sleep(0.05)
+        pathlib.Path(f"left{attempt}").write_text(str(os.getpid()))
+    """)
+    home = job.home()
+    job.runs(0, 1)
+    frozen = job.node()
+    job.runs(1, 2)
+    launcher = psutil.Process(frozen.process.pid)
+    for process in (launcher, *launcher.children(recursive=True)):
+        process.suspend()
+    job.runs(2, 1)
+    preempted = job.node()
+    job.runs(3, 2)
+    lab.write("preempted3", "")
+    lab.wait_for("left3")
+    eventually(lambda: not psutil.pid_exists(int((lab.folder / "left3").read_text() or 1)))
+    preempted.signal(signal.SIGTERM)
+    job.runs(4, 1)
+    job.finish(home)
+    assert codes(home) == ["host-left", "host-left"]
+
+
 def test_a_job_that_no_longer_fits_its_nodes_is_not_started_again(lab):
     lab.write("tiny/config.json", '{"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2}')
     job = Job(lab, "1:2", "--model tiny --device cpu --tp 2", last_call=2)
@@ -136,6 +193,7 @@ def test_below_the_minimum_the_job_waits_and_then_gives_up(lab):
     second = job.node()
     job.runs(1, 2)
     second.signal(signal.SIGKILL)
+    job.node("odd/job.py").ends(78)
     assert home.ends(75).cause["code"] == "host-lost"
     eventually(lambda: not lab.processes())
 

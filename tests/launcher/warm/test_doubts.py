@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness import eventually
+from harness import eventually, require
 from rankrun.plan import Command
 from rankrun.process.warm.leading_imports import leading_imports
 
@@ -35,6 +35,7 @@ def launch(lab):
         ("the imports read LOCAL_RANK", {"torch": "b'LOCAL_RANK' in os.environb"}),
         ("an import failed", {"torch": "os.environ['RANK']"}),
         ("print something", {"torch": "os.write(2, b'a warning\\n' * 9000)"}),
+        ("print something", {"torch": "import warnings; warnings.warn('old', DeprecationWarning, 2)"}),
         ("start a thread", {"torch": "threading.Thread(target=time.sleep, args=[99], daemon=True).start()"}),
         ("start a process", {"torch": "'RANK' in os.environ or os.fork() or time.sleep(99)"}),
         ("keep /dev/zero open", {"torch": "device = open('/dev/zero')"}),
@@ -57,6 +58,11 @@ def test_a_doubt_is_named_and_the_script_runs_once_for_each_rank(lab, launch, re
     assert [line[:7] for line in lines] == ["0 cold:", "1 cold:"]
     assert reason in lines[0]
     eventually(lambda: not lab.processes(), lab.processes)
+
+
+def test_imports_that_bind_the_process_start_cold(launch):
+    require(len(os.sched_getaffinity(0)) > 1, "there is only one CPU")
+    assert "bind" in launch(torch="os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])").ends().out
 
 
 def test_look_alikes_start_warm(launch):

@@ -38,6 +38,7 @@ PORTRAIT = """
             "threads": torch.get_num_threads(), "parent": multiprocessing.parent_process(),
         }
         chance = [random.random(), numpy.random.rand(), torch.rand(1).item(), torch.initial_seed()]
+        chance.append(numpy.random.get_bit_generator().spawn(1)[0].random_raw())
         chance.append(multiprocessing.current_process().authkey.hex())
         method = sys.argv[1 + rank]
         loader = torch.utils.data.DataLoader(Numbers(), num_workers=1, multiprocessing_context=method)

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from harness import CASES, eventually, marked_line
 
 TWO = "--no-preflight --nproc 2"
@@ -117,3 +119,18 @@ def test_a_jax_process_that_lags_is_named(lab):
     assert notice["ranks"] == [1]
     assert marked_line(script) in [place["line"] for place in notice["locations"]]
     assert "sync_global_devices()" in notice["message"]
+
+
+@pytest.mark.parametrize(
+    ("action", "code", "doing"),
+    [("1 / 0", 1, "raised ZeroDivisionError"), ("os.kill(os.getpid(), 11)", 139, "killed by SIGSEGV")],
+)
+def test_the_scene_of_a_failure_marks_the_rank_that_failed(lab, gloo, action, code, doing):
+    gloo(f"""
+        for step in range(3):
+            if rank == 1 and step == 2: {action}
+            dist.all_reduce(torch.ones(1))
+    """)
+    lab.run(f"{TWO} job.py", exits=code)
+    marked = [line for line in lab.run("explain").out.splitlines() if line.startswith("* rank")]
+    assert [(line.split()[2], line.partition(") ")[2]) for line in marked] == [("1", doing)]

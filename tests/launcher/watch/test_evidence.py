@@ -1,5 +1,7 @@
-"""The ring that a ledger passes through, and the reading of compiled programs."""
+"""The ring that a ledger passes through, the reading of compiled programs, and the age of a wait."""
 
+import asyncio
+import json
 import mmap
 import tempfile
 
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 from rankrun.inside.evidence import tape
 from rankrun.inside.evidence.jax_programs import exchanges
+from rankrun.watch.subject import Subject
 
 RING = 512
 
@@ -60,3 +63,22 @@ def test_a_collective_among_one_process_devices_needs_no_peer():
 def test_an_unknown_spelling_is_not_guessed_at():
     with pytest.raises(ValueError, match="unknown replica groups"):
         partners("ring(4)", [0, 1], 0)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_known_wait_keeps_its_age_when_one_look_misses_it(known):
+    wait, subject = {"group": 1, "last": 9, "known": known}, Subject(0, 1, None)
+
+    def hear(*poses):
+        async def listen():
+            reader = asyncio.StreamReader()
+            reader.feed_data("".join(json.dumps({"waits": waits}) + "\n" for waits in poses).encode())
+            reader.feed_eof()
+            await subject.listen(reader)
+
+        asyncio.run(listen())
+        return subject.since(wait)
+
+    first = hear([wait])
+    assert hear([wait]) == first
+    assert (hear([], [wait]) == first) == known

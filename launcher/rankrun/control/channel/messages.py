@@ -19,7 +19,7 @@ from rankrun_preflight.ranksets import MAX_RANK
 from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.symmetry.script import ScriptFacts
 
-PROTOCOL = 4
+PROTOCOL = 5
 
 # The handshake. The coordinator speaks first, so a stranger on the port is never sent anything.
 
@@ -101,6 +101,16 @@ class Assign:
 @dataclass(frozen=True)
 class Assigned:
     results: tuple[CheckResult, ...]
+
+
+@dataclass(frozen=True)
+class Reread:
+    """Asks what the script is by now. Replied to with `ScriptRead`."""
+
+
+@dataclass(frozen=True)
+class ScriptRead:
+    script: ScriptFacts | str
 
 
 @dataclass(frozen=True)
@@ -234,6 +244,7 @@ class Interrupt:
 
 Request = (
     Assign
+    | Reread
     | LoadFramework
     | OpenStore
     | StartProbe
@@ -245,7 +256,7 @@ Request = (
     | ComparisonRequest
     | MeshRequest
 )
-Reply = Assigned | StoreOpened | StoodDown | Done | ComparisonReply | MeshReply
+Reply = Assigned | ScriptRead | StoreOpened | StoodDown | Done | ComparisonReply | MeshReply
 Handshake = Greeting | Knock | Admission | Arrival
 CoordinatorNews = Notice | Remark | Staged | Progress | Verdict | Poll | Ping
 AgentNews = ProbeNews | RankNews | SceneWanted | Interrupt | Sounding | Pong

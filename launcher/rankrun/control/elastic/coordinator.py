@@ -12,6 +12,7 @@ from rankrun.control.elastic.admission import Admission
 from rankrun.control.elastic.roster import Roster, blamed
 from rankrun.control.preflight import Preflight
 from rankrun.control.supervision import Attempt
+from rankrun.control.symmetry.comparison import compare_hosts, reread_scripts
 from rankrun.plan import CHECKS, REHEARSAL, Elasticity, Plan
 from rankrun.process.environment import Store
 from rankrun.report import EXIT_HOST_LOST, Ending, JobEnded, Report, Run
@@ -19,7 +20,8 @@ from rankrun_preflight.findings import Finding
 
 # A host that is going down may take its ranks a moment before its launcher.
 _LOSS_SECONDS = 2.0
-_SIGNS_OF_LOSS = ("rank-killed", "peer-lost")
+_ECHOES_OF_LOSS = ("peer-lost", "rank-left-early", "collective-skipped")
+_SIGNS_OF_LOSS = ("rank-killed", *_ECHOES_OF_LOSS)
 
 
 class ElasticCoordinator(Coordinator):
@@ -39,6 +41,7 @@ class ElasticCoordinator(Coordinator):
                 return Ending("ok", 0)
             self._restarts += bool(self._veterans)
             self._veterans = set(self._crew.members)
+            self._roster.losses.clear()
             self._crew.tell_all(Progress(self._report(Ending("ok", 0))))
             if self._restarts:
                 size = f"{self._run.world_size} rank{'s' * (self._run.world_size != 1)}"
@@ -52,7 +55,7 @@ class ElasticCoordinator(Coordinator):
                 reason = f" (failure {failures} of {max_restarts})"
             elif self._roster.has_losses and self._limits.is_open:
                 last_call = self._limits.last_call
-            if ending and ending.findings[0].code != "peer-lost":
+            if ending:
                 self._remember(ending)
             await self._roster.stand_down()
 
@@ -69,8 +72,10 @@ class ElasticCoordinator(Coordinator):
             ending = ended.ending
         finally:
             admitting.cancel()
-        if ending.outcome == "failed" and ending.findings[0].code in _SIGNS_OF_LOSS:
+        if ending.findings and ending.findings[0].code in _SIGNS_OF_LOSS:
             await self._crew.wait_until(lambda: self._roster.has_losses, _LOSS_SECONDS * (run.nnodes > 1))
+            if self._roster.has_losses and ending.findings[0].code in _ECHOES_OF_LOSS:
+                return None
         is_outgrown = ending.outcome == "ok" and attempt.is_called_off
         return None if is_outgrown or ending.outcome == "host-lost" else ending
 
@@ -102,7 +107,7 @@ class ElasticCoordinator(Coordinator):
             await self._roster.stand_down()  # one may be in the middle of its vetting
 
     async def _check(self) -> Report | None:
-        """A running job is asked only what a change can alter: with fewer hosts, whether it still fits."""
+        """With fewer hosts, a job that has run is refused only if it no longer fits."""
         members = self._crew.members
         for member in members:
             member.needed = True
@@ -112,7 +117,9 @@ class ElasticCoordinator(Coordinator):
             return None
         run = rollcall.seat(members)
         if self._run:
-            run = replace(self._run, world_size=run.world_size, nnodes=run.nnodes, hosts=run.hosts)
+            # A seed that is set on one node must serve the others, even if they have run with another.
+            seed = run.hash_seed if any(m.arrival.hash_seed for m in members) else self._run.hash_seed
+            run = replace(run, id=self._run.id, start_time=self._run.start_time, hash_seed=seed)
         self._run = run
         if differing := rollcall.differing_flags(members):
             return Report(Ending.refused(differing), ())
@@ -121,6 +128,7 @@ class ElasticCoordinator(Coordinator):
             self._preflight = preflight
         else:
             spared = {REHEARSAL, *({"scan"} if self._newcomers else set(CHECKS) - {"memory"})}
+            await self._look_for_edits()
         try:
             await preflight.run(run, spared)
         except JobEnded as ended:
@@ -128,6 +136,16 @@ class ElasticCoordinator(Coordinator):
                 raise
             return Report(ended.ending, preflight.results)
         return None
+
+    async def _look_for_edits(self) -> None:
+        """Among hosts that have worked together, a difference only warns."""
+        members = self._crew.members
+        if len(members) < 2 or any("symmetry" in member.arrival.skip for member in members):
+            return
+        await reread_scripts(self._crew)
+        for finding in () if self._newcomers else (await compare_hosts(self._crew)).findings:
+            if finding.severity == "error":
+                self._tell_of(replace(finding, severity="warning"))
 
     def _mend(self, refusal: Report) -> None:
         """Leaves out those at fault. Raises `JobEnded` if that cannot help."""

@@ -18,7 +18,10 @@ REVIEW_SECONDS = 0.1
 
 
 class Roster:
-    """`remark` tells the job, and its report, of each host that has gone."""
+    """`remark` tells the job, and its report, of each host that has gone.
+
+    `losses` are those since the ranks were last started.
+    """
 
     def __init__(
         self, crew: Crew, rendezvous: Rendezvous, limits: Elasticity, remark: Callable[[Finding], None]
@@ -26,7 +29,7 @@ class Roster:
         self._crew, self._rendezvous, self._limits, self._remark = crew, rendezvous, limits, remark
         self._home = next(member for member in crew.members if member.arrival.is_coordinator)
         self._greeted: set[Member] = set()
-        self._losses: list[Finding] = []
+        self.losses: list[Finding] = []
         crew.complete = True
         crew.waiting += [member for member in crew.members if member is not self._home]
         crew.members = [self._home]
@@ -58,7 +61,7 @@ class Roster:
             short_since = math.inf if enough else min(short_since, now)
             if count >= self._rendezvous.nnodes or now >= enough_since + last_call:
                 break
-            is_hopeless = bool(self._losses) and not self._limits.is_open
+            is_hopeless = bool(self.losses) and not self._limits.is_open
             if not enough and (is_hopeless or now >= short_since + self._rendezvous.join_timeout):
                 raise JobEnded(Ending.host_lost(self._too_few(now - short_since)))
             if now >= next_notice:
@@ -67,7 +70,6 @@ class Roster:
             await self._crew.wait_until(lambda: False, REVIEW_SECONDS)
         room, crew = self.room, self._crew
         crew.members, crew.waiting = [*crew.members, *crew.waiting[:room]], crew.waiting[room:]
-        self._losses.clear()
 
     async def stand_down(self) -> None:
         """Ends whatever the members are doing. Nothing that they said before is heard afterwards."""
@@ -109,8 +111,8 @@ class Roster:
         self._crew.members = [member for member in self._crew.members if not member.lost]
         for reason, hosts in by_reason.items():
             message = f"{name_hosts(hosts)} left the job: {reason}"
-            self._losses.append(Finding("host-left", "warning", message, hosts=host_names(hosts)))
-            self._remark(self._losses[-1])
+            self.losses.append(Finding("host-left", "warning", message, hosts=host_names(hosts)))
+            self._remark(self.losses[-1])
 
     def _explain_the_wait(self, seconds_left: float) -> None:
         count, least = len(self.everyone), self._limits.least
@@ -126,9 +128,9 @@ class Roster:
         here = name_hosts(member.arrival.host for member in self.everyone) or "none"
         message = f"the job needs {self._limits.least} nodes, and has {len(self.everyone)} ({here})"
         message += f" after {waited:.0f} s" * self._limits.is_open
-        message = "\n".join([message, *(loss.message for loss in self._losses[-4:])])
+        message = "\n".join([message, *(loss.message for loss in self.losses[-4:])])
         fix = "start rankrun on more nodes, or lower the minimum of --nnodes, or raise --join-timeout."
-        if hosts := host_names(host for loss in self._losses for host in loss.hosts):
+        if hosts := host_names(host for loss in self.losses for host in loss.hosts):
             return Finding("host-lost", "error", message, fix, hosts=hosts)
         return Finding("host-missing", "error", message, fix)
 

@@ -8,7 +8,7 @@ from rankrun.control.crew import Crew, Member
 from rankrun.control.preflight import as_asked, whole
 from rankrun.control.reachability.check import check_reachability
 from rankrun.control.reachability.trial import Trial
-from rankrun.control.symmetry.comparison import compare_hosts
+from rankrun.control.symmetry.comparison import compare_hosts, reread_scripts
 from rankrun.plan import CHECKS, REHEARSAL
 from rankrun.process.environment import Store
 from rankrun.report import Ending, JobEnded, Report, Run
@@ -43,6 +43,7 @@ class Vetting:
                 if result.name != "reachability":
                     self._note(result)
             if "symmetry" not in self._skip:
+                await reread_scripts(huddle)
                 self._note(await compare_hosts(huddle))
             if "reachability" not in self._skip and not self._has_failed():
                 self._note(await check_reachability(huddle, self._try_alone, self._skip, ()))
@@ -63,7 +64,10 @@ class Vetting:
                 return store
 
             await alone.ask_all(Assign(place, (*CHECKS, REHEARSAL), provisional=True), Assigned)
-            return await Trial(alone, open_store, self._probe_timeout).run()
+            result = await Trial(alone, open_store, self._probe_timeout).run()
+        aside = f"\n\nThe ranks of {newcomer.arrival.host} were tried alone, and are numbered from 0 here."
+        findings = tuple(replace(each, message=each.message + aside) for each in result.findings)
+        return replace(result, findings=findings)
 
     def _note(self, result: CheckResult) -> None:
         self._results[result.name] = as_asked(result, self._skip, self._strict)

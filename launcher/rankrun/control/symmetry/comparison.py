@@ -1,7 +1,9 @@
 """The coordinator's part in the symmetry check."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from rankrun.control.channel.messages import Reread, ScriptRead
 from rankrun.control.crew import Crew
 from rankrun.control.symmetry.folder_check import check_folders
 from rankrun.report import JobEnded
@@ -9,6 +11,12 @@ from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.symmetry.compare import HostFacts, check_symmetry
 from rankrun_preflight.symmetry.grouping import disagreement
+
+
+async def reread_scripts(crew: Crew) -> None:
+    """For launchers that have run for a while. A restart runs the script as it is by then."""
+    for member, reply in (await crew.ask_all(Reread(), ScriptRead)).items():
+        member.arrival = replace(member.arrival, script=reply.script)
 
 
 async def compare_hosts(crew: Crew) -> CheckResult:

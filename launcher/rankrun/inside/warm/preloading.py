@@ -50,6 +50,7 @@ class Preloaded:
 def preload(imports: "list[tuple[str, list[str]]]", channel: int) -> Preloaded:
     """Raises `Doubt`."""
     seen, before, collects = Preloaded(), dict(os.environ), gc.isenabled()
+    cpus = os.sched_getaffinity(0)
     gc.disable()  # little of an import is garbage, and looking for it takes a fifth of the time
     sys.meta_path.insert(0, seen)
     environ: Any = type(os.environ)
@@ -73,7 +74,7 @@ def preload(imports: "list[tuple[str, list[str]]]", channel: int) -> Preloaded:
         for module, names in imports:
             if _may_make_a_folder(module, names):
                 break
-            __import__(module, None, None, names)
+            _import_as_the_script(module, names)
         for module in ("ctypes", "json"):  # for our own use; the frameworks have imported them
             __import__(module)
     except Exception as error:
@@ -82,6 +83,8 @@ def preload(imports: "list[tuple[str, list[str]]]", channel: int) -> Preloaded:
         environ.__getitem__, generator.seed = read, seed
         sys.meta_path.remove(seen)
     seen.variables.update(name for name, _ in before.items() ^ os.environ.items())
+    if os.sched_getaffinity(0) != cpus:  # threads that a fork starts anew would all be bound alike
+        raise Doubt("the imports bind the process to some CPUs")
     if doubt := seen.doubt or _why_not_forkable(channel):
         raise Doubt(doubt)
     freezing.freeze()
@@ -90,11 +93,16 @@ def preload(imports: "list[tuple[str, list[str]]]", channel: int) -> Preloaded:
     return seen
 
 
+def _import_as_the_script(module: str, names: "list[str]") -> "Any":
+    """Python shows a module's DeprecationWarning only if `__main__` imports it."""
+    return eval(f"__import__({module!r}, None, None, {names!r})", {"__name__": "__main__"})
+
+
 def _may_make_a_folder(module: str, names: "list[str]") -> bool:
     """In older releases, many parts that `import torch` leaves out make one, which no ranks may share."""
     if module.partition(".")[0] != "torch":
         return False
-    folder = __import__("torch").__path__[0]
+    folder = _import_as_the_script("torch", []).__path__[0]
     if module in sys.modules and vars(sys.modules[module]).keys() >= set(names):
         return False
     try:

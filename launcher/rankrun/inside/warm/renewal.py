@@ -32,7 +32,9 @@ def refresh(unseeded: "list[Any]") -> None:
     modules: dict[str, Any] = sys.modules
     for generator in unseeded:
         generator.seed()
-    if "numpy.random" in modules:
+    if hasattr(modules.get("numpy.random"), "set_bit_generator"):  # `seed` would drop its SeedSequence
+        modules["numpy.random"].set_bit_generator(modules["numpy.random"].MT19937())
+    elif "numpy.random" in modules:
         modules["numpy.random"].seed()
     if "torch" in modules:  # those of the devices are made, and seeded, on first use
         modules["torch"].default_generator.seed()
