@@ -12,11 +12,11 @@ WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, 2 * os.cpu_count()))")
 demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
-test: $(VENV)/.dev $(VENV)/.model $(VENV)/.libtpu $(VENV)/xla/python
+test: $(VENV)/.compiled $(VENV)/.model $(VENV)/.libtpu $(VENV)/xla/python
 	$(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 
 # Each figure beside its target. It wants an idle machine.
-bench: $(VENV)/.dev
+bench: $(VENV)/.compiled
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/scale.py $(if $(filter 0,$(shell id -u)),--namespaces)
 	$(BIN)/python benchmarks/watch.py polling
@@ -24,7 +24,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/rehearsal.py --large
 
 # It needs root, and takes most of an hour on two cores.
-campaign: $(VENV)/.dev
+campaign: $(VENV)/.compiled
 	PYTHONPATH=tests $(BIN)/python -m campaign fuzz 10000
 	PYTHONPATH=tests $(BIN)/python -m campaign faults 224
 	PYTHONPATH=tests $(BIN)/python -m campaign healthy 200 --at-once 4
@@ -48,7 +48,12 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip $(if $(filter-out demo,$(MAKECMDGOALS
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
+	touch $@ $(VENV)/.demo
+
+# pip would compile one file at a time, and also the libraries' own tests and a thousand unused models.
+$(VENV)/.compiled: $(VENV)/.dev
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/[^/]+/' $(VENV)/lib
 	touch $@
 
 # The tests themselves stay offline. Without this model, the one that needs it is skipped.
