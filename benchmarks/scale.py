@@ -70,6 +70,10 @@ def verdict(case, ranks):
     return result_of(workload("ledgers", case, ranks // RANKS_PER_HOST, RANKS_PER_HOST))
 
 
+def crash(ranks):
+    return result_of(workload("crash", ranks // RANKS_PER_HOST, RANKS_PER_HOST))
+
+
 def preflight(count):
     prefix = "scale" + "".join(chr(ord("a") + int(digit)) for digit in str(os.getpid()))
     with tempfile.TemporaryDirectory() as folder:
@@ -149,11 +153,12 @@ if __name__ == "__main__":
     parser.add_argument("--namespaces", action="store_true")
     arguments = parser.parse_args()
     met = [show("roll call, simulated agents", roll_call, AGENTS, {"wall time, s": ROLL_CALL_SECONDS})]
+    goals = {"wall time, s": VERDICT_SECONDS, "lines": SCREEN_LINES}
     for case in ("skipped", "mismatch", "cycle", "delay", "strides", "ring", "pipeline"):
-        goals = {"wall time, s": VERDICT_SECONDS, "lines": SCREEN_LINES}
         met += [
             show(f"verdict ({case}), ranks", lambda n, c=case: verdict(c, n), RANKS, goals, RANKS_PER_HOST)
         ]
+    met += [show("verdict (crash), ranks", crash, RANKS, goals, RANKS_PER_HOST)]
     if arguments.namespaces:
         met += [show("real preflight, namespace hosts", preflight, NAMESPACES, {}, rounds=1)]
     print("all targets met" if all(met) else "some targets MISSED")

@@ -34,12 +34,11 @@ port, count, first, end = map(int, sys.argv[1:])
 sent = 0
 
 
-def counting(encode):
-    def counted(message):
+def counting(send):
+    def counted(connection, data):
         global sent
-        data = encode(message)
         sent += len(data)
-        return data
+        send(connection, data)
 
     return counted
 
@@ -74,7 +73,7 @@ async def main():
         for each in (plan, odd_plan)
     }
     topics.readers = lambda plan, *_: read[plan.environment["NCCL_ALGO"]]
-    link.encode = counting(link.encode)
+    link.Link.send_encoded = counting(link.Link.send_encoded)
     print("ready", flush=True)
     sys.stdin.readline()
     cpu, memory = time.process_time(), psutil.Process().memory_info().rss

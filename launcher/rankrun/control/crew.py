@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rankrun.control.channel.link import Link, LinkError
+from rankrun.control.channel.link import Link, LinkError, encode
 from rankrun.control.channel.messages import Arrival, Interrupt, Message, Pong, Reply, Request, Verdict
 from rankrun.report import Ending, JobEnded, Report, signal_name
 from rankrun_preflight.findings import Finding
@@ -65,8 +65,9 @@ class Crew:
         self._listening.append(asyncio.create_task(self._listen(member)))
 
     def tell_all(self, message: Message) -> None:
+        data = encode(message)  # a verdict may list every rank
         for member in (*self.members, *self.onlookers):
-            member.link.send(message)
+            member.link.send_encoded(data)
 
     def wake(self) -> None:
         """Has `wait_until` look at its condition again."""

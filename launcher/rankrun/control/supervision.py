@@ -33,6 +33,7 @@ StoreOpener = Callable[[bool], Awaitable[Store]]
 
 # The rank at fault often dies last, after its clean-up has taken the others down.
 _CAUSE_SECONDS = 5.0
+_REVIEW_SECONDS = 0.02
 _SLOW_STOP_SECONDS = 3.0
 _IDLE_SECONDS = 10.0
 
@@ -70,7 +71,7 @@ class Attempt:
         try:
             await self._crew.ask_all(Inquire(), Done)
             if not proof or is_of_an_error(proof, self._in_order()):
-                await self._crew.wait_until(lambda: cause_is_clear(self._in_order()), _CAUSE_SECONDS)
+                await self._await_the_cause()
             proof = proof or await self._consult(lambda w: w.look_into_failure(fallen(self._in_order())))
             await self._stop(proof)
         except JobEnded as ended:
@@ -95,6 +96,12 @@ class Attempt:
 
     def _is_over(self) -> bool:
         return self.is_called_off or self._failed or not self._running
+
+    async def _await_the_cause(self) -> None:
+        """Looks at all ranks only now and then: doing so for each one's news would take quadratic time."""
+        deadline = time.monotonic() + _CAUSE_SECONDS
+        while not cause_is_clear(self._in_order()) and time.monotonic() < deadline:
+            await self._crew.wait_until(lambda: False, _REVIEW_SECONDS)
 
     async def _look_back(self) -> Proof | None:
         try:

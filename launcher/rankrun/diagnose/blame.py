@@ -70,7 +70,7 @@ def is_failing(state: RankState) -> bool:
 
 def exceptions(ranks: Sequence[RankState]) -> list[Finding]:
     """As warnings. They have been kept off the console."""
-    raised = _group_alike([state for state in ranks if state.raised and not _echo(state)])
+    raised = _group_alike([state for state in ranks if state.raised and not state.echo])
     return _cut_short([_finding(group, "warning") for group in raised])
 
 
@@ -82,17 +82,7 @@ def _fate(state: RankState) -> str:
 
 
 def _is_a_bystander(state: RankState) -> bool:
-    return bool(_echo(state) and (state.failed or state.raised))
-
-
-def _echo(state: RankState) -> str:
-    if state.raised:
-        return echo_line(state.raised.traceback)
-    # An exit may follow a printed error, and an abort the long native stack of one.
-    lines = state.last_words.strip().splitlines()
-    if state.returncode == -signal.SIGABRT:
-        return echo_line("\n".join(lines[-60:]))
-    return echo_line("\n".join(lines[-3:])) if (state.returncode or 0) > 0 else ""
+    return bool(state.echo and (state.failed or state.raised))
 
 
 def _could_be_echo(state: RankState) -> bool:
@@ -110,22 +100,21 @@ def _unwinding(state: RankState) -> bool:
 
 def _at_fault(state: RankState) -> bool:
     raised_by_itself = state.raised is not None and not state.raised.after_stop and not state.finished
-    return (state.failed or raised_by_itself) and not _echo(state)
+    return (state.failed or raised_by_itself) and not state.echo
 
 
 def _causes(ranks: Sequence[RankState]) -> list[RankState]:
     if not any(map(_at_fault, ranks)):
         # Only echoes: the cause never got as far as exiting, or a wrapper swallowed its exit code.
         unwinding = [replace(state, raised=state.handling) for state in ranks if _unwinding(state)]
-        return unwinding or [state for state in ranks if state.finished and state.raised and not _echo(state)]
+        return unwinding or [state for state in ranks if state.finished and state.raised and not state.echo]
     causes = list(filter(_at_fault, ranks))
     if _could_be_echo(causes[0]):
         # A rank that died of what it was already handling when this one ended came first.
         causes.sort(key=lambda state: not _died_of_what_it_handled(state))
-    alike = [
-        state for state in ranks if state.raised and not _at_fault(state) and _kind(state) == _kind(causes[0])
-    ]
-    return causes + alike
+    raised, kind = causes[0].raised, _kind(causes[0])
+    others = (s for s in ranks if s.raised and raised and s.raised.type == raised.type and not _at_fault(s))
+    return causes + [state for state in others if _kind(state) == kind]
 
 
 def _died_of_what_it_handled(state: RankState) -> bool:
@@ -218,7 +207,7 @@ def _bystander_rows(bystanders: Sequence[RankState]) -> list[str]:
     if not bystanders:
         return []
     first = bystanders[0]
-    return [f"{_who(bystanders)} lost a peer{_at(_locations(first))} ({_echo(first)[:80]})"]
+    return [f"{_who(bystanders)} lost a peer{_at(_locations(first))} ({first.echo[:80]})"]
 
 
 def _other_messages(group: Sequence[RankState]) -> list[str]:

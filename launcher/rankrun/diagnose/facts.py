@@ -1,7 +1,11 @@
 """What an agent knows of one rank."""
 
+import signal
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
+
+from rankrun.diagnose.tracebacks import echo_line
 
 # The kernel's log names the process, or a counter of such kills rose in our cgroup or on the host.
 OomEvidence = Literal["none", "on-host", "in-cgroup", "named"]
@@ -47,3 +51,14 @@ class RankState:
     @property
     def finished(self) -> bool:
         return self.returncode == 0 and not self.stopped_by_us
+
+    @cached_property
+    def echo(self) -> str:
+        """The line that shows its trouble to be a mere echo of a peer's, if there is one."""
+        if self.raised:
+            return echo_line(self.raised.traceback)
+        # An exit may follow a printed error, and an abort the long native stack of one.
+        lines = self.last_words.strip().splitlines()
+        if self.returncode == -signal.SIGABRT:
+            return echo_line("\n".join(lines[-60:]))
+        return echo_line("\n".join(lines[-3:])) if (self.returncode or 0) > 0 else ""

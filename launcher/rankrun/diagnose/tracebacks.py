@@ -13,25 +13,26 @@ _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # What the frameworks say when a peer has gone. A dropped download is a cause, not an echo,
 # so the line must also name a collective library.
+# Both are in lower case, since ignoring case is slow.
 _LIBRARY_NAMED = re.compile(
-    r"\bgloo\b|\bnccl\b|nccl[a-z]+Error|ProcessGroup|c10d|TCPStore"
-    r"|Dist\w*Error|coordination.service|JAX distributed",
-    re.I,
+    r"\bgloo\b|\bnccl\b|nccl[a-z]+error|processgroup|c10d|tcpstore"
+    r"|dist\w*error|coordination.service|jax distributed"
 )
 _PEER_GONE = re.compile(
     r"connection (was likely )?(closed|reset|refused)|broken pipe|read error|socket (unexpectedly )?closed"
-    r"|remote process exited|ncclRemoteError|timed out|operation timeout|failed to recv"
-    r"|communicator was aborted|another task|tasks? (died|crashed)|detected fatal errors",
-    re.IGNORECASE,
+    r"|remote process exited|ncclremoteerror|timed out|operation timeout|failed to recv"
+    r"|communicator was aborted|another task|tasks? (died|crashed)|detected fatal errors"
 )
-# Source lines in a traceback, the libraries' own chatter, and errors of kinds that they never raise.
-_NOT_AN_ERROR = re.compile(r'^    |^  File "|\[[WI]\d* |NCCL INFO|^[\w.]*(Connection\w*|Timeout|OS|URL)Error')
+_OF_A_FRAME = ("    ", '  File "', _HEADER)
+# The libraries' own chatter, and errors of kinds that they never raise.
+_NOT_AN_ERROR = re.compile(r"\[[WI]\d* |NCCL INFO|^[\w.]*(Connection\w*|Timeout|OS|URL)Error")
 _MAX_LOCATIONS = 5
 
 
 def plain(text: str) -> str:
     """Without colours, and without the prefix that torch puts on each line."""
-    return _RANK_PREFIX.sub("", _COLOUR.sub("", text))
+    text = _COLOUR.sub("", text)
+    return _RANK_PREFIX.sub("", text) if "[rank" in text else text
 
 
 def last_traceback(text: str) -> str:
@@ -54,11 +55,8 @@ def summary(traceback: str) -> str:
 
 def echo_line(text: str) -> str:
     """The line that shows a failure to be a mere echo of a peer's, if there is one."""
-    for line in plain(text).splitlines():
-        if (
-            _LIBRARY_NAMED.search(line)
-            and not _NOT_AN_ERROR.search(line)
-            and (gone := _PEER_GONE.search(line))
-        ):
+    for line in (line for line in plain(text).splitlines() if not line.startswith(_OF_A_FRAME)):
+        gone = _LIBRARY_NAMED.search(lowered := line.lower()) and _PEER_GONE.search(lowered)
+        if gone and not _NOT_AN_ERROR.search(line):
             return line[gone.start() :].split(". ")[0]
     return ""

@@ -9,13 +9,15 @@ from rankrun.diagnose.facts import OomEvidence
 _COUNTER = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
 _VICTIM = re.compile(rb"Killed process (\d+) ")
 _HOST_COUNTER = Path("/proc/vmstat")
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of Linux
 
 
 class OomWitness:
     """Create it before the processes start."""
 
     def __init__(self) -> None:
-        self._baseline = {path: _kills(path) for path in [_HOST_COUNTER, *_cgroup_counters()]}
+        counters = [_HOST_COUNTER, *_cgroup_counters()]
+        self._baseline = {path: n for path in counters if (n := _kills(path)) is not None}
         self._victims: set[int] = set()
         self._kernel_log: int | None = None
         try:
@@ -29,10 +31,13 @@ class OomWitness:
         self._read_kernel_log()
         if pid in self._victims:
             return "named"
-        risen = [path for path, before in self._baseline.items() if _kills(path) > before]
+        if self._victims and _has_the_kernels_pids():  # it was another's turn
+            return "none"
+        risen = [path for path, before in self._baseline.items() if (_kills(path) or 0) > before]
         if any(path != _HOST_COUNTER for path in risen):
             return "in-cgroup"
-        return "on-host" if risen else "none"
+        # A cgroup counts each such kill of its processes, whichever limit was met.
+        return "on-host" if risen and len(self._baseline) == 1 else "none"
 
     def close(self) -> None:
         if self._kernel_log is not None:
@@ -52,12 +57,20 @@ class OomWitness:
             self._victims.update(int(pid) for pid in _VICTIM.findall(record))
 
 
-def _kills(counter: Path) -> int:
+def _kills(counter: Path) -> int | None:
     try:
         match = _COUNTER.search(counter.read_text())
     except OSError:
-        return 0
-    return int(match[1]) if match else 0
+        return None
+    return int(match[1]) if match else None
+
+
+def _has_the_kernels_pids() -> bool:
+    """In a container, the log gives a process another number than we know it by."""
+    try:
+        return os.readlink("/proc/self/ns/pid") == _FIRST_PID_NAMESPACE
+    except OSError:
+        return False
 
 
 def _cgroup_counters() -> list[Path]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rankrun.diagnose.facts import Raised, RankState
-from rankrun.diagnose.tracebacks import echo_line
 from rankrun.output import torchelastic
 from rankrun.output.console import Consoles
 from rankrun.output.logfiles import LogFolder
@@ -104,7 +103,7 @@ class Ranks:
     def release_tracebacks(self, with_echoes: bool) -> None:
         """For when no verdict will show them. An echo says only that a peer has gone."""
         for state, rank in zip(self.states, self.output.ranks, strict=True):
-            if with_echoes or not (state.raised and echo_line(state.raised.traceback)):
+            if with_echoes or not state.echo:
                 rank.stderr.release_traceback()
 
     def _listen_to_hooks(self) -> HookListener | None:

@@ -32,9 +32,9 @@ from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import host_names
 from rankrun_preflight.ranksets import name_hosts
 
-# Hosts that fail for one reason do so together, and all say the same thing at the same time.
-_ECHO_SECONDS = 1.0
-_REPEAT_SECONDS = 5.0
+# Hosts that fail for one reason all say the same thing, at the same time but for their logins.
+_ECHO_SECONDS = 5.0
+_LAST_SIGNAL_SECONDS = 1.0
 _ABSENCES = ("host-left", "host-lost", "host-missing")
 
 
@@ -184,13 +184,13 @@ class _Driver:
         awaited = self._silent("ended") - gone
         if self._mission.least_nnodes:
             if 0 in self._reports:  # only the coordinator knows who still belonged to the job
-                return not awaited - self._gone_by(self._reports[0])
+                return not awaited - self._gone_by([self._reports[0]])
             if 0 not in gone:
                 return False
         reports = self._valid_reports()
         if not self._progress and not reports and gone - self._reports.keys():
             return True  # its peers may not have met it, and would wait for it
-        return not awaited.difference(*map(self._gone_by, reports.values()))
+        return not awaited - self._gone_by(reports.values())
 
     def _valid_reports(self) -> dict[int, Report]:
         """In an elastic job that has lost its coordinator, a node that does not say so had left before."""
@@ -198,9 +198,9 @@ class _Driver:
             return self._reports
         return {node: each for node, each in self._reports.items() if each.ending.outcome == "host-lost"}
 
-    def _gone_by(self, report: Report) -> set[int]:
+    def _gone_by(self, reports: Collection[Report]) -> set[int]:
         """Their carriers may take long to notice."""
-        findings = (finding for finding in report.findings if finding.code in _ABSENCES)
+        findings = (each for report in reports for each in report.findings if each.code in _ABSENCES)
         hosts = {host for finding in findings for host in finding.hosts}
         return {node for node, name in enumerate(self._names) if name in hosts}
 
@@ -234,7 +234,7 @@ class _Driver:
                     self._reports.setdefault(news.node, decode(Report, fields["report"]))
 
     def _say_once(self, text: str) -> None:
-        if time.monotonic() > self._said_at.get(text, -math.inf) + _REPEAT_SECONDS:
+        if time.monotonic() > self._said_at.get(text, -math.inf) + _ECHO_SECONDS:
             self._said_at[text] = time.monotonic()
             self._narrator.say(text)
 
@@ -255,7 +255,7 @@ class _Driver:
             self._link.tell_all("signal", signum=signum)
         if insists or not self._started:
             leave = partial(self._link.news.put_nowait, News(0, "interrupted", {}))
-            asyncio.get_running_loop().call_later(_ECHO_SECONDS * insists, leave)
+            asyncio.get_running_loop().call_later(_LAST_SIGNAL_SECONDS * insists, leave)
 
     def _forward(self, signum: int) -> None:
         self._link.tell_all("signal", signum=signum)

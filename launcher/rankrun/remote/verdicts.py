@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rankrun import __version__
+from rankrun.control.crew import HOST_LOST_FIX
 from rankrun.report import Ending, Report
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import host_names
@@ -68,8 +69,7 @@ def unreachable(names: Sequence[str], obstacles: Mapping[int, str], endpoint: st
 
 def lost(hosts: Sequence[str], last_words: str) -> Ending:
     message = f"lost the connection to {name_hosts(hosts)}\n{last_words}".rstrip()
-    fix = "check that host and its network, then run the job again."
-    return Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=host_names(hosts)))
+    return Ending.host_lost(Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=host_names(hosts)))
 
 
 def prevailing(reports: Mapping[int, Report]) -> Report:

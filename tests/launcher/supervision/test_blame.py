@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from harness import CASES, marked_line, require
+from harness import CASES, ROOT, marked_line, require
 from harness.launching import RANKRUN
 
 GLOO = """
@@ -120,11 +122,16 @@ def small_cgroup():
         group.rmdir()
 
 
-def test_a_kill_for_memory_is_called_that(small_cgroup, lab):
+def test_a_kill_for_memory_is_called_that_and_a_neighbours_kill_is_not(small_cgroup, lab):
+    lab.script("touch('began'); wait_for('go'); os.kill(os.getpid(), signal.SIGKILL)", "neighbour.py")
+    neighbour = lab.start("neighbour.py")
+    lab.wait_for("began")
     lab.script("hoard = [b'x' * (20 << 20) for _ in range(200 * rank)]; idle()")
     enter = ("sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs; exec "$@"', "-", *RANKRUN)
     job = lab.run("--nproc 2 job.py", command=enter, exits=137)
     assert (job.cause["code"], job.cause["ranks"]) == ("rank-out-of-memory", [1])
+    lab.write("go", "")
+    assert neighbour.ends(137).cause["code"] == "rank-killed"
 
 
 def test_an_exception_that_a_wrapper_got_past_is_not_blamed_later(lab):
@@ -150,3 +157,14 @@ def test_a_rank_that_raised_and_never_exits_fails_the_job(lab):
     lab.script("import threading; threading.Thread(target=idle).start(); raise KeyError('shard')")
     job = lab.run("--shutdown-timeout 1 job.py", exits=1)
     assert (job.cause["code"], job.err.count("Traceback")) == ("rank-raised", 1)
+
+
+def test_the_cause_is_sought_now_and_then_and_not_at_each_ranks_news():
+    """At each, it took over a minute for 512 ranks."""
+    counting = (
+        "import runpy, sys; from rankrun.control import supervision as s; looks, clear = [], s.cause_is_clear;"
+        "s.cause_is_clear = lambda ranks: looks.append(1) or clear(ranks);"
+        "runpy.run_path(sys.argv.pop(1)); print(len(looks))"
+    )
+    argv = [sys.executable, "-c", counting, ROOT / "benchmarks/workloads/crash.py", "64", "8"]
+    assert int(subprocess.check_output(argv).split()[-1]) < 64

@@ -12,6 +12,7 @@ from rankrun.diagnose.deadlock import find_deadlock
 from rankrun.diagnose.members import fold, unfold
 from rankrun.diagnose.standoff import Standoff
 from rankrun.diagnose.views import Call, Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait
+from rankrun.inside.evidence.torch_calls import describe
 from rankrun.watch.packing import PackedOutlook, pack, unpack
 
 KEYS = st.sampled_from(["a", "b", "0", "1"])
@@ -92,3 +93,9 @@ def test_exactly_the_ranks_on_a_cycle_of_waits_are_deadlocked(sources):
 
 def test_a_long_pipeline_behind_a_rank_that_runs_is_no_deadlock():
     assert find_deadlock(receiving([*range(1, 500), None])) is None
+
+
+def test_ragged_exchanges_read_alike_on_all_ranks():
+    calls = {describe(("all_to_all", None, "torch.float32", ((rows, 64), (7, 64)))) for rows in (3, 5)}
+    assert [call.detail for call in calls] == ["2 x float32[*, 64]"]
+    assert describe(("all_gather", None, "torch.int8", ((3,), (5,)))).detail == "int8[3], int8[5]"

@@ -54,8 +54,11 @@ class Link:
         return one, other
 
     def send(self, message: Message) -> None:
+        self.send_encoded(encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
         if not self._writer.is_closing():
-            (self._outbox or self._writer).write(encode(message))
+            (self._outbox or self._writer).write(data)
 
     async def receive(self, limit: int = MAX_MESSAGE_BYTES) -> Message:
         try:

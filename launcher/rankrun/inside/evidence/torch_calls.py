@@ -1,6 +1,7 @@
 """What ranks must agree on in each of torch's collectives, by the arguments of its operator."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .ledger import Call
@@ -54,11 +55,8 @@ def describe(facts: "tuple[str, int | None, Any, tuple[Any, ...]]") -> Call:
         return Call(operation, operation)
     dtype = str(dtype).rpartition(".")[2]
     sizes = [math.prod(shape) for shape in shapes]
-    if len(set(shapes)) == 1 < len(shapes):
-        detail = f"{len(shapes)} x {dtype}{list(shapes[0])}"
-    else:
-        detail = ", ".join(f"{dtype}{list(shape)}" for shape in shapes[:_SHAPES_SHOWN])
-        detail += ", ..." * (len(shapes) > _SHAPES_SHOWN)
+    # A length that differs on each rank would make every ledger unlike the others, and costly to compare.
+    detail = _detail(dtype, [("*", *shape[1:]) for shape in shapes] if operation == "all_to_all" else shapes)
     if operation in ("send", "recv"):  # a receiver may rightly offer more room, or another type
         return Call(operation, "transfer", detail=detail)
     family = operation
@@ -70,3 +68,10 @@ def describe(facts: "tuple[str, int | None, Any, tuple[Any, ...]]") -> Call:
     axes = [length for length in shapes[0] if length != 1]
     form = str(axes) if operation.partition(" ")[0].endswith("reduce") and len(axes) > 1 else ""
     return Call(operation, family, f"{dtype} {sum(sizes)}", form, detail)
+
+
+def _detail(dtype: str, shapes: "Sequence[Sequence[object]]") -> str:
+    texts = [f"{dtype}[{', '.join(map(str, shape))}]" for shape in shapes]
+    if len(set(texts)) == 1 < len(texts):
+        return f"{len(texts)} x {texts[0]}"
+    return ", ".join(texts[:_SHAPES_SHOWN]) + ", ..." * (len(texts) > _SHAPES_SHOWN)
