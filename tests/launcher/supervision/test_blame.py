@@ -162,7 +162,8 @@ def test_a_rank_that_raised_and_never_exits_fails_the_job(lab):
 def test_the_cause_is_sought_now_and_then_and_not_at_each_ranks_news():
     """At each, it took over a minute for 512 ranks."""
     counting = (
-        "import runpy, sys; from rankrun.control import supervision as s; looks, clear = [], s.cause_is_clear;"
+        "import runpy, sys; from rankrun.control import supervision as s;"
+        "looks, clear = [], s.cause_is_clear;"
         "s.cause_is_clear = lambda ranks: looks.append(1) or clear(ranks);"
         "runpy.run_path(sys.argv.pop(1)); print(len(looks))"
     )
