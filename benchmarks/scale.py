@@ -23,8 +23,8 @@ AGENTS, AGENTS_PER_PROCESS, ROLL_CALL_SECONDS = 1024, 256, 10
 RANKS, RANKS_PER_HOST, VERDICT_SECONDS = 16384, 8, 2
 SCREEN_LINES = 24
 NAMESPACES = 64
-# The two sizes take turns, so that a drift in the machine's speed meets both.
-ROUNDS = 5
+# The two sizes take turns, so that a drift in the machine's speed meets both. A short run meets less of it.
+ROUNDS, SHORT_RUNS = 4, 4
 # Timings of a tenth of the size are short, and so they are noisy.
 GROWTH_ALLOWANCE = 1.25
 
@@ -123,15 +123,17 @@ def children_cpu():
     return usage.ru_utime + usage.ru_stime
 
 
-def medians(readings):
-    return {name: statistics.median(each[name] for each in readings) for name in readings[0]}
+def means(readings):
+    return {name: statistics.fmean(each[name] for each in readings) for name in readings[0]}
 
 
 def show(title, measure, size, targets, unit=1, rounds=ROUNDS):
     """Returns whether every target was met. A figure without one of its own may grow as the size does."""
     tenth = round(size / unit / 10) * unit
-    pairs = [(measure(tenth), measure(size)) for _ in range(rounds)]
-    small, large = map(medians, zip(*pairs, strict=True))
+    readings = {tenth: [], size: []}
+    for count in ([tenth] * SHORT_RUNS + [size]) * rounds:
+        readings[count].append(measure(count))
+    small, large = map(means, readings.values())
     print(f"{title:40}{tenth:>9,}{size:>9,}{'growth':>9}   target")
     verdicts = []
     for name, figure in large.items():

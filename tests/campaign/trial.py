@@ -209,4 +209,6 @@ class Trial:
         is_right = (
             set(cause["hosts"]) <= {self._hosts.names[fault.host]} and set(cause["ranks"]) <= fault.ranks
         )
+        # Launchers that were started by hand do not know the name of one that never came.
+        is_right &= bool(cause["hosts"] or cause["ranks"]) or cause["code"] == "host-missing"
         return {} if is_right or is_the_victim else {"wrong blame": said}

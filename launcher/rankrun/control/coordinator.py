@@ -92,9 +92,7 @@ class Coordinator:
         )
 
     def _show(self, scene: Scene) -> None:
-        for member in (*self._crew.members, *self._crew.onlookers):
-            if member.arrival.is_coordinator or member.arrival.wants_scenes:
-                member.link.send(Staged(scene))
+        self._crew.tell_all(Staged(scene), lambda arrival: arrival.is_coordinator or arrival.wants_scenes)
 
     def _remark(self, finding: Finding) -> None:
         if not any(finding.code in member.arrival.skip for member in self._crew.members):

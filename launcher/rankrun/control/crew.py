@@ -64,10 +64,11 @@ class Crew:
         self._inbox.put_nowait((member, arrival))
         self._listening.append(asyncio.create_task(self._listen(member)))
 
-    def tell_all(self, message: Message) -> None:
+    def tell_all(self, message: Message, who: Callable[[Arrival], bool] = lambda _: True) -> None:
         data = encode(message)  # a verdict may list every rank
         for member in (*self.members, *self.onlookers):
-            member.link.send_encoded(data)
+            if who(member.arrival):
+                member.link.send_encoded(data)
 
     def wake(self) -> None:
         """Has `wait_until` look at its condition again."""

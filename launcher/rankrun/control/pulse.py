@@ -44,7 +44,7 @@ async def take_pulses(crew: Crew, plan: Plan) -> None:
 
 
 def give_up_on_the_silent(crew: Crew) -> None:
-    """For when other ranks have waited past --hang-timeout, most likely for theirs."""
+    """For when other ranks have waited past --hang-timeout for theirs."""
     for member in crew.members:
         if member.needed and not member.lost and member.missed_beats >= _NOTICE_BEATS:
             _give_up(member, member.missed_beats * _BEAT_SECONDS)

@@ -10,6 +10,7 @@ from rankrun.diagnose.mismatch import Mismatch, mismatches
 from rankrun.diagnose.parting import exception_lines, find_parting, handled, odd_sides, swallowed
 from rankrun.diagnose.rows import Side
 from rankrun.diagnose.standoff import Process, Standoff, Waiter
+from rankrun.diagnose.views import Entry
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import name_ranks
 
@@ -80,27 +81,23 @@ def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
 
 
 def _gated(standoff: Standoff, gates: Mapping[str, Collection[int]]) -> Proof | None:
+    firsts: dict[tuple[str, str], tuple[Process, Entry]] = {}
     for process in standoff.processes:
         for entry in (entry for entry in process.view.gated if entry.group in standoff.groups):
-            call, members = process.view.calls[entry.call], standoff.members(entry.group).values()
-            gate = gates.get(call.gate)
-            if gate and (outside := [p.rank for p in members if p and p.rank not in gate]):
-                inside = [p.rank for p in members if p and p.rank in gate]
-                side = Side(describe(call), standoff.site_of(process, call), inside)
-                paragraphs = [
-                    [f"{name_ranks(inside)} issued {call.operation} in code that the flag {call.gate} gates"],
-                    rows.table(standoff, [side]),
-                    [f"It also needs {name_ranks(outside)}, outside the gate."],
-                ]
-                fix = (
-                    "keep collectives out of the gated context; put them in the block, which every rank runs."
-                )
-                found = rows.finding(
-                    standoff, "collective-gated", "error", paragraphs, fix, inside, side.site
-                )
-                return Proof(
-                    found, frozenset({(entry.group, entry.position)}), False, standoff.waiting | set(inside)
-                )
+            firsts.setdefault((entry.group, process.view.calls[entry.call].gate), (process, entry))
+    for (group, flag), (process, entry) in firsts.items():
+        ranks, gate = {p.rank for p in standoff.members(group).values() if p}, gates.get(flag)
+        if gate and (outside := ranks.difference(gate)):
+            call, inside = process.view.calls[entry.call], sorted(ranks - outside)
+            side = Side(describe(call), standoff.site_of(process, call), inside)
+            paragraphs = [
+                [f"{name_ranks(inside)} issued {call.operation} in code that the flag {flag} gates"],
+                rows.table(standoff, [side]),
+                [f"It also needs {name_ranks(outside)}, outside the gate."],
+            ]
+            fix = "keep collectives out of the gated context; put them in the block, which every rank runs."
+            found = rows.finding(standoff, "collective-gated", "error", paragraphs, fix, inside, side.site)
+            return Proof(found, frozenset({(group, entry.position)}), False, standoff.waiting | set(inside))
     return None
 
 

@@ -116,12 +116,14 @@ class _Lines:
         self._goes_on[key] = got.goes_on
 
     def flush(self, whole_lines: bool = False) -> None:
-        for key, held in self._held.items():
+        for key, held in list(self._held.items()):
             end = held.rfind(b"\n") + 1 if whole_lines and self._goes_on[key] else len(held)
             if end:
                 console = self._consoles.stdout if key[1] == frames.STDOUT else self._consoles.stderr
                 console.write(key, bytes(held[:end]))
                 del held[:end]
+            if not held:
+                del self._held[key]
 
 
 def _end(process: asyncio.subprocess.Process, signum: int) -> None:

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -68,6 +68,7 @@ class _Driver:
         # By kind and node, the first such message.
         self._heard: dict[str, dict[int, Fields]] = {kind: {} for kind in ("hello", "found", "ended", "gone")}
         self._reports: dict[int, Report] = {}
+        self._absences: dict[int, frozenset[str]] = {}
         self._said_at: dict[str, float] = {}
         self._progress: Report | None = None
         self._started = False
@@ -184,13 +185,13 @@ class _Driver:
         awaited = self._silent("ended") - gone
         if self._mission.least_nnodes:
             if 0 in self._reports:  # only the coordinator knows who still belonged to the job
-                return not awaited - self._gone_by([self._reports[0]])
+                return not awaited - self._gone_by([0])
             if 0 not in gone:
                 return False
         reports = self._valid_reports()
         if not self._progress and not reports and gone - self._reports.keys():
             return True  # its peers may not have met it, and would wait for it
-        return not awaited - self._gone_by(reports.values())
+        return not awaited - self._gone_by(reports)
 
     def _valid_reports(self) -> dict[int, Report]:
         """In an elastic job that has lost its coordinator, a node that does not say so had left before."""
@@ -198,11 +199,10 @@ class _Driver:
             return self._reports
         return {node: each for node, each in self._reports.items() if each.ending.outcome == "host-lost"}
 
-    def _gone_by(self, reports: Collection[Report]) -> set[int]:
-        """Their carriers may take long to notice."""
-        findings = (each for report in reports for each in report.findings if each.code in _ABSENCES)
-        hosts = {host for finding in findings for host in finding.hosts}
-        return {node for node, name in enumerate(self._names) if name in hosts}
+    def _gone_by(self, reporters: Iterable[int]) -> set[int]:
+        """The nodes that they say are absent, whose carriers may take long to notice."""
+        hosts = frozenset().union(*{self._absences[node] for node in reporters})
+        return {node for node, name in enumerate(self._names) if name in hosts} if hosts else set()
 
     async def _until(self, condition: Callable[[], bool], seconds: float | None) -> None:
         deadline = None if seconds is None else time.monotonic() + seconds
@@ -231,7 +231,13 @@ class _Driver:
             case kind if kind in self._heard and 0 <= news.node < len(self._names):
                 self._heard[kind].setdefault(news.node, fields)
                 if kind == "ended":
-                    self._reports.setdefault(news.node, decode(Report, fields["report"]))
+                    self._take_report(news.node, decode(Report, fields["report"]))
+
+    def _take_report(self, node: int, report: Report) -> None:
+        findings = self._reports.setdefault(node, report).findings
+        hosts = frozenset(host for each in findings if each.code in _ABSENCES for host in each.hosts)
+        # Equal sets are made one, so that a thousand of them are compared at a glance.
+        self._absences[node] = next((known for known in self._absences.values() if known == hosts), hosts)
 
     def _say_once(self, text: str) -> None:
         if time.monotonic() > self._said_at.get(text, -math.inf) + _ECHO_SECONDS:

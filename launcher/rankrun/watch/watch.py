@@ -106,7 +106,7 @@ class Watch:
             self._resumed_at, is_whole = time.monotonic(), False
         if not is_whole:
             self._suspicion = None
-            if self._orders.hang_timeout and self._is_overdue(find_delay(rounds.standoff(punctual=True))):
+            if self._orders.hang_timeout and self._waits_for_the_silent():
                 self._orders.give_up_on_the_silent()
             return None
         if proof := self._confirmed(prove(standoff, self._orders.gates, self._unaligned)):
@@ -157,12 +157,20 @@ class Watch:
             self._show(standoff, None)
         return None
 
+    def _waits_for_the_silent(self) -> bool:
+        """Whether ranks have waited past the timeout, and only for those whose agents do not answer."""
+        standoff = self._rounds.standoff(punctual=True)
+        if (delay := find_delay(standoff)) is None or not delay.waiter.wait.known:
+            return False
+        is_theirs = bool(delay.holders) and delay.holders.isdisjoint(standoff.by_rank)
+        return is_theirs and self._is_overdue(delay)
+
     def _seconds_of(self, delay: Delay) -> float:
         return min(delay.seconds, time.monotonic() - self._resumed_at)
 
-    def _is_overdue(self, delay: Delay | None) -> bool:
+    def _is_overdue(self, delay: Delay) -> bool:
         limit = self._orders.hang_timeout
-        return bool(delay and limit and self._seconds_of(delay) >= limit)
+        return bool(limit and self._seconds_of(delay) >= limit)
 
     def _remark_once(self, topic: object, explain: Callable[[], Finding]) -> bool:
         if topic in self._noticed or len(self._noticed) >= _MAX_NOTICES:

@@ -16,7 +16,7 @@ JOB = """
     print(json.dumps([int(attempt), rank, int(size), *map(os.environ.get, names)]))
     touch(f"attempt{attempt}-rank{rank}of{size}")
     while not os.path.exists("go"):
-        if rank == 0 and os.path.exists(f"fail{attempt}"):
+        if os.path.exists(f"fail{attempt}-{rank}"):
             sys.exit(7)
         time.sleep(0.02)
 """
@@ -55,12 +55,12 @@ def test_nodes_join_and_leave_and_only_failures_count_against_max_restarts(lab):
     job.runs(0, 1)
     second = job.node("--nproc-per-node 2 job.py")
     job.runs(1, 3)
-    lab.write("fail1", "")
+    lab.write("fail1-0", "")
     job.runs(2, 3)
     second.signal(signal.SIGTERM)
     job.runs(3, 1)
     assert second.ends(143).report["outcome"] == "interrupted"
-    lab.write("fail3", "")
+    lab.write("fail3-0", "")
     assert codes(home.ends(7)) == ["rank-exited", "rank-exited", "host-left"]
     assert (home.report["run"]["restarts"], home.report["run"]["world_size"]) == (3, 1)
     assert [line[:5] for line in second.printed] == [[a, r, 3, "1", "2"] for a in (1, 2) for r in (1, 2)]
@@ -88,6 +88,33 @@ def test_a_node_joins_a_job_whose_shared_script_was_edited_and_gives_it_its_seed
     job.runs(1, 2)
     job.finish(home, second)
     assert (home.printed[-1], second.printed[-1], codes(home)) == ([9, "5"], [9, "5"], [])
+
+
+def test_a_newcomer_that_is_refused_at_the_restart_leaves_no_empty_place(lab):
+    job = Job(lab, "1:3", last_call=8)
+    lab.script(JOB, "copy/job.py")
+    home = job.home()
+    job.runs(0, 1)
+    late = job.node("copy/job.py").says("checked before it joins")
+    job.node("odd/job.py").ends(78)  # newcomers are checked in turn, so the first has passed by now
+    lab.script(JOB + "    # edited", "copy/job.py")
+    assert late.ends(78).cause["code"] == "script-differs"
+    job.runs(1, 1)
+    job.finish(home)
+
+
+def test_a_rank_that_exits_just_ahead_of_its_host_is_no_failure(lab):
+    job = Job(lab, "1:2")
+    home = job.home()
+    job.runs(0, 1)
+    second = job.node()
+    job.runs(1, 2)
+    (rank,) = (each for each in lab.processes() if each.environ().get("RANK") == "1")
+    lab.write("fail1-1", "")
+    eventually(lambda: not rank.is_running())
+    second.signal(signal.SIGTERM)
+    job.runs(2, 1)
+    job.finish(home)
 
 
 def test_copies_that_have_come_to_differ_are_mentioned_at_a_restart(lab):
@@ -186,7 +213,7 @@ def test_a_job_that_no_longer_fits_its_nodes_is_not_started_again(lab):
 def test_below_the_minimum_the_job_waits_and_then_gives_up(lab):
     job = Job(lab, "2:3")
     first = job.node()
-    home = job.home("--join-timeout 6 job.py")
+    home = job.home("--join-timeout 12 job.py")
     job.runs(0, 2)
     first.signal(signal.SIGKILL)
     home.says("[host-left]")

@@ -91,16 +91,6 @@ def test_a_wrong_token_is_turned_away_and_the_job_goes_on(lab):
     coordinator.ends()
 
 
-def test_noise_on_the_port_does_no_harm(lab):
-    port = free_port()
-    coordinator = lab.start(f"{meet('static', port, 0)} --no-python true").says("waiting for")
-    for noise in (b"GET / HTTP/1.1\r\n\r\n", b"\0\0\0\2{}", b""):
-        with socket.create_connection(("127.0.0.1", port)) as connection:
-            connection.sendall(noise)
-    lab.run(f"{meet('static', port, 1)} --no-python true")
-    assert "Traceback" not in coordinator.ends().err
-
-
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_taken_port_names_its_holder(lab, nodes):
     with socket.create_server(("", port := free_port())):

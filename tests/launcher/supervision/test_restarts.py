@@ -36,7 +36,9 @@ def test_restarts_run_out(lab):
 def test_a_node_that_had_finished_restarts_too(lab):
     lab.script("""
         print("ran")
+        touch(f"ran{rank}")
         if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            wait_for("ran0")
             time.sleep(1)
             sys.exit(1)
     """)

@@ -21,7 +21,6 @@ from rankrun_preflight.findings import Finding
 # A host that is going down may take its ranks a moment before its launcher.
 _LOSS_SECONDS = 2.0
 _ECHOES_OF_LOSS = ("peer-lost", "rank-left-early", "collective-skipped")
-_SIGNS_OF_LOSS = ("rank-killed", *_ECHOES_OF_LOSS)
 
 
 class ElasticCoordinator(Coordinator):
@@ -31,7 +30,8 @@ class ElasticCoordinator(Coordinator):
         super().__init__(plan, crew, lobby)
         self._limits = limits
         self._roster = Roster(crew, plan.rendezvous, limits, self._tell_of)
-        self._veterans: set[Member] = set()
+        self._veterans: set[Member] = set()  # those of the last attempt
+        self._seated: set[Member] = set()  # those for whom the places were last given out
 
     async def _conduct(self) -> Ending:
         failures, last_call, reason = 0, self._limits.last_call, ""
@@ -72,9 +72,10 @@ class ElasticCoordinator(Coordinator):
             ending = ended.ending
         finally:
             admitting.cancel()
-        if ending.findings and ending.findings[0].code in _SIGNS_OF_LOSS:
+        is_an_echo = any(cause.code in _ECHOES_OF_LOSS for cause in ending.findings[:1])
+        if ending.outcome == "failed" or is_an_echo:
             await self._crew.wait_until(lambda: self._roster.has_losses, _LOSS_SECONDS * (run.nnodes > 1))
-            if self._roster.has_losses and ending.findings[0].code in _ECHOES_OF_LOSS:
+            if self._roster.has_losses and is_an_echo:
                 return None
         is_outgrown = ending.outcome == "ok" and attempt.is_called_off
         return None if is_outgrown or ending.outcome == "host-lost" else ending
@@ -113,9 +114,11 @@ class ElasticCoordinator(Coordinator):
             member.needed = True
         if self._roster.has_losses or len(members) < self._limits.least:  # since they were gathered
             raise JobEnded(Ending("host-lost", EXIT_HOST_LOST))
-        if set(members) == self._veterans:
+        if set(members) == self._veterans == self._seated:
             return None
-        run = rollcall.seat(members)
+        if self._veterans:
+            await self._look_for_edits()
+        run, self._seated = rollcall.seat(members), set(members)
         if self._run:
             # A seed that is set on one node must serve the others, even if they have run with another.
             seed = run.hash_seed if any(m.arrival.hash_seed for m in members) else self._run.hash_seed
@@ -128,7 +131,6 @@ class ElasticCoordinator(Coordinator):
             self._preflight = preflight
         else:
             spared = {REHEARSAL, *({"scan"} if self._newcomers else set(CHECKS) - {"memory"})}
-            await self._look_for_edits()
         try:
             await preflight.run(run, spared)
         except JobEnded as ended:
