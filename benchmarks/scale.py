@@ -26,7 +26,7 @@ NAMESPACES = 64
 # The two sizes take turns, so that a drift in the machine's speed meets both. A short run meets less of it.
 ROUNDS, SHORT_RUNS = 4, 4
 # Timings of a tenth of the size are short, and so they are noisy.
-GROWTH_ALLOWANCE = 1.25
+NOISE = 0.25
 
 
 def workload(name, *words, **options):
@@ -141,7 +141,7 @@ def show(title, measure, size, targets, unit=1, rounds=ROUNDS):
         growth = figure / small[name] if scales and small[name] else 0
         goals = {f"at most {targets[name]}": figure <= targets[name]} if name in targets else {}
         if scales:
-            goals[f"growth {size / tenth:.1f} x"] = growth <= size / tenth * GROWTH_ALLOWANCE
+            goals[f"growth {size / tenth:.1f} x + {NOISE:.0%}"] = growth <= size / tenth * (1 + NOISE)
         verdicts += goals.values()
         said = "; ".join(f"{goal}: {'met' if met else 'MISSED'}" for goal, met in goals.items())
         digits = 2 if scales else 0
