@@ -15,6 +15,7 @@ from rankrun_preflight.symmetry.script import Kind
 
 CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
 REHEARSAL = "rehearsal"  # a check too, but only in the reports of those who ask for it
+OF_THE_SCRIPT = ("scan", REHEARSAL)  # made on node 0 for the whole job, so they say nothing of that host
 # What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
 # only that the coordinator is gone; or nothing.
 Voice = Literal["node", "job", "start", "deputy", "none"]

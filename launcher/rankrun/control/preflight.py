@@ -11,10 +11,10 @@ from rankrun.control.reachability.trial import Trial
 from rankrun.control.rollcall import places
 from rankrun.control.supervision import StoreOpener
 from rankrun.control.symmetry.comparison import compare_hosts
-from rankrun.plan import CHECKS, Plan
+from rankrun.plan import CHECKS, OF_THE_SCRIPT, Plan
 from rankrun.report import NOT_REACHED, Ending, JobEnded, Run
 from rankrun_preflight.findings import CheckResult, Finding, Status
-from rankrun_preflight.hosts import Node, finding_on, name_nodes
+from rankrun_preflight.hosts import Node, finding_on, host_names, name_nodes
 from rankrun_preflight.symmetry.grouping import group_nodes
 
 _WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "unchecked", "pass")
@@ -54,13 +54,21 @@ class Preflight:
         # The check is not made until the hosts have been tried together.
         known = _merge(by_check.pop("reachability")).findings if "reachability" in by_check else ()
         for name, results in by_check.items():
-            self._judge(name, partial(_merge, results))
+            self._judge(name, partial(self._for_the_job if name in OF_THE_SCRIPT else _merge, results))
         self._refuse_if_failed()
         if "reachability" not in self._skip:
             trial = Trial(self._crew, self._open_store, self._plan.preflight.probe_timeout)
             result = await check_reachability(self._crew, trial.run, self._skip, known)
             self._judge("reachability", lambda: result)
             self._refuse_if_failed()
+
+    def _for_the_job(self, results: Mapping[Node, CheckResult]) -> CheckResult:
+        def with_hosts(finding: Finding) -> Finding:
+            nodes, ranks = (member.node for member in self._crew.members), set(finding.ranks)
+            return replace(finding, hosts=host_names(n.host for n in nodes if not ranks.isdisjoint(n.ranks)))
+
+        (result,) = results.values()
+        return replace(result, findings=tuple(map(with_hosts, result.findings)))
 
     def _judge(self, name: str, check: Callable[[], CheckResult]) -> None:
         if name not in self._skip:

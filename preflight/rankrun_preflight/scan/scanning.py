@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rankrun_preflight.findings import Finding, errors_first
@@ -16,6 +16,7 @@ from rankrun_preflight.scan import wording
 from rankrun_preflight.scan.knowledge import Knowledge
 from rankrun_preflight.scan.program import Program
 from rankrun_preflight.scan.project import Project, python_files
+from rankrun_preflight.scan.suspects import Divergence
 from rankrun_preflight.scan.values import Site
 from rankrun_preflight.scan.world import World
 
@@ -49,7 +50,7 @@ def scan(
         gate = found.gate
         if gate.why.kind == "order" and program.world.one_hash_seed:
             continue
-        finding = wording.word(found, text_at)
+        finding = replace(wording.word(found, text_at), ranks=_odd_ranks(found, program.world))
         sites = filter(None, (gate.site, gate.jump, *found.event.trail))
         if not any(_is_ignored(finding.code, site, text_at) for site in sites):
             findings.append(finding)
@@ -57,6 +58,16 @@ def scan(
     read = [module for module in program.modules.values() if module.tree]
     lines = sum(len(module.lines) - (not module.lines[-1]) for module in read)
     return Scan(errors_first(findings), {m.path: m.stamp for m in program.modules.values() if m.stamp}, lines)
+
+
+def _odd_ranks(found: Divergence, world: World) -> tuple[int, ...]:
+    """Among the samples, the minority; between equals, those that take the branch or the exit."""
+    if not (world.exact and found.is_certain and found.gate.form in ("branch", "exit")):
+        return ()
+    issuing = {rank for lane, rank in enumerate(world.ranks) if found.event.lanes >> lane & 1}
+    others = set(world.ranks) - issuing
+    takers, rest = (issuing, others) if found.gate.form == "branch" else (others, issuing)
+    return tuple(sorted(takers if len(takers) <= len(rest) else rest))
 
 
 def _is_ignored(code: str, site: Site, text_at: Callable[[Site], str]) -> bool:

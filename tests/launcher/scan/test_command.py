@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 
+import pytest
+
 from harness import CASES, ROOT
 
 GATED = "import torch.distributed as dist\nif dist.get_rank() == 0:\n    dist.barrier()\n"
@@ -126,3 +128,14 @@ def test_old_results_go_and_a_users_own_files_beside_them_stay(lab):
     lab.run(f"check {LAUNCH} job.py")
     assert (scans / "invoice.pdf").exists()
     assert len(list(scans.glob("*.json"))) == 200
+
+
+@pytest.mark.parametrize(
+    ("gate", "odd"),
+    [("if RANK == 0:", [0]), ("if RANK != 3:", [3]), ("if RANK == 1: return\n    if True:", [1])],
+)
+def test_a_refusal_names_the_odd_ranks_and_not_the_node_that_scanned(lab, gate, odd):
+    body = f"{gate} dist.barrier()".replace("RANK", "dist.get_rank()")
+    lab.write("job.py", f"import torch.distributed as dist\ndef main():\n    {body}\nmain()")
+    cause = lab.run("check --skip reachability --nproc 4 job.py", exits=78).cause
+    assert (cause["ranks"], len(cause["hosts"])) == (odd, 1)

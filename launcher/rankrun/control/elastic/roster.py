@@ -8,7 +8,7 @@ from rankrun.control import rollcall
 from rankrun.control.channel.messages import Notice, StandDown, StoodDown, Verdict
 from rankrun.control.crew import Crew, Member
 from rankrun.control.elastic.wording import left_out
-from rankrun.plan import Elasticity, Rendezvous
+from rankrun.plan import OF_THE_SCRIPT, Elasticity, Rendezvous
 from rankrun.report import Ending, JobEnded, Report
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hosts import host_names
@@ -136,9 +136,9 @@ class Roster:
 
 
 def blamed(members: Iterable[Member], refusal: Report) -> set[Member]:
-    """The members without which the refusal may not recur. The scan speaks of the script, not of a host."""
+    """The members without which the refusal may not recur."""
     members = list(members)
-    if any(check.name == "scan" and check.status == "fail" for check in refusal.checks):
+    if any(check.name in OF_THE_SCRIPT and check.status == "fail" for check in refusal.checks):
         return set(members)
     found: set[Member] = set()
     for error in (finding for finding in refusal.findings if finding.severity == "error"):
