@@ -15,6 +15,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The checks' quick tests come last, so that no worker is left alone with a slow one."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/preflight/"))
+
+
 @pytest.fixture
 def lab(tmp_path):
     lab = Lab(tmp_path)
