@@ -9,18 +9,17 @@ from .textfile import UnreadableFileError
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
-_MAX_REPAIRED_BYTES = 256 << 10  # files that people edit are small, and repairing is slow
 
 
-def parse_json(text: str, name: str) -> object:
-    """`name` stands for the text in errors."""
+def parse_json(text: str, name: str, repair: bool = True) -> object:
+    """`name` stands for the text in errors. Without `repair`, only clean JSON is read."""
     if not text.strip():
         raise UnreadableFileError(f"{name} is empty")
     try:
         try:
             return json.loads(text)
         except json.JSONDecodeError:
-            if len(text) > _MAX_REPAIRED_BYTES:
+            if not repair:
                 raise
             return json.loads(_TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text)))
     except json.JSONDecodeError as error:

@@ -6,6 +6,7 @@ from .config import Config
 from .errors import ModelError
 
 MAX_FILE_BYTES = 8 << 20  # label maps and lists of quantised modules run to megabytes
+_MAX_REPAIRED_BYTES = 256 << 10  # files that people edit are small, and repairing is slow
 
 
 def read_config(file: str) -> Config:
@@ -21,7 +22,7 @@ def parse_config(text: str, file: str) -> Config:
     if text.lstrip().startswith("<"):
         raise ModelError(f"{file} is a web page, not JSON")
     try:
-        values = parse_json(text, file)
+        values = parse_json(text, file, repair=len(text) <= _MAX_REPAIRED_BYTES)
     except UnreadableFileError as error:
         raise ModelError(str(error)) from error
     if not isinstance(values, dict):

@@ -132,3 +132,9 @@ def test_any_invocation_gives_valid_values_and_no_fault():
         with contextlib.suppress(ReadingError):
             assert_valid(read_file("f.json", 8))
     assert seen == {None, "hf-trainer", "optimum-neuron", "maxtext", "vllm"}
+
+
+def test_a_large_file_of_settings_may_have_comments(tmp_path):
+    path = tmp_path / "ds.json"
+    path.write_text("// a note\n" * 30_000 + '{"zero_optimization": {"stage": 2},}')
+    assert read_file(str(path), 8).values["zero"] == 2
