@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import click
 
 from rankrun.cli.checks import rehearsal_limits
+from rankrun.cli.options import Typed
 from rankrun.cli.planning import NO_SCRIPT, command_of, inherited
 from rankrun.cli.publishing import bar_character, prepare, publish, say
 from rankrun.cli.settings import Settings
@@ -24,7 +25,7 @@ from rankrun_preflight.ranksets import MAX_RANK
 _TERMINAL_SECONDS = 0.2
 
 
-def command(typed: Mapping[str, Sequence[str]], words: Sequence[str]) -> int:
+def command(typed: Typed, words: Sequence[str]) -> int:
     """Run a script on imaginary devices: does it fit, and do all ranks issue the same collectives?"""
     settings = Settings(typed, os.environ)
     request = make_request(settings, words)

@@ -89,9 +89,8 @@ class _Analysis:
         for index, absent in enumerate(calls):
             for process in absent.processes:
                 lacking.setdefault(process, []).append(index)
-        with_vacancies = [
-            index for index, absent in enumerate(calls) if absent.vacant
-        ]  # any rank may fill one
+        # Any rank may fill a vacancy.
+        with_vacancies = [index for index, absent in enumerate(calls) if absent.vacant]
         queue = list(range(len(calls)))
         due = set(queue)
         while queue:

@@ -6,7 +6,7 @@ from rankrun.diagnose import rows
 from rankrun.diagnose.doings import short, shorts
 from rankrun.diagnose.scene import Frame, Lane, Scene, Step, StepState
 from rankrun.diagnose.standoff import Process, Standoff
-from rankrun_preflight.ranksets import format_ranks, name_hosts, name_ranks
+from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 _MAX_LANES = 200
 _MAX_STEPS = 24
@@ -103,7 +103,7 @@ def _name(standoff: Standoff, group: str, operation: str, names: dict[str, str])
         name = "unknown"
         if group in standoff.groups:
             members, is_meeting = standoff.members(group), standoff.groups[group].pace == "meeting"
-            name = "all ranks" if len(members) == len(standoff.hosts) else name_ranks(members)
+            name = "all ranks" if len(members) == len(standoff.hosts) else standoff.name_members(group)
             name = f"{operation}, {name}" if is_meeting else name
         alike = sum(other.partition(" (")[0] == name for other in names.values())
         names[group] = f"{name} ({alike + 1})" if alike else name

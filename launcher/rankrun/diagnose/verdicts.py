@@ -192,8 +192,8 @@ def _with_the_rest(standoff: Standoff, shown: Sequence[Side]) -> list[Side]:
 
 
 def _group(standoff: Standoff, group: str) -> str:
-    members = standoff.members(group)
-    return "the job" if len(members) == len(standoff.hosts) else f"the group of {name_ranks(members)}"
+    is_everyone = len(standoff.members(group)) == len(standoff.hosts)
+    return "the job" if is_everyone else f"the group of {standoff.name_members(group)}"
 
 
 def _without(sides: Sequence[Side], others: Sequence[Side]) -> list[Side]:

@@ -63,9 +63,8 @@ def _without_unstuck(clues: Sequence[Clue]) -> list[Clue]:
             waiting[clue.speaker].append(clue)
         elif clue.kind == "xla-unstuck":
             name = clue.facts.get("name")
-            waiting[clue.speaker] = [c for c in waiting[clue.speaker] if name and _is_of_another(c, name)][
-                -100:
-            ]
+            of_others = [each for each in waiting[clue.speaker] if name and _is_of_another(each, name)]
+            waiting[clue.speaker] = of_others[-100:]
     still = {id(clue) for group in waiting.values() for clue in group}
     return [
         clue

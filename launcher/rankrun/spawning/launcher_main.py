@@ -6,14 +6,14 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from rankrun.cli.commands import carry_out
-from rankrun.cli.options import LAUNCH
+from rankrun.cli.options import LAUNCH, Typed
 from rankrun.cli.parsing import TableCommand
 from rankrun.cli.planning import make_plan
 from rankrun.cli.settings import Settings
@@ -28,7 +28,7 @@ _CALLER_POLL_SECONDS = 0.2
 def main(caller: str, folder: str) -> None:
     source, words = os.path.join(folder, "outline.py"), json.loads(Path(folder, "options").read_text())
 
-    def run(typed: Mapping[str, Sequence[str]], script: Sequence[str]) -> int:
+    def run(typed: Typed, script: Sequence[str]) -> int:
         if "nproc_per_node" not in typed:
             typed = {**typed, "nproc_per_node": [str(take_inventory(os.environ).count or 1)]}
         settings = Settings(typed, os.environ)

@@ -145,7 +145,9 @@ class ElasticCoordinator(Coordinator):
         if len(members) < 2 or any("symmetry" in member.arrival.skip for member in members):
             return
         await reread_scripts(self._crew)
-        for finding in () if self._newcomers else (await compare_hosts(self._crew)).findings:
+        if self._newcomers:  # the preflight compares them all
+            return
+        for finding in (await compare_hosts(self._crew)).findings:
             if finding.severity == "error":
                 self._tell_of(replace(finding, severity="warning"))
 
