@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from rankrun_preflight.memory.description import Description
 from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, device_named
-from rankrun_preflight.memory.frameworks import PRESETS
-from rankrun_preflight.memory.job import LORA_TARGETS
 from rankrun_preflight.memory.models.model import Model
 from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, Mlp, Run, Shape
+from rankrun_preflight.memory.presets import PRESETS
+from rankrun_preflight.memory.settings import LORA_TARGETS
 
 # In each table the first pattern that is found in the case's text gives the value.
 PRESET_WORDS = {

@@ -24,11 +24,11 @@ from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
+from rankrun_preflight.hardware.specs import CHIPS
 from rankrun_preflight.memory.device import GIB
-from rankrun_preflight.memory.device.table import CHIPS
 from rankrun_preflight.memory.estimates import xla
-from rankrun_preflight.memory.job import Settings
 from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, Mlp, Run, Shape
+from rankrun_preflight.memory.settings import Settings
 
 HERE = Path(__file__).parent
 RECORD_FILE = HERE / "memory" / "tpu_compiler.json"

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 WORKLOADS = ROOT / "benchmarks/workloads"
 STYLES = ("plain", "conv", "ddp", "fsdp2", "llama", "llama-checkpointed")
-LARGE = {"examples/llama3_8b.json": 64, "tests/preflight/memory/data/llama3_70b.json": 512}
+LARGE = {"examples/llama3_8b.json": 64, "tests/unit/preflight/memory/data/llama3_70b.json": 512}
 
 
 def rankrun(*words):

@@ -17,8 +17,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    """The checks' quick tests come last, so that no worker is left alone with a slow one."""
-    items.sort(key=lambda item: item.nodeid.startswith("tests/preflight/"))
+    """The quick tests come last, so that no worker is left alone with a slow one."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/unit/"))
 
 
 @pytest.fixture

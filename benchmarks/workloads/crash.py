@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import psutil
 
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
-from rankrun.control.channel import messages as m
-from rankrun.control.channel.link import encode, parse
-from rankrun.control.crew import Crew
-from rankrun.control.supervision import Attempt
-from rankrun.diagnose.facts import Raised, RankState
-from rankrun.process.environment import Store
-from rankrun_preflight.hosts import Node
+from rankrun.core.rank_state import Raised, RankState
+from rankrun.job.attempt import Attempt
+from rankrun.protocol import messages as m
+from rankrun.protocol.connection import encode, parse
+from rankrun.protocol.pool import Crew
+from rankrun.runtimes.environment import Store
+from rankrun_preflight.ranksets import Node
 
 hosts, nproc = map(int, sys.argv[1:])
 ODD = hosts * nproc // 2 + 3

@@ -14,20 +14,20 @@ from dataclasses import replace
 
 import psutil
 
-from rankrun.cli.planning import make_plan
-from rankrun.cli.settings import Settings
-from rankrun.control.agent import Agent
-from rankrun.control.channel import link
-from rankrun.control.survey import survey
-from rankrun.control.symmetry import topics
-from rankrun.control.workbench import Workbench
-from rankrun.output.console import Consoles
-from rankrun.output.narrator import Narrator
-from rankrun.platforms import local
-from rankrun.process.warm.template import Template
-from rankrun.report import Ending, Report
+from rankrun.checks.node_facts import survey
+from rankrun.checks.probe_manager import Workbench
+from rankrun.checks.symmetry import description
+from rankrun.config.planning import make_plan
+from rankrun.config.settings import Settings
+from rankrun.core.report import Ending, Report
+from rankrun.job import rendezvous
+from rankrun.job.agent import Agent
+from rankrun.protocol import connection as link
+from rankrun.ranks.forkserver import Template
+from rankrun.ranks.output.console import Consoles
+from rankrun.ranks.output.reporter import Narrator
 from rankrun.runs.recorder import Recorder
-from rankrun_preflight.devices.limits import raise_soft_limits
+from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
 
 port, count, first, end = map(int, sys.argv[1:])
@@ -47,7 +47,7 @@ async def take_part(node, plan, found, consoles, redactor):
     plan = replace(plan, rendezvous=replace(plan.rendezvous, node_rank=node, is_host=node == 0))
     narrator = Narrator(consoles, "none")
     agent = Agent(plan, narrator, Recorder(None), redactor, Report(Ending.refused(), ()))
-    seat = await local.join(plan, narrator.say)
+    seat = await rendezvous.join(plan, narrator.say)
     arrival = replace(found.arrival, host=f"gpu{node:04}", node_rank=node, is_coordinator=node == 0)
     found = replace(found, arrival=arrival)
     await agent.serve(seat.link, found, Workbench(plan, found, Template(plan), narrator.say))
@@ -68,11 +68,11 @@ async def main():
     read = {
         each.environment["NCCL_ALGO"]: {
             topic: functools.partial(dict, reader())
-            for topic, reader in topics.readers(each, found, redactor, 60).items()
+            for topic, reader in description.readers(each, found, redactor, 60).items()
         }
         for each in (plan, odd_plan)
     }
-    topics.readers = lambda plan, *_: read[plan.environment["NCCL_ALGO"]]
+    description.readers = lambda plan, *_: read[plan.environment["NCCL_ALGO"]]
     link.Link.send_encoded = counting(link.Link.send_encoded)
     print("ready", flush=True)
     sys.stdin.readline()

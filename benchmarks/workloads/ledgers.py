@@ -14,16 +14,14 @@ from types import SimpleNamespace
 import psutil
 
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
-from rankrun.control.channel.link import encode, parse
-from rankrun.diagnose.delay import explain_delay, find_delay
-from rankrun.diagnose.members import fold
-from rankrun.diagnose.staging import stage
-from rankrun.diagnose.verdicts import prove
-from rankrun.diagnose.views import Call, Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait
-from rankrun.watch.messages import Sounding
-from rankrun.watch.packing import pack
-from rankrun.watch.rounds import Rounds
-from rankrun_preflight.hosts import Node
+from rankrun.core.snapshots import Call, Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait, fold
+from rankrun.diagnose.proofs import prove
+from rankrun.diagnose.status_view import stage
+from rankrun.diagnose.straggler import explain_delay, find_delay
+from rankrun.protocol.connection import encode, parse
+from rankrun.protocol.watch_messages import Sounding, pack
+from rankrun.watch.poller import Rounds
+from rankrun_preflight.ranksets import Node
 
 case, hosts, nproc = sys.argv[1], *map(int, sys.argv[2:])
 size = hosts * nproc

@@ -7,7 +7,7 @@ from rankrun import flags
 
 if TYPE_CHECKING:
     from rankrun import memory
-    from rankrun.spawning.phase import SpawnError, spawn
+    from rankrun._spawn.phase import SpawnError, spawn
 
 __version__ = "0.1.0"
 __all__ = ["SpawnError", "__version__", "flags", "memory", "spawn"]
@@ -19,4 +19,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'rankrun' has no attribute {name!r}")
     if name == "memory":
         return import_module("rankrun.memory")
-    return getattr(import_module("rankrun.spawning.phase"), name)
+    return getattr(import_module("rankrun._spawn.phase"), name)

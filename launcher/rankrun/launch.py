@@ -8,25 +8,26 @@ import sys
 import time
 from dataclasses import replace
 
-from rankrun import __version__, history
-from rankrun.control.agent import Agent
-from rankrun.control.own_checks.local_checks import describe_job
-from rankrun.control.preflight import roll_call_results, whole
-from rankrun.control.survey import Survey, survey
-from rankrun.control.workbench import Workbench
-from rankrun.output.console import Consoles
-from rankrun.output.narrator import Narrator
-from rankrun.plan import Plan
-from rankrun.platforms import local
-from rankrun.process import signals
-from rankrun.process.warm.template import Template
-from rankrun.report import Ending, JobEnded, Report
+from rankrun import __version__
+from rankrun.checks.local import describe_job
+from rankrun.checks.node_facts import Survey, survey
+from rankrun.checks.preflight import roll_call_results, whole
+from rankrun.checks.probe_manager import Workbench
+from rankrun.core.plan import Plan
+from rankrun.core.report import Ending, JobEnded, Report
+from rankrun.job import rendezvous
+from rankrun.job.agent import Agent
+from rankrun.ranks import signals
+from rankrun.ranks.forkserver import Template
+from rankrun.ranks.output.console import Consoles
+from rankrun.ranks.output.reporter import Narrator
+from rankrun.runs import last_good
 from rankrun.runs.recorder import Recorder
-from rankrun_preflight.devices.limits import raise_soft_limits
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, sparing_the_job, use_redactor
+from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.symmetry.script import ScriptFacts
+from rankrun_preflight.script.facts import ScriptFacts
 
 
 def launch(
@@ -101,15 +102,15 @@ class _Launcher:
         has_unknown_cause = ending.outcome == "failed" or any(code.startswith(vague) for code in codes)
         key = f"{plan.command.identity} {plan.role}"
         flags = {flag.name: flag.describe() for flag in plan.flags}
-        snapshot = history.take_snapshot(describe_job(plan, found), flags, found.script.digest)
+        snapshot = last_good.take_snapshot(describe_job(plan, found), flags, found.script.digest)
         if ending.outcome == "ok" and report.run and not plan.preflight.only:
-            history.remember(key, snapshot, report.run.id, os.environ)
+            last_good.remember(key, snapshot, report.run.id, os.environ)
         elif has_unknown_cause and "changed-since-last-good" not in plan.preflight.skip:
-            changes = history.changes_since_last_good(key, snapshot, os.environ)
+            changes = last_good.changes_since_last_good(key, snapshot, os.environ)
             return replace(report, remarks=(*report.remarks, changes)) if changes else report
         return report
 
-    async def _join(self) -> tuple[local.Seat, Survey, Workbench]:
+    async def _join(self) -> tuple[rendezvous.Seat, Survey, Workbench]:
         plan, began = self._plan, time.monotonic()
         found = await survey(plan, self._redactor)
         arrival = found.arrival
@@ -126,7 +127,7 @@ class _Launcher:
             headline = problem.message.splitlines()[0]
             reminder = f"{headline}; {what} will be refused when the others have joined"
             asyncio.get_running_loop().call_later(2, self._narrator.say, reminder)
-        seat = await local.join(plan, self._narrator.say)
+        seat = await rendezvous.join(plan, self._narrator.say)
         debug(f"this launcher {'coordinates' if seat.coordinating else 'has joined'} the job")
         patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
         arrival = replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from rankrun_preflight.memory.budget import Budget, assess
 from rankrun_preflight.memory.description import Description
 from rankrun_preflight.memory.device import device_named
-from rankrun_preflight.memory.job import LORA_TARGETS
 from rankrun_preflight.memory.models import read_model
+from rankrun_preflight.memory.settings import LORA_TARGETS
 
 __all__ = ["Estimate", "Phase", "Suggestion", "estimate"]
 

@@ -2,7 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rankrun_preflight.findings import Finding, Location, Severity
 
 MAX_RANK = (1 << 20) - 1
 _MAX_PARTS_SHOWN = 8
@@ -74,3 +77,44 @@ def _shorten(parts: list[str], total: int) -> str:
     if len(parts) <= _MAX_PARTS_SHOWN:
         return ",".join(parts)
     return f"{','.join(parts[:_MAX_PARTS_SHOWN])},... ({total} in all)"
+
+
+# A host's place in a job, and the words for a group of hosts.
+
+
+HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
+
+
+@dataclass(frozen=True)
+class Node:
+    """One launcher's share of the job. Several nodes may share a host."""
+
+    host: str
+    node_rank: int
+    first_rank: int
+    nproc: int
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.nproc)
+
+
+def name_nodes(nodes: Sequence[Node]) -> str:
+    return f"{name_ranks((n.node_rank for n in nodes), 'node')} ({name_hosts(n.host for n in nodes)})"
+
+
+def host_names(hosts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(hosts)))
+
+
+def finding_on(
+    nodes: Sequence[Node],
+    code: str,
+    severity: Severity,
+    message: str,
+    fix: str = "",
+    locations: tuple[Location, ...] = (),
+) -> Finding:
+    """A finding that lays the fault on whole nodes."""
+    ranks = tuple(sorted(rank for node in nodes for rank in node.ranks))
+    return Finding(code, severity, message, fix, ranks, host_names(n.host for n in nodes), locations)

@@ -6,12 +6,12 @@ import tempfile
 import time
 
 from harness import log_samples as logs
-from rankrun.control.channel import link, messages
-from rankrun.diagnose.facts import Raised, RankState
+from rankrun.core.rank_state import Raised, RankState
+from rankrun.core.report import Ending, Report
 from rankrun.logs import LogError, explain_logs
+from rankrun.platforms import framing
 from rankrun.platforms.hostlist import parse_hosts, read_hostfile
-from rankrun.remote import frames
-from rankrun.report import Ending, Report
+from rankrun.protocol import connection, messages
 from rankrun_preflight.findings import CheckResult, Finding, Location
 from rankrun_preflight.ranksets import parse_ranks
 
@@ -65,11 +65,15 @@ def _as_an_argument(parse):
 
 # What reads it, its own error, and sound samples.
 PARSERS = {
-    "control messages": (link.parse, link.LinkError, [link.encode(each)[4:] for each in _MESSAGES]),
+    "control messages": (
+        connection.parse,
+        connection.LinkError,
+        [connection.encode(each)[4:] for each in _MESSAGES],
+    ),
     "a carrier's frames": (
-        lambda data: list(frames.Reader().feed(data)),
+        lambda data: list(framing.Reader().feed(data)),
         (),
-        [b"".join([b"Welcome\n", *frames.message_frames(3, "say", text="x" * 900)])],
+        [b"".join([b"Welcome\n", *framing.message_frames(3, "say", text="x" * 900)])],
     ),
     "host lists": (_as_an_argument(parse_hosts), ValueError, [b"gpu[01-04,7]-ib[0-1]:8,me@10.0.0.2, tpu"]),
     "host files": (_from_a_file(read_hostfile), ValueError, [b"gpu[01-04] slots=8 # all\r\ngpu05:4\na\na\n"]),

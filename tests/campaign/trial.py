@@ -187,7 +187,7 @@ class Trial:
         try:
             report = launch.report
             assert report["exit_code"] == launch.code, f"it exited with {launch.code}"
-            assert not re.search("launcher/rankrun/(?!inside)", launch.err), (
+            assert not re.search("launcher/rankrun/(?!inrank)", launch.err), (
                 "it printed a traceback of its own"
             )
             if fault.target != "disk" and report.get("run"):

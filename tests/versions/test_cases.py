@@ -5,7 +5,7 @@ import pytest
 from harness import CASES
 from harness.cases import cases_in
 from harness.stacks import STACKS, use_stack
-from rankrun.inside.releases import TESTED, release_of
+from rankrun.inrank.releases import TESTED, release_of
 
 # Only the main environment has these libraries.
 LIBRARIES = ("accelerate", "lightning", "orbax", "transformers")
@@ -42,8 +42,8 @@ def test_a_faulty_job_is_explained(lab, stack, case):
 def test_a_stack_has_its_releases_and_the_watch_knows_all_their_operators(lab, name):
     lab.script("""
         import importlib.metadata, platform, torch, torch.distributed
-        from rankrun.inside.evidence.torch_calls import OPERATORS
-        from rankrun.inside.evidence.torch_ledger import unknown_operators
+        from rankrun.inrank.compat.torch.calls import OPERATORS
+        from rankrun.inrank.compat.torch.recorder import unknown_operators
         versions = {each.name: each.version for each in importlib.metadata.distributions()}
         known = sum(hasattr(torch.ops.c10d, name) for name in OPERATORS)
         releases = [platform.python_version(), torch.__version__, versions.get("jax", "")]

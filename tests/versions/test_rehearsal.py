@@ -30,7 +30,7 @@ def test_the_oldest_jax_is_named_as_the_reason(lab):
 def test_what_a_later_jax_may_lack_is_not_blamed_on_the_script(lab):
     use_stack(lab, "torch2.7").script("""
         import jax
-        from rankrun.rehearsal.stage.for_jax import traits
+        from rankrun.rehearsal.worker.jax import traits
         traits.core = os
         jax.jit(lambda x: x + 1)(1.0)
     """)

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import click
 
 from rankrun.cli import dispatch
-from rankrun.cli.options import Option, Typed
-from rankrun.cli.values import Choice, UsageError
-from rankrun.plan import CHECKS
+from rankrun.config.options import Option, Typed
+from rankrun.config.values import Choice
+from rankrun.core.plan import CHECKS
+from rankrun.core.report import UsageError
 from rankrun.platforms import PLATFORMS
 from rankrun.runs import catalogue
-from rankrun_preflight.memory.device.table import CHIPS
+from rankrun_preflight.hardware.specs import CHIPS
 
 # With no suggestion, each falls back on the names of files.
 _SCRIPTS = {

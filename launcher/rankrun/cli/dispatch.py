@@ -8,10 +8,9 @@ from typing import NoReturn
 import click
 
 from rankrun import __version__
-from rankrun.cli.options import BY_KEY, JSON, LAUNCH, MEMORY, REHEARSAL, REHEARSAL_ALONE
 from rankrun.cli.parsing import TableCommand
-from rankrun.cli.values import UsageError
-from rankrun.report import EXIT_USAGE
+from rankrun.config.options import BY_KEY, JSON, LAUNCH, MEMORY, REHEARSAL, REHEARSAL_ALONE
+from rankrun.core.report import EXIT_USAGE, UsageError
 
 COMMANDS = ("run", "check", "scan", "memory", "rehearse", "status", "explain", "doctor", "completion")
 # These were possible names of scripts in an earlier release, and a script keeps its name.
@@ -50,7 +49,7 @@ def _is_a_job(name: str) -> bool:
     import shutil
     from importlib.machinery import PathFinder
 
-    from rankrun.cli.settings import Settings
+    from rankrun.config.settings import Settings
 
     if PathFinder.find_spec("__main__", [name]) if os.path.isdir(name) else os.path.exists(name):
         return True
@@ -67,23 +66,23 @@ def _command(name: str) -> TableCommand:
     """Each imports only what it needs."""
     title = f"rankrun {name}"
     if name in ("status", "explain"):
-        from rankrun.cli.inspecting import EXPLAIN_OPTIONS, STATUS_OPTIONS, explain, status
+        from rankrun.cli.status import EXPLAIN_OPTIONS, STATUS_OPTIONS, explain, status
 
         if name == "status":
             return TableCommand(title, STATUS_OPTIONS, status, "[RUN]", interspersed=True)
         return TableCommand(title, EXPLAIN_OPTIONS, explain, "[RUN | LOG...]", interspersed=True)
     if name == "scan":
-        from rankrun.cli import scanning
+        from rankrun.cli import scan
 
-        return TableCommand(title, scanning.OPTIONS, scanning.command, "PATH...", interspersed=True)
+        return TableCommand(title, scan.OPTIONS, scan.command, "PATH...", interspersed=True)
     if name == "memory":
-        from rankrun.cli import budgeting
+        from rankrun.config import memory
 
-        return TableCommand(title, _MEMORY_OPTIONS, budgeting.command, _OPTIONAL_SCRIPT)
+        return TableCommand(title, _MEMORY_OPTIONS, memory.command, _OPTIONAL_SCRIPT)
     if name == "rehearse":
-        from rankrun.cli import rehearsing
+        from rankrun.cli import rehearse
 
-        return TableCommand(title, _REHEARSAL_OPTIONS, rehearsing.command, "SCRIPT [ARGS]...")
+        return TableCommand(title, _REHEARSAL_OPTIONS, rehearse.command, "SCRIPT [ARGS]...")
     if name == "doctor":
         from rankrun.cli import doctor
 
@@ -93,11 +92,11 @@ def _command(name: str) -> TableCommand:
 
         return TableCommand(title, (), completion.command, "bash|zsh|fish")
     _import_asyncio_without_tls()
-    from rankrun.cli import commands
+    from rankrun.cli import run
 
     if name == "check":
-        return TableCommand(title, (*LAUNCH, JSON), commands.check, _OPTIONAL_SCRIPT)
-    return TableCommand("rankrun", LAUNCH, commands.run, "SCRIPT [ARGS]...", _EPILOG)
+        return TableCommand(title, (*LAUNCH, JSON), run.check, _OPTIONAL_SCRIPT)
+    return TableCommand("rankrun", LAUNCH, run.run, "SCRIPT [ARGS]...", _EPILOG)
 
 
 def dispatch() -> NoReturn:

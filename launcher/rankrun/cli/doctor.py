@@ -5,15 +5,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rankrun.cli import values
-from rankrun.cli.options import Option, Typed
-from rankrun.cli.publishing import say, show
-from rankrun.cli.values import UsageError
-from rankrun.doctor.frameworks import FRAMEWORKS
+from rankrun.config import values
+from rankrun.config.options import Option, Typed
+from rankrun.config.reporting import say, show
+from rankrun.core.flags import parse_switch
+from rankrun.core.report import UsageError, signal_name
 from rankrun.doctor.runner import Interrupted, open_runner
+from rankrun.doctor.setup import FRAMEWORKS
 from rankrun.doctor.steps import Doctor
-from rankrun.flagset import parse_switch
-from rankrun.report import signal_name
 
 # These come from the command line alone: RANKRUN_* variables are meant for the user's own jobs.
 _RUNTIME = Option(

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from rankrun.cli.options import SECTIONS, TORCHRUN, Option, Typed
-from rankrun.cli.values import UsageError
+from rankrun.config.options import SECTIONS, TORCHRUN, Option, Typed
+from rankrun.core.report import UsageError
 from rankrun_preflight.spelling import nearest
 
 _BUILT_IN = ("help", "version")

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun.diagnose.standoff import Absence, Process, Standoff, Waiter
+from rankrun.diagnose.wait_graph import Absence, Process, Standoff, Waiter
 
 # No member gets past these until all have come. A root, or a ragged exchange, may do without some.
 _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "rendezvous", "new_group")

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun.diagnose.standoff import Process, Standoff
-from rankrun.diagnose.views import Call
+from rankrun.core.snapshots import Call
+from rankrun.diagnose.wait_graph import Process, Standoff
 
 _BYTES = {"8": 1, "16": 2, "32": 4, "64": 8, "128": 16}
 _ONLY_COPY = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankrun.diagnose import rows
-from rankrun.diagnose.doings import short
-from rankrun.diagnose.rows import Side
-from rankrun.diagnose.standoff import Process, Standoff
-from rankrun.diagnose.views import Call, Claim
+from rankrun.core.snapshots import Call, Claim
+from rankrun.diagnose import activity
+from rankrun.diagnose.activity import Side, short
+from rankrun.diagnose.wait_graph import Process, Standoff
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_ranks
 
@@ -34,8 +33,8 @@ class SetupError:
     sites: list[str]
 
     def finding(self, standoff: Standoff) -> Finding:
-        paragraphs = [[self.headline], rows.table(standoff, self.table), self.remarks]
-        return rows.finding(standoff, CODE, "error", paragraphs, self.fix, self.ranks, self.sites)
+        paragraphs = [[self.headline], activity.table(standoff, self.table), self.remarks]
+        return activity.finding(standoff, CODE, "error", paragraphs, self.fix, self.ranks, self.sites)
 
 
 def find_setup_error(standoff: Standoff, stuck: Sequence[Stuck]) -> SetupError | None:
@@ -52,7 +51,7 @@ def _rank_taken_twice(standoff: Standoff, stuck: Sequence[Stuck]) -> SetupError 
     claims = [(p, p.claims[world]) for p in standoff.processes if world in p.claims]
     wrong = [p.rank for p, claim in claims if claim.rank != p.rank]
     missing = [rank for rank in range(claims[0][1].size) if rank not in standoff.worlds[world]]
-    table = rows.sides(
+    table = activity.sides(
         (p.rank, p, f"joins as rank {c.rank}", standoff.site_of_claim(p, c)) for p, c in claims
     )
     table.sort(key=lambda side: set(side.ranks).isdisjoint(wrong))
@@ -70,7 +69,7 @@ def _ports_differ(standoff: Standoff, stuck: Sequence[Stuck]) -> SetupError | No
     (usual, most), (_, second) = places.most_common(2)
     wrong = [p.rank for p, claim in claims.items() if claim.place != usual or most == second]
     kind = "port" if usual.isdecimal() else "file"
-    table = rows.sides(
+    table = activity.sides(
         (p.rank, p, f"waits at {kind} {c.place}", standoff.site_of_claim(p, c)) for p, c in claims.items()
     )
     table.sort(key=lambda side: set(side.ranks).isdisjoint(wrong))
@@ -93,10 +92,10 @@ def _joined_again(standoff: Standoff, stuck: Sequence[Stuck]) -> SetupError | No
             children[process] = call
     if not children:
         return None
-    table = rows.sides((p.rank, p, "a child, in init_process_group", c.site) for p, c in children.items())
+    table = activity.sides((p.rank, p, "a child, in init_process_group", c.site) for p, c in children.items())
     ranks = sorted({process.rank for process in children})
     parents_of = [p for rank in ranks for p in standoff.by_rank[rank] if p.view.is_top]
-    table += rows.sides((p.rank, p, "its parent", p.view.site) for p in parents_of)
+    table += activity.sides((p.rank, p, "its parent", p.view.site) for p in parents_of)
     headline = (
         f"a child process of {name_ranks(ranks)} joined the process group again, under its parent's rank"
     )
@@ -117,7 +116,7 @@ def groups_out_of_step(standoff: Standoff, stuck: Sequence[Stuck]) -> SetupError
         if members.isdisjoint(standoff.groups[key].members for key in keys):
             continue
         makers = {key: [p for p in standoff.members(key).values() if p and p.count(key)] for key in keys}
-        table = rows.sides(
+        table = activity.sides(
             (p.rank, p, f"new_group of {standoff.name_members(key)}", call.site)
             for key, processes in makers.items()
             for p in processes

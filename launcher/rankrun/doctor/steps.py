@@ -9,24 +9,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rankrun import __version__
-from rankrun.control.channel.ports import spare_port
-from rankrun.control.inspection import inspect
+from rankrun.checks.inspection import inspect
+from rankrun.core.plan import CHECKS, Command
+from rankrun.core.sockets import spare_port
 from rankrun.doctor import verdicts
-from rankrun.doctor.environment import isolated
-from rankrun.doctor.frameworks import FRAMEWORKS, NO_FRAMEWORK
-from rankrun.doctor.layout import Layout, Offer, lay_out, offer_devices
 from rankrun.doctor.runner import Result, Runner
+from rankrun.doctor.setup import FRAMEWORKS, NO_FRAMEWORK, Layout, Offer, isolated, lay_out, offer_devices
 from rankrun.doctor.table import Table
 from rankrun.doctor.verdicts import Row, left_out
-from rankrun.inside.releases import untested
-from rankrun.plan import CHECKS, Command
+from rankrun.inrank.releases import untested
 from rankrun.runtimes.detection import detect
-from rankrun_preflight.devices.facts import counted
-from rankrun_preflight.devices.inventory import Inventory, take_inventory
-from rankrun_preflight.devices.nvidia import MASK, visible_gpus
-from rankrun_preflight.devices.presence import other_node
 from rankrun_preflight.findings import Location
 from rankrun_preflight.guard import Guard, is_debugging
+from rankrun_preflight.hardware.facts import counted
+from rankrun_preflight.hardware.inventory import Inventory, take_inventory
+from rankrun_preflight.hardware.kernel import other_node
+from rankrun_preflight.hardware.nvidia import MASK, visible_gpus
 from rankrun_preflight.redaction import Redactor
 
 _JOBS = Path(__file__).with_name("jobs")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from rankrun.core.report import SCHEMA
 from rankrun.doctor.verdicts import Row
-from rankrun.report import SCHEMA
 
 EXIT_FAILED = 1
 _WIDTH = 110

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankrun.diagnose.tracebacks import summary
+from rankrun.core.report import EXIT_DIVERGED, NOT_REACHED
+from rankrun.core.tracebacks import summary
 from rankrun.doctor.runner import Result
-from rankrun.report import EXIT_DIVERGED, NOT_REACHED
-from rankrun_preflight.devices.facts import counted
 from rankrun_preflight.findings import Location
+from rankrun_preflight.hardware.facts import counted
 from rankrun_preflight.ranksets import name_ranks
 
 MEMORY_TOLERANCE = 0.10

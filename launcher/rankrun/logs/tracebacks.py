@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rankrun.diagnose.tracebacks import user_locations
+from rankrun.core.tracebacks import user_locations
 from rankrun.logs.clues import Clue
 from rankrun_preflight.findings import Location
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from rankrun.core.membership import Membership, Told
 from rankrun.platforms import kubernetes, mpi, sagemaker, slurm, tpu_pod
-from rankrun.platforms.membership import Membership, Told
 
 # The innermost comes first: mpirun may run under SLURM.
 FINDERS: dict[str, Callable[[Mapping[str, str], Told], Membership | None]] = {

@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from rankrun_preflight.textfile import read_text
+from rankrun_preflight.userfiles import read_text
 
 MAX_HOSTS = 65536
 # A host file may repeat a host for each of its slots.

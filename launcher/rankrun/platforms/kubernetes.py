@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import Membership, Told, number
+from rankrun.core.membership import Membership, Told, number
 
 _LEADER_ADVICE = "the leader and every worker must start rankrun; to use this pod alone, add --standalone."
 # On the network of its node, a pod has that name, which in AWS is made of an address.

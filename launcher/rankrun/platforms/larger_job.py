@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rankrun.platforms.tpu_slice import find_slice
-from rankrun_preflight.devices.kernel_files import text_of
-from rankrun_preflight.devices.presence import accelerators_present
+from rankrun.runtimes.tpu_slice import find_slice
 from rankrun_preflight.findings import Finding
+from rankrun_preflight.hardware.kernel import accelerators_present, text_of
 
 JOB_SMALLER = "job-smaller"
 _GIVE_THE_PLACE = "give --nnodes, --node-rank and --master-addr"

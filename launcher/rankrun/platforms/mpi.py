@@ -4,8 +4,8 @@ import re
 import zlib
 from collections.abc import Mapping
 
+from rankrun.core.membership import HostShare, Membership, Told, number, port_of_job
 from rankrun.platforms.hostlist import expand
-from rankrun.platforms.membership import HostShare, Membership, Told, number, port_of_job
 
 
 def find(environ: Mapping[str, str], told: Told) -> Membership | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankrun.platforms.membership import Membership, Told
+from rankrun.core.membership import Membership, Told
 
 _PORT = 7777
 _ADVICE = "every instance must start rankrun; to use this one alone, add --standalone."

@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rankrun.core.membership import HostShare, Membership, Told, number, port_of_job
 from rankrun.platforms.hostlist import MAX_HOSTS, expand
-from rankrun.platforms.membership import HostShare, Membership, Told, number, port_of_job
 
 # The numbers of the batch, external and interactive steps lie above those of real ones.
 _LAST_STEP = 0xFFFFFFF0

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rankrun.platforms.membership import Membership, Told
-from rankrun.platforms.tpu_slice import WORKER_LISTS, find_slice
-from rankrun_preflight.devices.presence import accelerators_present
+from rankrun.core.membership import Membership, Told
+from rankrun.runtimes.tpu_slice import WORKER_LISTS, find_slice
+from rankrun_preflight.hardware.kernel import accelerators_present
 
 _ADVICE = (
     "start rankrun on every worker (gcloud's --worker=all), or once from elsewhere with --tpu and --zone. "

@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rankrun.flagset import Flag
-from rankrun.plan import Command
-from rankrun.rehearsal.limits import Limits
+from rankrun.core.flags import Flag
+from rankrun.core.plan import Command, Limits
 from rankrun.rehearsal.role import ALL_PLAY_UP_TO
 from rankrun_preflight.memory.device import Device
-from rankrun_preflight.textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 MAX_CAST, MAX_STAGES = 8, 16
 _MAX_SOURCE_BYTES = 16 << 20

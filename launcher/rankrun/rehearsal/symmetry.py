@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from rankrun.core.snapshots import Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait
 from rankrun.diagnose.mismatch import are_alike
-from rankrun.diagnose.standoff import Standoff
-from rankrun.diagnose.verdicts import prove
-from rankrun.diagnose.views import Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait
-from rankrun.rehearsal.transcript import Cut, Transcript
+from rankrun.diagnose.proofs import prove
+from rankrun.diagnose.wait_graph import Standoff
+from rankrun.rehearsal.trace import Cut, Transcript
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import format_ranks, parse_ranks
 

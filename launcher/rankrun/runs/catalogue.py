@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankrun.diagnose.scene import Scene
+from rankrun.core.status_view import Scene
 from rankrun.runs import layout
-from rankrun.runs.layout import CARD, REPORT, RUN_ID, SCENE, Card, RunError, Verdict
-from rankrun.runs.liveness import Life, life_of
+from rankrun.runs.layout import CARD, REPORT, RUN_ID, SCENE, Card, Life, RunError, Verdict, life_of
 
 _MAX_MATCHES_SHOWN = 4
 # How our files begin, which tells them from logs and other tools' files even if they are cut short.

@@ -3,16 +3,17 @@
 import json
 import os
 import re
+import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from rankrun.codec import decode
-from rankrun.report import SCHEMA
-from rankrun.runs.state import state_folder
+from rankrun.core.codec import decode
+from rankrun.core.files import state_folder
+from rankrun.core.report import SCHEMA
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 FORMAT = 1
 CARD = "run.json"
@@ -114,3 +115,70 @@ def _check_version(path: str, document: dict[str, Any], key: str, known: int) ->
         raise NewerFormatError(f"{path} has {key} {version}, and this rankrun reads {known}; upgrade rankrun")
     if version != known:
         raise RunError(f'{path} is damaged: it lacks "{key}": {known}')
+
+
+# Whether a run's launchers still live, seen from their own host or from another.
+
+
+# Well above the second between signs of life: NFS caches file times for up to a minute.
+RECENT_SECONDS = 90
+
+# Of a "silent" run it is known only that it has given no recent sign of life.
+Life = Literal["live", "silent", "dead"]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """`pid` means something only within `pid_space`. `birth` tells it from a later process with that pid."""
+
+    host: str
+    pid: int
+    pid_space: str
+    birth: str
+
+    @classmethod
+    def this(cls) -> "Launcher":
+        return cls(socket.gethostname(), os.getpid(), _pid_space(), _birth(os.getpid()))
+
+
+def life_of(folder: str) -> tuple[Life, float]:
+    """Also the time of the last sign of life, or 0."""
+    lives, last_sign = set(), 0.0
+    for name in filter(LAUNCHER.fullmatch, os.listdir(folder)):
+        path = os.path.join(folder, name)
+        try:
+            sign = os.path.getmtime(path)
+        except FileNotFoundError:  # it has just ended
+            continue
+        lives.add(_life(path, sign))
+        last_sign = max(last_sign, sign)
+    return "live" if "live" in lives else "silent" if "silent" in lives else "dead", last_sign
+
+
+def _life(path: str, sign: float) -> Life:
+    try:
+        launcher = rebuild(Launcher, read_json(path), path)
+    except RunError:
+        launcher = None
+    if launcher and launcher.birth and launcher.pid_space and launcher.pid_space == _pid_space():
+        return "live" if _birth(launcher.pid) == launcher.birth else "dead"
+    return "live" if time.time() - sign < RECENT_SECONDS else "silent"
+
+
+def _pid_space() -> str:
+    """A host's name does not do: containers share it, and each has its own pids."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""
+
+
+def _birth(pid: int) -> str:
+    """In ticks since boot, as psutil's start time moves when the clock is set. Empty once it has exited."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return "" if fields[0] in (b"Z", b"X") else fields[19].decode()
+    except (OSError, IndexError):
+        return ""

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from rankrun.diagnose.scene import Scene
-from rankrun.report import Report
+from rankrun.core.report import Report
+from rankrun.core.status_view import Scene
 from rankrun_preflight.guard import Guard
 
 _POLL_SECONDS = 1.0

@@ -26,9 +26,11 @@ class Runtime:
 
 
 RUNTIMES = {
-    "torch": Runtime(("torch",), "rankrun.probes.torch", "torch-distributed"),
-    "jax": Runtime(("jax", "jaxlib"), "rankrun.probes.jax", "jax-distributed", jax.variables),
-    "xla": Runtime(("torch", "torch-xla"), "rankrun.probes.xla", "xla-distributed", xla.variables),
-    "neuron": Runtime(("torch", "torch-xla"), "rankrun.probes.xla", "xla-distributed", neuron.variables),
+    "torch": Runtime(("torch",), "rankrun.ranks.probes.torch", "torch-distributed"),
+    "jax": Runtime(("jax", "jaxlib"), "rankrun.ranks.probes.jax", "jax-distributed", jax.variables),
+    "xla": Runtime(("torch", "torch-xla"), "rankrun.ranks.probes.xla", "xla-distributed", xla.variables),
+    "neuron": Runtime(
+        ("torch", "torch-xla"), "rankrun.ranks.probes.xla", "xla-distributed", neuron.variables
+    ),
     "none": Runtime(),
 }

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankrun.runtimes import RUNTIMES
-from rankrun_preflight.devices.inventory import Inventory
-from rankrun_preflight.symmetry.script import ScriptFacts
-from rankrun_preflight.symmetry.traits import NCCL_WORLD, surely
+from rankrun_preflight.hardware.inventory import Inventory
+from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.script.traits import NCCL_WORLD, surely
 
 # These start torch.distributed by themselves when they find a rank's variables.
 _TORCH_TRAINERS = frozenset(

@@ -4,7 +4,7 @@ import json
 
 from rankrun.runtimes import neuron, tpu
 from rankrun.runtimes.setting import Seat, Setting
-from rankrun_preflight.devices.masks import CUDA_MASK, HIP_MASK, ROCR_MASK
+from rankrun_preflight.hardware.facts import CUDA_MASK, HIP_MASK, ROCR_MASK
 
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 

@@ -1,7 +1,7 @@
 """What a process on AWS Neuron needs. torch-xla derives the rest from torchrun's variables, on import."""
 
 from rankrun.runtimes.setting import Seat, Setting
-from rankrun_preflight.devices.neuron import visible_cores
+from rankrun_preflight.hardware.neuron import visible_cores
 
 ROOT_PORT = 62182
 _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}

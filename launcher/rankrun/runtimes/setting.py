@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rankrun.platforms.tpu_slice import Slice
-from rankrun_preflight.devices.inventory import Inventory
+from rankrun.runtimes.tpu_slice import Slice
+from rankrun_preflight.hardware.inventory import Inventory
 
 _JAX_MASKS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from rankrun.platforms.tpu_slice import Bounds, Slice
 from rankrun.runtimes.setting import Setting
-from rankrun_preflight.devices.inventory import Inventory
-from rankrun_preflight.devices.tpu import OWNERS_PER_CHIP
+from rankrun.runtimes.tpu_slice import Bounds, Slice
+from rankrun_preflight.hardware.inventory import Inventory
+from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
 
 _FIRST_PORT = 8476
 _BOUNDS_BY_CHIPS: dict[int, Bounds] = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}

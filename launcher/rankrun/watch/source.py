@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from rankrun.diagnose.views import Excerpt, Guard, GuardKind
+from rankrun.core.snapshots import Excerpt, Guard, GuardKind
 
 _MAX_BYTES = 2 << 20
 _MAX_TEXT = 100

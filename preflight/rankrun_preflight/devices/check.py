@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
-from rankrun_preflight.devices.demand import Demand
-from rankrun_preflight.devices.facts import NOUNS, Inventory, Problem, counted
-from rankrun_preflight.devices.limit_findings import limit_findings
-from rankrun_preflight.devices.limits import Limits
-from rankrun_preflight.devices.neuron_findings import neuron_findings
-from rankrun_preflight.devices.tpu import LOCK_FILE, OWNERS_PER_CHIP
-from rankrun_preflight.devices.unit_findings import taken_count, unit_findings
+from rankrun_preflight.devices.findings import (
+    Demand,
+    limit_findings,
+    neuron_findings,
+    taken_count,
+    unit_findings,
+)
 from rankrun_preflight.findings import CheckResult, Finding, Severity
+from rankrun_preflight.hardware.facts import NOUNS, Inventory, Problem, counted
+from rankrun_preflight.hardware.limits import Limits
+from rankrun_preflight.hardware.tpu import LOCK_FILE, OWNERS_PER_CHIP
 
 __all__ = ["CODES", "Demand", "check_devices"]
 

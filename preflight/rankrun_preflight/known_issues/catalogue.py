@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from rankrun_preflight.known_issues import contradictions
 from rankrun_preflight.known_issues.conditions import Condition, parse_condition
 from rankrun_preflight.spelling import did_you_mean
-from rankrun_preflight.textfile import UnreadableFileError
-from rankrun_preflight.tomlfile import PASTED, read_toml
+from rankrun_preflight.userfiles import PASTED, UnreadableFileError, read_toml
 
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "catalogue.toml")

@@ -6,8 +6,7 @@ from rankrun_preflight.findings import CheckResult, Finding, Severity
 from rankrun_preflight.known_issues.catalogue import Catalogue, Entry
 from rankrun_preflight.known_issues.conditions import evidence
 from rankrun_preflight.known_issues.contradictions import find_contradictions
-from rankrun_preflight.known_issues.job import Job
-from rankrun_preflight.known_issues.subjects import Facts
+from rankrun_preflight.known_issues.facts import Facts, Job
 from rankrun_preflight.redaction import Redactor
 
 NAME = "known-issues"

@@ -6,9 +6,17 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rankrun_preflight.known_issues.compiler_flags import VARIABLES, canonical
-from rankrun_preflight.known_issues.job import DEVICES, RUNTIMES
-from rankrun_preflight.known_issues.subjects import KINDS, VALUELESS, VERSIONED, Fact, Facts, Subject
+from rankrun_preflight.compiler_flags import VARIABLES, canonical
+from rankrun_preflight.known_issues.facts import (
+    DEVICES,
+    KINDS,
+    RUNTIMES,
+    VALUELESS,
+    VERSIONED,
+    Fact,
+    Facts,
+    Subject,
+)
 from rankrun_preflight.spelling import did_you_mean
 
 _WORD = re.compile(r"""'[^']*'|"[^"]*"|[<>=!]+|[^\s<>=!'"]+|\S""")

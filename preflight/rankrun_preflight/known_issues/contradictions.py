@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+from rankrun_preflight.compiler_flags import LIBTPU, NEURON, XLA, Flags, canonical, is_repeatable
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.known_issues.compiler_flags import LIBTPU, NEURON, XLA, Flags, canonical, is_repeatable
-from rankrun_preflight.known_issues.job import Job
+from rankrun_preflight.known_issues.facts import Job
 from rankrun_preflight.redaction import Redactor, mask_random_words
 
 CODES = (

@@ -4,13 +4,14 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from rankrun_preflight.memory import text
+from rankrun_preflight.memory.presets import PRESETS
+
 from ..findings import CheckResult
 from ..spelling import did_you_mean
-from . import wording
 from .advice import Suggestion, largest_batch, smallest_changes
 from .description import Description
 from .fit import Fit, Verdict
-from .frameworks import PRESETS
 from .layout import LayoutError, validate_layout, validate_values
 from .terms import Terms
 
@@ -48,10 +49,10 @@ class Budget:
             return CheckResult.unchecked(CHECK, model.caveat)
         if not fit.peaks and not fit.impossible and fit.worst.expected <= fit.usable_bytes:
             return CheckResult.unchecked(
-                CHECK, f"{wording.note(fit)}; {model.caveat or 'only weights are counted'}"
+                CHECK, f"{text.note(fit)}; {model.caveat or 'only weights are counted'}"
             )
-        findings = [] if fit.comfortable else [wording.finding(fit, self.suggestions)]
-        return CheckResult.of(CHECK, findings, wording.note(fit))
+        findings = [] if fit.comfortable else [text.finding(fit, self.suggestions)]
+        return CheckResult.of(CHECK, findings, text.note(fit))
 
     def text(self, fill: str = "#", strict: bool = False) -> str:
         """The tables, then the verdict. A finding's details would only repeat the tables."""
@@ -64,7 +65,7 @@ class Budget:
             ending = f"memory pass: it fits, at {result.note}; the largest micro-batch is {batch}"
         else:
             ending = f"memory unchecked: {result.note}"
-        return f"{wording.breakdown(self.fit, fill)}\n\n{ending}" if self.counted else ending
+        return f"{text.breakdown(self.fit, fill)}\n\n{ending}" if self.counted else ending
 
     def to_json(self) -> dict[str, Any]:
         fit, job = self.fit, self.fit.job

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from rankrun_preflight.memory.settings import CHOICES, LORA_TARGETS, MAX_COUNT, Settings
+
 from ..spelling import did_you_mean
-from .job import CHOICES, LORA_TARGETS, MAX_COUNT, Settings
 from .models.shape import Shape
 
 

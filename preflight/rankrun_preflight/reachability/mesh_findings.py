@@ -4,10 +4,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hosts import Node, finding_on
-from rankrun_preflight.ranksets import name_hosts
-from rankrun_preflight.reachability.blame import blame, broken, slow, usual_pace, working
-from rankrun_preflight.reachability.mesh import Attempt, Outcome, Pair, Station
+from rankrun_preflight.ranksets import Node, finding_on, name_hosts
+from rankrun_preflight.reachability.mesh import (
+    Attempt,
+    Outcome,
+    Pair,
+    Station,
+    blame,
+    broken,
+    slow,
+    usual_pace,
+    working,
+)
 
 _MAX_ROWS = 6
 _MEGABITS_IN_A_MIB = 8.4

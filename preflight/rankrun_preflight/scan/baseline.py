@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20

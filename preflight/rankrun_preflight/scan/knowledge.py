@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rankrun_preflight.spelling import did_you_mean
-from rankrun_preflight.textfile import UnreadableFileError
-from rankrun_preflight.tomlfile import read_toml
+from rankrun_preflight.userfiles import UnreadableFileError, read_toml
 
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "knowledge.toml")

@@ -28,7 +28,7 @@ from rankrun_preflight.scan.values import (
     constant,
 )
 from rankrun_preflight.scan.world import World
-from rankrun_preflight.textfile import stamp
+from rankrun_preflight.userfiles import stamp
 
 _MAX_DEPTH = 60
 _MAX_SUMMARIES = 8

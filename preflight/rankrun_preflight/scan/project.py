@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rankrun_preflight.symmetry.sources import parse
-from rankrun_preflight.textfile import UnreadableFileError, read_text
+from rankrun_preflight.script.sources import parse
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 MAX_BYTES = 4 << 20
 _NAMESPACE_DEPTH, _MAX_PROBED = 2, 32

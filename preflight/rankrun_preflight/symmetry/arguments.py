@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from rankrun_preflight.commandline import grouped
 from rankrun_preflight.findings import Finding, Severity, errors_first
-from rankrun_preflight.hosts import Node
+from rankrun_preflight.ranksets import Node
 from rankrun_preflight.redaction import MASK, MASK_PREFIX, Redactor
+from rankrun_preflight.script.arguments import grouped
 from rankrun_preflight.symmetry.grouping import advice, disagreement
 
 _ABSENT, _SWITCH = "not given", "given"

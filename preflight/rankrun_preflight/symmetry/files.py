@@ -7,11 +7,11 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from rankrun_preflight.findings import Finding, Severity
-from rankrun_preflight.hosts import Node
+from rankrun_preflight.ranksets import Node
 from rankrun_preflight.redaction import MASK_PREFIX
+from rankrun_preflight.script.facts import text_digest
 from rankrun_preflight.symmetry.arguments import follows_the_node
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, shortfall
-from rankrun_preflight.symmetry.script import text_digest
 
 _MISSING, _FOLDER, _UNKNOWN = "missing", "a folder", ""
 _MAX_WORDS, _MAX_FILES = 512, 32

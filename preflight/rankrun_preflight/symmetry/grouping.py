@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rankrun_preflight.findings import Finding, Severity
-from rankrun_preflight.hosts import Node, finding_on, host_names, name_nodes
+from rankrun_preflight.ranksets import Node, finding_on, host_names, name_nodes
 
 Value = TypeVar("Value", bound=Hashable)
 Entries = Mapping[Node, Mapping[str, str]]

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rankrun_preflight.devices.facts import NOUNS, Inventory, counted
-from rankrun_preflight.devices.kernel_files import text_of
-from rankrun_preflight.devices.limits import Limits
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hosts import Node
+from rankrun_preflight.hardware.facts import NOUNS, Inventory, counted
+from rankrun_preflight.hardware.kernel import text_of
+from rankrun_preflight.hardware.limits import Limits
+from rankrun_preflight.ranksets import Node
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, shortfall
 
 _KIND, _COUNT, _INFINIBAND = "the kind of device", "the number of devices", "InfiniBand"

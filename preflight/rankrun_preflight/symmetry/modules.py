@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 
 from rankrun_preflight.findings import Finding, Severity
-from rankrun_preflight.hosts import Node
+from rankrun_preflight.ranksets import Node
+from rankrun_preflight.script.imports import MISSING, OWN
 from rankrun_preflight.symmetry.grouping import (
     Entries,
     advice,
@@ -13,7 +14,6 @@ from rankrun_preflight.symmetry.grouping import (
     distinct_entries,
     shortfall,
 )
-from rankrun_preflight.symmetry.imports import MISSING, OWN
 
 _NCCL = r"nvidia-nccl-cu\d+"
 _LIBTPU = r"libtpu(-nightly)?"

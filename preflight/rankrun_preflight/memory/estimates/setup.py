@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from rankrun_preflight.memory.presets import Framework
+from rankrun_preflight.memory.settings import Settings
+
 from ..device import Kind
-from ..frameworks import Framework
-from ..job import Settings
 from ..models.shape import share
 
 FP32, HALF = 4, 2

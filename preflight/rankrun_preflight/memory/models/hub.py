@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from ...textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
+
 from .config import Config
 from .errors import HubUnavailableError, ModelError
 from .hub_cache import hub_home

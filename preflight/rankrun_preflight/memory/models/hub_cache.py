@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from ...textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 
 def hub_home() -> str:

@@ -1,7 +1,7 @@
 """A config's text, as people save it, to its values."""
 
-from ...jsonfile import parse_json
-from ...textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, parse_json, read_text
+
 from .config import Config
 from .errors import ModelError
 

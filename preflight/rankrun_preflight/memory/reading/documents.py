@@ -4,8 +4,8 @@ import os
 import stat
 from collections.abc import Set
 
-from ...jsonfile import parse_json
-from ...textfile import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, parse_json, read_text
+
 from . import signs
 from .options import Options
 from .result import ReadingError

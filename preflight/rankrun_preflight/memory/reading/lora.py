@@ -1,6 +1,7 @@
 """PEFT's adapters and bitsandbytes' frozen weights, as training scripts spell them."""
 
-from ..job import LORA_TARGETS
+from rankrun_preflight.memory.settings import LORA_TARGETS
+
 from .reader import Reader
 
 _SWITCHES = ("use_peft", "use_lora", "lora_enable", "use_peft_lora")

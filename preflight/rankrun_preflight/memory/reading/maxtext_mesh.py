@@ -3,7 +3,8 @@
 import math
 import re
 
-from ..job import MAX_COUNT
+from rankrun_preflight.memory.settings import MAX_COUNT
+
 from .reader import Reader
 
 _AXIS = re.compile(r"(ici|dcn)_(\w+)_parallelism")

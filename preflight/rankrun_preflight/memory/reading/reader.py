@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ..job import MAX_COUNT
+from rankrun_preflight.memory.settings import MAX_COUNT
+
 from .options import Options
 from .result import Reading
 

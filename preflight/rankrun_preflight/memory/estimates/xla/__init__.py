@@ -5,7 +5,8 @@ The terms are those of the TPU compiler's buffer assignment, whose total decides
 
 from dataclasses import replace
 
-from ...job import Settings
+from rankrun_preflight.memory.settings import Settings
+
 from ...models.shape import Shape
 from ...terms import Terms, fullest
 from ..setup import HALF

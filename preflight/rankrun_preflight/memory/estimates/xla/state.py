@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...job import Settings
+from rankrun_preflight.memory.settings import Settings
+
 from ...models.shape import Layer, Matrix, Run, Shape, share
 from ..setup import FP32, HALF, MOMENTS, QUANTISED_BYTES
 

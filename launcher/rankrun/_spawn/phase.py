@@ -1,0 +1,201 @@
+"""The caller's side of `spawn`."""
+
+import codecs
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, TypeVar, cast
+
+from rankrun._spawn import pickling, rank_main
+from rankrun.core.interpreter import argv_for
+from rankrun.runtimes.stale_variables import scrubbed
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.guard import Guard
+from rankrun_preflight.hardware.kernel import accelerators_present
+
+_T = TypeVar("_T")
+# In a verdict, a traceback runs up to the line about the other ranks.
+_TRACEBACK = re.compile(r"(?<=\n).*?(?=\n\nranks? \d|\Z)", re.DOTALL)
+_START_METHODS = ("spawn", "fork", "forkserver")
+_NOT_FOR_A_PHASE = (
+    "nproc_per_node",
+    "nnodes",
+    "module",
+    "no_python",
+    "run_path",
+    "dry_run",
+    "platform",
+    "hosts",
+    "hostfile",
+    "tpu",
+)
+_phases_begun = threading.Event()
+
+
+class SpawnError(RuntimeError):
+    """A phase was refused, or failed without an exception to raise in its place."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report or {}
+
+
+def spawn(
+    fn: Callable[..., _T],
+    args: Iterable[Any] = (),
+    nprocs: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+    **options: Any,
+) -> list[_T]:
+    """Calls `fn(index, *args)` in `nprocs` new, checked and supervised ranks, and returns their results.
+
+    `nprocs` defaults to this host's accelerators, or 1. `options` are those of the command, such as
+    `model="config.json"` or `flag={"fast": True}`. As in `xmp.spawn`, the call always waits; `join`,
+    `daemon` and `start_method` are accepted and have no effect.
+
+    The exception of the rank that caused a failure is raised here, from a `SpawnError` with its traceback.
+    In a rank that rankrun has started, `fn` runs in place, and the list holds that rank's result.
+    """
+    if nprocs is not None and (isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1):
+        raise ValueError(f"nprocs must be None or a whole number from 1, not {nprocs!r}")
+    if start_method not in _START_METHODS:
+        raise ValueError(f"start_method must be one of {', '.join(_START_METHODS)}, not {start_method!r}")
+    if misplaced := options.keys() & _NOT_FOR_A_PHASE:
+        raise ValueError(f"spawn does not take {min(misplaced)}: it runs fn on this host, in nprocs ranks")
+    if _runs_in_place(nprocs):
+        return _in_order([rank_main.call(fn, tuple(args))])
+    with tempfile.TemporaryDirectory(prefix="rankrun-") as name:
+        folder = Path(name)
+        pickling.pack(fn, tuple(args), folder)
+        # In a file, since an option may hold a secret.
+        (folder / "options").write_text(json.dumps(list(_as_words({**options, "nproc_per_node": nprocs}))))
+        _phases_begun.set()
+        return _results(folder, _launch(folder))
+
+
+def _runs_in_place(nprocs: int | None) -> bool:
+    if "RANKRUN_RUN_ID" not in os.environ or "RANK" not in os.environ:
+        return False
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if world_size == 1:  # a lone rank may direct phases of its own, and must then leave them the devices
+        return nprocs in (None, 1) and not _phases_begun.is_set() and not (nprocs and accelerators_present())
+    on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if nprocs not in (None, world_size, on_host) and os.environ["RANK"] == "0":
+        sys.stderr.write(
+            f"rankrun: nprocs={nprocs} has no effect: spawn runs in this job's {world_size} ranks\n"
+        )
+    return True
+
+
+def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        name = f"--{key.replace('_', '-')}"
+        if isinstance(value, Mapping):
+            quote = key == "flag"  # so that "7" stays text
+            yield from (
+                f'{name}={k}="{v}"' if quote and isinstance(v, str) else f"{name}={k}={v}"
+                for k, v in value.items()
+            )
+        elif isinstance(value, list | tuple):
+            yield from (f"{name}={item}" for item in value)
+        elif value is True:
+            yield name
+        elif value is not None and value is not False:
+            yield f"{name}={value}"
+
+
+def _environment() -> dict[str, str]:
+    """The caller's, less what describes another job or would reshape this one."""
+    return {
+        name: value
+        for name, value in scrubbed(os.environ).items()
+        if not name.startswith("PET_")
+        and name != "PYTHON_EXEC"
+        and name.removeprefix("RANKRUN_").lower() not in _NOT_FOR_A_PHASE
+    }
+
+
+def _launch(folder: Path) -> int:
+    argv = argv_for(sys.executable, "rankrun._spawn.launcher_main", str(os.getpid()), str(folder))
+    # A notebook shows what is written to `sys.stdout`, not to its descriptor.
+    streams = ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
+    stdout, stderr = (subprocess.PIPE if ours and ours is not real else None for ours, real in streams)
+    for ours, _ in streams:
+        if ours:
+            ours.flush()
+    with subprocess.Popen(argv, env=_environment(), stdout=stdout, stderr=stderr) as launcher:
+        pipes = ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr))
+        copiers = [threading.Thread(target=_copy, args=pair, daemon=True) for pair in pipes if pair[0]]
+        for copier in copiers:
+            copier.start()
+        try:
+            return launcher.wait()
+        except BaseException:
+            launcher.terminate()
+            launcher.wait()
+            raise
+        finally:
+            launcher.kill()  # after a second interrupt; its keeper then kills the ranks
+            for copier in copiers:
+                copier.join()
+
+
+def _copy(pipe: IO[bytes], stream: IO[str]) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    while data := os.read(pipe.fileno(), 1 << 16):
+        stream.write(decoder.decode(data))
+        stream.flush()
+
+
+def _results(folder: Path, exit_code: int) -> list[Any]:
+    if (folder / "usage").exists():
+        raise ValueError((folder / "usage").read_text())
+    if not (folder / "report").exists():
+        raise SpawnError(f"the launcher ended with status {exit_code}")
+    report = json.loads((folder / "report").read_text())
+    if report["outcome"] != "ok":
+        raise _failure(folder, report)
+    # A rank that left through `sys.exit(0)` has no result.
+    files = {rank: folder / f"result{rank}" for rank in range(report["run"]["world_size"])}
+    return _in_order(
+        pickle.loads(file.read_bytes()) if file.exists() else {rank: None} for rank, file in files.items()
+    )
+
+
+def _failure(folder: Path, report: dict[str, Any]) -> Exception:
+    cause, *others = (Finding(f["code"], f["severity"], f["message"], f["fix"]) for f in report["findings"])
+    rank = _first_to_raise(folder, report["findings"][0]["ranks"]) if cause.code == "rank-raised" else None
+    if rank is not None:
+        # The rank's own text has a notebook's lines, and none of ours.
+        own = (folder / f"traceback{rank}").read_text("utf-8").rstrip()
+        cause = replace(cause, message=_TRACEBACK.sub(lambda _: own, cause.message, 1))
+    texts = (finding.render().removeprefix("rankrun: ") for finding in (cause, *others))
+    error = SpawnError("\n\n".join(texts), report)
+    if rank is None:
+        return error
+    with Guard("the rebuilding of the rank's exception"):  # its class may not take its own arguments
+        raised, arguments = pickle.loads((folder / f"error{rank}").read_bytes())
+        raised.args = arguments  # unpickling passes a formatted message through its constructor again
+        raised.__cause__ = error
+        return cast(Exception, raised)
+    return error
+
+
+def _first_to_raise(folder: Path, ranks: Iterable[int]) -> int | None:
+    files = {rank: file for rank in ranks if (file := folder / f"traceback{rank}").exists()}
+    return min(files, key=lambda rank: files[rank].stat().st_mtime_ns, default=None)
+
+
+def _in_order(results: Iterable[dict[int, _T]]) -> list[_T]:
+    by_index = {index: result for of_rank in results for index, result in of_rank.items()}
+    return [by_index[index] for index in sorted(by_index)]

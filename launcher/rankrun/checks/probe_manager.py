@@ -1,0 +1,186 @@
+"""The agent's use of the job's framework: the probe, and on node 0 the ranks' store."""
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+
+from rankrun.checks.node_facts import Survey
+from rankrun.core import sockets
+from rankrun.core.plan import Plan
+from rankrun.ranks.forkserver import Template
+from rankrun.ranks.probes import NODE_RANKS
+from rankrun.ranks.probes.server import Sidecar, SidecarError, StoreOnDemand
+from rankrun.runtimes import RUNTIMES, neuron
+from rankrun.runtimes.environment import Place, Store, changes_for_rank
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.guard import Guard, debug
+from rankrun_preflight.hardware.inventory import has_new_holder
+from rankrun_preflight.reachability.probe import ProbeState
+
+_SLOW_IMPORT_SECONDS = 15
+_BUSY_SECONDS, _BUSY_POLL_SECONDS = 30, 0.2
+
+
+class Workbench:
+    """Whatever goes wrong with the sidecar, the job can still start: at worst rank 0 hosts the store."""
+
+    def __init__(self, plan: Plan, survey: Survey, template: Template, say: Callable[[str], None]) -> None:
+        self.template = template
+        self.on_probe: Callable[[ProbeState], None] = lambda _: None
+        self.on_store_death: Callable[[str], None] = lambda _: None
+        self._plan, self._say, self._survey, self._setting = plan, say, survey, survey.setting
+        self._runtime = RUNTIMES[survey.setting.runtime]
+        self._store: StoreOnDemand | None = None
+        self._sidecar: Sidecar | None = None
+        self._loading: asyncio.Task[str] | None = None
+        # Whoever depends on the sidecar or its store at the moment: the probe, the ranks or nobody.
+        self._on_death: Callable[[str], None] = debug
+
+    def begin_loading(self) -> None:
+        """The import is slow, so it overlaps the other checks, and in a cold start the roll call too."""
+        if self._loading is None and self._runtime.probe:
+            self._loading = asyncio.create_task(self._load(self._runtime.probe))
+
+    async def load(self) -> str:
+        """Returns why the framework cannot be used, if it cannot."""
+        self.begin_loading()
+        return await asyncio.shield(self._loading) if self._loading else "there is no framework to load"
+
+    async def open_store(self, for_probe: bool) -> Store | Finding:
+        port, self._on_death = self._plan.rendezvous.store_port, debug
+        spare = sockets.spare_port(neuron.ROOT_PORT if self._setting.runtime == "neuron" else None)
+        with Guard("the store's set-up") as guard:
+            if hosted_at := await self._host_store(port, for_probe):
+                debug(f"the store for the {'probe' if for_probe else 'ranks'} is on port {hosted_at}")
+                return Store(hosted_at, hosted=True, spare_port=spare)
+        if not for_probe:
+            await self.close()
+        try:
+            port = sockets.free_port(port)
+        except OSError as error:
+            return sockets.port_in_use(port, error)
+        if guard.fault:
+            self._say(f"rank 0 hosts the store, since {guard.note}")
+        debug(f"port {port} is left free for rank 0")
+        return Store(port, hosted=False, spare_port=spare)
+
+    def start_probe(self, place: Place, store: Store, cures: Mapping[str, str]) -> None:
+        def give_up(reason: str) -> None:
+            self.on_probe(ProbeState(place.node.first_rank, error=reason, broken=True))
+
+        if self._sidecar:
+            plan, setting = self._plan, replace(self._setting, cures=cures)
+            ranks = [changes_for_rank(plan, setting, place, store, 0, local) for local in range(plan.nproc)]
+            here = {NODE_RANKS: f"{place.node.first_rank} {plan.nproc}"}
+            self._on_death = give_up
+            try:
+                self._sidecar.start_probe([changes | here for changes in ranks], setting)
+            except SidecarError as error:
+                give_up(str(error))
+
+    async def end_probe(self, keep_for_store: bool, release: bool) -> None:
+        """Returns when the probe's devices are free. Only ranks that have all finished can `release` them."""
+        self._on_death = debug
+        keep_for_store &= self._runtime.uses_torch
+        try:
+            if self._sidecar and (keep_for_store or release):
+                await self._sidecar.rest(release)
+        except SidecarError:
+            keep_for_store = False
+        if not (self._sidecar and keep_for_store):
+            await self.close()
+        with Guard("the wait for the probe's devices"):
+            await self._await_free_devices()
+
+    async def reset(self) -> None:
+        """The framework is loaded anew if another trial needs it."""
+        self._on_death = debug
+        if self._sidecar and not self._sidecar.death:
+            with contextlib.suppress(SidecarError):
+                await self.load()
+                return await self._sidecar.rest()
+        await self.close()
+        self._loading = None
+        return None
+
+    async def close(self) -> None:
+        if self._loading and self._loading.cancel():
+            self._loading = None
+        sidecar, store = self._sidecar, self._store
+        self._sidecar = self._store = None
+        with Guard("the ending of the sidecar and the store"):  # their keeper ends them with the launcher
+            if sidecar:
+                await sidecar.close()
+            if store:
+                await store.close()
+
+    async def _await_free_devices(self) -> None:
+        if self._setting.wants_cpu or self._plan.preflight.only:
+            return
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while await asyncio.to_thread(has_new_holder, self._setting.inventory, self._plan.environment):
+            if time.monotonic() > deadline:
+                self._say(f"a device is still busy {_BUSY_SECONDS} s after the probe; starting all the same")
+                return
+            await asyncio.sleep(_BUSY_POLL_SECONDS)
+
+    async def _host_store(self, port: int, for_probe: bool) -> int | None:
+        """Returns the store's port, or None if rank 0 must host it."""
+        uses_torch = self._runtime.uses_torch
+        if uses_torch and self._loading and await self.load():
+            return None  # another process could not import torch either, though the script may find a way
+        if uses_torch and self._sidecar:
+            try:
+                hosted_at = await self._sidecar.host_store(port, not (for_probe or self._plan.may_restart))
+            except SidecarError as error:
+                debug(f"the sidecar cannot host the store: {error}")
+            else:
+                if not for_probe:
+                    self._on_death = self.on_store_death
+                return hosted_at
+        if for_probe:
+            return None
+        await self.close()
+        if not (python := self._python_with_torch()):
+            return None
+        await self.template.ready()
+        self._store = StoreOnDemand(sockets.listen(port), python, self._plan.environment, self.on_store_death)
+        if self._runtime.probe:  # the script names the store, and a client may have little patience
+            self._store.start(self.template)
+        return self._store.port
+
+    def _python_with_torch(self) -> str | None:
+        """The interpreter that can host the store, if the ranks may have a use for one."""
+        versions = self._survey.script.versions
+        names_the_store = self._runtime.uses_torch or RUNTIMES["torch"].trait in self._setting.traits
+        if self._runtime.probe and not names_the_store:  # such a script may have its own use for the port
+            return None
+        if "torch" in versions:
+            return self._plan.command.python
+        return sys.executable if find_spec("torch") else None
+
+    async def _load(self, module: str) -> str:
+        await self.template.started()
+        reminder = asyncio.get_running_loop().call_later(
+            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._setting.runtime} for the checks"
+        )
+        try:
+            with Guard("the probe's set-up", unless=SidecarError) as guard:
+                await self.template.ready()
+                self._sidecar = Sidecar(
+                    self._plan,
+                    self.template,
+                    module,
+                    lambda state: self.on_probe(state),
+                    lambda death: self._on_death(death),
+                )
+                await self._sidecar.loaded()
+        except SidecarError as error:
+            return str(error)
+        finally:
+            reminder.cancel()
+        return guard.note

@@ -1,1 +1,0 @@
-"""Jobs that hosts may leave and join: `--nnodes MIN:MAX`."""

@@ -1,0 +1,1 @@
+"""The data types and the small tools that all other layers share."""

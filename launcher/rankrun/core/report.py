@@ -1,0 +1,120 @@
+"""How a job ended: the exit code, and the JSON that users script against."""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from rankrun.core.files import write_output
+from rankrun_preflight.findings import CheckResult, Finding, errors_first
+
+SCHEMA = 1
+EXIT_USAGE = 2
+EXIT_DIVERGED = 70
+EXIT_HOST_LOST = 75
+EXIT_REFUSED = 78
+NOT_REACHED = "not reached"
+
+Outcome = Literal["ok", "failed", "interrupted", "diverged", "host-lost", "refused"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """What all ranks of a job share, across restarts too. `hosts` is in short form, for people."""
+
+    id: str
+    start_time: int
+    hash_seed: int | None
+    world_size: int
+    nnodes: int
+    hosts: str
+
+    def __post_init__(self) -> None:
+        # It comes from the network and ends up in file names.
+        if not re.fullmatch(r"[0-9a-f-]{1,64}", self.id):
+            raise ValueError("malformed run id")
+
+
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    exit_code: int
+    findings: tuple[Finding, ...] = ()
+
+    @classmethod
+    def refused(cls, findings: Iterable[Finding] = ()) -> "Ending":
+        return cls("refused", EXIT_REFUSED, tuple(findings))
+
+    @classmethod
+    def diverged(cls, findings: Iterable[Finding]) -> "Ending":
+        return cls("diverged", EXIT_DIVERGED, tuple(findings))
+
+    @classmethod
+    def host_lost(cls, finding: Finding) -> "Ending":
+        return cls("host-lost", EXIT_HOST_LOST, (finding,))
+
+    @classmethod
+    def interrupted(cls, signum: int, host: str) -> "Ending":
+        finding = Finding("interrupted", "error", f"stopped by {signal_name(signum)} on {host}")
+        return cls("interrupted", 128 + signum, (finding,))
+
+
+class UsageError(Exception):
+    """A wrong option or job file. The message names the key, its place and the nearest valid name."""
+
+
+class JobEnded(Exception):
+    """Unwinds whichever phase is under way."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__(ending.outcome)
+        self.ending = ending
+
+
+@dataclass(frozen=True)
+class Report:
+    """`remarks` did not end the job: they are of earlier attempts, of delays, or of what has changed."""
+
+    ending: Ending
+    checks: tuple[CheckResult, ...]
+    run: Run | None = None
+    restarts: int = 0
+    remarks: tuple[Finding, ...] = ()
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        of_checks = (finding for check in self.checks for finding in check.findings)
+        return errors_first([*self.ending.findings, *of_checks, *self.remarks])
+
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = {
+            "schema": SCHEMA,
+            "outcome": self.ending.outcome,
+            "exit_code": self.ending.exit_code,
+            "checks": {check.name: check.status for check in self.checks},
+            "check_notes": {check.name: check.note for check in self.checks if check.note},
+            "findings": [asdict(finding) for finding in self.findings],
+        }
+        if self.run:
+            document["run"] = {**asdict(self.run), "restarts": self.restarts}
+        return document
+
+
+def new_hash_seed() -> int:
+    """Not 0, which turns the randomisation off."""
+    return 1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def write_json(document: dict[str, Any], path: str) -> None:
+    """Readers see the whole report or none, also when several launchers write the same path."""
+    write_output(path, json.dumps(document, indent=2) + "\n")

@@ -1,0 +1,110 @@
+"""Draws the scene that `status` and `explain` show, with ranks in one place merged."""
+
+from collections.abc import Collection, Mapping
+
+from rankrun.core.status_view import Frame, Lane, Scene, Step, StepState
+from rankrun.diagnose import activity
+from rankrun.diagnose.activity import short, shorts
+from rankrun.diagnose.wait_graph import Process, Standoff
+from rankrun_preflight.ranksets import format_ranks, name_hosts
+
+_MAX_LANES = 200
+_MAX_STEPS = 24
+_STEPS_BEFORE_PARTING = 12
+_Positions = dict[str, list[int]]
+
+
+def stage(
+    standoff: Standoff,
+    taken: float,
+    odd: Collection[int],
+    parted: Collection[tuple[str, int]],
+    slowest: str,
+    fates: Mapping[int, str],
+) -> Scene:
+    """`parted` are the steps at which ranks disagree. `fates` say how some ranks have ended."""
+    merged: dict[object, tuple[Process | None, str, list[int]]] = {}
+    for rank in standoff.hosts:
+        process, doing, _ = activity.whereabouts(standoff, rank)
+        doing = fates.get(rank, doing)
+        stack = shorts(process.view.stack) if process else ()
+        merged.setdefault((rank not in odd, doing, stack), (process, doing, []))[2].append(rank)
+    chosen = sorted(merged.values(), key=lambda lane: (lane[2][0] not in odd, lane[2][0]))
+    names: dict[str, str] = {}
+    by_group: _Positions = {}
+    for group, position in parted:
+        by_group.setdefault(group, []).append(position)
+    lanes = [_lane(standoff, *lane, lane[2][0] in odd, by_group, names) for lane in chosen[:_MAX_LANES]]
+    if rest := [rank for _, _, ranks in chosen[_MAX_LANES:] for rank in ranks]:
+        lanes.append(_lane(standoff, None, "in other places", rest, False, by_group, names))
+    return Scene(taken, tuple(lanes), slowest)
+
+
+def _lane(
+    standoff: Standoff,
+    process: Process | None,
+    doing: str,
+    ranks: list[int],
+    is_odd: bool,
+    parted: _Positions,
+    names: dict[str, str],
+) -> Lane:
+    hosts = name_hosts(standoff.hosts[rank] for rank in ranks)
+    if process is None:
+        return Lane(format_ranks(ranks), hosts, doing, is_odd)
+    waiter = standoff.longest_wait(process)
+    if waiter and doing.startswith("in ") and (seconds := process.clock - waiter.wait.since) >= 1:
+        doing += f", for {seconds:.0f} s"
+    parents = [p for p in standoff.by_rank[process.rank] if p.view.awaits_child and p is not process]
+    stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(standoff, each))
+    return Lane(format_ranks(ranks), hosts, doing, is_odd, stack, _steps(standoff, process, parted, names))
+
+
+def _frames(standoff: Standoff, process: Process) -> list[Frame]:
+    frames = []
+    for text in reversed(process.view.stack):
+        site, _, function = text.rpartition(":")
+        file, _, line = site.rpartition(":")
+        excerpt = standoff.excerpts.get(site)
+        frames.append(Frame(file, int(line), function, excerpt.text if excerpt else "", excerpt is not None))
+    return frames
+
+
+def _steps(
+    standoff: Standoff, process: Process, parted: _Positions, names: dict[str, str]
+) -> tuple[Step, ...]:
+    """Up to the parting, which a rank whose call returned may have left far behind."""
+    recent = {(entry.group, entry.position): entry for entry in process.view.recent}
+    calls = {step: process.view.calls[entry.call] for step, entry in recent.items()}
+    own = ((group, position) for group in process.view.tracks for position in parted.get(group, ()))
+    for group, position in (step for step in own if process.call_at(*step) and step not in recent):
+        earlier = ((group, before) for before in range(position - _STEPS_BEFORE_PARTING, position + 1))
+        calls = {step: call for step in earlier if (call := process.call_at(*step))}
+    waiting = {(wait.group, wait.last) for wait in process.waits if wait.hold != "none"}
+    steps = []
+    for (group, position), call in calls.items():
+        entry = recent.get((group, position)) or process.view.recent[0]
+        state: StepState = "waiting" if (group, position) in waiting else "issued"
+        if position in parted.get(group, ()):
+            state = "parted"
+        site = short(call.site[0]) if call.site else ""
+        name = _name(standoff, group, call.operation, names)
+        steps.append(
+            Step(name, position, call.operation, call.detail, site, round(process.clock - entry.at, 3), state)
+        )
+        if state == "parted":
+            break
+    return tuple(steps[-_MAX_STEPS:])
+
+
+def _name(standoff: Standoff, group: str, operation: str, names: dict[str, str]) -> str:
+    """For people, yet different for each group."""
+    if group not in names:
+        name = "unknown"
+        if group in standoff.groups:
+            members, is_meeting = standoff.members(group), standoff.groups[group].pace == "meeting"
+            name = "all ranks" if len(members) == len(standoff.hosts) else standoff.name_members(group)
+            name = f"{operation}, {name}" if is_meeting else name
+        alike = sum(other.partition(" (")[0] == name for other in names.values())
+        names[group] = f"{name} ({alike + 1})" if alike else name
+    return names[group]

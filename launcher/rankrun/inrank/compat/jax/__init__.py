@@ -1,0 +1,1 @@
+"""Adapts JAX to the job, and records its collectives."""

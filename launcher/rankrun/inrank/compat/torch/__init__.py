@@ -1,0 +1,1 @@
+"""Adapts torch.distributed to the job, and records its collectives."""

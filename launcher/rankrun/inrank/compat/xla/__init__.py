@@ -1,0 +1,1 @@
+"""Adapts torch-xla to the job, and records its collectives."""

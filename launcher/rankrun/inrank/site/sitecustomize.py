@@ -1,0 +1,48 @@
+"""Loads rankrun's hook into a rank, then steps aside for the user's own `sitecustomize`.
+
+A shell wrapper may start any Python with this on its path, so the syntax here suits them all.
+"""
+
+import os
+import sys
+
+_here = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != _here]
+
+# The watch follows a rank into its children. Without it, they get the environment that they would have had.
+_agent = os.environ.get("RANKRUN_HOOK", "")
+_template = os.environ.get("RANKRUN_TEMPLATE", "").split()
+_watched = bool(_agent) or _template[1:2] == ["watched"]
+if not _watched:
+    _others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
+    if _others:
+        os.environ["PYTHONPATH"] = os.pathsep.join(_others)
+
+if sys.version_info[:2] >= (3, 8) and "_rankrun" not in sys.modules:
+    # The rank's Python may not have rankrun installed, or may have another release of it.
+    sys.modules["_rankrun"] = type(sys)("_rankrun")
+    sys.modules["_rankrun"].__path__ = [os.path.dirname(_here)]
+    try:
+        __import__("_rankrun.gaps")
+        if _template:
+            __import__("_rankrun.forkserver.server").forkserver.server.prepare()
+        __import__("_rankrun.stream_sync").stream_sync.install()
+        __import__("_rankrun.import_hooks").import_hooks.install(watch=_watched and sys.platform == "linux")
+        if _watched:
+            __import__("_rankrun.hook").hook.install(_agent)
+    except Exception as _fault:  # a fault of ours must not cost the job
+        if _template:
+            os._exit(1)
+        if "_rankrun.gaps" in sys.modules:
+            sys.modules["_rankrun.gaps"].report("the hook could not be loaded: " + repr(_fault))
+
+_self = sys.modules.pop("sitecustomize")
+try:
+    __import__("sitecustomize")
+except ImportError as error:
+    sys.modules["sitecustomize"] = _self
+    if "sitecustomize" not in str(error):
+        raise
+finally:
+    if _template:
+        sys.modules["_rankrun.forkserver.server"].serve()

@@ -1,1 +1,0 @@
-"""The warm start: a template process imports the framework once, and the ranks are forks of it."""

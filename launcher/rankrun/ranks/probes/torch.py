@@ -1,0 +1,115 @@
+"""torch.distributed, over NCCL where every rank has a GPU and over gloo elsewhere."""
+
+import os
+import socket
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankrun.ranks.probes import NODE_RANKS, Progress, Trial, Unprobeable
+
+# The coordinator holds the real deadline.
+_PATIENCE = timedelta(hours=1)
+# A one-element sum gets through a network that drops large packets; one MiB does not.
+_ELEMENTS = 1 << 17
+# These come of how the probe picks its GPU, which the script may do differently.
+_OUR_OWN_FAULTS = ("Duplicate GPU", "using the same GPU", "out of memory", "busy or unavailable")
+# Kept open: a rank that closed its group would fail the slower ones.
+_groups: list[Any] = []
+
+
+def check_usable() -> None:
+    if not dist.is_available() or not dist.is_gloo_available():
+        raise Unprobeable("this build of torch has no torch.distributed")
+
+
+def serve_store(port: int) -> tuple[object, int]:
+    store = dist.TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+    return store, store.port
+
+
+def probe(traits: Collection[str], progress: Progress) -> Trial:
+    rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    if (accelerator := _accelerator()) not in ("", "cuda", "mps") and "gloo" not in traits:
+        raise Unprobeable(f"there is no probe for torch on {accelerator}")
+    progress("store", "")
+    hosts_store = rank == 0 and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
+    store = dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=hosts_store,
+        timeout=_PATIENCE,
+        wait_for_workers=False,
+    )
+    progress("connecting", "")
+    wants_nccl = "nccl" in traits or "gloo" not in traits
+    has_gpu = wants_nccl and dist.is_nccl_available() and gpu < torch.cuda.device_count()
+    backend = _agree_on_backend(store, size, has_gpu)
+    progress("connecting", backend)
+    try:
+        device = torch.device("cpu")
+        if backend == "nccl":
+            gpu = _claim_gpu(store, gpu)
+            torch.cuda.set_device(device := torch.device("cuda", gpu))
+        first, count = map(int, os.environ[NODE_RANKS].split())
+        here = range(first, first + count)
+        in_two_steps = 1 < len(here) < size
+        right = True
+        if in_two_steps and backend == "gloo":  # whose world connects all hosts as soon as it is made
+            progress("within", backend)
+            own_store = dist.PrefixStore(f"probe/node{first}", store)
+            _groups.append(dist.ProcessGroupGloo(own_store, rank - first, len(here), _PATIENCE))
+            right = _sums(lambda total: _groups[-1].allreduce([total]).wait(), rank, here, device)
+            progress("connecting", backend)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        if in_two_steps and backend == "nccl":
+            progress("within", backend)
+            group = dist.new_group(list(here), timeout=_PATIENCE, use_local_synchronization=True)
+            right = _sums(partial(dist.all_reduce, group=group), rank, here, device)
+        progress("collective", backend)
+        right &= _sums(dist.all_reduce, rank, range(size), device)
+        return Trial(right, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count()))
+    except RuntimeError as error:
+        if fault := next((fault for fault in _OUR_OWN_FAULTS if fault in str(error)), None):
+            raise Unprobeable(f"the probe could not use GPU {gpu}: {fault}") from error
+        raise
+
+
+def release() -> None:
+    if dist.get_backend() == "nccl":
+        dist.destroy_process_group()
+
+
+def _accelerator() -> str:
+    """`torch.accelerator` came with torch 2.6, where asking for a missing accelerator raises."""
+    if hasattr(torch, "accelerator") and torch.accelerator.is_available():
+        return str(torch.accelerator.current_accelerator().type)
+    return ""
+
+
+def _claim_gpu(store: Any, preferred: int) -> int:
+    """A GPU that no other rank has. Nodes that share a host have the same local ranks."""
+    count = torch.cuda.device_count()
+    for gpu in (*range(preferred, count), *range(preferred)):
+        identity = getattr(torch.cuda.get_device_properties(gpu), "uuid", gpu)  # older releases have none
+        if store.add(f"probe/gpu/{socket.gethostname()}/{identity}", 1) == 1:
+            return int(gpu)
+    return preferred
+
+
+def _sums(all_reduce: Callable[[Any], object], rank: int, ranks: range, device: Any) -> bool:
+    pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
+    total = pattern * (rank + 1)
+    all_reduce(total)
+    return bool(torch.equal(total, pattern * (sum(ranks) + len(ranks))))
+
+
+def _agree_on_backend(store: Any, size: int, has_gpu: bool) -> str:
+    store.add("probe/gpus", int(has_gpu))
+    if store.add("probe/votes", 1) == size:
+        store.set("probe/backend", "nccl" if store.add("probe/gpus", 0) == size else "gloo")
+    return str(store.get("probe/backend").decode())

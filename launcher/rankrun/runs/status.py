@@ -1,0 +1,151 @@
+"""What `status` and `explain` have to say, whichever way it is then shown."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from rankrun.core.files import write_whole
+from rankrun.core.report import SCHEMA
+from rankrun.core.status_view import Scene
+from rankrun.runs import text
+from rankrun.runs.catalogue import StoredRun
+from rankrun.runs.layout import REQUEST, SCENE, Verdict, read_report
+from rankrun.runs.text import duration, ending, size
+from rankrun_preflight.findings import Finding
+
+# Asks a live run for a fresh scene. It goes through files, so that it works from a login node.
+
+PATIENCE_SECONDS = 6
+_POLL_SECONDS = 0.1
+
+
+def ask(run: StoredRun) -> tuple[StoredRun, bool]:
+    """The run as it is afterwards, and whether it answered."""
+    if run.state not in ("live", "silent"):
+        return run, False
+    before = _stamp(run.folder)
+    try:
+        write_whole(os.path.join(run.folder, REQUEST), f"{os.urandom(8).hex()}\n")
+    except OSError:  # a read-only folder still has the last scene
+        return run, False
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while run.state in ("live", "silent") and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        run = StoredRun.open(run.folder)  # it lists the folder, which makes NFS notice new files
+        if _stamp(run.folder) not in (before, b""):
+            return run, True
+    return run, False
+
+
+def _stamp(folder: str) -> bytes:
+    with contextlib.suppress(OSError), open(os.path.join(folder, SCENE), "rb") as file:
+        return file.read(64)
+    return b""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`document` has the report's shape. `title` is for the page."""
+
+    paragraphs: tuple[str, ...]
+    document: dict[str, Any]
+    title: str
+    scene: Scene | None = None
+
+
+def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answer:
+    run, fresh = ask(run)
+    if fresh and run.state == "silent":  # its host's clock is behind ours
+        run = replace(run, state="live")
+    (document, verdict), scene = run.report(), run.scene()
+    paragraphs = [text.summary(run, verdict)]
+    if run.state == "live":
+        paragraphs += _live(scene, fresh)
+    else:
+        if not was_named:
+            paragraphs[0] = f"No run is live. The last one:\n{paragraphs[0]}"
+        paragraphs += [_headline(f) for f in verdict.findings[:1] if f.severity == "error"]
+        if verdict.findings or (scene and scene.lanes):
+            paragraphs.append(f"For more: rankrun explain {run.card.id}")
+    more: dict[str, Any] = {
+        "state": _state(run),
+        "launch": asdict(run.card),
+        "scene": asdict(scene) if scene else None,
+        "fresh": fresh,
+        "also_live": [other.card.id for other in others],
+    }
+    return Answer((*paragraphs, text.other_runs(others)), {**document, **more}, run.card.command, scene)
+
+
+def status_without_runs(where: str) -> Answer:
+    more: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
+    return Answer((f"No run is live, and {where} has no record of one.",), {**_report(()), **more}, "no run")
+
+
+def explain_run(run: StoredRun) -> Answer:
+    (document, verdict), scene = run.report(), run.scene()
+    paragraphs = [text.summary(run, verdict), *_findings(verdict)]
+    if scene and scene.lanes:
+        before = f"{duration(run.last_sign - scene.taken)} before {'the end' if run.card.ended else 'that'}"
+        when = f"{duration(time.time() - scene.taken)} ago" if run.state == "live" else before
+        paragraphs += [f"Where the ranks were, {when}:", *_scene(scene)]
+    if run.state == "live":
+        paragraphs.append(f"It has no verdict yet. To see where it is now: rankrun status {run.card.id}")
+    if run.state != "ended":
+        document = {**document, "state": _state(run)}
+    return Answer(tuple(paragraphs), document, run.card.command, scene)
+
+
+def explain_report(path: str) -> Answer:
+    document, verdict = read_report(path)
+    job = f"; run {verdict.run.id}, {size(verdict.run)}" if verdict.run else ""
+    return Answer((f"{path}: {ending(verdict)}{job}", *_findings(verdict)), document, os.path.basename(path))
+
+
+def explain_findings(findings: Sequence[Finding], logs: Sequence[str]) -> Answer:
+    names = ", ".join("standard input" if log == "-" else log for log in logs[:3])
+    names += f" and {len(logs) - 3} more" * (len(logs) > 3)
+    nothing = f"Nothing was recognised in {names}. That does not show that the job was healthy."
+    return Answer(tuple(f.render() for f in findings) or (nothing,), _report(findings), names)
+
+
+def _report(findings: Sequence[Finding]) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "outcome": "failed" if any(finding.severity == "error" for finding in findings) else "unknown",
+        "exit_code": None,
+        "checks": {},
+        "findings": [asdict(finding) for finding in findings],
+    }
+
+
+def _state(run: StoredRun) -> str:
+    return "dead" if run.state == "silent" else run.state
+
+
+def _live(scene: Scene | None, fresh: bool) -> list[str]:
+    if scene is None:
+        return ["Its launcher did not answer, so it is not known where the ranks are."]
+    if not scene.lanes:
+        return ["The job runs with no watch, so it is not known where the ranks are."]
+    if not fresh:
+        age = duration(time.time() - scene.taken)
+        return [f"Its launcher did not answer. This is where the ranks were {age} ago:", *_scene(scene)]
+    return _scene(scene) if scene.slowest else [*_scene(scene), "No rank is persistently slowest."]
+
+
+def _scene(scene: Scene) -> list[str]:
+    return [text.lanes(scene), f"Slowest: {scene.slowest}" if scene.slowest else ""]
+
+
+def _findings(verdict: Verdict) -> list[str]:
+    if not verdict.findings and verdict.outcome != "unknown":
+        return ["There are no findings."]
+    return [finding.render() for finding in verdict.findings]
+
+
+def _headline(finding: Finding) -> str:
+    return finding.render().partition("\n")[0]

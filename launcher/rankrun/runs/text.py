@@ -1,0 +1,147 @@
+"""A run and its scene in words. They fit a screen at any rank count."""
+
+import re
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from rankrun.core.status_view import Frame, Lane, Scene
+from rankrun.runs.catalogue import StoredRun
+from rankrun.runs.layout import Job, Verdict
+from rankrun_preflight.ranksets import name_hosts, name_ranks, parse_ranks
+
+# Words that the terminal and the page share.
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NOT_PLAIN = re.compile(r"[^\n -~]")
+_LIBRARY_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.[0-9]+t?)/")
+
+
+def printable(text: str) -> str:
+    """Recorded text is anybody's, and must not steer a terminal. Newlines stay."""
+    return _NOT_PLAIN.sub(_harmless, _ESCAPE_SEQUENCE.sub("", text).expandtabs(4))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    seconds = min(max(seconds, 0), 1e10)
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def moment(unix_time: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
+    except (OverflowError, OSError, ValueError):
+        return "an unknown time"
+
+
+def who(ranks: str) -> str:
+    return f"rank {ranks}" if ranks.isdecimal() else f"ranks {ranks}"
+
+
+def all_ranks(lanes: Iterable[Lane]) -> str:
+    ranks = ",".join(lane.ranks for lane in lanes)
+    try:
+        return name_ranks(parse_ranks(ranks)).partition(" ")[2]
+    except ValueError:  # a lane's ranks may have been cut short
+        return ranks
+
+
+def place(frame: Frame) -> str:
+    return f"{frame.file if frame.own else _LIBRARY_ROOT.sub('', frame.file)}:{frame.line}"
+
+
+def size(job: Job) -> str:
+    restarts = f", {count(job.restarts, 'restart')}" if job.restarts else ""
+    return f"{count(job.world_size, 'rank')} on {job.hosts}{restarts}"
+
+
+def ending(verdict: Verdict) -> str:
+    return f"{verdict.outcome} (exit {verdict.exit_code})" if verdict.exit_code else verdict.outcome
+
+
+def odd_first(lanes: Iterable[Lane]) -> list[Lane]:
+    return sorted(lanes, key=lambda lane: not lane.odd)
+
+
+def _harmless(match: re.Match[str]) -> str:
+    return match[0] if match[0].isprintable() else " " if match[0].isspace() else "?"
+
+
+MAX_LANES = 6
+MAX_OTHER_RUNS = 3
+_MAX_FRAME_LINES = 20  # shared between the lanes
+_MAX_OWN_FRAMES = 6
+_WIDTH = 160
+
+
+def summary(run: StoredRun, verdict: Verdict) -> str:
+    ago, lasted = duration(time.time() - run.last_sign), duration(run.last_sign - run.card.started)
+    state = {
+        "live": f"is live, for {duration(time.time() - run.card.started)}",
+        "ended": f"ended {ago} ago, after {lasted}: {ending(verdict)}",
+        "dead": f"is dead: its launcher went without a verdict, as after SIGKILL; last seen {ago} ago",
+        "silent": f"is dead, or suspended: it has no verdict, and gave its last sign of life {ago} ago",
+    }[run.state]
+    job = f" ({size(verdict.run)})" if verdict.run else ""
+    return f"{_line(f'run {run.card.id} {state}')}\n{_line(f'  {_line(run.card.command, 100)}{job}')}"
+
+
+def other_runs(runs: Sequence[StoredRun]) -> str:
+    lines = [_line(f"also live: {run.card.id}  {run.card.command}") for run in runs[:MAX_OTHER_RUNS]]
+    if len(runs) > MAX_OTHER_RUNS:
+        lines.append(f"and {len(runs) - MAX_OTHER_RUNS} more, which --json lists")
+    return "\n".join(lines)
+
+
+def lanes(scene: Scene) -> str:
+    ordered = odd_first(_merged(scene.lanes))
+    shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
+    lines = []
+    for lane in shown:
+        hosts = f" ({_line(lane.hosts, 40)})" if lane.hosts else ""
+        lines.append(_line(f"{'*' if lane.odd else ' '} {_line(who(lane.ranks), 50)}{hosts} {lane.doing}"))
+        lines += [_line(f"      {row}") for row in _stack(lane, _MAX_FRAME_LINES // len(shown))]
+    if rest:
+        lines.append(f"  ... and ranks in {count(len(rest), 'more place')}; --html FILE shows them all")
+    if any(lane.odd for lane in shown):
+        lines += ["", "* at fault, or holding up the others"]
+    return "\n".join(lines)
+
+
+def _merged(lanes: Sequence[Lane]) -> list[Lane]:
+    """Lanes that differ only in their steps, as tensor-parallel groups do, read the same here."""
+    alike: dict[tuple[bool, str, tuple[Frame, ...]], list[Lane]] = {}
+    for lane in lanes:
+        alike.setdefault((lane.odd, lane.doing, lane.stack), []).append(lane)
+    return [replace(same[0], ranks=all_ranks(same), hosts=_all_hosts(same)) for same in alike.values()]
+
+
+def _all_hosts(lanes: Sequence[Lane]) -> str:
+    hosts = list(dict.fromkeys(lane.hosts for lane in lanes))
+    return ",".join(hosts) if any("[" in each or "," in each for each in hosts) else name_hosts(hosts)
+
+
+def _stack(lane: Lane, room: int) -> list[str]:
+    """The user's innermost frames, and the library frame that they have led to."""
+    inside = [frame for frame in lane.stack[-1:] if not frame.own]
+    own = [frame for frame in lane.stack if frame.own]
+    frames = [*own[-min(_MAX_OWN_FRAMES, room - len(inside)) :], *inside]
+    width = max((len(_name(frame)) for frame in frames if frame.own), default=0)
+    return [f"{_name(f):{width}}    {f.text.strip()}".rstrip() if f.own else _name(f) for f in frames]
+
+
+def _name(frame: Frame) -> str:
+    where = place(frame)
+    return f"{where if len(where) <= 70 else f'...{where[-67:]}'} in {frame.function}"
+
+
+def _line(text: str, width: int = _WIDTH) -> str:
+    text = printable(text).replace("\n", " ")
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,0 +1,1 @@
+"""Reads a host's accelerators and limits without opening any device."""

@@ -1,0 +1,283 @@
+"""The NVIDIA GPUs that a job would see: NVML's cards, under CUDA's order and mask."""
+
+import os
+import re
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from rankrun_preflight.hardware.facts import END_OF_MASK, MASKS, Inventory, Problem, Unit, counted
+from rankrun_preflight.hardware.kernel import host_holder, nodes_present
+
+# The cards that NVML reports. Reading them creates no CUDA context.
+
+LIBRARY = "libnvidia-ml.so.1"
+NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, NO_LIBRARY, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 9, 12, 15, 18
+UNKNOWN_ERROR = 999
+PROHIBITED_MODE, EXCLUSIVE_MODE = 2, 3
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A whole card, or one MIG instance of it. Its memory is 0 where NVML does not tell."""
+
+    name: str
+    uuid: str
+    total_bytes: int
+    free_bytes: int
+    pci_bus_id: str  # as sysfs spells it: 0000:3b:00.0
+    instances: tuple["Gpu", ...] = ()
+    compute_mode: int = 0
+    pids: tuple[int, ...] = ()
+    lost: bool = False
+
+
+class NvmlError(Exception):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def read_cards() -> list[Gpu]:
+    """All the cards that CUDA numbers, or none: leaving one out would shift the index of every later one."""
+    try:
+        import pynvml
+    except ImportError as error:
+        raise NvmlError("nvidia-ml-py is not installed", NO_LIBRARY) from error
+    try:
+        pynvml.nvmlInit()
+        try:
+            cards = [_read_card(pynvml, index) for index in range(pynvml.nvmlDeviceGetCount())]
+            return [card for card in cards if card]
+        finally:
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise NvmlError(f"NVML answered: {error}", _code(error)) from error
+
+
+def _read_card(nvml: Any, index: int) -> Gpu | None:
+    """None for one that this process may not use. NVML counts those, and CUDA does not."""
+    handle = None
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        # NVML pads the PCI domain to eight digits, sysfs to four.
+        domain, _, address = _text(nvml.nvmlDeviceGetPciInfo(handle).busId).lower().partition(":")
+        bus_id = f"{domain.lstrip('0').zfill(4)}:{address}"
+        instances = tuple(_read_gpu(nvml, instance, bus_id) for instance in _mig_handles(nvml, handle))
+        return replace(_read_gpu(nvml, handle, bus_id), instances=instances)
+    except nvml.NVMLError as error:
+        if handle is None and _code(error) == NO_PERMISSION:
+            return None
+        # A card that has fallen off the bus often has no handle, and no better error than this.
+        if _code(error) != GPU_IS_LOST and not (handle is None and _code(error) == UNKNOWN_ERROR):
+            raise
+        return Gpu("", f"lost-{index}", 0, 0, "", lost=True)
+
+
+def _read_gpu(nvml: Any, handle: object, bus_id: str) -> Gpu:
+    gpu = Gpu(_text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle)), 0, 0, bus_id)
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+        gpu = replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
+    except nvml.NVMLError as error:
+        # A card that shares the host's memory, or a MIG card seen from a container.
+        if _code(error) not in (NOT_SUPPORTED, NO_PERMISSION):
+            raise
+    with suppress(nvml.NVMLError):
+        gpu = replace(gpu, compute_mode=nvml.nvmlDeviceGetComputeMode(handle))
+    with suppress(nvml.NVMLError):  # older drivers lack the call
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        gpu = replace(gpu, pids=tuple(dict.fromkeys(process.pid for process in processes)))
+    return gpu
+
+
+def _mig_handles(nvml: Any, card: object) -> list[object]:
+    handles = []
+    with suppress(nvml.NVMLError):  # a card without MIG
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with suppress(nvml.NVMLError):  # an empty slot
+                handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
+    return handles
+
+
+def _code(error: Exception) -> int | None:
+    return getattr(error, "value", None)
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+__all__ = ["MASK", "ORDER", "Gpu", "all_hidden", "in_bus_order", "read_nvidia", "visible_gpus"]
+
+MASK = MASKS["nvidia"]
+ORDER = "CUDA_DEVICE_ORDER"
+# Without persistence mode, a healthy driver takes a second or two for each card.
+DEADLINE = 30.0
+_MAKER = re.compile(r"^(?:(?:NVIDIA|Tesla|GeForce) )+")
+_BOARD = re.compile(r"[- ](?:SXM\d?|PCIE|\d+GB|HBM\de?)\b", re.IGNORECASE)
+
+
+def visible_gpus(environ: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that a process with this environment would see, in CUDA's order; none if NVML cannot say."""
+    try:
+        cards = _in_cuda_order(_read_in_time(), environ)
+    except NvmlError:
+        return []
+    return [] if any(card.lost for card in cards) else _apply_mask(cards, environ)[0]
+
+
+def in_bus_order(environ: Mapping[str, str]) -> bool:
+    return environ.get(ORDER) == "PCI_BUS_ID"
+
+
+def all_hidden(environ: Mapping[str, str]) -> bool:
+    """Whether the mask turns CUDA off, whatever cards the host has."""
+    return MASK in environ and not re.match(r"\s*(\+?\d|GPU-|MIG-)", environ[MASK])
+
+
+def turned_off(environ: Mapping[str, str]) -> bool:
+    """Whether the mask turns CUDA off on purpose, and not by a slip."""
+    return MASK in environ and bool(END_OF_MASK.fullmatch(environ[MASK]))
+
+
+def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
+    has_nodes = "nvidia" in nodes_present(root)
+    if turned_off(environ) or not (has_nodes or _has_library()):
+        return None
+    try:
+        cards = _in_cuda_order(_read_in_time(), environ)
+    except NvmlError as error:
+        if error.code == VERSION_MISMATCH:
+            return Inventory("nvidia", problems=(_mismatch(environ),), unread=str(error))
+        absent = not has_nodes and error.code in (NO_DRIVER, NO_LIBRARY)
+        return None if absent else Inventory("nvidia", unread=str(error))
+    if not cards:
+        return Inventory("nvidia", unread="NVML lists no GPU") if has_nodes else None
+    if "MIG-GPU-" in environ.get(MASK, ""):
+        return Inventory("nvidia", unread=f"{MASK} names MIG instances in their old form")
+    gpus, problem = _apply_mask(cards, environ)
+    # NVML's numbers are the ones that nvidia-smi shows.
+    by_bus = _in_cuda_order(cards, {ORDER: "PCI_BUS_ID"})
+    numbers = {gpu.uuid: number for number, card in enumerate(by_bus) for gpu in (card, *card.instances)}
+    units = tuple(_unit(gpu, numbers[gpu.uuid], environ, root) for gpu in gpus)
+    lost = any(card.lost for card in cards)
+    alike = len({card.name for card in cards if not card.lost}) <= 1
+    # A script may give each rank a MIG instance of its own, and CUDA may number around a lost card.
+    exact = not any(card.instances for card in cards) and not (lost and MASK in environ)
+    by_index = MASK in environ and not environ[MASK].lstrip().startswith("GPU-")
+    return Inventory(
+        "nvidia",
+        next((unit.name for unit in units if unit.name), ""),
+        len(units),
+        units=units,
+        problems=(problem,) if problem else (),
+        masked=MASK in environ,
+        exact=exact and (alike or in_bus_order(environ) or not by_index),
+        order_known=False,  # the script chooses its GPU
+    )
+
+
+def _has_library() -> bool:
+    """Much quicker than importing the binding, on a host that turns out to have no driver."""
+    if "pynvml" in sys.modules:
+        return True
+    import ctypes
+
+    try:
+        ctypes.CDLL(LIBRARY)
+    except OSError:
+        return False
+    return True
+
+
+def _read_in_time() -> list[Gpu]:
+    """A wedged driver blocks NVML for ever, and a thread is the only thing that can be left behind."""
+    outcome: list[list[Gpu] | Exception] = []
+
+    def read() -> None:
+        try:
+            outcome.append(read_cards())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=read, name="nvml", daemon=True)
+    thread.start()
+    thread.join(DEADLINE)
+    if not outcome:
+        raise NvmlError(f"NVML did not answer within {DEADLINE:.0f} s")
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _mismatch(environ: Mapping[str, str]) -> Problem:
+    same_library = all(environ.get(n) == os.environ.get(n) for n in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
+    message = (
+        "the NVIDIA library and the loaded driver are of different versions\n"
+        "This follows a driver upgrade without a reboot. NCCL cannot start; CUDA alone sometimes can."
+    )
+    return Problem("driver-mismatch", message, certain=same_library)
+
+
+def _in_cuda_order(cards: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
+    if any(card.lost for card in cards):
+        return cards  # a lost card has no address or size to sort by
+    cards = sorted(cards, key=lambda card: card.pci_bus_id)
+    # CUDA puts the fastest card first by a rule that it does not publish; size stands in for speed.
+    return cards if in_bus_order(environ) else sorted(cards, key=lambda card: -card.total_bytes)
+
+
+def _apply_mask(cards: list[Gpu], environ: Mapping[str, str]) -> tuple[list[Gpu], Problem | None]:
+    chosen, fault = _chosen_by(environ[MASK], cards) if MASK in environ else (cards, "")
+    gpus = [gpu.instances[0] if gpu.instances else gpu for gpu in chosen]
+    if not fault:
+        return gpus, None
+    left = counted(len(gpus), "GPU") if gpus else "no GPU"
+    message = f"{MASK} {fault}\nThe host has {counted(len(cards), 'GPU')}, and this mask leaves {left}."
+    return gpus, Problem("device-mask-invalid", message, certain=True, sound_entries=len(gpus))
+
+
+def _chosen_by(mask: str, cards: list[Gpu]) -> tuple[list[Gpu], str]:
+    chosen: list[Gpu] = []
+    entries = mask.rstrip(", ").split(",")
+    for entry in map(str.strip, entries):
+        gpu = _named_by(entry, cards)
+        if gpu is None:
+            on_purpose = END_OF_MASK.fullmatch(entry) and (entry or len(entries) == 1)
+            return chosen, "" if on_purpose else f"names {entry[:48]!r}, which is no GPU of this host"
+        if gpu in chosen:
+            return [], f"names GPU {entry[:48]} twice"
+        chosen.append(gpu)
+    return chosen, ""
+
+
+def _named_by(entry: str, cards: list[Gpu]) -> Gpu | None:
+    if digits := re.match(r"\+?0*(\d{1,9})", entry):
+        index = int(digits[1])
+        return cards[index] if index < len(cards) else None
+    if not entry.startswith(("GPU-", "MIG-")):
+        return None
+    gpus = [gpu for card in cards for gpu in (card, *card.instances)]
+    matches = [gpu for gpu in gpus if gpu.uuid.lower().startswith(entry.lower())]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Unit:
+    holders = tuple(host_holder(pid, "/dev/nvidia", environ, root) for pid in gpu.pids)
+    # An MPS server takes an exclusive card in order to share it out.
+    shared_out = any("nvidia-cuda-mps" in holder.command for holder in holders)
+    return Unit(
+        number,
+        _BOARD.sub("", _MAKER.sub("", gpu.name)),
+        gpu.total_bytes or None,
+        gpu.free_bytes if gpu.total_bytes else None,
+        holders,
+        exclusive=gpu.compute_mode == EXCLUSIVE_MODE and not shared_out,
+        fault="lost" if gpu.lost else "prohibited" if gpu.compute_mode == PROHIBITED_MODE else "",
+    )

@@ -1,0 +1,1 @@
+"""Reads what the user's script imports and calls, without running it."""

@@ -1,0 +1,129 @@
+"""What cannot be rehearsed is unchecked, with its line and its reason."""
+
+import signal
+
+import pytest
+
+from harness import eventually, marked_line
+
+UNCHECKED = {"symmetry": "unchecked", "memory": "unchecked"}
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "reason"),
+    [
+        ("", "open('corpus.bin')", "FileNotFoundError"),
+        ("", "sys.exit(3)", "exited with 3"),
+        ("--rehearsal-seconds 4", "sum(range(10**15))", "limit of 4 s"),  # deaf to signals
+        ("--rehearsal-ram 1", "kept = b'x' * 1200_000_000; signal.pause()", "limit of 1 GiB"),
+    ],
+)
+def test_a_script_that_stops_is_unchecked(lab, options, code, reason):
+    script = lab.script(f"{code}  # cause")
+    launch = lab.run(f"rehearse --world-size 1 {options} job.py")
+    assert launch.report["checks"] == UNCHECKED
+    for note in launch.report["check_notes"].values():
+        assert reason in note
+        assert f"job.py:{marked_line(script)}" in note
+    assert "Not reached: all that follows" in launch.out
+
+
+def test_a_rank_that_dies_is_unchecked(lab):
+    lab.script("os.abort() if rank else None")
+    report = lab.run("rehearse --world-size 2 job.py").report
+    assert report["checks"] == UNCHECKED
+    assert "rank 1 was killed by SIGABRT" in report["check_notes"]["symmetry"]
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_the_ranks_end_with_the_command(lab, signum):
+    lab.script("signal.pause()")
+    launch = lab.start("rehearse --world-size 2 job.py", env={"TMPDIR": str(lab.folder)})
+    eventually(lambda: len(list(lab.folder.glob("rankrun-rehearsal-*/*.journal"))) == 2)
+    launch.signal(signum)
+    assert launch.code in (128 + signum, -signal.SIGKILL)
+    eventually(lambda: not lab.processes())
+    assert signum == signal.SIGKILL or not list(lab.folder.glob("rankrun-rehearsal-*"))
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--device h100 job.py", "--world-size"),
+        ("--world-size 2 --device h10 job.py", "h100"),
+        ("--world-size 2 missing.py", "no such script"),
+        ("--world-size 2 --ranks 2 job.py", "there is no rank 2"),
+        ("--world-size 2", "rankrun rehearse --world-size"),
+    ],
+)
+def test_wrong_usage_names_its_cause(lab, words, said):
+    lab.script("pass")
+    assert said in lab.run(f"rehearse {words}", exits=2).err
+
+
+def test_at_a_launch_a_script_that_cannot_be_rehearsed_still_runs(lab):
+    lab.script("touch('ran')")
+    assert lab.run("--rehearse job.py").report["checks"]["rehearsal"] == "unchecked"
+    assert (lab.folder / "ran").exists()
+    assert "rehearsal" not in lab.run("--rehearse --skip rehearsal job.py").report["checks"]
+    assert "scan, rehearsal" in lab.run("--rehearse --dry-run job.py").out
+
+
+@pytest.mark.parametrize(
+    ("more", "leaves", "status"),
+    [(0, True, "pass"), (3, False, "fail"), (900, False, "fail"), (3, True, "unchecked")],
+)
+def test_a_cut_hides_no_difference_in_a_loops_length(lab, more, leaves, status):
+    lab.script(
+        f"""
+        from rankrun.inrank.recorder import Call
+        from rankrun.rehearsal.worker import journal, loops
+        loops._SECONDS_WITH_STEPS = 0
+        for _ in range(1000 + {more} * rank):
+            journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
+            journal.step()
+            {"if False: break" * leaves}
+        """
+    )
+    assert lab.start("rehearse --world-size 2 job.py").report["checks"]["symmetry"] == status
+
+
+@pytest.mark.parametrize(("attempt", "status"), [("pass", "fail"), ("journal.peak(0, 0, 0, 0)", "warn")])
+def test_a_peak_after_a_caught_error_of_a_stand_in_only_warns(lab, attempt, status):
+    lab.script(
+        f"""
+        from rankrun.rehearsal.worker import journal
+        try:
+            {attempt}
+        except TypeError:
+            pass
+        journal.peak("forward", dict(activations=10**12), dict(), "tensors")
+        """
+    )
+    assert lab.start("rehearse --world-size 1 --device h100 job.py").report["checks"]["memory"] == status
+
+
+@pytest.mark.parametrize(
+    ("then", "status"),
+    [("raise RuntimeError", "fail"), ("pass", "warn"), ("journal.step(); sys.exit(1)", "warn")],
+    ids=["fails", "finishes", "trains on"],
+)
+def test_a_script_that_gets_over_the_compilers_refusal_only_warns(lab, then, status):
+    lab.script(
+        f"""
+        from rankrun.rehearsal.worker import journal
+        journal.out_of_memory("RESOURCE_EXHAUSTED")
+        {then}
+        """
+    )
+    assert lab.start("rehearse --world-size 1 --device v5e job.py").report["checks"]["memory"] == status
+
+
+def test_an_uneven_loop_is_told_to_even_its_steps(lab):
+    lab.script("""
+        from rankrun.inrank.recorder import Call
+        from rankrun.rehearsal.worker import journal
+        for _ in range(1 + rank):
+            journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
+    """)
+    assert "the same number of steps" in lab.run("rehearse --world-size 2 job.py", exits=78).cause["fix"]

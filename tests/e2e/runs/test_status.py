@@ -1,0 +1,144 @@
+"""`rankrun status` asks a live job where its ranks are, and knows a dead one."""
+
+import json
+import os
+import signal
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from rankrun.cli import status as inspecting
+from rankrun.core.status_view import Scene
+from rankrun.runs import status as asking
+
+LAUNCHER = """
+from rankrun.core.report import Ending, Report
+from rankrun.runs.directory import RunFolder
+RunFolder(os.environ, "train.py").begin(Report(Ending("ok", 0), ()))
+idle()
+"""
+
+
+@pytest.fixture
+def hasty_status(runs, monkeypatch, capsys):
+    """In this process, so that a launcher that does not answer is not waited for."""
+    monkeypatch.setenv("RANKRUN_STATE_DIR", runs.environ["RANKRUN_STATE_DIR"])
+    monkeypatch.setattr(asking, "PATIENCE_SECONDS", 0.1)
+
+    def status():
+        assert inspecting.status({}, ()) == 0
+        return capsys.readouterr().out
+
+    return status
+
+
+def move_to_another_host(folder):
+    (launcher,) = folder.glob("launcher-*")
+    launcher.write_text(json.dumps({"host": "far", "pid": 1, "pid_space": "other", "birth": "1"}))
+    return launcher
+
+
+def test_it_shows_each_lane_and_the_slowest(lab, runs):
+    run_id = runs.live().id
+    out = lab.run("status").out
+    assert f"run {run_id} is live" in out
+    assert out.index("* rank 0 (gpu-01) in broadcast") < out.index("ranks 1-15 (gpu-[01-02]) in all_reduce")
+    assert "dist.broadcast(loss)" in out
+    assert " torch/distributed/distributed_c10d.py:2810 in broadcast" in out
+    assert "c10d_logger" not in out
+    assert "Slowest: rank 5" in out
+    document = json.loads(lab.run(f"status {run_id[-6:]} --json --html page.html").out)
+    assert (document["state"], document["fresh"], document["exit_code"]) == ("live", True, None)
+    assert [lane["ranks"] for lane in document["scene"]["lanes"]] == ["1-15", "0"]
+    assert "<title>live: train.py" in (lab.folder / "page.html").read_text()
+
+
+def test_it_prefers_a_run_from_this_folder(lab, runs, monkeypatch):
+    here = runs.live().id
+    monkeypatch.chdir(runs.folder)
+    newer = runs.live().id
+    runs.ended()
+    out = lab.run("status").out
+    assert out.startswith(f"run {here} ")
+    assert f"also live: {newer}" in out
+    assert lab.run("status", cwd="/").out.startswith(f"run {newer} ")
+
+
+def test_with_none_live_it_says_how_the_last_ended(lab, runs):
+    assert "No run is live" in lab.run("status").out
+    assert json.loads(lab.run("status --json").out)["state"] == "none"
+    runs.ended()
+    out = lab.run("status").out
+    assert "No run is live" in out
+    assert "diverged (exit 70)" in out
+
+
+def test_a_job_with_no_watch(lab, runs):
+    runs.live(Scene(time.time(), ()))
+    assert "no watch" in lab.run("status").out
+
+
+def test_an_old_scene_is_shown_as_old(runs, hasty_status):
+    folder = runs.begun()
+    assert "did not answer, so" in hasty_status()
+    folder.show(replace(runs.scene, taken=time.time() - 600))
+    assert "where the ranks were 10 min ago" in hasty_status()
+
+
+def test_a_killed_launcher_is_dead_even_before_it_is_reaped(lab, runs):
+    lab.script(LAUNCHER)
+    launcher = lab.start("job.py", command=(sys.executable,))
+    lab.wait_until_idle(1)
+    launcher.signal(signal.SIGKILL)
+    os.waitid(os.P_PID, launcher.process.pid, os.WEXITED | os.WNOWAIT)
+    assert json.loads(lab.run("status --json").out)["state"] == "dead"
+    launcher.ends(-signal.SIGKILL)
+    assert "is dead" in lab.run("explain").out
+
+
+def test_a_pid_that_was_used_again_is_not_the_launcher(runs, hasty_status):
+    (launcher,) = (runs.folder / runs.begun().id).glob("launcher-*")
+    launcher.write_text(json.dumps({**json.loads(launcher.read_text()), "birth": "1"}))
+    assert "is dead" in hasty_status()
+
+
+def test_on_another_host_the_sign_of_life_decides(runs, hasty_status):
+    folder = runs.begun()
+    os.utime(move_to_another_host(runs.folder / folder.id), (time.time() - 600,) * 2)
+    assert "is dead, or suspended" in hasty_status()
+    folder.scene_wanted()
+    assert f"run {folder.id} is live" in hasty_status()
+
+
+def test_an_answer_outweighs_a_clock_that_is_behind(lab, runs, monkeypatch):
+    launcher = move_to_another_host(runs.folder / runs.live().id)
+    set_time = os.utime
+    monkeypatch.setattr(os, "utime", lambda path: set_time(path, (time.time() - 600,) * 2))
+    os.utime(launcher)
+    assert json.loads(lab.run("status --json").out)["state"] == "live"
+
+
+def test_it_fits_a_screen_at_any_size(lab, runs):
+    usual, odd = runs.scene.lanes
+    lanes = [replace(usual, ranks=str(n), doing=f"{n} " * 200, stack=usual.stack * 9) for n in range(1, 500)]
+    runs.live(replace(runs.scene, lanes=(*lanes, odd)), command="train.py " + "x" * 5000)
+    lines = lab.run("status").out.splitlines()
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 160
+    assert lines[3].startswith("* rank 0 ")
+    assert "494 more places" in "".join(lines)
+
+
+def test_lanes_that_differ_only_in_their_steps_are_merged(lab, runs):
+    usual = runs.scene.lanes[0]
+    lanes = [replace(usual, ranks=f"{8 * n}-{8 * n + 7}", hosts=f"gpu{n:02}") for n in range(64)]
+    runs.live(replace(runs.scene, lanes=tuple(lanes)))
+    assert "ranks 0-511 (gpu[00-63]) in all_reduce" in lab.run("status").out
+
+
+def test_it_starts_without_the_launcher(lab):
+    job = lab.run("status", command=(sys.executable, "-X", "importtime", "-m", "rankrun"))
+    assert "rankrun.launch" not in job.err.split()
+    assert "rankrun status" in lab.run("--help").out

@@ -1,0 +1,226 @@
+"""Real torch-xla. On the CPU it does not communicate, so these test its start and its set-up code."""
+
+import json
+
+import pytest
+
+from harness.hardware import DUMP, dumped
+from rankrun.runtimes.detection import detect
+from rankrun_preflight.hardware.facts import Inventory
+from rankrun_preflight.script.facts import ScriptFacts
+
+STYLES = {
+    "launch": "torch_xla.launch(work, args=(7,))",
+    "spawn": "xmp.spawn(work, args=(7,))",
+    "rendezvous": "dist.init_process_group('xla', init_method='xla://'); work(rank, 7)",
+    "rankrun": "import rankrun; rankrun.spawn(work, args=(7,))",
+}
+SCRIPT = """
+    import torch, torch.distributed as dist
+    import torch_xla, torch_xla.distributed.xla_backend, torch_xla.distributed.xla_multiprocessing as xmp
+    def work(index, value):
+        in_place = __name__ == "__main__"
+        print(json.dumps([index, (torch.ones(2, device="xla") * value).sum().item(), in_place]))
+    if __name__ == "__main__":
+        {}
+"""
+DERIVE = """
+    from torch_xla._internal import neuron, tpu
+    for environ in json.load(open("given.json")):
+        os.environ.clear()
+        os.environ.update(environ)
+        place = int(environ["LOCAL_RANK"]), int(environ["LOCAL_WORLD_SIZE"])
+        if sys.argv[1] == "tpu":
+            tpu.configure_topology(*place)
+        else:
+            neuron.configure_pjrt_environment()
+            neuron.initialize_env(*place)
+        print(json.dumps(dict(os.environ)))
+"""
+TOPOLOGY = (
+    *("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_VISIBLE_CHIPS"),
+    *("TPU_PROCESS_PORT", "TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"),
+)
+
+
+@pytest.fixture
+def run(lab, xla):
+    return lambda words, **options: lab.run(words, command=(xla, "-m", "rankrun"), **options)
+
+
+@pytest.fixture
+def derive(lab, xla):
+    def derive(device, environs):
+        lab.script(DERIVE, "derive.py")
+        lab.write("given.json", json.dumps(environs))
+        return list(map(json.loads, lab.run(f"derive.py {device}", command=(xla,)).out.splitlines()))
+
+    return derive
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_each_style_starts_once_in_each_rank(lab, run, style):
+    lab.script(SCRIPT.format(STYLES[style]))
+    assert run("--nproc 2 --skip reachability job.py").printed == [[0, 14, True], [1, 14, True]]
+
+
+def test_a_process_with_two_devices_runs_on_both(lab, run):
+    lab.script(SCRIPT.format(STYLES["spawn"]))
+    job = run("job.py", env={"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "2"})
+    assert job.report["checks"]["reachability"] == "unchecked"
+    assert job.out.count("14.0") == 2
+
+
+def test_spmd_is_probed_with_a_sharded_sum(lab, run):
+    lab.script("import torch_xla.runtime as xr; xr.use_spmd()")
+    assert run("check job.py", env={"CPU_NUM_DEVICES": "2"}).report["checks"]["reachability"] == "pass"
+
+
+def test_worlds_of_one_are_refused(lab, run):
+    lab.script(SCRIPT.format(STYLES["launch"]))
+    job = run("--nproc 2 job.py", exits=78)
+    assert (job.cause["code"], job.out) == ("world-split", "")
+
+
+def test_a_phase_with_torch_xla(lab, xla):
+    lab.script(SCRIPT.format(STYLES["rankrun"]))
+    job = lab.run("job.py", command=(xla,))
+    assert job.printed == [[0, 14, False]]
+    assert "reachability pass (XLA)" in job.err
+
+
+@pytest.mark.parametrize(
+    ("name", "hosts", "host_bounds", "bounds"),
+    [("v4-16", 2, "1,1,2", "2,2,2"), ("v6e-16", 4, "2,2,1", "4,4,1")],
+)
+def test_tpu_topology(lab, hardware, derive, name, hosts, host_bounds, bounds):
+    pod = {
+        "TPU_ACCELERATOR_TYPE": name,
+        "TPU_WORKER_HOSTNAMES": ",".join(f"w{host}" for host in range(hosts)),
+        "TPU_HOST_BOUNDS": host_bounds,
+        "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
+    }
+    workers = [
+        {**pod, "TPU_WORKER_ID": str(hosts - 1 - node)} for node in range(hosts)
+    ]  # worker 0 comes last
+    command = hardware.tpu(name.partition("-")[0])
+    for node in lab.nodes(
+        *[f"--master-addr 127.0.0.1 --runtime xla --nproc tpu {DUMP}"] * hosts, env=workers, command=command
+    ):
+        node.ends()
+    given = dumped(lab, 4 * hosts)
+    bare = [{name: value for name, value in environ.items() if name not in TOPOLOGY} for environ in given]
+    derived = derive("tpu", given + bare)
+    assert derived == given + given
+    assert {
+        (e["TPU_PROCESS_BOUNDS"], e["PJRT_DEVICE"], e["TORCHELASTIC_USE_AGENT_STORE"]) for e in given
+    } == {(bounds, "TPU", "True")}
+    assert sorted(int(environ["CLOUD_TPU_TASK_ID"]) for environ in given) == list(range(4 * hosts))
+
+
+def test_two_trainium_hosts(lab, hardware, derive):
+    hardware.trn1()
+    leaked = {"NEURON_PJRT_PROCESSES_NUM_DEVICES": "1,1,1,1,1,1,1,1", "NEURON_RT_VISIBLE_CORES": "0-31"}
+    for node in lab.nodes(*[f"--runtime neuron --nproc neuron {DUMP}"] * 2, env=[{}, leaked]):
+        node.ends()
+    derived = derive("neuron", dumped(lab, 64))
+    names = ("NEURON_PJRT_PROCESS_INDEX", "NEURON_RT_VISIBLE_CORES", "NEURON_PJRT_WORLD_SIZE", "FI_PROVIDER")
+    assert [list(map(environ.get, names)) for environ in derived] == [
+        [str(rank), str(rank % 32), "64", "efa"] for rank in range(64)
+    ]
+    assert len({environ["NEURON_RT_ROOT_COMM_ID"] for environ in derived}) == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "ranks"),
+    [
+        ("xmp.spawn(f)", 4),
+        ("torch_xla.launch(f)", 4),
+        ("xmp.spawn(f, nprocs=flags.cores)", 1),
+        ("torch_xla.device()", 1),
+    ],
+)
+def test_the_default_on_a_tpu_is_what_the_script_would_have_started(lab, hardware, source, ranks):
+    lab.write("job.py", f"import torch_xla\n{source}")
+    assert f"ranks here  {ranks}" in lab.run("--dry-run job.py", command=hardware.tpu("v4")).out
+
+
+@pytest.mark.parametrize(("device", "library"), [("tpu", "libtpu"), ("neuron", "libneuronxla")])
+def test_a_device_without_its_library_is_no_silent_cpu_job(lab, xla, hardware, device, library):
+    lab.script(SCRIPT.format(STYLES["launch"]))
+    command = (xla, "-m", "rankrun")
+    if device == "tpu":
+        command = hardware.tpu("v4", chips=1, command=command)
+    else:
+        hardware.trn1(devices=1)
+    job = lab.run("check job.py", command=command, exits=78, env={"TPU_ACCELERATOR_TYPE": "v4-8"})
+    assert library in job.cause["message"]
+
+
+def test_a_lone_rank_spawns_clean_phases_as_plain_python_would(lab, run):
+    script = SCRIPT.format("xmp.spawn(work, args=(7,)); xmp.spawn(work, args=(8,))")
+    lab.script(
+        script.replace("in_place =", "dist.init_process_group('xla', init_method='xla://'); in_place =")
+    )
+    assert run("--no-preflight job.py").printed == [[0, 14, False], [0, 16, False]]
+
+
+def test_an_spmd_option_that_is_not_taken_leaves_one_core_to_a_rank(lab, hardware):
+    hardware.trn1(devices=1)
+    lab.script("if False: import torch_xla; xr.use_spmd()\nprint(os.environ.get('NEURON_RT_VISIBLE_CORES'))")
+    assert lab.run("--no-preflight --nproc 2 job.py").out == "None\n" * 2
+
+
+@pytest.mark.parametrize(("words", "calls"), [("job.py", 3), ("job.py debug", 1), ("--nproc 1 job.py", 1)])
+def test_launch_with_a_debug_flag_uses_every_device_unless_one_is_asked_for(lab, run, words, calls):
+    lab.script(SCRIPT.format("torch_xla.launch(work, args=(7,), debug_single_process='debug' in sys.argv)"))
+    assert run(f"--skip reachability {words}", env={"CPU_NUM_DEVICES": "3"}).out.count("14.0") == calls
+
+
+def test_ranks_that_form_worlds_of_one_are_told_so(lab, run):
+    lab.script(SCRIPT.format(STYLES["launch"]))
+    (finding,) = run("--nproc 2 --skip reachability job.py").report["findings"]
+    assert "torch-xla formed a world of 1, but the job has 2 ranks" in finding["message"]
+
+
+@pytest.mark.parametrize(("source", "ranks"), [("import torch_xla", 8), ("import jax", 4)])
+def test_a_7x_chip_has_two_torch_xla_ranks_and_one_of_jax(lab, hardware, source, ranks):
+    lab.write("job.py", source)
+    assert (
+        f"ranks here  {ranks}" in lab.run("--dry-run --nproc tpu job.py", command=hardware.tpu("tpu7x")).out
+    )
+
+
+def test_neuron_parallel_compile_gets_no_probe(lab, run, hardware):
+    hardware.trn1(devices=1)
+    lab.script(SCRIPT.format(STYLES["launch"]))
+    job = run("check --nproc 2 job.py", env={"NEURON_EXTRACT_GRAPHS_ONLY": "1"})
+    assert job.report["check_notes"]["reachability"].startswith("neuron_parallel_compile")
+
+
+@pytest.mark.parametrize(
+    ("source", "exits", "codes"),
+    [
+        ("torch.distributed.init_process_group('neuron')", 78, ["too-many-ranks"]),
+        ("torch.ones(1).to('neuron')", 0, ["too-many-ranks"]),
+        ("torch.distributed.init_process_group('gloo')", 0, []),
+    ],
+)
+def test_the_cores_are_checked_for_the_native_backend(lab, hardware, source, exits, codes):
+    hardware.trn1(devices=1)
+    lab.write("job.py", f"import torch\n{source}")
+    job = lab.run("check --skip reachability,cpus-few --nproc 3 job.py", exits=exits)
+    assert [finding["code"] for finding in job.report["findings"]] == codes
+
+
+@pytest.mark.parametrize(
+    ("imports", "runtime"), [(("jax",), "jax"), (("torch_neuronx",), "torch"), ((), "none")]
+)
+def test_the_native_backend_claims_only_scripts_of_torch(imports, runtime):
+    script = ScriptFacts(imports=imports, versions={"jax": "0.10"}, packages={"torch-neuronx": "2.13"})
+    assert detect(script, True, Inventory("neuron"), {}) == runtime
+
+
+def test_a_script_that_asks_for_one_process_is_not_told_that_it_is_small(lab, run):
+    lab.script(SCRIPT.format("xmp.spawn(work, args=(7,), nprocs=1)"))
+    assert run("--nproc 2 --skip reachability job.py").report["findings"] == []

@@ -1,0 +1,171 @@
+"""The causing rank, its code and its exception."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import CASES, ROOT, marked_line, require
+from harness.launching import RANKRUN
+
+GLOO = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.barrier()
+"""
+
+
+def test_a_rank_that_cleans_up_slowly_is_still_the_cause(lab):
+    case = CASES / "faulty/raise_then_clean_up.py"
+    job = lab.run(f"--no-preflight --nproc-per-node 3 {case}", exits=1)
+    assert job.cause["ranks"] == [2]
+    assert job.cause["locations"][0] == {"file": str(case), "line": marked_line(case)}
+    assert job.err.count("Traceback") == job.err.count("ValueError: shard 17 is empty") == 1
+    assert "ranks 0-1" in job.err
+
+
+@pytest.mark.parametrize(
+    ("action", "exit_code", "code"),
+    [
+        ("sys.exit(42)", 42, "rank-exited"),
+        ("os._exit(3)", 3, "rank-exited"),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", 139, "rank-killed"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank-killed"),
+    ],
+)
+def test_bystanders_in_a_collective_are_not_blamed(lab, action, exit_code, code):
+    lab.script(f"{GLOO}    if rank == 1: {action}\n    dist.all_reduce(torch.ones(1))")
+    job = lab.run("--no-preflight --nproc 3 job.py", exits=exit_code)
+    assert (job.report["outcome"], job.cause["code"], job.cause["ranks"]) == ("failed", code, [1])
+
+
+def test_the_same_exception_on_all_ranks_is_shown_once(lab):
+    lab.script("touch(f'r{rank}'); wait_for('r0', 'r1', 'r2', 'r3'); {}['key']")
+    assert lab.run("--nproc 4 job.py", exits=1).err.count("KeyError: 'key'") == 1
+
+
+def test_an_exception_behind_a_shell_wrapper(lab):
+    script = lab.script("raise OSError('disk')  # cause")
+    job = lab.run("--no-python sh -c", f"{RANKRUN[0]} job.py; exit 9", exits=9)
+    assert job.cause["locations"][0]["line"] == marked_line(script)
+
+
+def test_an_exception_that_a_wrapper_forgives_is_shown_and_ends_nothing(lab):
+    lab.script("raise OSError('disk')")
+    job = lab.run("--no-python sh -c", f"{RANKRUN[0]} job.py; echo went on")
+    assert (job.out, job.err.count("OSError: disk")) == ("went on\n", 1)
+
+
+def test_a_caught_or_printed_exception_is_no_failure(lab):
+    lab.script("""
+        import threading, traceback
+        try: 1 / 0
+        except ZeroDivisionError: traceback.print_exc()
+        threading.Thread(target=lambda: [][0]).start()
+    """)
+    job = lab.run("job.py")
+    assert job.report["findings"] == []
+    assert "ZeroDivisionError" in job.err
+    assert "IndexError" in job.err
+
+
+def test_without_the_hook_the_traceback_is_left_alone(lab):
+    lab.script("raise OSError('disk')")
+    job = lab.run("--no-watch job.py", exits=1)
+    assert job.err.startswith("rankrun: starting")
+    assert "OSError: disk" in job.cause["message"]
+
+
+def test_redirected_last_words_are_shown(lab):
+    assert (
+        "no such shard"
+        in lab.run("-r 3 --log-dir logs --no-python sh -c", "echo no such shard >&2; exit 5", exits=5).err
+    )
+
+
+def test_without_the_watch_a_rank_that_leaves_early_is_still_named(lab):
+    lab.script(f"{GLOO}    if rank == 1: sys.exit(0)\n    dist.all_reduce(torch.ones(1))")
+    job = lab.run("--no-preflight --no-watch --nproc 2 job.py", exits=1)
+    assert (job.cause["code"], job.cause["ranks"]) == ("rank-left-early", [1])
+
+
+def test_a_stopped_rank_is_named_and_may_resume(lab):
+    lab.script("""
+        if rank == 1:
+            pathlib.Path("pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """)
+    job = lab.start("--nproc 2 job.py").says("is stopped by SIGSTOP").says("rank 1")
+    os.kill(int((lab.folder / "pid").read_text()), signal.SIGCONT)
+    job.ends()
+
+
+@pytest.fixture
+def small_cgroup():
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    root, limit = (
+        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+        if "memory" in own
+        else ("/sys/fs/cgroup", "memory.max")
+    )
+    parent = Path(root + own.get("memory", ""))
+    group = (parent if parent.exists() else Path(root)) / f"rankrun-test-{os.getpid()}"
+    require(os.access(group.parent, os.W_OK), "a memory cgroup needs root")
+    group.mkdir()
+    try:
+        (group / limit).write_text(str(300 << 20))
+        yield group
+    finally:
+        group.rmdir()
+
+
+def test_a_kill_for_memory_is_called_that_and_a_neighbours_kill_is_not(small_cgroup, lab):
+    lab.script("touch('began'); wait_for('go'); os.kill(os.getpid(), signal.SIGKILL)", "neighbour.py")
+    neighbour = lab.start("neighbour.py")
+    lab.wait_for("began")
+    lab.script("hoard = [b'x' * (20 << 20) for _ in range(200 * rank)]; idle()")
+    enter = ("sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs; exec "$@"', "-", *RANKRUN)
+    job = lab.run("--nproc 2 job.py", command=enter, exits=137)
+    assert (job.cause["code"], job.cause["ranks"]) == ("rank-out-of-memory", [1])
+    lab.write("go", "")
+    assert neighbour.ends(137).cause["code"] == "rank-killed"
+
+
+def test_an_exception_that_a_wrapper_got_past_is_not_blamed_later(lab):
+    wrapper = f"{RANKRUN[0]} -c 'import apex' 2>/dev/null; sleep 2; [ $RANK = 1 ] && exit 7; sleep 99"
+    cause = lab.run("--nproc 2 --no-python sh -c", wrapper, exits=7).cause
+    assert (cause["code"], cause["ranks"]) == ("rank-exited", [1])
+
+
+def test_a_lost_download_is_no_lost_peer(lab):
+    lab.script("""
+        try:
+            import apex
+        except ImportError:
+            rank or idle()
+        wait_for("idle0")
+        raise ConnectionError("connection refused (/runs/nccl/shard0)")
+    """)
+    cause = lab.run("--nproc 2 job.py", exits=1).cause
+    assert (cause["code"], cause["ranks"]) == ("rank-raised", [1])
+
+
+def test_a_rank_that_raised_and_never_exits_fails_the_job(lab):
+    lab.script("import threading; threading.Thread(target=idle).start(); raise KeyError('shard')")
+    job = lab.run("--shutdown-timeout 1 job.py", exits=1)
+    assert (job.cause["code"], job.err.count("Traceback")) == ("rank-raised", 1)
+
+
+def test_the_cause_is_sought_now_and_then_and_not_at_each_ranks_news():
+    """At each, it took over a minute for 512 ranks."""
+    counting = (
+        "import runpy, sys; from rankrun.job import attempt as s;"
+        "looks, clear = [], s.cause_is_clear;"
+        "s.cause_is_clear = lambda ranks: looks.append(1) or clear(ranks);"
+        "runpy.run_path(sys.argv.pop(1)); print(len(looks))"
+    )
+    argv = [sys.executable, "-c", counting, ROOT / "benchmarks/workloads/crash.py", "64", "8"]
+    assert 0 < int(subprocess.check_output(argv).split()[-1]) < 512

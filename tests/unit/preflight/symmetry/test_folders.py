@@ -1,0 +1,74 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankrun_preflight.symmetry.directories import (
+    FolderFacts,
+    Markers,
+    judge_sharing,
+    judge_writing,
+    match_folders,
+    pair_up,
+)
+
+TOKEN = "0123456789abcdef"
+
+
+def sights(storage):
+    by_rank = list(storage.values())
+    return {
+        node: [peer for peer in peers if by_rank[peer] == storage[node]]
+        for node, peers in pair_up(storage).items()
+    }
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1023), st.integers(0, 100))
+def test_a_rack_without_the_mount_is_found_among_a_thousand_hosts(spread, first, count):
+    odd = {(first + step) % 1024 for step in range(count)}
+    seen = sights(spread(*(rank if rank in odd else "nfs" for rank in range(1024))))
+    assert max(map(len, seen.values())) <= 14
+    findings = judge_sharing("/data", seen)
+    assert {rank for finding in findings for rank in finding.ranks} == odd
+    assert all(len(finding.render().splitlines()) < 12 for finding in findings)
+
+
+@pytest.mark.parametrize(
+    ("storage", "expected"), [("ab", "error h1"), ("abb", "error h0"), ("abab", "error h1 h3")]
+)
+def test_the_smaller_side_is_named(spread, verdict, storage, expected):
+    assert verdict(judge_sharing("/data", sights(spread(*storage)))) == expected
+
+
+def test_a_marker_seen_one_way_only_warns(spread, verdict):
+    assert verdict(judge_sharing("/data", spread([1], []))) == "warning h1"
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(("ab", "ba"), [[0, 1], [1, 0]]), (("ab", "xy"), [[0, 0], [1, 1]]), (("ab", "b"), [[0], [1, 0]])],
+)
+def test_folders_are_matched_by_path_or_else_by_position(spread, given, expected):
+    folders = spread(*([FolderFacts(path, "writable") for path in paths] for paths in given))
+    assert [list(positions.values()) for positions in match_folders(folders)] == expected
+
+
+@pytest.mark.parametrize(("free", "expected"), [(1 << 20, "warning h0"), (1 << 30, ""), (None, "")])
+def test_room(spread, verdict, free, expected):
+    assert (
+        verdict(judge_writing("--output-dir", spread(FolderFacts("a", "writable", "", free)), True))
+        == expected
+    )
+
+
+def test_a_write_that_ends_after_the_check_leaves_nothing(tmp_path):
+    markers = Markers(TOKEN, 0)
+    markers.remove()
+    markers.write(str(tmp_path))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("token", ["", "../" + TOKEN, TOKEN + "/", TOKEN + "\n"])
+def test_a_marker_cannot_name_a_path(token):
+    with pytest.raises(ValueError, match="malformed"):
+        Markers(token, 0)

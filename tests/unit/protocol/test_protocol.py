@@ -1,0 +1,63 @@
+import asyncio
+import contextlib
+import typing
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun.core.codec import decode
+from rankrun.core.rank_state import Raised, RankState
+from rankrun.protocol import messages
+from rankrun.protocol.connection import Link, LinkError, encode
+
+KINDS = typing.get_args(messages.Message)
+FIELDS = sorted({name for kind in KINDS for name in typing.get_type_hints(kind)})
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(FIELDS), inner, max_size=4),
+    max_leaves=8,
+)
+
+
+def received(data):
+    async def receive():
+        sender, receiver = await Link.pair()
+        sender._writer.write(data)
+        sender.close()
+        with contextlib.closing(receiver):
+            return await receiver.receive()
+
+    return asyncio.run(receive())
+
+
+@given(st.integers(0, 9999), st.text(), st.none() | st.builds(Raised, st.text(), st.text()))
+def test_a_message_arrives_as_it_was_sent(rank, words, raised):
+    message = messages.RankNews(RankState(rank, "a", raised=raised, last_words=words))
+    assert received(encode(message)) == message
+
+
+@given(st.sampled_from(KINDS), JSON)
+def test_any_json_gives_the_right_type_or_a_value_error(kind, document):
+    with contextlib.suppress(ValueError):
+        assert type(decode(kind, document)) is kind
+
+
+@pytest.mark.parametrize(
+    ("body", "complaint"),
+    [
+        (b"[" * 50_000, "malformed"),
+        (b'{"kind": "Notice", "body": {"text": 1}}', "malformed"),
+        (b'{"kind": "os.system", "body": {}}', "malformed"),
+        (b'{"kind": "Interrupt", "body": {"signum": 900}}', "malformed"),
+    ],
+    ids=["nested", "type", "kind", "range"],
+)
+def test_a_malformed_message(body, complaint):
+    with pytest.raises(LinkError, match=complaint):
+        received(len(body).to_bytes(4, "big") + body)
+
+
+def test_an_oversized_message_is_refused_unread():
+    with pytest.raises(LinkError, match="size limit"):
+        received(b"\x7f\xff\xff\xff")

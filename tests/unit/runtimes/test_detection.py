@@ -1,0 +1,65 @@
+import pytest
+
+from rankrun.runtimes.detection import detect, doubt, with_users_word
+from rankrun_preflight.hardware.inventory import Inventory
+from rankrun_preflight.script.facts import ScriptFacts, inspect_python
+from rankrun_preflight.script.traits import find_traits
+
+EVERYTHING = dict.fromkeys(("torch", "torch-xla", "jax"), "1")
+
+
+@pytest.mark.parametrize(
+    ("imports", "source", "device", "environ", "expected"),
+    [
+        ("torch", "init_process_group('gloo')", "cpu", {}, "torch"),
+        ("torch", "init_process_group('gloo')", "tpu", {}, "torch"),
+        ("torch jax", "jax.distributed.initialize(); torch.distributed", "nvidia", {}, "jax"),
+        ("jax", "", "neuron", {}, "jax"),
+        ("torch torch_xla jax", "xmp.spawn(f)", "tpu", {}, "xla"),
+        ("torch torch_xla", "torch_xla.launch(f)", "cpu", {}, "xla"),
+        ("torch torch_xla", "'xla' if on_tpu else 'nccl'", "nvidia", {}, "torch"),
+        ("torch torch_xla", "", "neuron", {}, "neuron"),
+        ("torch torch_xla", "", "cpu", {"PJRT_DEVICE": "NEURON"}, "neuron"),
+        ("neuronx_distributed", "", "neuron", {"NXD_CPU_MODE": "1"}, "torch"),
+        ("transformers jax", "Trainer()", "nvidia", {}, "torch"),
+        ("transformers", "Trainer()", "tpu", {}, "xla"),
+        ("transformers", "Trainer()", "nvidia", {}, "torch"),
+        ("numpy", "", "tpu", {}, "none"),
+    ],
+)
+def test_from_the_script_and_the_devices(imports, source, device, environ, expected):
+    script = ScriptFacts(
+        versions=EVERYTHING, imports=tuple(imports.split()), traits=find_traits([source.encode()])
+    )
+    assert detect(with_users_word(script, (), environ), True, Inventory(device), environ) == expected
+
+
+@pytest.mark.parametrize(("versions", "arguments"), [(EVERYTHING, ["--backend=gloo"]), ({"torch": "1"}, [])])
+def test_a_script_with_several_backends_on_a_tpu_host(versions, arguments):
+    script = ScriptFacts(versions=versions, imports=("torch", "torch_xla"), traits=("gloo", "xmp-spawn"))
+    assert detect(with_users_word(script, arguments, {}), True, Inventory("tpu"), {}) == "torch"
+
+
+@pytest.mark.parametrize(
+    ("source", "backend", "fell_back", "speaks"),
+    [
+        ("dist.init_process_group('gloo')", "gloo", False, True),
+        ("dist.init_process_group(args.backend)", "nccl", False, True),
+        ("import transformers; transformers.Trainer(model).train()", "gloo", False, True),
+        ("import transformers; print('no Trainer')", "gloo", False, False),
+        ("dist.TCPStore(host, port)", "gloo", False, False),
+        ("dist.init_process_group('fake')", "gloo", False, False),
+        ("dist.init_process_group('gloo', rank=0, world_size=1)", "gloo", False, False),
+        ("os.environ[name] = 'lo'; dist.init_process_group('gloo')", "gloo", False, False),
+        ("del os.environ['GLOO_SOCKET_IFNAME']; dist.init_process_group('gloo')", "gloo", False, False),
+        ("os.environ['TOKENIZERS_PARALLELISM'] = '0'; dist.init_process_group('gloo')", "gloo", False, True),
+        ("dist.init_process_group('gloo')  # os.environ['NCCL_DEBUG'] = 'INFO'", "gloo", False, True),
+        ("dist.init_process_group('nccl' if torch.cuda.is_available() else 'gloo')", "nccl", False, True),
+        ("dist.init_process_group('nccl' if args.gpu else 'gloo')", "nccl", False, False),
+        ("dist.init_process_group('nccl')", "gloo", True, True),
+        ("if torch.cuda.is_available(): dist.init_process_group('nccl')", "gloo", True, False),
+    ],
+)
+def test_whether_a_failed_probe_speaks_for_the_job(tmp_path, source, backend, fell_back, speaks):
+    (script := tmp_path / "job.py").write_text(f"import os, torch, torch.distributed as dist\n{source}")
+    assert (doubt("torch", inspect_python("script", str(script)), backend, fell_back) == "") == speaks

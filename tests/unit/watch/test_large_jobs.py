@@ -1,0 +1,112 @@
+"""What lets the watch follow a large job must change none of its conclusions."""
+
+import contextlib
+import json
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun.core.codec import decode, to_json
+from rankrun.core.snapshots import (
+    Call,
+    Claim,
+    Entry,
+    Excerpt,
+    Group,
+    Outlook,
+    Track,
+    View,
+    Wait,
+    fold,
+    unfold,
+)
+from rankrun.diagnose.deadlock import find_deadlock
+from rankrun.diagnose.wait_graph import Standoff
+from rankrun.inrank.compat.torch.calls import describe
+from rankrun.protocol.watch_messages import PackedOutlook, pack, unpack
+
+KEYS = st.sampled_from(["a", "b", "0", "1"])
+SMALL, TIMES = st.integers(0, 2), st.floats(0, 1e9)
+
+
+def few(strategy):
+    return st.lists(strategy, max_size=3).map(tuple)
+
+
+ENTRIES = few(st.builds(Entry, KEYS, SMALL, SMALL, TIMES))
+VIEWS = st.builds(
+    View,
+    SMALL,
+    SMALL,
+    claims=few(st.builds(Claim, KEYS, SMALL, SMALL, st.booleans())),
+    tracks=st.dictionaries(KEYS, st.builds(Track, SMALL, SMALL, few(SMALL))),
+    recent=ENTRIES,
+    gated=ENTRIES,
+    waits=few(st.builds(Wait, KEYS, SMALL, SMALL, st.just("certain"), st.booleans(), TIMES)),
+)
+
+
+@given(few(VIEWS))
+def test_an_outlook_arrives_as_it_was_seen(views):
+    twins = tuple(replace(view, rank=7, pid=8) for view in views)
+    outlook = Outlook("a", views + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
+    packed = decode(PackedOutlook, json.loads(to_json(pack(outlook))))
+    arrived = unpack(packed)
+    listed = tuple(replace(view, recent=tuple(view.recent)) for view in arrived.views)
+    assert replace(arrived, views=listed) == outlook
+    assert len(packed.shapes) <= len(views)
+
+
+@given(
+    st.sets(st.integers(0, 40), min_size=1) | st.builds(range, SMALL, st.integers(3, 999), st.integers(1, 9))
+)
+def test_members_are_folded_without_loss(ranks):
+    assert list(unfold(fold(ranks))) == sorted(ranks)
+
+
+@given(st.text("0123456789-/,", max_size=9))
+def test_any_text_unfolds_or_is_a_value_error(text):
+    with contextlib.suppress(ValueError):
+        assert all(rank >= 0 for rank in unfold(text)[:3])
+
+
+def test_a_strided_group_has_a_short_name():
+    assert fold(range(3, 16384, 8)) == "3-16379/8"
+
+
+def receiving(sources):
+    """Each rank waits in a recv from its source, or runs if it has none."""
+    views, groups = [], {}
+    for rank, source in enumerate(sources):
+        view = View(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
+        if source is not None and source != rank:
+            key = f"{source}>{rank}"
+            groups[key] = Group("w", fold([rank, source]), "channel")
+            waits = (Wait(key, 1, 1, "certain", True, 0),)
+            view = replace(
+                view, calls=(Call("recv", "transfer"),), tracks={key: Track(1, 1, (0,))}, waits=waits
+            )
+        views.append(view)
+    return Standoff([(Outlook("a", tuple(views), groups), 0)], dict.fromkeys(range(len(sources)), "a"))
+
+
+@given(st.lists(st.none() | st.integers(0, 7), min_size=8, max_size=8))
+def test_exactly_the_ranks_on_a_cycle_of_waits_are_deadlocked(sources):
+    def is_on_a_cycle(rank):
+        at = rank
+        return sources[rank] != rank and any(at is not None and (at := sources[at]) == rank for _ in sources)
+
+    deadlock = find_deadlock(receiving(sources))
+    named = [each.process.rank for each in deadlock.waiters] if deadlock else []
+    assert named == list(filter(is_on_a_cycle, range(8)))
+
+
+def test_a_long_pipeline_behind_a_rank_that_runs_is_no_deadlock():
+    assert find_deadlock(receiving([*range(1, 500), None])) is None
+
+
+def test_ragged_exchanges_read_alike_on_all_ranks():
+    calls = {describe(("all_to_all", None, "torch.float32", ((rows, 64), (7, 64)))) for rows in (3, 5)}
+    assert [call.detail for call in calls] == ["2 x float32[*, 64]"]
+    assert describe(("all_gather", None, "torch.int8", ((3,), (5,)))).detail == "int8[3], int8[5]"
