@@ -89,9 +89,12 @@ def verdicts(_):
         ranks = re.search(r"ranks=(\d+)", case.read_text())[1]
         with tempfile.TemporaryDirectory() as state:
             code = launch(RANKRUN, [case], {"RANKRUN_STATE_DIR": state}, ranks).returncode
-            ended, scene = time.time(), json.loads(next(Path(state).glob("runs/*/scene.json")).read_text())
-        lanes = [lane for lane in scene["lanes"] if lane["steps"]]
-        fault = scene["taken"] - max(lane["steps"][-1]["seconds_ago"] for lane in lanes)
+            ended, status_view = (
+                time.time(),
+                json.loads(next(Path(state).glob("runs/*/scene.json")).read_text()),
+            )
+        lanes = [lane for lane in status_view["lanes"] if lane["steps"]]
+        fault = status_view["taken"] - max(lane["steps"][-1]["seconds_ago"] for lane in lanes)
         print(f"{case.stem:32} exit {code:3}  {ended - fault:.1f} s", flush=True)
 
 

@@ -16,7 +16,7 @@ from rankrun.core.rank_state import Raised, RankState
 from rankrun.job.attempt import Attempt
 from rankrun.protocol import messages as m
 from rankrun.protocol.connection import encode, parse
-from rankrun.protocol.pool import Crew
+from rankrun.protocol.pool import AgentPool
 from rankrun.runtimes.environment import Store
 from rankrun_preflight.ranksets import Node
 
@@ -44,14 +44,14 @@ class Agent:
         self.node, self._outbox = node, asyncio.Queue()
         states = [RankState(rank, node.host, raised=raised(rank)) for rank in node.ranks]
         ends = [replace(state, returncode=1) for state in states]
-        self._last = [encode(m.RankNews(state)) for state in ends if state.rank == ODD]
-        self._news = [encode(m.RankNews(s)) for s in (*states, *(s for s in ends if s.rank != ODD))]
+        self._last = [encode(m.RankUpdate(state)) for state in ends if state.rank == ODD]
+        self._news = [encode(m.RankUpdate(s)) for s in (*states, *(s for s in ends if s.rank != ODD))]
 
     def send(self, request):
         replies = [encode(m.Done())]
         if isinstance(request, m.StartRanks):
             replies += self._news[nproc : nproc + 1]
-        elif isinstance(request, m.Inquire):
+        elif isinstance(request, m.RequestRankStates):
             replies += self._news[:nproc]
             asyncio.get_running_loop().call_later(0.01, self._put, self._news[nproc:])
             asyncio.get_running_loop().call_later(0.02, self._put, self._last)
@@ -74,12 +74,12 @@ class Agent:
 
 
 async def main():
-    crew = Crew()
+    pool = AgentPool()
     for agent in [Agent(Node(f"gpu{n:04}", n, n * nproc, nproc)) for n in range(hosts)]:
-        crew.enrol(agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, least_nnodes=0))
-        crew.members[-1].node = agent.node
+        pool.enrol(agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, least_nnodes=0))
+        pool.members[-1].node = agent.node
     began, memory = time.monotonic(), psutil.Process().memory_info().rss
-    ending = await Attempt(crew, None).run(Store(0, False, 0), 0)
+    ending = await Attempt(pool, None).run(Store(0, False, 0), 0)
     text = "\n".join(finding.render() for finding in ending.findings)
     figures = {
         "wall time, s": time.monotonic() - began,

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 import psutil
 
-from rankrun.checks.node_facts import survey
-from rankrun.checks.probe_manager import Workbench
+from rankrun.checks.node_facts import node_facts
+from rankrun.checks.probe_manager import ProbeManager
 from rankrun.checks.symmetry import description
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
@@ -25,8 +25,8 @@ from rankrun.job.agent import Agent
 from rankrun.protocol import connection as link
 from rankrun.ranks.forkserver import Template
 from rankrun.ranks.output.console import Consoles
-from rankrun.ranks.output.reporter import Narrator
-from rankrun.runs.recorder import Recorder
+from rankrun.ranks.output.reporter import Reporter
+from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
 
@@ -45,12 +45,12 @@ def counting(send):
 
 async def take_part(node, plan, found, consoles, redactor):
     plan = replace(plan, rendezvous=replace(plan.rendezvous, node_rank=node, is_host=node == 0))
-    narrator = Narrator(consoles, "none")
-    agent = Agent(plan, narrator, Recorder(None), redactor, Report(Ending.refused(), ()))
-    seat = await rendezvous.join(plan, narrator.say)
+    reporter = Reporter(consoles, "none")
+    agent = Agent(plan, reporter, RunRecorder(None), redactor, Report(Ending.refused(), ()))
+    seat = await rendezvous.join(plan, reporter.say)
     arrival = replace(found.arrival, host=f"gpu{node:04}", node_rank=node, is_coordinator=node == 0)
     found = replace(found, arrival=arrival)
-    await agent.serve(seat.link, found, Workbench(plan, found, Template(plan), narrator.say))
+    await agent.serve(seat.link, found, ProbeManager(plan, found, Template(plan), reporter.say))
     if seat.coordinating:
         await seat.coordinating
     return agent.report
@@ -64,7 +64,7 @@ async def main():
     plan = make_plan(Settings(typed, environ), ["job.py"], check_only=True)
     odd_plan = replace(plan, environment={**plan.environment, "NCCL_ALGO": "Tree"})
     redactor, consoles = Redactor({}, ()), Consoles()
-    found = await survey(plan, redactor)
+    found = await node_facts(plan, redactor)
     read = {
         each.environment["NCCL_ALGO"]: {
             topic: functools.partial(dict, reader())
@@ -73,7 +73,7 @@ async def main():
         for each in (plan, odd_plan)
     }
     description.readers = lambda plan, *_: read[plan.environment["NCCL_ALGO"]]
-    link.Link.send_encoded = counting(link.Link.send_encoded)
+    link.Connection.send_encoded = counting(link.Connection.send_encoded)
     print("ready", flush=True)
     sys.stdin.readline()
     cpu, memory = time.process_time(), psutil.Process().memory_info().rss

@@ -14,13 +14,24 @@ from types import SimpleNamespace
 import psutil
 
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
-from rankrun.core.snapshots import Call, Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait, fold
+from rankrun.core.snapshots import (
+    Call,
+    Claim,
+    Entry,
+    Excerpt,
+    Group,
+    NodeSnapshot,
+    ProcessSnapshot,
+    Track,
+    Wait,
+    fold,
+)
 from rankrun.diagnose.proofs import prove
-from rankrun.diagnose.status_view import stage
-from rankrun.diagnose.straggler import explain_delay, find_delay
+from rankrun.diagnose.status_view import build_status_view
+from rankrun.diagnose.straggler import explain_straggler, find_straggler
 from rankrun.protocol.connection import encode, parse
-from rankrun.protocol.watch_messages import Sounding, pack
-from rankrun.watch.poller import Rounds
+from rankrun.protocol.watch_messages import PollReply, pack
+from rankrun.watch.poller import Poller
 from rankrun_preflight.ranksets import Node
 
 case, hosts, nproc = sys.argv[1], *map(int, sys.argv[2:])
@@ -55,7 +66,9 @@ def view(rank, keys):
     """All have issued STEPS calls in each group, and then one more in the world, unless they are odd."""
     recent = [Entry(keys[n % 3], STEPS - KEPT + 1 + n // 3, n % 3, rank + n / 7) for n in range(3 * KEPT)]
     tracks = {key: Track(STEPS, STEPS - KEPT + 1, (index,) * KEPT) for index, key in enumerate(keys[:3])}
-    seen = View(rank, rank, claims=(Claim(WORLD, size, rank, True, "joined"),), calls=CALLS, tracks=tracks)
+    seen = ProcessSnapshot(
+        rank, rank, claims=(Claim(WORLD, size, rank, True, "joined"),), calls=CALLS, tracks=tracks
+    )
     seen = replace(seen, recent=tuple(recent), stack=STACK, site=tuple(SITES[:3]))
     key, index = keys[0], 0
     if case in ("pipeline", "ring"):
@@ -79,7 +92,7 @@ def receiving(seen, key):
     return replace(seen, calls=calls, tracks=tracks, waits=(Wait(key, 1, 1, "certain", True, 0.0),))
 
 
-def sounding(node):
+def poll_reply(node):
     groups, views = {}, []
     for local, rank in enumerate(node.ranks):
         members = (EVERYONE, fold(node.ranks), STRIDES[local])
@@ -90,7 +103,7 @@ def sounding(node):
             groups[keys[-1]] = Group(WORLD, fold([rank, (rank + 1) % size]), "channel")
         views.append(view(rank, keys))
     excerpts = dict.fromkeys(SITES, Excerpt("dist.all_reduce(gradients)"))
-    return Sounding(0, 20.0, {}, True, pack(Outlook(node.host, tuple(views), groups, excerpts)))
+    return PollReply(0, 20.0, {}, True, pack(NodeSnapshot(node.host, tuple(views), groups, excerpts)))
 
 
 class Member(SimpleNamespace):
@@ -99,17 +112,17 @@ class Member(SimpleNamespace):
 
 def main():
     nodes = [Node(f"gpu{n:04}", n, n * nproc, nproc) for n in range(hosts)]
-    received = {Member(node=node, lost=""): encode(sounding(node))[4:] for node in nodes}
-    rounds = Rounds(list(received))
+    received = {Member(node=node, lost=""): encode(poll_reply(node))[4:] for node in nodes}
+    rounds = Poller(list(received))
     began, cpu, memory = time.monotonic(), time.process_time(), psutil.Process().memory_info().rss
     for member, body in received.items():
         rounds.hear(member, parse(body))
     read = time.process_time()
-    standoff = rounds.standoff()
-    proof = prove(standoff, {})
-    delay = find_delay(standoff)
-    finding = proof.finding if proof else explain_delay(standoff, delay, delay.seconds, False)
-    stage(standoff, 0.0, frozenset(finding.ranks), proof.steps if proof else (), "", {})
+    wait_graph = rounds.wait_graph()
+    proof = prove(wait_graph, {})
+    delay = find_straggler(wait_graph)
+    finding = proof.finding if proof else explain_straggler(wait_graph, delay, delay.seconds, False)
+    build_status_view(wait_graph, 0.0, frozenset(finding.ranks), proof.steps if proof else (), "", {})
     text = finding.render()
     figures = {
         "wall time, s": time.monotonic() - began,

@@ -10,19 +10,19 @@ from dataclasses import replace
 
 from rankrun import __version__
 from rankrun.checks.local import describe_job
-from rankrun.checks.node_facts import Survey, survey
+from rankrun.checks.node_facts import NodeFacts, node_facts
 from rankrun.checks.preflight import roll_call_results, whole
-from rankrun.checks.probe_manager import Workbench
+from rankrun.checks.probe_manager import ProbeManager
 from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, JobEnded, Report
 from rankrun.job import rendezvous
 from rankrun.job.agent import Agent
 from rankrun.ranks import signals
-from rankrun.ranks.forkserver import Template
+from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.output.console import Consoles
-from rankrun.ranks.output.reporter import Narrator
+from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs import last_good
-from rankrun.runs.recorder import Recorder
+from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, sparing_the_job, use_redactor
 from rankrun_preflight.hardware.limits import raise_soft_limits
@@ -31,32 +31,32 @@ from rankrun_preflight.script.facts import ScriptFacts
 
 
 def launch(
-    plan: Plan, recorder: Recorder, narrator: Narrator | None = None, template: Template | None = None
+    plan: Plan, recorder: RunRecorder, reporter: Reporter | None = None, forkserver: Forkserver | None = None
 ) -> Report:
-    narrator = narrator or Narrator(Consoles(), plan.voice, plan.preflight.only, plan.flags)
-    return asyncio.run(_Launcher(plan, narrator, recorder, template or Template(plan)).run())
+    reporter = reporter or Reporter(Consoles(), plan.report_mode, plan.preflight.only, plan.flags)
+    return asyncio.run(_Launcher(plan, reporter, recorder, forkserver or Forkserver(plan)).run())
 
 
 class _Launcher:
-    def __init__(self, plan: Plan, narrator: Narrator, recorder: Recorder, template: Template) -> None:
-        self._plan, self._narrator, self._recorder = plan, narrator, recorder
+    def __init__(self, plan: Plan, reporter: Reporter, recorder: RunRecorder, forkserver: Forkserver) -> None:
+        self._plan, self._reporter, self._recorder = plan, reporter, recorder
         flags = {flag.name: str(flag.value) for flag in plan.flags}
         secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
         self._redactor = Redactor({})
-        with sparing_the_job("the search for secrets", narrator.say):
+        with sparing_the_job("the search for secrets", reporter.say):
             self._redactor = Redactor(secrets, plan.command.arguments)
             use_redactor(self._redactor)
-        self._template = template
-        self._workbench: Workbench | None = None
+        self._forkserver = forkserver
+        self._probe_manager: ProbeManager | None = None
         self._problem: Finding | None = None
 
     async def run(self) -> Report:
         plan = self._plan
         unborn = Report(Ending.refused(), whole({}, plan.preflight.skip))
-        agent = Agent(plan, self._narrator, self._recorder, self._redactor, unborn)
+        agent = Agent(plan, self._reporter, self._recorder, self._redactor, unborn)
         debug(f"rankrun {__version__} on {sys.executable} starts {plan.nproc} ranks here")
         debug(f"the command is {plan.command.python} {plan.command.target} {self._redactor.arguments}")
-        with sparing_the_job("the raising of the limits", self._narrator.say):
+        with sparing_the_job("the raising of the limits", self._reporter.say):
             raise_soft_limits()
         signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
@@ -65,18 +65,18 @@ class _Launcher:
         except JobEnded as ended:
             agent.report = Report(ended.ending, whole(roll_call_results(ended.ending), plan.preflight.skip))
         finally:
-            self._template.close()
+            self._forkserver.close()
             await agent.close()
-            if self._workbench:
-                await self._workbench.close()
+            if self._probe_manager:
+                await self._probe_manager.close()
         if self._problem and agent.report.ending.outcome == "host-lost":  # no retry would help
             ending = Ending.refused([self._problem, *agent.report.ending.findings])
             agent.report = replace(agent.report, ending=ending)
         debug(f"the outcome is {agent.report.ending.outcome}, with exit code {agent.report.ending.exit_code}")
         run_id = await self._recorder.end(agent.report)
-        with sparing_the_job("the closing message", self._narrator.say):
-            self._narrator.conclude(agent.report, run_id)
-        await agent.await_output(self._narrator.consoles.caught_up())
+        with sparing_the_job("the closing message", self._reporter.say):
+            self._reporter.conclude(agent.report, run_id)
+        await agent.await_output(self._reporter.consoles.caught_up())
         signals.outlast_termination()
         return agent.report
 
@@ -86,15 +86,15 @@ class _Launcher:
         if agent.interruption.done():
             joining.cancel()
             raise JobEnded(Ending.interrupted(agent.interruption.result(), socket.gethostname()))
-        seat, found, workbench = joining.result()
-        await agent.serve(seat.link, found, workbench)
+        seat, found, probe_manager = joining.result()
+        await agent.serve(seat.link, found, probe_manager)
         if seat.coordinating:
             await seat.coordinating
         if not ("known-issues" in self._plan.preflight.skip or self._plan.command.source or found.fault):
-            with sparing_the_job("the record of the last good run", self._narrator.say):
+            with sparing_the_job("the record of the last good run", self._reporter.say):
                 agent.report = self._consult_history(agent.report, found)
 
-    def _consult_history(self, report: Report, found: Survey) -> Report:
+    def _consult_history(self, report: Report, found: NodeFacts) -> Report:
         """Remembers a good run, and tells a bad one what has changed since."""
         plan, ending = self._plan, report.ending
         vague = ("collective-", "hang-") if ending.outcome == "refused" else "hang-"
@@ -110,15 +110,15 @@ class _Launcher:
             return replace(report, remarks=(*report.remarks, changes)) if changes else report
         return report
 
-    async def _join(self) -> tuple[rendezvous.Seat, Survey, Workbench]:
+    async def _join(self) -> tuple[rendezvous.Seat, NodeFacts, ProbeManager]:
         plan, began = self._plan, time.monotonic()
-        found = await survey(plan, self._redactor)
+        found = await node_facts(plan, self._redactor)
         arrival = found.arrival
-        if plan.rendezvous.nnodes == 1 and self._template.hash_seed and not arrival.hash_seed:
-            arrival = replace(arrival, hash_seed=str(self._template.hash_seed))
-        workbench = self._workbench = Workbench(plan, found, self._template, self._narrator.say)
+        if plan.rendezvous.nnodes == 1 and self._forkserver.hash_seed and not arrival.hash_seed:
+            arrival = replace(arrival, hash_seed=str(self._forkserver.hash_seed))
+        probe_manager = self._probe_manager = ProbeManager(plan, found, self._forkserver, self._reporter.say)
         if "reachability" not in plan.preflight.skip and not arrival.why_no_probe:
-            workbench.begin_loading()
+            probe_manager.begin_loading()
         problem = arrival.script.problem if isinstance(arrival.script, ScriptFacts) else None
         if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
             self._problem = problem
@@ -126,9 +126,9 @@ class _Launcher:
             what = "this node" if plan.rendezvous.elasticity else "the job"
             headline = problem.message.splitlines()[0]
             reminder = f"{headline}; {what} will be refused when the others have joined"
-            asyncio.get_running_loop().call_later(2, self._narrator.say, reminder)
-        seat = await rendezvous.join(plan, self._narrator.say)
+            asyncio.get_running_loop().call_later(2, self._reporter.say, reminder)
+        seat = await rendezvous.join(plan, self._reporter.say)
         debug(f"this launcher {'coordinates' if seat.coordinating else 'has joined'} the job")
         patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
         arrival = replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience)
-        return seat, replace(found, arrival=arrival), workbench
+        return seat, replace(found, arrival=arrival), probe_manager

@@ -36,9 +36,9 @@ _SPLINTERS = [
 ]
 _FINDING = Finding("rank-raised", "error", "why", "how", (2,), ("gpu-01",), (Location("train.py", 3),))
 _MESSAGES = [
-    messages.Knock(messages.PROTOCOL, "job", "nonce", "proof"),
+    messages.AuthRequest(messages.PROTOCOL, "job", "nonce", "proof"),
     messages.Interrupt(15),
-    messages.RankNews(RankState(3, "gpu-01", raised=Raised("ValueError", "why"), last_words="words")),
+    messages.RankUpdate(RankState(3, "gpu-01", raised=Raised("ValueError", "why"), last_words="words")),
     messages.Verdict(Report(Ending.refused([_FINDING]), (CheckResult.of("scan", [_FINDING]),))),
 ]
 _LOGS = [
@@ -67,7 +67,7 @@ def _as_an_argument(parse):
 PARSERS = {
     "control messages": (
         connection.parse,
-        connection.LinkError,
+        connection.ControlConnectionError,
         [connection.encode(each)[4:] for each in _MESSAGES],
     ),
     "a carrier's frames": (

@@ -163,7 +163,7 @@ def cluster(ray_hosts):
             process.kill()
 
 
-class Carrier:
+class Transport:
     """Plays the driver."""
 
     def __init__(self, cluster, lab, *variables, host=2, **asked):
@@ -222,9 +222,9 @@ def assert_nothing_is_left(cluster):
     eventually(lambda: set(subprocess.check_output(ask, text=True).split()) == {"REMOVED"})
 
 
-def test_the_carrier_carries(cluster, lab):
-    carrier = Carrier(cluster, lab, resources={"TPU": 4, "neuron_cores": 1})
-    hellos = carrier.messages("hello", 3)
+def test_the_transport_carries(cluster, lab):
+    transport = Transport(cluster, lab, resources={"TPU": 4, "neuron_cores": 1})
+    hellos = transport.messages("hello", 3)
     assert [hellos[node]["host"] for node in range(3)] == cluster.names[1:]
     for hello in hellos.values():
         assert ("sitecustomize.py" in hello["files"], hello["blocked"]) == (True, [])
@@ -235,20 +235,20 @@ def test_the_carrier_carries(cluster, lab):
     (process,) = running(cluster, 2, "ray_carrier")
     for signum in (signal.SIGINT, signal.SIGTERM):
         process.send_signal(signum)
-    carrier.send("sys.stdout.buffer.writelines(frames.output_frames(node, 'o', bytes(range(256)) * 9999))")
-    carrier.send("print('warned', node, file=sys.stderr); tell('done'); node == 0 and os._exit(3)")
-    carrier.messages("done", 3)
-    assert list(carrier.messages("gone", 1)) == [0]
+    transport.send("sys.stdout.buffer.writelines(frames.output_frames(node, 'o', bytes(range(256)) * 9999))")
+    transport.send("print('warned', node, file=sys.stderr); tell('done'); node == 0 and os._exit(3)")
+    transport.messages("done", 3)
+    assert list(transport.messages("gone", 1)) == [0]
     running(cluster, 2, "LauncherActor")[0].kill()
-    assert sorted(carrier.messages("gone", 2)) == [0, 1]
+    assert sorted(transport.messages("gone", 2)) == [0, 1]
 
-    errors = sorted(carrier.close().err.splitlines())
+    errors = sorted(transport.close().err.splitlines())
     assert (errors[0].startswith("rankrun: Ray lost node 1"), errors[1:]) == (
         True,
         [f"warned {n}" for n in range(3)],
     )
-    assert list(carrier.messages("bye", 1)) == [2]
-    heard = carrier.heard()
+    assert list(transport.messages("bye", 1)) == [2]
+    heard = transport.heard()
     assert all(got.stream for got in heard)
     for node in range(3):
         own = [got for got in heard if got.node == node]
@@ -258,10 +258,10 @@ def test_the_carrier_carries(cluster, lab):
 
 
 def test_a_busy_cluster_is_waited_for(cluster, lab):
-    first = Carrier(cluster, lab, nproc="neuron")
+    first = Transport(cluster, lab, nproc="neuron")
     first.messages("hello", 3)
     patient, hasty, leaving = (
-        Carrier(cluster, lab, host=host, nproc="neuron", patience=patience)
+        Transport(cluster, lab, host=host, nproc="neuron", patience=patience)
         for host, patience in ((1, 100), (3, 0), (3, 100))
     )
     assert hasty.refusal["code"] == "ray-cluster-busy"
@@ -286,17 +286,17 @@ def test_a_busy_cluster_is_waited_for(cluster, lab):
     ],
 )
 def test_no_way_in(cluster, lab, host, variables, code):
-    assert Carrier(cluster, lab, *variables, host=host).refusal["code"] == code
+    assert Transport(cluster, lab, *variables, host=host).refusal["code"] == code
 
 
 def test_no_ray_installed(cluster, lab):
     lab.write("ray.py", "raise ImportError('no ray')")
-    assert Carrier(cluster, lab, f"PYTHONPATH={lab.folder}").refusal["code"] == "ray-not-installed"
+    assert Transport(cluster, lab, f"PYTHONPATH={lab.folder}").refusal["code"] == "ray-not-installed"
 
 
 def test_a_folder_that_is_too_large(cluster, lab):
     os.truncate(lab.write("data/shard", ""), 1 << 30)
-    refusal = Carrier(cluster, lab).refusal
+    refusal = Transport(cluster, lab).refusal
     assert (refusal["code"], "1,024 MiB  data" in refusal["message"]) == ("ray-folder-unshipped", True)
 
 
@@ -304,7 +304,7 @@ def test_a_node_without_rankrun(cluster, lab):
     package = sys.modules["rankrun"].__path__[0]
     subprocess.run(cluster.on(3, "mount", "-t", "tmpfs", "tmpfs", package), check=True)
     try:
-        refusal = Carrier(cluster, lab).refusal
+        refusal = Transport(cluster, lab).refusal
     finally:
         subprocess.run(cluster.on(3, "umount", package), check=True)
     assert (refusal["code"], refusal["hosts"]) == ("ray-node-lacks-rankrun", cluster.names[3:])

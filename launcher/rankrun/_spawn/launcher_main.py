@@ -33,7 +33,7 @@ def main(caller: str, folder: str) -> None:
         settings = Settings(typed, os.environ)
         plan = make_plan(settings, script, check_only=False)
         report = carry_out(
-            settings, replace(plan, voice="start", command=replace(plan.command, source=source))
+            settings, replace(plan, report_mode="start", command=replace(plan.command, source=source))
         )
         write_json(report.to_json(), os.path.join(folder, "report"))
         return report.ending.exit_code

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from rankrun.checks.inspection import inspect
 from rankrun.core.plan import Degrees, Plan
 from rankrun.platforms import slurm
-from rankrun.protocol.messages import Arrival
+from rankrun.protocol.messages import NodeInfo
 from rankrun.runtimes import RUNTIMES, jax
 from rankrun.runtimes.detection import detect, with_users_word
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.setting import NodeContext
 from rankrun.runtimes.tpu_slice import find_slice
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware.facts import granted_gpus
@@ -25,20 +25,20 @@ _DEGREE = r"(?:^|[\s.-])(?:{0}[-_](?:model[-_])?parallel|{1})[-_](?:size|degree)
 
 
 @dataclass(frozen=True)
-class Survey:
+class NodeFacts:
     """`script` is empty where the `arrival` gives a reason instead.
 
     With a `fault`, part of it is only a default, on which no check can rest.
     """
 
     script: ScriptFacts
-    setting: Setting
+    setting: NodeContext
     degrees: Degrees
-    arrival: Arrival
+    arrival: NodeInfo
     fault: str = ""
 
 
-async def survey(plan: Plan, redactor: Redactor) -> Survey:
+async def node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
     environ, command = plan.environment, plan.command
     # Each part has its own guard, so that the ranks still get what the others find.
     inspecting = asyncio.create_task(inspect(command, environ))
@@ -52,7 +52,7 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     with Guard("runtime detection") as detection:
         script = _as_launched(plan, found) if isinstance(found, ScriptFacts) else script
         runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
-    setting = Setting(runtime, *_size(plan), script.traits, environ, inventory, tpu_slice)
+    setting = NodeContext(runtime, *_size(plan), script.traits, environ, inventory, tpu_slice)
     setting = replace(setting, is_default=plan.nproc_is_default)
     degrees, layout, accelerated, why_no_probe = plan.degrees, None, False, ""
     shareable, flags, finds_its_peers = ScriptFacts(), {}, False
@@ -68,7 +68,7 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
     if isinstance(found, str) and runtime == "none":
         why_no_probe = found
     debug(f"runtime {runtime}, {inventory.count} {inventory.kind} devices, script traits {script.traits}")
-    arrival = Arrival(
+    arrival = NodeInfo(
         host=socket.gethostname(),
         pid=os.getpid(),
         is_coordinator=False,
@@ -94,14 +94,14 @@ async def survey(plan: Plan, redactor: Redactor) -> Survey:
         max_restarts=plan.supervision.max_restarts,
         watch=plan.supervision.watch,
         hang_timeout=plan.supervision.hang_timeout,
-        wants_scenes=plan.supervision.wants_scenes,
+        wants_status_views=plan.supervision.wants_status_views,
         least_nnodes=plan.rendezvous.elasticity.least if plan.rendezvous.elasticity else 0,
         warnings=() if finds_its_peers else plan.warnings,
     )
-    return Survey(script, setting, degrees, arrival, fault)
+    return NodeFacts(script, setting, degrees, arrival, fault)
 
 
-async def reread(plan: Plan, found: Survey, redactor: Redactor) -> ScriptFacts | str:
+async def reread(plan: Plan, found: NodeFacts, redactor: Redactor) -> ScriptFacts | str:
     """The script as it is now. The libraries stay as they were found, since a warm start keeps those."""
     before, now = found.arrival.script, await inspect(plan.command, plan.environment)
     if isinstance(before, str) or isinstance(now, str):
@@ -132,7 +132,7 @@ def _for_the_network(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
     return replace(script, problem=problem, files=(), packages={})
 
 
-def _why_no_probe(plan: Plan, setting: Setting) -> str:
+def _why_no_probe(plan: Plan, setting: NodeContext) -> str:
     if setting.runtime == "none":
         return "no framework found; name one with --runtime"
     if setting.runtime == "jax" and (world := jax.larger_world(setting)):
@@ -163,7 +163,7 @@ def _degrees(plan: Plan) -> Degrees:
     return Degrees(*(max(1, int(match[1])) if match else 1 for match in found))
 
 
-def _layout(setting: Setting, degrees: Degrees) -> Layout | None:
+def _layout(setting: NodeContext, degrees: Degrees) -> Layout | None:
     if setting.runtime != "neuron" or degrees == Degrees():
         return None
     world_size, inventory = setting.nnodes * setting.nproc, setting.inventory

@@ -13,7 +13,7 @@ from rankrun.core.report import NOT_REACHED, Ending, JobEnded, Run
 from rankrun.job.attempt import StoreOpener
 from rankrun.job.membership import places
 from rankrun.protocol.messages import Assign, Assigned
-from rankrun.protocol.pool import Crew
+from rankrun.protocol.pool import AgentPool
 from rankrun_preflight.findings import CheckResult, Finding, Status
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import Node, finding_on, host_names, name_nodes
@@ -25,8 +25,8 @@ _WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "unchecked", "pass")
 class Preflight:
     """`results` is whole at every moment, so that a job that ends early still has a true report."""
 
-    def __init__(self, plan: Plan, crew: Crew, open_store: StoreOpener) -> None:
-        self._plan, self._crew, self._open_store = plan, crew, open_store
+    def __init__(self, plan: Plan, pool: AgentPool, open_store: StoreOpener) -> None:
+        self._plan, self._pool, self._open_store = plan, pool, open_store
         self._skip: Collection[str] = plan.preflight.skip
         self._strict = False
         self._results: dict[str, CheckResult] = {}
@@ -40,7 +40,7 @@ class Preflight:
 
     async def run(self, run: Run, spared: Collection[str] = ()) -> None:
         """Raises `JobEnded` at the first check that refuses the job, the quick ones first."""
-        members = self._crew.members
+        members = self._pool.members
         self._skip = {name for member in members for name in member.arrival.skip}.union(spared)
         self._strict = any(member.arrival.strict for member in members)
         requests = {
@@ -48,12 +48,12 @@ class Preflight:
         }
         by_check: dict[str, dict[Node, CheckResult]] = {}
         nodes_on = Counter(member.node.host for member in members)
-        for member, reply in (await self._crew.ask(requests, Assigned)).items():
+        for member, reply in (await self._pool.ask(requests, Assigned)).items():
             for local in reply.results:
                 is_alone = nodes_on[member.node.host] == 1
                 by_check.setdefault(local.name, {})[member.node] = local if is_alone else _shared(local)
         if "symmetry" not in self._skip:
-            symmetry = await compare_hosts(self._crew)
+            symmetry = await compare_hosts(self._pool)
             self._judge("symmetry", lambda: symmetry)
         # The check is not made until the hosts have been tried together.
         own = by_check.pop("reachability", None)
@@ -62,14 +62,14 @@ class Preflight:
             self._judge(name, partial(self._for_the_job if name in OF_THE_SCRIPT else _merge, results))
         self._refuse_if_failed()
         if "reachability" not in self._skip:
-            trial = Trial(self._crew, self._open_store, self._plan.preflight.probe_timeout)
-            result = await check_reachability(self._crew, trial.run, self._skip, known)
+            trial = Trial(self._pool, self._open_store, self._plan.preflight.probe_timeout)
+            result = await check_reachability(self._pool, trial.run, self._skip, known)
             self._judge("reachability", lambda: result)
             self._refuse_if_failed()
 
     def _for_the_job(self, results: Mapping[Node, CheckResult]) -> CheckResult:
         def with_hosts(finding: Finding) -> Finding:
-            nodes, ranks = (member.node for member in self._crew.members), set(finding.ranks)
+            nodes, ranks = (member.node for member in self._pool.members), set(finding.ranks)
             return replace(finding, hosts=host_names(n.host for n in nodes if not ranks.isdisjoint(n.ranks)))
 
         (result,) = results.values()

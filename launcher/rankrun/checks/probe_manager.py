@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 
-from rankrun.checks.node_facts import Survey
+from rankrun.checks.node_facts import NodeFacts
 from rankrun.core import sockets
 from rankrun.core.plan import Plan
-from rankrun.ranks.forkserver import Template
+from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.probes import NODE_RANKS
-from rankrun.ranks.probes.server import Sidecar, SidecarError, StoreOnDemand
+from rankrun.ranks.probes.server import ProbeServer, ProbeServerError, StoreOnDemand
 from rankrun.runtimes import RUNTIMES, neuron
-from rankrun.runtimes.environment import Place, Store, changes_for_rank
+from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware.inventory import has_new_holder
@@ -25,17 +25,19 @@ _SLOW_IMPORT_SECONDS = 15
 _BUSY_SECONDS, _BUSY_POLL_SECONDS = 30, 0.2
 
 
-class Workbench:
+class ProbeManager:
     """Whatever goes wrong with the sidecar, the job can still start: at worst rank 0 hosts the store."""
 
-    def __init__(self, plan: Plan, survey: Survey, template: Template, say: Callable[[str], None]) -> None:
-        self.template = template
+    def __init__(
+        self, plan: Plan, node_facts: NodeFacts, forkserver: Forkserver, say: Callable[[str], None]
+    ) -> None:
+        self.forkserver = forkserver
         self.on_probe: Callable[[ProbeState], None] = lambda _: None
         self.on_store_death: Callable[[str], None] = lambda _: None
-        self._plan, self._say, self._survey, self._setting = plan, say, survey, survey.setting
-        self._runtime = RUNTIMES[survey.setting.runtime]
+        self._plan, self._say, self._node_facts, self._setting = plan, say, node_facts, node_facts.setting
+        self._runtime = RUNTIMES[node_facts.setting.runtime]
         self._store: StoreOnDemand | None = None
-        self._sidecar: Sidecar | None = None
+        self._probe_server: ProbeServer | None = None
         self._loading: asyncio.Task[str] | None = None
         # Whoever depends on the sidecar or its store at the moment: the probe, the ranks or nobody.
         self._on_death: Callable[[str], None] = debug
@@ -68,18 +70,18 @@ class Workbench:
         debug(f"port {port} is left free for rank 0")
         return Store(port, hosted=False, spare_port=spare)
 
-    def start_probe(self, place: Place, store: Store, cures: Mapping[str, str]) -> None:
+    def start_probe(self, place: NodePosition, store: Store, cures: Mapping[str, str]) -> None:
         def give_up(reason: str) -> None:
             self.on_probe(ProbeState(place.node.first_rank, error=reason, broken=True))
 
-        if self._sidecar:
+        if self._probe_server:
             plan, setting = self._plan, replace(self._setting, cures=cures)
             ranks = [changes_for_rank(plan, setting, place, store, 0, local) for local in range(plan.nproc)]
             here = {NODE_RANKS: f"{place.node.first_rank} {plan.nproc}"}
             self._on_death = give_up
             try:
-                self._sidecar.start_probe([changes | here for changes in ranks], setting)
-            except SidecarError as error:
+                self._probe_server.start_probe([changes | here for changes in ranks], setting)
+            except ProbeServerError as error:
                 give_up(str(error))
 
     async def end_probe(self, keep_for_store: bool, release: bool) -> None:
@@ -87,11 +89,11 @@ class Workbench:
         self._on_death = debug
         keep_for_store &= self._runtime.uses_torch
         try:
-            if self._sidecar and (keep_for_store or release):
-                await self._sidecar.rest(release)
-        except SidecarError:
+            if self._probe_server and (keep_for_store or release):
+                await self._probe_server.rest(release)
+        except ProbeServerError:
             keep_for_store = False
-        if not (self._sidecar and keep_for_store):
+        if not (self._probe_server and keep_for_store):
             await self.close()
         with Guard("the wait for the probe's devices"):
             await self._await_free_devices()
@@ -99,10 +101,10 @@ class Workbench:
     async def reset(self) -> None:
         """The framework is loaded anew if another trial needs it."""
         self._on_death = debug
-        if self._sidecar and not self._sidecar.death:
-            with contextlib.suppress(SidecarError):
+        if self._probe_server and not self._probe_server.death:
+            with contextlib.suppress(ProbeServerError):
                 await self.load()
-                return await self._sidecar.rest()
+                return await self._probe_server.rest()
         await self.close()
         self._loading = None
         return None
@@ -110,11 +112,11 @@ class Workbench:
     async def close(self) -> None:
         if self._loading and self._loading.cancel():
             self._loading = None
-        sidecar, store = self._sidecar, self._store
-        self._sidecar = self._store = None
+        probe_server, store = self._probe_server, self._store
+        self._probe_server = self._store = None
         with Guard("the ending of the sidecar and the store"):  # their keeper ends them with the launcher
-            if sidecar:
-                await sidecar.close()
+            if probe_server:
+                await probe_server.close()
             if store:
                 await store.close()
 
@@ -133,10 +135,12 @@ class Workbench:
         uses_torch = self._runtime.uses_torch
         if uses_torch and self._loading and await self.load():
             return None  # another process could not import torch either, though the script may find a way
-        if uses_torch and self._sidecar:
+        if uses_torch and self._probe_server:
             try:
-                hosted_at = await self._sidecar.host_store(port, not (for_probe or self._plan.may_restart))
-            except SidecarError as error:
+                hosted_at = await self._probe_server.host_store(
+                    port, not (for_probe or self._plan.may_restart)
+                )
+            except ProbeServerError as error:
                 debug(f"the sidecar cannot host the store: {error}")
             else:
                 if not for_probe:
@@ -147,15 +151,15 @@ class Workbench:
         await self.close()
         if not (python := self._python_with_torch()):
             return None
-        await self.template.ready()
+        await self.forkserver.ready()
         self._store = StoreOnDemand(sockets.listen(port), python, self._plan.environment, self.on_store_death)
         if self._runtime.probe:  # the script names the store, and a client may have little patience
-            self._store.start(self.template)
+            self._store.start(self.forkserver)
         return self._store.port
 
     def _python_with_torch(self) -> str | None:
         """The interpreter that can host the store, if the ranks may have a use for one."""
-        versions = self._survey.script.versions
+        versions = self._node_facts.script.versions
         names_the_store = self._runtime.uses_torch or RUNTIMES["torch"].trait in self._setting.traits
         if self._runtime.probe and not names_the_store:  # such a script may have its own use for the port
             return None
@@ -164,22 +168,22 @@ class Workbench:
         return sys.executable if find_spec("torch") else None
 
     async def _load(self, module: str) -> str:
-        await self.template.started()
+        await self.forkserver.started()
         reminder = asyncio.get_running_loop().call_later(
             _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._setting.runtime} for the checks"
         )
         try:
-            with Guard("the probe's set-up", unless=SidecarError) as guard:
-                await self.template.ready()
-                self._sidecar = Sidecar(
+            with Guard("the probe's set-up", unless=ProbeServerError) as guard:
+                await self.forkserver.ready()
+                self._probe_server = ProbeServer(
                     self._plan,
-                    self.template,
+                    self.forkserver,
                     module,
                     lambda state: self.on_probe(state),
                     lambda death: self._on_death(death),
                 )
-                await self._sidecar.loaded()
-        except SidecarError as error:
+                await self._probe_server.loaded()
+        except ProbeServerError as error:
             return str(error)
         finally:
             reminder.cancel()

@@ -4,19 +4,19 @@ import asyncio
 import threading
 from collections.abc import Callable, Sequence
 
-from rankrun.checks.node_facts import Survey
+from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import REHEARSAL, Limits, Plan
 from rankrun.rehearsal.request import Request, source_of
 from rankrun.rehearsal.results import Review
 from rankrun.rehearsal.runner import perform, told_to
-from rankrun.runtimes.environment import Place
+from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory.device import device_found, device_named
 from rankrun_preflight.memory.request import NO_DEVICE
 
 
 async def check_by_rehearsal(
-    plan: Plan, survey: Survey, place: Place, limits: Limits, say: Callable[[str], None]
+    plan: Plan, node_facts: NodeFacts, place: NodePosition, limits: Limits, say: Callable[[str], None]
 ) -> CheckResult:
     cancelled, loop = threading.Event(), asyncio.get_running_loop()
 
@@ -24,7 +24,7 @@ async def check_by_rehearsal(
         loop.call_soon_threadsafe(say, text)
 
     def check() -> CheckResult:
-        request = _request(plan, survey, place, limits)
+        request = _request(plan, node_facts, place, limits)
         if isinstance(request, str):
             return CheckResult.unchecked(REHEARSAL, request)
         return _as_one(Review(request, perform(request, told_to(say_from_the_thread), cancelled)).checks)
@@ -35,9 +35,9 @@ async def check_by_rehearsal(
         cancelled.set()
 
 
-def _request(plan: Plan, survey: Survey, place: Place, limits: Limits) -> Request | str:
+def _request(plan: Plan, node_facts: NodeFacts, place: NodePosition, limits: Limits) -> Request | str:
     """Or why this job cannot be rehearsed."""
-    command, setting, ranks = plan.command, survey.setting, place.run.world_size
+    command, setting, ranks = plan.command, node_facts.setting, place.run.world_size
     if command.kind == "program" or command.target is None or command.source:
         return "there is no Python script"
     if setting.runtime not in ("torch", "jax"):

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 
 from rankrun import __version__
 from rankrun.checks.inspection import answer_of
-from rankrun.checks.node_facts import Survey
+from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.codec import decode
 from rankrun.core.files import keyed_path, write_keyed
 from rankrun.core.interpreter import argv_for
 from rankrun.core.plan import Plan
-from rankrun.runtimes.environment import Place
+from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.scan.baseline import without_accepted
@@ -33,10 +33,12 @@ class _Remembered:
     stamps: dict[str, str]
 
 
-async def check_source(plan: Plan, survey: Survey, place: Place, redactor: Redactor) -> CheckResult:
-    if reason := _why_not(plan, survey, place):
+async def check_source(
+    plan: Plan, node_facts: NodeFacts, place: NodePosition, redactor: Redactor
+) -> CheckResult:
+    if reason := _why_not(plan, node_facts, place):
         return CheckResult.unchecked("scan", reason)
-    script, size, setting = survey.script.files[0], place.run.world_size, survey.setting
+    script, size, setting = node_facts.script.files[0], place.run.world_size, node_facts.setting
     if plan.virtual_local_rank:
         per_host = 1
     else:
@@ -59,10 +61,10 @@ async def check_source(plan: Plan, survey: Survey, place: Place, redactor: Redac
     return _for_a_launch(scrubbed, list(gaps.values()), plan.preflight.skip)
 
 
-def _why_not(plan: Plan, survey: Survey, place: Place) -> str:
-    if plan.command.source or not survey.script.files:
+def _why_not(plan: Plan, node_facts: NodeFacts, place: NodePosition) -> str:
+    if plan.command.source or not node_facts.script.files:
         return "there is no Python script"
-    if survey.setting.runtime == "none":
+    if node_facts.setting.runtime == "none":
         return "no framework found"
     if place.run.world_size == 1:
         return "there is only one rank"

@@ -18,14 +18,14 @@ from rankrun.core.codec import decode
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, Report, UsageError
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.driver import address_discovery
 from rankrun.driver.node_connection import Uplink
 from rankrun.driver.protocol import Start, on_top_of
 from rankrun.launch import launch
 from rankrun.ranks.output.console import Consoles
-from rankrun.ranks.output.reporter import Narrator
-from rankrun.runs.recorder import Recorder
+from rankrun.ranks.output.reporter import Reporter
+from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 
 
@@ -35,7 +35,7 @@ class _Refusal(Exception):
         self.finding = finding
 
 
-class _Reporter(Narrator):
+class _Reporter(Reporter):
     """Tells the driver from a thread, since a slow reader must not hold up the launcher."""
 
     def __init__(self, uplink: Uplink, plan: Plan) -> None:
@@ -64,13 +64,13 @@ class _DriversRecord:
     def begin(self, report: Report) -> None:
         pass
 
-    def scene_wanted(self) -> bool:
-        if wanted := self._uplink.scene_wanted.is_set():
-            self._uplink.scene_wanted.clear()
+    def status_view_wanted(self) -> bool:
+        if wanted := self._uplink.status_view_wanted.is_set():
+            self._uplink.status_view_wanted.clear()
         return wanted
 
-    def show(self, scene: Scene) -> None:
-        self._uplink.tell("scene", scene=asdict(scene))
+    def show(self, status_view: StatusView) -> None:
+        self._uplink.tell("scene", status_view=asdict(status_view))
 
     def end(self, report: Report) -> None:
         pass
@@ -124,7 +124,7 @@ def _take_part(uplink: Uplink, node: int) -> Report:
         uplink.tell("say", text=note)
     reporter = _Reporter(uplink, plan)
     with reporter.errands:
-        return launch(plan, Recorder(_DriversRecord(uplink)), reporter)
+        return launch(plan, RunRecorder(_DriversRecord(uplink)), reporter)
 
 
 def _gather(uplink: Uplink, node: int) -> tuple[str, Start]:

@@ -13,27 +13,29 @@ import click
 from rankrun.config.options import Typed
 from rankrun.config.placement import size_warnings
 from rankrun.config.planning import make_plan
-from rankrun.config.remote import make_mission
+from rankrun.config.remote import make_remote_plan
 from rankrun.config.reporting import prepare, publish, say
 from rankrun.config.settings import Settings
 from rankrun.core.plan import CHECKS, REHEARSAL, Plan
 from rankrun.core.report import Report
-from rankrun.driver.driver import Mission
-from rankrun.ranks.forkserver import Template
+from rankrun.driver.driver import RemotePlan
+from rankrun.ranks.forkserver import Forkserver
 from rankrun_preflight.guard import sparing_the_job, use_redactor
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 if TYPE_CHECKING:
-    from rankrun.driver.driver import Mission
+    from rankrun.driver.driver import RemotePlan
 
 
 # `--dry-run`: the plan in words, with nothing started.
 
 
-def describe(intent: Plan | Mission, settings: Settings) -> str:
-    rows = _of_plan(intent, settings) if isinstance(intent, Plan) else _of_mission(intent, settings)
+def describe(intent: Plan | RemotePlan, settings: Settings) -> str:
+    rows = _of_plan(intent, settings) if isinstance(intent, Plan) else _of_remote_plan(intent, settings)
     warnings = (
-        intent.warnings if isinstance(intent, Plan) else size_warnings(settings, len(intent.fleet.hosts))
+        intent.warnings
+        if isinstance(intent, Plan)
+        else size_warnings(settings, len(intent.remote_hosts.hosts))
     )
     rows += [("warning", f"{each.message}; {each.fix}") for each in warnings]
     return "\n".join(f"{label:12}{text}" for label, text in rows)
@@ -63,14 +65,14 @@ def _of_plan(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
     ]
 
 
-def _of_mission(mission: Mission, settings: Settings) -> list[tuple[str, str]]:
-    fleet, job = mission.fleet, mission.job
-    names = [host.name for host in fleet.hosts if host.name]
+def _of_remote_plan(remote_plan: RemotePlan, settings: Settings) -> list[tuple[str, str]]:
+    remote_hosts, job = remote_plan.remote_hosts, remote_plan.job
+    names = [host.name for host in remote_hosts.hosts if host.name]
     return [
         ("command", shlex.join(settings.redactor(job.words).arguments) or "from the job file"),
-        ("platform", fleet.platform),
-        ("nodes", f"{len(fleet.hosts)}" + f": {name_hosts(names)}" * bool(names)),
-        ("started by", shlex.join(fleet.carriers[0].argv).partition("'")[0].strip() + " ..."),
+        ("platform", remote_hosts.platform),
+        ("nodes", f"{len(remote_hosts.hosts)}" + f": {name_hosts(names)}" * bool(names)),
+        ("started by", shlex.join(remote_hosts.transports[0].argv).partition("'")[0].strip() + " ..."),
         ("forwarded", ", ".join(sorted(job.environment)) or "nothing more"),
     ]
 
@@ -85,10 +87,10 @@ def check(typed: Typed, words: Sequence[str]) -> int:
     return _launch(Settings(typed, os.environ), words, check_only=True)
 
 
-def carry_out(settings: Settings, intent: "Plan | Mission") -> Report:
-    template = Template(intent) if isinstance(intent, Plan) else None
+def carry_out(settings: Settings, intent: "Plan | RemotePlan") -> Report:
+    forkserver = Forkserver(intent) if isinstance(intent, Plan) else None
     from rankrun.runs.directory import RunFolder
-    from rankrun.runs.recorder import Recorder
+    from rankrun.runs.recorder import RunRecorder
 
     speaks = isinstance(intent, Plan) and intent.speaks
     if not speaks:  # the launcher that does says them
@@ -101,11 +103,11 @@ def carry_out(settings: Settings, intent: "Plan | Mission") -> Report:
         is_phase = isinstance(intent, Plan) and intent.command.source
         title = "rankrun.spawn" if is_phase else shlex.join(redactor.arguments)
         folder = RunFolder(os.environ, title) if is_a_run else None
-    recorder = Recorder(folder)
+    recorder = RunRecorder(folder)
     if isinstance(intent, Plan):
         from rankrun.launch import launch
 
-        report = launch(intent, recorder, template=template)
+        report = launch(intent, recorder, forkserver=forkserver)
     else:
         from rankrun.driver.driver import drive
 
@@ -119,14 +121,14 @@ def carry_out(settings: Settings, intent: "Plan | Mission") -> Report:
             from rankrun.runs.page import write_page  # only a launch that asks for it pays
 
             try:
-                write_page(path, report.to_json(), recorder.scene, title)
+                write_page(path, report.to_json(), recorder.status_view, title)
             except OSError as error:
                 say(f"cannot write the page {path}: {error.strerror}")
     return report
 
 
 def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
-    intent = make_mission(settings, words, check_only) or make_plan(settings, words, check_only)
+    intent = make_remote_plan(settings, words, check_only) or make_plan(settings, words, check_only)
     if settings["dry_run"]:
         for key in ("report", "html", "json"):
             settings.note_unused(key, "a dry run has no outcome")
@@ -144,7 +146,7 @@ def _launch(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     return report.ending.exit_code
 
 
-def _words(settings: Settings, intent: "Plan | Mission") -> Sequence[str]:
+def _words(settings: Settings, intent: "Plan | RemotePlan") -> Sequence[str]:
     if isinstance(intent, Plan):
         return (intent.command.target or "", *intent.command.arguments)
     return intent.job.words or (settings.job.script or "", *settings.job.arguments)

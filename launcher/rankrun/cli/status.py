@@ -85,7 +85,7 @@ def _respond(question: Callable[[Sequence[str]], Answer], typed: Typed, words: S
         if path := report:
             write_json(answer.document, path)
         if path := page:
-            write_page(path, answer.document, answer.scene, answer.title)
+            write_page(path, answer.document, answer.status_view, answer.title)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
     text = printable("\n\n".join(filter(None, answer.paragraphs)))

@@ -14,7 +14,7 @@ from rankrun.config.settings import Settings
 from rankrun.core.report import Ending, Report, UsageError
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory.reading import ReadingError, read_file
-from rankrun_preflight.memory.request import Question, Script, UnanswerableError, read_settings
+from rankrun_preflight.memory.request import Request, Script, UnanswerableError, read_settings
 from rankrun_preflight.script.traits import find_traits
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
@@ -32,13 +32,13 @@ def command(typed: Typed, words: Sequence[str]) -> int:
         raise UsageError(f"unexpected argument {words[0]}; name the model with --model")
     script = words or [word for word in (settings.job.script, *settings.job.arguments) if word]
     ranks, ranks_on_host = _ranks(settings)
-    question = memory_question(settings, ranks_on_host, script[1:], for_launch=False)
-    if question.device and question.device.cores and settings["nnodes"] > 1 and not _counts_ranks(settings):
-        ranks = settings["nnodes"] * question.device.cores_per_host
+    request = memory_request(settings, ranks_on_host, script[1:], for_launch=False)
+    if request.device and request.device.cores and settings["nnodes"] > 1 and not _counts_ranks(settings):
+        ranks = settings["nnodes"] * request.device.cores_per_host
     if ranks:
-        question = replace(question, given={**question.given, "world_size": ranks})
+        request = replace(request, given={**request.given, "world_size": ranks})
     prepare(settings)
-    result, text, details = _answer(question, script, ranks_on_host, settings["strict"])
+    result, text, details = _answer(request, script, ranks_on_host, settings["strict"])
     result = result.strict() if settings["strict"] else result
     report = Report(Ending.refused() if result.status == "fail" else Ending("ok", 0), (result,))
     if not settings["json"]:
@@ -47,11 +47,11 @@ def command(typed: Typed, words: Sequence[str]) -> int:
     return report.ending.exit_code
 
 
-def memory_question(settings: Settings, nproc: int, arguments: Sequence[str], for_launch: bool) -> Question:
+def memory_request(settings: Settings, nproc: int, arguments: Sequence[str], for_launch: bool) -> Request:
     """Raises UsageError for whatever is wrong without knowing the job's ranks."""
     given = {o.key: settings[o.key] for o in MEMORY_SETTINGS if settings.place(o.key)}
     files = tuple(settings["settings_from"])
-    question = Question(given=given, preset=settings["preset"] or "", settings_files=files)
+    request = Request(given=given, preset=settings["preset"] or "", settings_files=files)
     for path, place in zip(files, settings.places("settings_from"), strict=True):
         try:
             read_file(path, given.get("world_size", 1))
@@ -61,18 +61,18 @@ def memory_question(settings: Settings, nproc: int, arguments: Sequence[str], fo
         from rankrun_preflight.memory.device import UnknownDeviceError, device_named
 
         try:
-            question = replace(question, device=device_named(settings["device"], nproc))
+            request = replace(request, device=device_named(settings["device"], nproc))
         except UnknownDeviceError as error:
             raise settings.error("device", error) from error
     if settings["model"] is not None:
-        return _with_model(question, settings, for_launch)
+        return _with_model(request, settings, for_launch)
     for option in MEMORY if not (files or arguments) else ():
         if option.key not in _ALSO_FOR_NEURON:
             settings.note_unused(option.key, "no --model is given")
-    return question
+    return request
 
 
-def _with_model(question: Question, settings: Settings, for_launch: bool) -> Question:
+def _with_model(request: Request, settings: Settings, for_launch: bool) -> Request:
     from rankrun_preflight.memory import models
     from rankrun_preflight.memory import settings as job
     from rankrun_preflight.memory.layout import LayoutError, validate_layout
@@ -81,26 +81,26 @@ def _with_model(question: Question, settings: Settings, for_launch: bool) -> Que
         model = models.read_model(settings["model"])
     except models.ModelError as error:
         if for_launch and isinstance(error, models.HubUnavailableError):  # as on many a compute node
-            return replace(question, no_model=str(error))
+            return replace(request, no_model=str(error))
         raise settings.error("model", error) from error
-    degrees = {key: question.given.get(key, 1) for key in ("tp", "pp", "cp")}
-    world_size = question.given.get("world_size") or degrees["tp"] * degrees["pp"] * degrees["cp"]
+    degrees = {key: request.given.get(key, 1) for key in ("tp", "pp", "cp")}
+    world_size = request.given.get("world_size") or degrees["tp"] * degrees["pp"] * degrees["cp"]
     try:
         validate_layout(job.Settings(world_size=world_size, **degrees), model.shape, pads_heads=True)
     except LayoutError as error:
         raise UsageError(str(error)) from error
-    return replace(question, model=model)
+    return replace(request, model=model)
 
 
 def _answer(
-    question: Question, words: Sequence[str], ranks_on_host: int, strict: bool
+    request: Request, words: Sequence[str], ranks_on_host: int, strict: bool
 ) -> tuple[CheckResult, str, dict[str, Any]]:
     from rankrun_preflight.memory.answer import answer
     from rankrun_preflight.memory.layout import LayoutError
 
     script = Script(words[0] if words else None, words[1:], os.environ, _traits(words[:1]))
     try:
-        budget = answer(question, script, read_settings(question, script), ranks_on_host)
+        budget = answer(request, script, read_settings(request, script), ranks_on_host)
     except UnanswerableError as reason:
         return CheckResult.unchecked("memory", str(reason)), f"memory unchecked: {reason}", {}
     except LayoutError as error:

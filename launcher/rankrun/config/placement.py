@@ -9,7 +9,7 @@ from rankrun.config import values
 from rankrun.config.settings import Settings
 from rankrun.config.values import NodeRange
 from rankrun.core.flags import parse_switch
-from rankrun.core.membership import Membership, Told
+from rankrun.core.membership import Membership, PlatformValue
 from rankrun.core.plan import Elasticity, Rendezvous
 from rankrun.core.report import UsageError
 from rankrun.platforms import FINDERS, slurm
@@ -215,7 +215,11 @@ def find_membership(settings: Settings) -> Membership | None:
         return None
     for name, find in FINDERS.items() if may_detect(settings) else ():
         try:
-            found = find(settings.environ, Told(nnodes, chosen == name)) if chosen in (None, name) else None
+            found = (
+                find(settings.environ, PlatformValue(nnodes, chosen == name))
+                if chosen in (None, name)
+                else None
+            )
         except ValueError as error:
             if nnodes == 1 or settings.place("node_rank") or settings["rdzv_endpoint"]:
                 return None  # it needs none of them

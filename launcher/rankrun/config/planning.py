@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from rankrun.config import placement, values
-from rankrun.config.memory import memory_question
+from rankrun.config.memory import memory_request
 from rankrun.config.nproc import ranks_per_node
 from rankrun.config.placement import find_membership, size_warnings
 from rankrun.config.reporting import check_folder
@@ -25,8 +25,8 @@ from rankrun.core.plan import (
     Output,
     Plan,
     Preflight,
+    ReportMode,
     Supervision,
-    Voice,
 )
 from rankrun.core.report import UsageError
 from rankrun.diagnose import VERDICTS, WARNINGS
@@ -34,7 +34,7 @@ from rankrun.ranks import numa
 from rankrun_preflight.devices.check import CODES as DEVICE_CODES
 from rankrun_preflight.hardware.nvidia import visible_gpus
 from rankrun_preflight.known_issues.catalogue import CatalogueError, load_catalogue
-from rankrun_preflight.memory.request import Question
+from rankrun_preflight.memory.request import Request
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
 from rankrun_preflight.scan import CODES as SCAN_CODES
@@ -76,7 +76,7 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
             skip.update(map(skippable, names))
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from error
-    memory = Question() if "memory" in skip else memory_question(settings, nproc, arguments, for_launch=True)
+    memory = Request() if "memory" in skip else memory_request(settings, nproc, arguments, for_launch=True)
     rehearses = settings["rehearse"] and not settings["no_preflight"]
     return Preflight(
         only=check_only,
@@ -150,7 +150,7 @@ def make_plan(
         supervision=_supervision(settings, is_driven=driven is not None),
         output=_output(settings, nproc),
         share=share,
-        voice=_voice(member),
+        report_mode=_report_mode(member),
         nproc_is_default=not (settings.place("nproc_per_node") or share or (member and member.nproc)),
         warnings=tuple(size_warnings(settings, meeting.nnodes)),
     )
@@ -164,7 +164,7 @@ def no_script(settings: Settings) -> UsageError:
     return UsageError(NO_SCRIPT)
 
 
-def _voice(member: Membership | None) -> Voice:
+def _report_mode(member: Membership | None) -> ReportMode:
     if member is None or not member.one_console:
         return "node"
     return "job" if member.node_rank == 0 else "deputy" if member.node_rank == 1 else "none"
@@ -247,7 +247,7 @@ def _supervision(settings: Settings, is_driven: bool) -> Supervision:
         signals=settings["signals_to_handle"],
         watch=not settings["no_watch"],
         hang_timeout=settings["hang_timeout"] or None,
-        wants_scenes=bool(settings["html"]) and not is_driven,
+        wants_status_views=bool(settings["html"]) and not is_driven,
         cold_start=settings["cold_start"],
     )
 

@@ -13,19 +13,19 @@ from rankrun.config.values import NodeRange
 from rankrun.driver.protocol import Job, forwarded
 from rankrun.platforms import slurm, transports
 from rankrun.platforms.hostlist import read_hostfile
-from rankrun.platforms.transports import Fleet
+from rankrun.platforms.transports import RemoteHosts
 
 if TYPE_CHECKING:
-    from rankrun.driver.driver import Mission
+    from rankrun.driver.driver import RemotePlan
 
 _PATIENCE_SECONDS = 900
 _ROUTES = ("internal_ip", "tunnel_through_iap")
 _PLATFORM_OF = {"hosts": "ssh", "hostfile": "ssh", "tpu": "tpu-pod"}
 
 
-def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> "Mission | None":
+def make_remote_plan(settings: Settings, words: Sequence[str], check_only: bool) -> "RemotePlan | None":
     python = settings["remote_python"] or ("python3" if settings["tpu"] else sys.executable)
-    if not (fleet := _fleet(settings, python)):
+    if not (remote_hosts := _remote_hosts(settings, python)):
         for key in ("remote_python", "zone", "project", *_ROUTES, "ray_resources"):
             settings.note_unused(key, "no other host is started from here")
         return None
@@ -38,19 +38,19 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
             raise settings.error(
                 key, "it is for a launcher that you start yourself, and rankrun starts these"
             )
-    job = _job(settings, fleet, words, check_only)
+    job = _job(settings, remote_hosts, words, check_only)
     named_master = settings["master_addr"] if settings.place("master_addr") else None
     address, port = settings["rdzv_endpoint"] or (named_master, None)
     # A SLURM job's batch host need not be node 0.
-    if fleet.platform == "slurm" or address in ("localhost", "127.0.0.1"):
+    if remote_hosts.platform == "slurm" or address in ("localhost", "127.0.0.1"):
         address = None
     patience = settings["join_timeout"] or _PATIENCE_SECONDS
-    if fleet.platform == "ray":  # the carrier gives up first, and knows why
+    if remote_hosts.platform == "ray":  # the carrier gives up first, and knows why
         patience += _PATIENCE_SECONDS
-    from rankrun.driver.driver import Mission  # slow to import, and most launches have no driver
+    from rankrun.driver.driver import RemotePlan  # slow to import, and most launches have no driver
 
-    return Mission(
-        fleet,
+    return RemotePlan(
+        remote_hosts,
         job,
         python,
         address,
@@ -61,15 +61,15 @@ def make_mission(settings: Settings, words: Sequence[str], check_only: bool) -> 
     )
 
 
-def _job(settings: Settings, fleet: Fleet, words: Sequence[str], check_only: bool) -> Job:
-    is_shipped = fleet.platform == "ray"  # the working folder, to another path
+def _job(settings: Settings, remote_hosts: RemoteHosts, words: Sequence[str], check_only: bool) -> Job:
+    is_shipped = remote_hosts.platform == "ray"  # the working folder, to another path
     if is_shipped and words and words[0].startswith(os.getcwd() + os.sep):
         words = (os.path.relpath(words[0]), *words[1:])
     named = tuple(name for name, value in settings["env"] if value is None)
-    if fleet.platform == "slurm":  # srun takes the rest along
+    if remote_hosts.platform == "slurm":  # srun takes the rest along
         environment = slurm.of_the_users_tasks(settings.environ)
     else:
-        environment = forwarded(settings.environ, named, not fleet.own_files)
+        environment = forwarded(settings.environ, named, not remote_hosts.own_files)
     if is_shipped and "RAY_JOB_CONFIG_JSON_ENV_VAR" in settings.environ and "OMP_NUM_THREADS" not in named:
         environment.pop("OMP_NUM_THREADS", None)  # `ray job submit` passes on the limit of its own actor
     return Job(
@@ -83,7 +83,7 @@ def _job(settings: Settings, fleet: Fleet, words: Sequence[str], check_only: boo
     )
 
 
-def _fleet(settings: Settings, python: str) -> Fleet | None:
+def _remote_hosts(settings: Settings, python: str) -> RemoteHosts | None:
     given = [key for key in _PLATFORM_OF if settings[key]]
     platform, nnodes = settings["platform"], given_nnodes(settings)
     if len(given) > 1 or (given and platform not in (None, _PLATFORM_OF[given[0]])):
@@ -109,21 +109,21 @@ def _refuse_if_elastic(settings: Settings, reason: str) -> None:
         raise settings.error("nnodes", f"this job cannot be elastic: {reason}")
 
 
-def _tpu(settings: Settings, python: str) -> Fleet:
+def _tpu(settings: Settings, python: str) -> RemoteHosts:
     _refuse_if_elastic(settings, "a TPU slice needs all its workers")
     place = [f"--{key}={settings[key]}" for key in ("zone", "project") if settings[key]]
     routes = [f"--{key.replace('_', '-')}" for key in _ROUTES if settings[key]]
     if routes[1:]:
         raise settings.error(_ROUTES[0], f"it cannot be combined with {settings.place(_ROUTES[1])}")
-    fleet = transports.through_gcloud(settings["tpu"], place, routes, python)
-    if given_nnodes(settings) not in (None, len(fleet.hosts)):
+    remote_hosts = transports.through_gcloud(settings["tpu"], place, routes, python)
+    if given_nnodes(settings) not in (None, len(remote_hosts.hosts)):
         raise settings.error(
-            "nnodes", f"{settings['tpu']} has {len(fleet.hosts)} workers, and a job needs them all"
+            "nnodes", f"{settings['tpu']} has {len(remote_hosts.hosts)} workers, and a job needs them all"
         )
-    return fleet
+    return remote_hosts
 
 
-def _ray(settings: Settings) -> Fleet:
+def _ray(settings: Settings) -> RemoteHosts:
     _refuse_if_elastic(settings, "on Ray, rankrun reserves all nodes together; give one number")
     spec = {
         "nnodes": settings["nnodes"],
@@ -136,7 +136,7 @@ def _ray(settings: Settings) -> Fleet:
     return transports.through_ray(spec)
 
 
-def _slurm(settings: Settings, python: str) -> Fleet | None:
+def _slurm(settings: Settings, python: str) -> RemoteHosts | None:
     environ, nnodes = settings.environ, given_nnodes(settings)
     if (
         settings["platform"] not in (None, "slurm")

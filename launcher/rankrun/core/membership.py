@@ -7,7 +7,7 @@ _FIRST_PORT, _PORTS = 20000, 9000
 
 
 @dataclass(frozen=True)
-class Told:
+class PlatformValue:
     """What the user gave: `--nnodes`, and whether `--platform` names this platform."""
 
     nnodes: int | None

@@ -9,7 +9,7 @@ from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.known_issues.catalogue import Catalogue
-from rankrun_preflight.memory.request import Question
+from rankrun_preflight.memory.request import Request
 from rankrun_preflight.script.facts import Kind
 
 # How far a rehearsal may go.
@@ -44,7 +44,7 @@ REHEARSAL = "rehearsal"  # a check too, but only in the reports of those who ask
 OF_THE_SCRIPT = ("scan", REHEARSAL)  # made on node 0 for the whole job, so they say nothing of that host
 # What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
 # only that the coordinator is gone; or nothing.
-Voice = Literal["node", "job", "start", "deputy", "none"]
+ReportMode = Literal["node", "job", "start", "deputy", "none"]
 QUIET = ("deputy", "none")
 
 
@@ -140,7 +140,7 @@ class Preflight:
     strict: bool
     runtime: str | None
     probe_timeout: float | None
-    memory: Question
+    memory: Request
     rehearsal: Limits | None
     named_device: str
     catalogue: Catalogue
@@ -159,7 +159,7 @@ class Supervision:
     signals: tuple[str, ...]
     watch: bool
     hang_timeout: float | None
-    wants_scenes: bool
+    wants_status_views: bool
     cold_start: bool
 
 
@@ -185,14 +185,14 @@ class Plan:
     supervision: Supervision
     output: Output
     share: HostShare | None
-    voice: Voice
+    report_mode: ReportMode
     nproc_is_default: bool = True
     warnings: tuple[Finding, ...] = ()
 
     @property
     def speaks(self) -> bool:
         """Else another launcher says what this one would."""
-        return self.voice not in QUIET
+        return self.report_mode not in QUIET
 
     @property
     def inherited_descriptors(self) -> tuple[int, ...]:

@@ -120,7 +120,7 @@ class Wait:
 
 
 @dataclass(frozen=True)
-class View:
+class ProcessSnapshot:
     """One Python process of a rank. It is `alone` if no other thread of it may issue a collective.
 
     `stack` holds "file:line:function", innermost first, and `site` the user's lines in it.
@@ -177,11 +177,11 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class NodeSnapshot:
     """One node. Ranks in `unseen` have a process that we cannot look into, and that may yet do anything."""
 
     host: str
-    views: tuple[View, ...] = ()
+    views: tuple[ProcessSnapshot, ...] = ()
     groups: dict[str, Group] = field(default_factory=dict)
     excerpts: dict[str, Excerpt] = field(default_factory=dict)
     ended: tuple[int, ...] = ()

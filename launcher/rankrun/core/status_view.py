@@ -50,7 +50,7 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Scene:
+class StatusView:
     """`taken` is a Unix time. `slowest` is a sentence on the rank that is persistently last, if one is."""
 
     taken: float

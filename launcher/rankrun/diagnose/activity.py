@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankrun.core.snapshots import Call
-from rankrun.diagnose.wait_graph import Process, Standoff, Waiter
+from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.ranksets import format_ranks, host_names, name_hosts, name_ranks
 
@@ -41,22 +41,22 @@ def describe(call: Call, with_data: bool = False) -> str:
     return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
 
 
-def waiting_in(standoff: Standoff, each: Waiter) -> str:
-    group, members = standoff.groups[each.wait.group], standoff.members(each.wait.group)
+def waiting_in(wait_graph: WaitGraph, each: Waiter) -> str:
+    group, members = wait_graph.groups[each.wait.group], wait_graph.members(each.wait.group)
     claim = each.process.claims[group.world]
     if each.call.family == "transfer":
         peer = min(members.keys() - {claim.rank}, default=claim.rank)
         tag = each.wait.group.rpartition("/")[0].rpartition("#")[2]
         direction = "to" if each.call.operation == "send" else "from"
         return f"in {each.call.operation} {direction} rank {peer}" + f", tag {tag}" * (tag != "0")
-    among = f" among {standoff.name_members(each.wait.group)}" if len(members) < claim.size else ""
+    among = f" among {wait_graph.name_members(each.wait.group)}" if len(members) < claim.size else ""
     return f"in {describe(each.call)}{among}"
 
 
-def doing(standoff: Standoff, process: Process) -> str:
+def doing(wait_graph: WaitGraph, process: Process) -> str:
     view = process.view
-    if each := standoff.longest_wait(process):
-        return waiting_in(standoff, each)
+    if each := wait_graph.longest_wait(process):
+        return waiting_in(wait_graph, each)
     if view.condition in ("exiting", "ended"):
         return "ended with an error" if view.handling or process.has_fallen else "finished"
     if view.claims and all(claim.state == "left" for claim in view.claims):
@@ -115,30 +115,30 @@ def sides(described: Iterable[tuple[int, Process | None, str, tuple[str, ...]]])
     return sorted(found.values(), key=lambda side: min(side.ranks))
 
 
-def sides_of_ranks(standoff: Standoff, ranks: Iterable[int]) -> list[Side]:
-    return sides((rank, *whereabouts(standoff, rank)) for rank in ranks)
+def sides_of_ranks(wait_graph: WaitGraph, ranks: Iterable[int]) -> list[Side]:
+    return sides((rank, *whereabouts(wait_graph, rank)) for rank in ranks)
 
 
-def whereabouts(standoff: Standoff, rank: int) -> tuple[Process | None, str, tuple[str, ...]]:
+def whereabouts(wait_graph: WaitGraph, rank: int) -> tuple[Process | None, str, tuple[str, ...]]:
     """A rank is spoken for by its process that has most to do with the others."""
-    processes = standoff.by_rank.get(rank)
+    processes = wait_graph.by_rank.get(rank)
     if not processes:
-        return None, "finished" if rank in standoff.ended else "running, out of the watch's sight", ()
+        return None, "finished" if rank in wait_graph.ended else "running, out of the watch's sight", ()
     process = max(reversed(processes), key=_involvement) if processes[1:] else processes[0]
-    if process.view.condition == "ended" and rank not in standoff.ended:
+    if process.view.condition == "ended" and rank not in wait_graph.ended:
         return None, "running, out of the watch's sight", ()
-    waiter = standoff.longest_wait(process)
-    return process, doing(standoff, process), standoff.site_of(process, waiter.call if waiter else None)
+    waiter = wait_graph.longest_wait(process)
+    return process, doing(wait_graph, process), wait_graph.site_of(process, waiter.call if waiter else None)
 
 
-def table(standoff: Standoff, shown: Sequence[Side]) -> list[str]:
+def table(wait_graph: WaitGraph, shown: Sequence[Side]) -> list[str]:
     count = len(shown) if len(shown) == _MAX_ROWS + 1 else _MAX_ROWS  # one more takes no more room
     cells = [
         (
             name_ranks(side.ranks) + _indexes(side),
-            f"({name_hosts(standoff.hosts[rank] for rank in side.ranks)})",
+            f"({name_hosts(wait_graph.hosts[rank] for rank in side.ranks)})",
             side.doing,
-            _where(standoff, side),
+            _where(wait_graph, side),
         )
         for side in shown[:count]
     ]
@@ -151,7 +151,7 @@ def table(standoff: Standoff, shown: Sequence[Side]) -> list[str]:
 
 
 def finding(
-    standoff: Standoff,
+    wait_graph: WaitGraph,
     code: str,
     severity: Severity,
     paragraphs: Iterable[Iterable[str]],
@@ -162,7 +162,7 @@ def finding(
     """The first paragraph is the headline."""
     headline, *rest = filter(None, map("\n".join, paragraphs))
     at_fault = tuple(sorted(set(ranks)))
-    hosts = host_names(standoff.hosts[rank] for rank in at_fault)
+    hosts = host_names(wait_graph.hosts[rank] for rank in at_fault)
     message = "\n".join([headline, "\n\n".join(rest)])
     return Finding(code, severity, message, fix, at_fault, hosts, locations(sites))
 
@@ -184,8 +184,8 @@ def _indexes(side: Side) -> str:
     return f", process index {format_ranks(indexes)}" if not indexes <= set(side.ranks) else ""
 
 
-def _where(standoff: Standoff, side: Side) -> str:
+def _where(wait_graph: WaitGraph, side: Side) -> str:
     if not side.site:
         return ""
-    excerpt = standoff.excerpts.get(side.site[0])
+    excerpt = wait_graph.excerpts.get(side.site[0])
     return f"{short(side.site[0])}  {excerpt.text if excerpt else ''}"

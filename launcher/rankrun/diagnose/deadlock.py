@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun.diagnose.wait_graph import Absence, Process, Standoff, Waiter
+from rankrun.diagnose.wait_graph import Absence, Process, Waiter, WaitGraph
 
 # No member gets past these until all have come. A root, or a ragged exchange, may do without some.
 _NEED_ALL = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "rendezvous", "new_group")
@@ -23,16 +23,16 @@ class Deadlock:
     gone: frozenset[int] = frozenset()
 
 
-def find_deadlock(standoff: Standoff) -> Deadlock | None:
-    stuck = _Analysis(standoff).stuck_for_good()
-    nobody = _Analysis(standoff)
+def find_deadlock(wait_graph: WaitGraph) -> Deadlock | None:
+    stuck = _Analysis(wait_graph).stuck_for_good()
+    nobody = _Analysis(wait_graph)
     has_quitters = functools.cache(
-        lambda world: any(p.has_quit(world) for p in standoff.worlds[world].values())
+        lambda world: any(p.has_quit(world) for p in wait_graph.worlds[world].values())
     )
-    if unfilled := [w for w in stuck if w.absent.vacant and not standoff.is_the_job(nobody.world_of(w))]:
-        world = max(map(nobody.world_of, unfilled), key=lambda world: _size(standoff, world))
+    if unfilled := [w for w in stuck if w.absent.vacant and not wait_graph.is_the_job(nobody.world_of(w))]:
+        world = max(map(nobody.world_of, unfilled), key=lambda world: _size(wait_graph, world))
         return Deadlock("unfilled", tuple(w for w in unfilled if nobody.world_of(w) == world))
-    likely = [w for p in standoff.processes for w in standoff.waiters(p) if w.wait.hold == "likely"]
+    likely = [w for p in wait_graph.processes for w in wait_graph.waiters(p) if w.wait.hold == "likely"]
     lacking = (w for w in (*stuck, *likely) if w.absent.vacant or has_quitters(nobody.world_of(w)))
     if deserted := [w for w in lacking if nobody.is_hopeless(w)]:
         deserted = [w for w in deserted if w.wait.group == deserted[0].wait.group]
@@ -42,23 +42,23 @@ def find_deadlock(standoff: Standoff) -> Deadlock | None:
     return Deadlock("cycle", core) if (core := _core(stuck)) else None
 
 
-def _size(standoff: Standoff, world: str) -> int:
-    return next(iter(standoff.worlds[world].values())).claims[world].size
+def _size(wait_graph: WaitGraph, world: str) -> int:
+    return next(iter(wait_graph.worlds[world].values())).claims[world].size
 
 
 class _Analysis:
     """Starts from the guess that all who are held stay so, and frees each one that need not."""
 
-    def __init__(self, standoff: Standoff) -> None:
-        self._standoff = standoff
+    def __init__(self, wait_graph: WaitGraph) -> None:
+        self._wait_graph = wait_graph
         self._stuck: dict[Process, list[Waiter]] = {}
         self._verdicts: dict[Absence, bool] = {}
         self._is_idle = functools.cache(self._rank_is_idle)
 
     def stuck_for_good(self) -> list[Waiter]:
-        standoff = self._standoff
-        for process in standoff.processes:
-            if waiters := [each for each in standoff.waiters(process) if each.wait.hold == "certain"]:
+        wait_graph = self._wait_graph
+        for process in wait_graph.processes:
+            if waiters := [each for each in wait_graph.waiters(process) if each.wait.hold == "certain"]:
                 self._stuck[process] = waiters
         self._free_in_turn()
         return self._all_stuck()
@@ -79,7 +79,7 @@ class _Analysis:
         return quitters + [rank for rank in each.absent.vacant if self._is_idle(rank)]
 
     def world_of(self, each: Waiter) -> str:
-        return self._standoff.groups[each.wait.group].world
+        return self._wait_graph.groups[each.wait.group].world
 
     def _all_stuck(self) -> list[Waiter]:
         return [each for waiters in self._stuck.values() for each in waiters]
@@ -131,30 +131,30 @@ class _Analysis:
 
     def _is_held(self, process: Process, group: str) -> bool:
         # NCCL's members need not agree on their group's name, so one that lacks it may have it under another.
-        knows_group = group in process.view.tracks or self._standoff.groups[group].pace != "device"
+        knows_group = group in process.view.tracks or self._wait_graph.groups[group].pace != "device"
         return process in self._stuck and process.view.alone and knows_group
 
     def _vacancies_stay(self, each: Waiter) -> list[bool]:
-        standoff, world = self._standoff, self.world_of(each)
+        wait_graph, world = self._wait_graph, self.world_of(each)
         if not each.absent.vacant:
             return []
-        claims = [process.claims[world] for process in standoff.worlds[world].values()]
-        connects_late = standoff.groups[each.wait.group].pace == "device" and each.wait.first == 1
+        claims = [process.claims[world] for process in wait_graph.worlds[world].values()]
+        connects_late = wait_graph.groups[each.wait.group].pace == "device" and each.wait.first == 1
         if not connects_late and any(claim.state != "joining" for claim in claims):
             return [False]  # it has formed, so they exist out of our sight
-        if standoff.is_the_job(world):
+        if wait_graph.is_the_job(world):
             return [self._is_idle(rank) for rank in each.absent.vacant]
-        is_closed = world in standoff.misnumbered or all(claim.closed for claim in claims)
-        return [is_closed and all(map(self._is_idle, standoff.hosts))]
+        is_closed = world in wait_graph.misnumbered or all(claim.closed for claim in claims)
+        return [is_closed and all(map(self._is_idle, wait_graph.hosts))]
 
     def _rank_is_idle(self, rank: int) -> bool:
         """Whether it will start nothing more. A wrapper goes on when its child ends."""
-        processes = [p for p in self._standoff.by_rank.get(rank, ()) if p.view.condition != "ended"]
+        processes = [p for p in self._wait_graph.by_rank.get(rank, ()) if p.view.condition != "ended"]
         if any(process.is_over and process.view.is_top for process in processes):
             return True
         waiting = (p.view.alone and (p in self._stuck or p.view.awaits_child) for p in processes)
-        has_a_reason = rank in self._standoff.ended or any(process in self._stuck for process in processes)
-        return rank not in self._standoff.unseen and has_a_reason and all(waiting)
+        has_a_reason = rank in self._wait_graph.ended or any(process in self._stuck for process in processes)
+        return rank not in self._wait_graph.unseen and has_a_reason and all(waiting)
 
 
 def _core(stuck: list[Waiter]) -> tuple[Waiter, ...]:

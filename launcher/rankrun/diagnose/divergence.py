@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rankrun.core.snapshots import Caught, Guard
 from rankrun.core.tracebacks import echo_line
 from rankrun.diagnose.activity import Side, short
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun_preflight.ranksets import name_ranks
 
 _WEIGHTS = {"handler": 4, "if": 3, "exit": 2, "loop": 1}
@@ -22,7 +22,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """`guard` stands over the line of `side`. A `rival` is a handler that may be the place instead."""
 
     guard: Guard
@@ -43,13 +43,13 @@ class Parting:
         return lines
 
 
-def find_parting(standoff: Standoff, one: Side, other: Side) -> Parting | None:
+def find_parting(wait_graph: WaitGraph, one: Side, other: Side) -> Divergence | None:
     if tuple(map(short, one.site)) == tuple(map(short, other.site)):
         return None
-    ones, others = list(_guards(standoff, one)), list(_guards(standoff, other))
+    ones, others = list(_guards(wait_graph, one)), list(_guards(wait_graph, other))
     shared = set(map(_identity, ones)) & set(map(_identity, others))
     candidates = [
-        Parting(guard, side)
+        Divergence(guard, side)
         for side, guards in ((one, ones), (other, others))
         for guard in guards
         if _identity(guard) not in shared
@@ -64,7 +64,7 @@ def find_parting(standoff: Standoff, one: Side, other: Side) -> Parting | None:
     return replace(ranked[0], rival=None if is_clear else next(handlers, None))
 
 
-def odd_sides(standoff: Standoff, camps: Sequence[Sequence[Side]]) -> list[Side]:
+def odd_sides(wait_graph: WaitGraph, camps: Sequence[Sequence[Side]]) -> list[Side]:
     """Camps are sides that agree. All but the largest are odd; between two equals, the source decides."""
     sizes = [sum(len(side.ranks) for side in camp) for camp in camps]
     everyone = [side for camp in camps for side in camp]
@@ -76,12 +76,12 @@ def odd_sides(standoff: Standoff, camps: Sequence[Sequence[Side]]) -> list[Side]
     catchers = [camp for camp, rest in (camps, camps[::-1]) if any(swallowed(side, rest) for side in camp)]
     if len(catchers) == 1:
         return list(catchers[0])
-    if parting := find_parting(standoff, camps[0][0], camps[1][0]):
+    if parting := find_parting(wait_graph, camps[0][0], camps[1][0]):
         picked = [camp for camp in camps if any(_is_picked(parting.guard, side) for side in camp)]
         if picked:
             return list(picked[0])
         under, beside = camps if parting.side in camps[0] else camps[::-1]
-        is_two_way = any(g.site == parting.guard.site for g in _guards(standoff, beside[0]))
+        is_two_way = any(g.site == parting.guard.site for g in _guards(wait_graph, beside[0]))
         if not is_two_way:
             return list(under if parting.guard.kind in ("if", "loop") else beside)
     return everyone
@@ -127,9 +127,9 @@ def _exception(caught: Caught) -> str:
     return caught.summary + f" (raised at {short(caught.site)})" * bool(caught.site)
 
 
-def _guards(standoff: Standoff, side: Side) -> Iterator[Guard]:
+def _guards(wait_graph: WaitGraph, side: Side) -> Iterator[Guard]:
     for site in side.site:
-        if excerpt := standoff.excerpts.get(site):
+        if excerpt := wait_graph.excerpts.get(site):
             yield from excerpt.guards
 
 
@@ -137,7 +137,7 @@ def _identity(guard: Guard) -> tuple[str, str, bool]:
     return guard.kind, short(guard.site), guard.branch
 
 
-def _weight(guard: Guard, among: Sequence[Parting], has_caught: bool) -> int:
+def _weight(guard: Guard, among: Sequence[Divergence], has_caught: bool) -> int:
     """A `raise` that a handler covers does not leave by itself, so there the handler is what counts."""
     if guard.kind != "handler":
         return _WEIGHTS[guard.kind] + _TESTS_RANK * bool(guard.rank_test)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankrun.core.snapshots import Call
-from rankrun.diagnose.wait_graph import Process, Standoff
+from rankrun.diagnose.wait_graph import Process, WaitGraph
 
 _BYTES = {"8": 1, "16": 2, "32": 4, "64": 8, "128": 16}
 _ONLY_COPY = ("broadcast", "all_gather", "gather", "scatter", "all_to_all")
@@ -40,11 +40,11 @@ class Mismatch:
         return self.about == "operation" and not self.paired
 
 
-def mismatches(standoff: Standoff) -> Iterator[Mismatch]:
+def mismatches(wait_graph: WaitGraph) -> Iterator[Mismatch]:
     """The first of each kind in each group, and the first that is stuck."""
-    for key, group in standoff.groups.items():
+    for key, group in wait_graph.groups.items():
         if group.pace in ("host", "device"):
-            yield from _in_group(standoff, key)
+            yield from _in_group(wait_graph, key)
 
 
 def are_alike(calls: Iterable[Call]) -> bool:
@@ -52,8 +52,8 @@ def are_alike(calls: Iterable[Call]) -> bool:
     return _difference(set(map(_gist, calls)), on_device=False) in (None, *HARMLESS)
 
 
-def _in_group(standoff: Standoff, group: str) -> Iterator[Mismatch]:
-    members = [p for p in standoff.members(group).values() if p and group in p.view.tracks]
+def _in_group(wait_graph: WaitGraph, group: str) -> Iterator[Mismatch]:
+    members = [p for p in wait_graph.members(group).values() if p and group in p.view.tracks]
     # Most ranks have the very same calls, so one of each kind is enough.
     views = {(id(p.view.calls), id(p.view.tracks[group])): p.view for p in members}.values()
     kinds = {
@@ -68,28 +68,28 @@ def _in_group(standoff: Standoff, group: str) -> Iterator[Mismatch]:
     found: set[About] = set()
     stuck_from = min((wait.first for p in members for wait in p.waits if wait.group == group), default=None)
     for position in sorted(position for position, gists in by_position.items() if len(gists) > 1):
-        about = _difference(by_position[position], standoff.groups[group].pace == "device")
+        about = _difference(by_position[position], wait_graph.groups[group].pace == "device")
         is_first_stuck = about == "operation" and stuck_from is not None and position >= stuck_from
         if not about or (about in found and not is_first_stuck):
             continue
         stuck_from = None if is_first_stuck else stuck_from
         found.add(about)
         calls = {p: call for p in members if (call := p.call_at(group, position))}
-        yield (mismatch := _judge(standoff, group, position, about, calls))
+        yield (mismatch := _judge(wait_graph, group, position, about, calls))
         if mismatch.unaligns:
             return
 
 
 def _judge(
-    standoff: Standoff, group: str, position: int, about: About, calls: dict[Process, Call]
+    wait_graph: WaitGraph, group: str, position: int, about: About, calls: dict[Process, Call]
 ) -> Mismatch:
-    absent = standoff.absence(group, position)
+    absent = wait_graph.absence(group, position)
     complete = not absent.vacant and all(process.is_over for process in absent.processes)
     proven = about not in HARMLESS
     if about != "operation" and about != "barrier" and len({c.operation for c in calls.values()}) > 1:
         # JAX's programs go by their names. Those that differ in name alone may well do the same.
         about, proven = "operation", len({call.terms for call in calls.values() if call.terms}) > 1
-    elif about == "operation" and standoff.groups[group].pace == "device":
+    elif about == "operation" and wait_graph.groups[group].pace == "device":
         # The host only queues its calls, and traced ones may never run. Only one that is stuck is proof.
         proven = complete and any(
             wait.group == group and wait.first <= position and wait.hold != "none"

@@ -11,7 +11,7 @@ from rankrun.diagnose.deadlock import Deadlock, find_deadlock
 from rankrun.diagnose.divergence import exception_lines, find_parting, handled, odd_sides, swallowed
 from rankrun.diagnose.mismatch import Mismatch, mismatches
 from rankrun.diagnose.setup_errors import find_setup_error, groups_out_of_step
-from rankrun.diagnose.wait_graph import Process, Standoff, Waiter
+from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import name_ranks
 
@@ -38,62 +38,62 @@ class Proof:
     shows_wrong_calls: bool = True
 
 
-def prove(standoff: Standoff, gates: Mapping[str, Collection[int]]) -> Proof | None:
-    return next(proofs(standoff, gates), None)
+def prove(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
+    return next(proofs(wait_graph, gates), None)
 
 
 def proofs(
-    standoff: Standoff, gates: Mapping[str, Collection[int]], unaligned: Collection[str] = ()
+    wait_graph: WaitGraph, gates: Mapping[str, Collection[int]], unaligned: Collection[str] = ()
 ) -> Iterator[Proof]:
     """The most telling first. `gates` are the ranks of each gated flag.
 
     Positions in the `unaligned` groups mean nothing.
     """
-    if proof := _gated(standoff, gates):
+    if proof := _gated(wait_graph, gates):
         yield proof
     unaligned = set(unaligned)
-    for mismatch in (m for m in mismatches(standoff) if m.proven and m.group not in unaligned):
+    for mismatch in (m for m in mismatches(wait_graph) if m.proven and m.group not in unaligned):
         yield Proof(
-            explain_mismatch(standoff, mismatch),
+            explain_mismatch(wait_graph, mismatch),
             frozenset({(mismatch.group, mismatch.position)}),
             not mismatch.complete,
-            standoff.waiting | {p.rank for p in mismatch.calls},
+            wait_graph.waiting | {p.rank for p in mismatch.calls},
             follows_exception=_follow_an_exception(mismatch.calls.values()),
         )
         if mismatch.unaligns:
             unaligned.add(mismatch.group)
-    deadlock = find_deadlock(standoff)
+    deadlock = find_deadlock(wait_graph)
     if deadlock is None or any(each.wait.group in unaligned for each in deadlock.waiters):
         return
     steps = frozenset((each.wait.group, each.position) for each in deadlock.waiters)
-    if error := find_setup_error(standoff, standoff.connecting()):
-        finding = error.finding(standoff)
+    if error := find_setup_error(wait_graph, wait_graph.connecting()):
+        finding = error.finding(wait_graph)
     else:
         finding = {"unfilled": _unfilled, "skipped": _skipped, "cycle": _cycle}[deadlock.kind](
-            standoff, deadlock
+            wait_graph, deadlock
         )
     follows_exception = _follow_an_exception(each.call for each in deadlock.waiters)
-    yield Proof(finding, steps, True, standoff.waiting, deadlock.gone, follows_exception, bool(error))
+    yield Proof(finding, steps, True, wait_graph.waiting, deadlock.gone, follows_exception, bool(error))
 
 
 def _follow_an_exception(calls: Iterable[Call]) -> bool:
     return any(call.handling and not echo_line(call.handling.summary) for call in calls)
 
 
-def failed_setup(standoff: Standoff) -> Proof | None:
+def failed_setup(wait_graph: WaitGraph) -> Proof | None:
     """For ranks that raised an error while they connected. A race decides whether such ranks fail or hang."""
     failed = []
-    for process in standoff.processes:
+    for process in wait_graph.processes:
         view = process.view
-        if view.handling and view.recent and (group := view.recent[-1].group) in standoff.groups:
+        if view.handling and view.recent and (group := view.recent[-1].group) in wait_graph.groups:
             call = view.calls[view.recent[-1].call]
-            if standoff.groups[group].pace == "meeting" and view.handling.site in call.site[:1]:
+            if wait_graph.groups[group].pace == "meeting" and view.handling.site in call.site[:1]:
                 failed.append((process, group, call))
-    error = find_setup_error(standoff, failed)
+    error = find_setup_error(wait_graph, failed)
     # Ranks that have connected to the wrong peer lose it only in their first collective.
-    if not error and any(process.has_fallen for process in standoff.processes):
-        error = groups_out_of_step(standoff, standoff.connecting())
-    return Proof(error.finding(standoff), frozenset(), False, standoff.waiting) if error else None
+    if not error and any(process.has_fallen for process in wait_graph.processes):
+        error = groups_out_of_step(wait_graph, wait_graph.connecting())
+    return Proof(error.finding(wait_graph), frozenset(), False, wait_graph.waiting) if error else None
 
 
 def traced_back(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
@@ -120,15 +120,15 @@ def traced_back(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
     return replace(proof, finding=finding)
 
 
-def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
+def explain_mismatch(wait_graph: WaitGraph, mismatch: Mismatch) -> Finding:
     camps: dict[object, list[tuple[int, Process, str, tuple[str, ...]]]] = {}
     operation, *other_operations = {call.operation for call in mismatch.calls.values()}
     for process, call in mismatch.calls.items():
-        row = (process.rank, process, describe(call, not other_operations), standoff.site_of(process, call))
+        row = (process.rank, process, describe(call, not other_operations), wait_graph.site_of(process, call))
         camps.setdefault((call.operation, call.family, call.terms, call.form, call.reduction), []).append(row)
     sided = [activity.sides(camp) for camp in camps.values()]
-    odd = odd_sides(standoff, sided)
-    who, step = _who(odd), f"collective {mismatch.position} of {_group(standoff, mismatch.group)}"
+    odd = odd_sides(wait_graph, sided)
+    who, step = _who(odd), f"collective {mismatch.position} of {_group(wait_graph, mismatch.group)}"
     usual = _without([side for camp in sided for side in camp], odd)
     others = _who(usual) if len(_ranks(usual)) == 1 else "the other ranks"
     what = "reduce operations" if mismatch.about == "reduction" else "shapes or dtypes"
@@ -137,10 +137,10 @@ def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
     if mismatch.about == "views":
         headline = f"{of_data}; the job goes on, since they may be views of the same bytes"
         fix = "give it the same shape and dtype on every rank. No action is needed if these views are meant."
-        return _parted(standoff, "collectives-differ", "warning", headline, odd, sided, fix)
+        return _parted(wait_graph, "collectives-differ", "warning", headline, odd, sided, fix)
     if not mismatch.proven:
         headline = f"{of_calls}; the job goes on, but its results may be wrong"
-        finding = _parted(standoff, "collectives-differ", "warning", headline, odd, sided, _SAME_ORDER)
+        finding = _parted(wait_graph, "collectives-differ", "warning", headline, odd, sided, _SAME_ORDER)
         reason = "NCCL's barrier is an all-reduce of one number, so these calls answer each other."
         return (
             replace(finding, message=f"{finding.message}\n\n{reason}")
@@ -152,54 +152,54 @@ def explain_mismatch(standoff: Standoff, mismatch: Mismatch) -> Finding:
         fix = "give it the same shape and dtype on every rank; pad ragged data, or use all_gather_object."
         if mismatch.about == "reduction":
             fix = "give it the same ReduceOp on every rank."
-        return _parted(standoff, "collective-data-mismatch", "error", of_data, odd, sided, fix)
-    return _parted(standoff, "collective-mismatch", "error", of_calls, odd, sided, _SAME_ORDER)
+        return _parted(wait_graph, "collective-data-mismatch", "error", of_data, odd, sided, fix)
+    return _parted(wait_graph, "collective-mismatch", "error", of_calls, odd, sided, _SAME_ORDER)
 
 
-def _gated(standoff: Standoff, gates: Mapping[str, Collection[int]]) -> Proof | None:
+def _gated(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
     firsts: dict[tuple[str, str], tuple[Process, Entry]] = {}
-    for process in standoff.processes:
-        for entry in (entry for entry in process.view.gated if entry.group in standoff.groups):
+    for process in wait_graph.processes:
+        for entry in (entry for entry in process.view.gated if entry.group in wait_graph.groups):
             firsts.setdefault((entry.group, process.view.calls[entry.call].gate), (process, entry))
     for (group, flag), (process, entry) in firsts.items():
-        ranks, gate = {p.rank for p in standoff.members(group).values() if p}, gates.get(flag)
+        ranks, gate = {p.rank for p in wait_graph.members(group).values() if p}, gates.get(flag)
         if gate and (outside := ranks.difference(gate, [process.rank])):
             call, inside = process.view.calls[entry.call], sorted({process.rank, *ranks} - outside)
-            side = Side(describe(call), standoff.site_of(process, call), inside)
+            side = Side(describe(call), wait_graph.site_of(process, call), inside)
             paragraphs = [
                 [f"{name_ranks(inside)} issued {call.operation} in code that the flag {flag} gates"],
-                activity.table(standoff, [side]),
+                activity.table(wait_graph, [side]),
                 [f"It also needs {name_ranks(outside)}, outside the gate."],
             ]
             fix = "keep collectives out of the gated context; put them in the block, which every rank runs."
             found = activity.finding(
-                standoff, "collective-gated", "error", paragraphs, fix, inside, side.site
+                wait_graph, "collective-gated", "error", paragraphs, fix, inside, side.site
             )
-            return Proof(found, frozenset({(group, entry.position)}), False, standoff.waiting | set(inside))
+            return Proof(found, frozenset({(group, entry.position)}), False, wait_graph.waiting | set(inside))
     return None
 
 
-def _unfilled(standoff: Standoff, deadlock: Deadlock) -> Finding:
-    first, waiting = deadlock.waiters[0], _waiting(standoff, deadlock.waiters)
-    world = standoff.groups[first.wait.group].world
-    size, job, came = first.process.claims[world].size, len(standoff.hosts), len(standoff.worlds[world])
+def _unfilled(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    first, waiting = deadlock.waiters[0], _waiting(wait_graph, deadlock.waiters)
+    world = wait_graph.groups[first.wait.group].world
+    size, job, came = first.process.claims[world].size, len(wait_graph.hosts), len(wait_graph.worlds[world])
     headline = f"deadlock: a rendezvous expects {size} ranks, and only {came} can come"
     remark = f"The job has {job} rank{'s' * (job != 1)}, and none of its processes is free to join."
     fix = "look for a world size, such as WORLD_SIZE, left by an earlier phase; rankrun.spawn leaves none."
-    paragraphs = [[headline], activity.table(standoff, _with_the_rest(standoff, waiting)), [remark]]
+    paragraphs = [[headline], activity.table(wait_graph, _with_the_rest(wait_graph, waiting)), [remark]]
     sites = [site for side in waiting for site in side.site]
-    return activity.finding(standoff, "world-unfilled", "error", paragraphs, fix, _ranks(waiting), sites)
+    return activity.finding(wait_graph, "world-unfilled", "error", paragraphs, fix, _ranks(waiting), sites)
 
 
-def _skipped(standoff: Standoff, deadlock: Deadlock) -> Finding:
-    waiting, gone = _waiting(standoff, deadlock.waiters), activity.sides_of_ranks(standoff, deadlock.gone)
+def _skipped(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    waiting, gone = _waiting(wait_graph, deadlock.waiters), activity.sides_of_ranks(wait_graph, deadlock.gone)
     for side in gone:  # where they are now says nothing of where they parted
         side.site = ()
     # Members that issued the call and went on are on the waiters' side.
     first, group = deadlock.waiters[0], deadlock.waiters[0].wait.group
-    came = {p.rank for p in standoff.members(group).values() if p and p.count(group) >= first.position}
-    ahead = activity.sides_of_ranks(standoff, came - set(_ranks(waiting)) - deadlock.gone)
-    odd = odd_sides(standoff, [[*waiting, *ahead], gone])
+    came = {p.rank for p in wait_graph.members(group).values() if p and p.count(group) >= first.position}
+    ahead = activity.sides_of_ranks(wait_graph, came - set(_ranks(waiting)) - deadlock.gone)
+    odd = odd_sides(wait_graph, [[*waiting, *ahead], gone])
     odd = gone if len(odd) == len(waiting) + len(ahead) + len(gone) else odd
     waits = "waits" if len(set(_ranks(waiting))) == 1 else "wait"
     have = "has" if len(deadlock.gone) == 1 else "have"
@@ -208,24 +208,24 @@ def _skipped(standoff: Standoff, deadlock: Deadlock) -> Finding:
     done = "left the process group" if has_moved_on else "already finished"
     headline = f"deadlock: {_who(waiting)} {waits} for {_who(gone)}, which {have} {done}"
     fix = "make every rank reach the same collectives; look for an early return or an uneven loop."
-    return _parted(standoff, "collective-skipped", "error", headline, odd, [[*waiting, *ahead], gone], fix)
+    return _parted(wait_graph, "collective-skipped", "error", headline, odd, [[*waiting, *ahead], gone], fix)
 
 
-def _cycle(standoff: Standoff, deadlock: Deadlock) -> Finding:
-    camps = [[side] for side in _waiting(standoff, deadlock.waiters)]
-    odd, everyone = odd_sides(standoff, camps), [camp[0] for camp in camps]
+def _cycle(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    camps = [[side] for side in _waiting(wait_graph, deadlock.waiters)]
+    odd, everyone = odd_sides(wait_graph, camps), [camp[0] for camp in camps]
     usual = _without(everyone, odd)
     headline = f"deadlock: {f'{_who(odd)} and {_who(usual)}' if usual else _who(odd)} wait for each other"
     fix = _SAME_ORDER
-    if all(standoff.groups[each.wait.group].pace == "channel" for each in deadlock.waiters):
+    if all(wait_graph.groups[each.wait.group].pace == "channel" for each in deadlock.waiters):
         fix = (
             "pair each send with a recv of the same tag, in an order that can finish, or use isend and irecv."
         )
-    return _parted(standoff, "collective-cycle", "error", headline, odd, camps, fix)
+    return _parted(wait_graph, "collective-cycle", "error", headline, odd, camps, fix)
 
 
 def _parted(
-    standoff: Standoff,
+    wait_graph: WaitGraph,
     code: str,
     severity: Severity,
     headline: str,
@@ -236,16 +236,16 @@ def _parted(
     everyone = [side for camp in camps for side in camp]
     usual = sorted(_without(everyone, odd), key=lambda side: -len(side.ranks))
     other = next(iter([*usual, *odd[1:]]), None)
-    parting = find_parting(standoff, odd[0], other) if other else None
+    parting = find_parting(wait_graph, odd[0], other) if other else None
     if handled(odd[0]) and not any(map(handled, usual)):
         parting, fix = (
             None,
             "start with that error, and keep collectives out of `except` and `finally` blocks.",
         )
-    shown = [*odd, *usual] if severity == "warning" else _with_the_rest(standoff, [*odd, *usual])
+    shown = [*odd, *usual] if severity == "warning" else _with_the_rest(wait_graph, [*odd, *usual])
     paragraphs = [
         [headline],
-        activity.table(standoff, shown),
+        activity.table(wait_graph, shown),
         [*(parting.lines() if parting else ()), *exception_lines(odd, usual)],
     ]
     guards = [parting.guard, parting.rival] if parting else []
@@ -254,24 +254,24 @@ def _parted(
     sites += [caught.site for caught in (handled(odd[0]), *swallowed(odd[0], usual)) if caught]
     sites += [site for side in [*odd[1:], *usual] for site in side.site[:3]]
     fix = parting.fix if parting and code != "collective-cycle" else fix
-    return activity.finding(standoff, code, severity, paragraphs, fix, _ranks(odd), sites)
+    return activity.finding(wait_graph, code, severity, paragraphs, fix, _ranks(odd), sites)
 
 
-def _waiting(standoff: Standoff, waiters: Sequence[Waiter]) -> list[Side]:
+def _waiting(wait_graph: WaitGraph, waiters: Sequence[Waiter]) -> list[Side]:
     each_once = {each.process: each for each in waiters}.values()
     return activity.sides(
-        (w.process.rank, w.process, waiting_in(standoff, w), standoff.site_of(w.process, w.call))
+        (w.process.rank, w.process, waiting_in(wait_graph, w), wait_graph.site_of(w.process, w.call))
         for w in each_once
     )
 
 
-def _with_the_rest(standoff: Standoff, shown: Sequence[Side]) -> list[Side]:
-    return [*shown, *activity.sides_of_ranks(standoff, standoff.hosts.keys() - _ranks(shown))]
+def _with_the_rest(wait_graph: WaitGraph, shown: Sequence[Side]) -> list[Side]:
+    return [*shown, *activity.sides_of_ranks(wait_graph, wait_graph.hosts.keys() - _ranks(shown))]
 
 
-def _group(standoff: Standoff, group: str) -> str:
-    is_everyone = len(standoff.members(group)) == len(standoff.hosts)
-    return "the job" if is_everyone else f"the group of {standoff.name_members(group)}"
+def _group(wait_graph: WaitGraph, group: str) -> str:
+    is_everyone = len(wait_graph.members(group)) == len(wait_graph.hosts)
+    return "the job" if is_everyone else f"the group of {wait_graph.name_members(group)}"
 
 
 def _without(sides: Sequence[Side], others: Sequence[Side]) -> list[Side]:

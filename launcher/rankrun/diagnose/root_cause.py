@@ -39,7 +39,7 @@ def cause_is_clear(ranks: Sequence[RankState]) -> bool:
     return not (_could_be_echo(first) and any(map(_unwinding, running)))
 
 
-def blame(ranks: Sequence[RankState]) -> Ending:
+def find_root_cause(ranks: Sequence[RankState]) -> Ending:
     bystanders = list(filter(_is_a_bystander, ranks))
     groups = _group_alike(_causes(ranks))
     if groups:
@@ -278,7 +278,7 @@ def _against(
 def judge(ranks: Sequence[RankState], proof: Proof | None) -> Ending:
     with Guard("the search for the cause") as guard:
         if proof is None or is_of_an_error(proof, ranks):
-            return blame(ranks)
+            return find_root_cause(ranks)
         findings = (proof.finding, *exceptions(ranks))
         # The exception may not come again, so a restart may mend it.
         return Ending("failed", 1, findings) if proof.follows_exception else Ending.diverged(findings)

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from rankrun.core.status_view import Frame, Lane, Scene, Step, StepState
+from rankrun.core.status_view import Frame, Lane, StatusView, Step, StepState
 from rankrun.diagnose import activity
 from rankrun.diagnose.activity import short, shorts
-from rankrun.diagnose.wait_graph import Process, Standoff
+from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 _MAX_LANES = 200
@@ -14,18 +14,18 @@ _STEPS_BEFORE_PARTING = 12
 _Positions = dict[str, list[int]]
 
 
-def stage(
-    standoff: Standoff,
+def build_status_view(
+    wait_graph: WaitGraph,
     taken: float,
     odd: Collection[int],
     parted: Collection[tuple[str, int]],
     slowest: str,
     fates: Mapping[int, str],
-) -> Scene:
+) -> StatusView:
     """`parted` are the steps at which ranks disagree. `fates` say how some ranks have ended."""
     merged: dict[object, tuple[Process | None, str, list[int]]] = {}
-    for rank in standoff.hosts:
-        process, doing, _ = activity.whereabouts(standoff, rank)
+    for rank in wait_graph.hosts:
+        process, doing, _ = activity.whereabouts(wait_graph, rank)
         doing = fates.get(rank, doing)
         stack = shorts(process.view.stack) if process else ()
         merged.setdefault((rank not in odd, doing, stack), (process, doing, []))[2].append(rank)
@@ -34,14 +34,14 @@ def stage(
     by_group: _Positions = {}
     for group, position in parted:
         by_group.setdefault(group, []).append(position)
-    lanes = [_lane(standoff, *lane, lane[2][0] in odd, by_group, names) for lane in chosen[:_MAX_LANES]]
+    lanes = [_lane(wait_graph, *lane, lane[2][0] in odd, by_group, names) for lane in chosen[:_MAX_LANES]]
     if rest := [rank for _, _, ranks in chosen[_MAX_LANES:] for rank in ranks]:
-        lanes.append(_lane(standoff, None, "in other places", rest, False, by_group, names))
-    return Scene(taken, tuple(lanes), slowest)
+        lanes.append(_lane(wait_graph, None, "in other places", rest, False, by_group, names))
+    return StatusView(taken, tuple(lanes), slowest)
 
 
 def _lane(
-    standoff: Standoff,
+    wait_graph: WaitGraph,
     process: Process | None,
     doing: str,
     ranks: list[int],
@@ -49,29 +49,29 @@ def _lane(
     parted: _Positions,
     names: dict[str, str],
 ) -> Lane:
-    hosts = name_hosts(standoff.hosts[rank] for rank in ranks)
+    hosts = name_hosts(wait_graph.hosts[rank] for rank in ranks)
     if process is None:
         return Lane(format_ranks(ranks), hosts, doing, is_odd)
-    waiter = standoff.longest_wait(process)
+    waiter = wait_graph.longest_wait(process)
     if waiter and doing.startswith("in ") and (seconds := process.clock - waiter.wait.since) >= 1:
         doing += f", for {seconds:.0f} s"
-    parents = [p for p in standoff.by_rank[process.rank] if p.view.awaits_child and p is not process]
-    stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(standoff, each))
-    return Lane(format_ranks(ranks), hosts, doing, is_odd, stack, _steps(standoff, process, parted, names))
+    parents = [p for p in wait_graph.by_rank[process.rank] if p.view.awaits_child and p is not process]
+    stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(wait_graph, each))
+    return Lane(format_ranks(ranks), hosts, doing, is_odd, stack, _steps(wait_graph, process, parted, names))
 
 
-def _frames(standoff: Standoff, process: Process) -> list[Frame]:
+def _frames(wait_graph: WaitGraph, process: Process) -> list[Frame]:
     frames = []
     for text in reversed(process.view.stack):
         site, _, function = text.rpartition(":")
         file, _, line = site.rpartition(":")
-        excerpt = standoff.excerpts.get(site)
+        excerpt = wait_graph.excerpts.get(site)
         frames.append(Frame(file, int(line), function, excerpt.text if excerpt else "", excerpt is not None))
     return frames
 
 
 def _steps(
-    standoff: Standoff, process: Process, parted: _Positions, names: dict[str, str]
+    wait_graph: WaitGraph, process: Process, parted: _Positions, names: dict[str, str]
 ) -> tuple[Step, ...]:
     """Up to the parting, which a rank whose call returned may have left far behind."""
     recent = {(entry.group, entry.position): entry for entry in process.view.recent}
@@ -88,7 +88,7 @@ def _steps(
         if position in parted.get(group, ()):
             state = "parted"
         site = short(call.site[0]) if call.site else ""
-        name = _name(standoff, group, call.operation, names)
+        name = _name(wait_graph, group, call.operation, names)
         steps.append(
             Step(name, position, call.operation, call.detail, site, round(process.clock - entry.at, 3), state)
         )
@@ -97,13 +97,13 @@ def _steps(
     return tuple(steps[-_MAX_STEPS:])
 
 
-def _name(standoff: Standoff, group: str, operation: str, names: dict[str, str]) -> str:
+def _name(wait_graph: WaitGraph, group: str, operation: str, names: dict[str, str]) -> str:
     """For people, yet different for each group."""
     if group not in names:
         name = "unknown"
-        if group in standoff.groups:
-            members, is_meeting = standoff.members(group), standoff.groups[group].pace == "meeting"
-            name = "all ranks" if len(members) == len(standoff.hosts) else standoff.name_members(group)
+        if group in wait_graph.groups:
+            members, is_meeting = wait_graph.members(group), wait_graph.groups[group].pace == "meeting"
+            name = "all ranks" if len(members) == len(wait_graph.hosts) else wait_graph.name_members(group)
             name = f"{operation}, {name}" if is_meeting else name
         alike = sum(other.partition(" (")[0] == name for other in names.values())
         names[group] = f"{name} ({alike + 1})" if alike else name

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Call, Claim, Excerpt, Group, Outlook, View, Wait, unfold
+from rankrun.core.snapshots import Call, Claim, Excerpt, Group, NodeSnapshot, ProcessSnapshot, Wait, unfold
 from rankrun_preflight.ranksets import name_ranks
 
 
@@ -12,7 +12,7 @@ from rankrun_preflight.ranksets import name_ranks
 class Process:
     """`clock` is the time on its host. One that `has_fallen` counts as still waiting, not as over."""
 
-    view: View
+    view: ProcessSnapshot
     rank: int
     clock: float
     waits: tuple[Wait, ...]
@@ -76,7 +76,7 @@ class Waiter:
     absent: Absence
 
 
-class Standoff:
+class WaitGraph:
     """`outlooks` come with their hosts' clocks. The `fallen` ranks died of their last collective.
 
     In a `misnumbered` world of the job's size, several of the job's ranks have claimed the same rank.
@@ -84,7 +84,7 @@ class Standoff:
 
     def __init__(
         self,
-        outlooks: Iterable[tuple[Outlook, float]],
+        node_snapshots: Iterable[tuple[NodeSnapshot, float]],
         hosts: Mapping[int, str],
         fallen: Collection[int] = (),
     ) -> None:
@@ -94,12 +94,14 @@ class Standoff:
         self.excerpts: dict[str, Excerpt] = {}
         self.ended: set[int] = set()
         self.unseen = set(hosts)
-        for outlook, clock in outlooks:
-            self.groups.update(outlook.groups)
-            self.excerpts.update(outlook.excerpts)
-            self.ended.update(outlook.ended)
-            self.unseen -= {*outlook.ended, *(view.rank for view in outlook.views)} - set(outlook.unseen)
-            self.processes += [_process(view, clock, fallen) for view in outlook.views]
+        for node_snapshot, clock in node_snapshots:
+            self.groups.update(node_snapshot.groups)
+            self.excerpts.update(node_snapshot.excerpts)
+            self.ended.update(node_snapshot.ended)
+            self.unseen -= {*node_snapshot.ended, *(view.rank for view in node_snapshot.views)} - set(
+                node_snapshot.unseen
+            )
+            self.processes += [_process(view, clock, fallen) for view in node_snapshot.views]
         self.by_rank: dict[int, list[Process]] = {}
         self.worlds: dict[str, dict[int, Process]] = {}
         self.misnumbered: set[str] = set()
@@ -223,7 +225,7 @@ def _is_rejoining(process: Process) -> bool:
     return any(claim.state == "joining" for claim in process.view.claims)
 
 
-def _process(view: View, clock: float, fallen: Collection[int]) -> Process:
+def _process(view: ProcessSnapshot, clock: float, fallen: Collection[int]) -> Process:
     waits, has_fallen = view.waits, view.rank in fallen
     if has_fallen and view.recent:
         last = view.recent[-1]

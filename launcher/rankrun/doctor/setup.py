@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.setting import NodeContext
 from rankrun.runtimes.stale_variables import scrubbed
 from rankrun_preflight.guard import DEBUG_VARIABLE
-from rankrun_preflight.hardware.facts import NOUNS, Inventory, Unit, counted
+from rankrun_preflight.hardware.facts import NOUNS, Accelerator, Inventory, counted
 from rankrun_preflight.hardware.nvidia import MASK
 from rankrun_preflight.ranksets import name_ranks
 
@@ -29,7 +29,7 @@ class Offer:
     """
 
     variables: Mapping[str, str]
-    gpus: tuple[Unit, ...] | None = ()
+    gpus: tuple[Accelerator, ...] | None = ()
     others: str = ""
 
 
@@ -57,7 +57,7 @@ def offer_devices(
         return Offer(_ON_THE_CPU, others=inventory.unread) if inventory.unread else Offer({})
     if not inventory.has_gpus:
         return Offer(_ON_THE_CPU, others=f"the doctor has no jobs for a {NOUNS[inventory.kind]}")
-    if Setting(runtime, environ=environ).wants_cpu:
+    if NodeContext(runtime, environ=environ).wants_cpu:
         return Offer(_ON_THE_CPU, others="a variable such as JAX_PLATFORMS keeps the framework on the CPU")
     if inventory.kind == "amd":
         return Offer({}, None)
@@ -103,11 +103,11 @@ def lay_out(offer: Offer, supports_gpus: bool, seen: int) -> Layout:
     return replace(layout, ranks=2, shares_a_gpu=True)
 
 
-def _named(units: Sequence[Unit]) -> str:
+def _named(units: Sequence[Accelerator]) -> str:
     return name_ranks((unit.index for unit in units), "GPU")
 
 
-def _is_idle(unit: Unit) -> bool:
+def _is_idle(unit: Accelerator) -> bool:
     used = (unit.total_bytes or 0) - (unit.free_bytes or 0)
     return not unit.holders and not unit.fault and used < _IN_USE_BYTES
 

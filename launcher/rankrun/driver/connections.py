@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankrun.platforms import framing
-from rankrun.platforms.transports import Carrier, Fleet
+from rankrun.platforms.transports import RemoteHosts, Transport
 from rankrun.ranks.output.console import Consoles
 from rankrun_preflight.guard import debug, quote
 
@@ -34,28 +34,28 @@ class News:
 class Downlink:
     """A carrier needs no keeper: when we die its input closes, and it ends with its launchers."""
 
-    def __init__(self, fleet: Fleet, consoles: Consoles) -> None:
+    def __init__(self, remote_hosts: RemoteHosts, consoles: Consoles) -> None:
         self.news: asyncio.Queue[News] = asyncio.Queue()
-        self._fleet, self._consoles, self._loop = fleet, consoles, asyncio.get_running_loop()
-        self._processes: list[tuple[Carrier, asyncio.subprocess.Process]] = []
+        self._remote_hosts, self._consoles, self._loop = remote_hosts, consoles, asyncio.get_running_loop()
+        self._processes: list[tuple[Transport, asyncio.subprocess.Process]] = []
 
     async def start(self) -> None:
-        for carrier in self._fleet.carriers:
+        for transport in self._remote_hosts.transports:
             source, sink = os.pipe()
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *carrier.argv,
-                    env=carrier.environment,
+                    *transport.argv,
+                    env=transport.environment,
                     stdin=subprocess.PIPE,
                     stdout=sink,
                     stderr=sink,
                     start_new_session=True,  # a Ctrl-C is for the ranks
                 )
-                self._processes.append((carrier, process))
+                self._processes.append((transport, process))
             except OSError as error:
-                os.write(sink, f"cannot run {carrier.argv[0]}: {error.strerror}\n".encode())
+                os.write(sink, f"cannot run {transport.argv[0]}: {error.strerror}\n".encode())
             os.close(sink)
-            threading.Thread(target=self._read, args=(carrier, source), daemon=True).start()
+            threading.Thread(target=self._read, args=(transport, source), daemon=True).start()
 
     def tell_all(self, kind: str, **fields: Any) -> None:
         data = b"".join(framing.message_frames(framing.NOBODY, kind, **fields))
@@ -65,10 +65,10 @@ class Downlink:
 
     async def close(self, unheard: set[int]) -> None:
         """A carrier that reaches only `unheard` nodes is not waited for."""
-        for carrier, process in self._processes:
+        for transport, process in self._processes:
             if process.stdin:
                 process.stdin.close()
-            if unheard.issuperset(carrier.nodes) and self._fleet.platform != "ray":
+            if unheard.issuperset(transport.nodes) and self._remote_hosts.platform != "ray":
                 _end(process, signal.SIGTERM)
         exits = [asyncio.create_task(process.wait()) for _, process in self._processes]
         if exits and (await asyncio.wait(exits, timeout=_FAREWELL_SECONDS))[1]:
@@ -76,11 +76,11 @@ class Downlink:
                 _end(process, signal.SIGKILL)
             await asyncio.wait(exits, timeout=_FAREWELL_SECONDS)
 
-    def _read(self, carrier: Carrier, source: int) -> None:
+    def _read(self, transport: Transport, source: int) -> None:
         reader, output = framing.Reader(), _Lines(self._consoles)
         last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         # Those of ssh are greetings, or come in a verdict.
-        shows_own_lines = self._fleet.platform in ("slurm", "ray")
+        shows_own_lines = self._remote_hosts.platform in ("slurm", "ray")
         has_answered = has_retried = False
         with open(source, "rb", buffering=0) as pipe:
             while data := pipe.read(1 << 16):
@@ -95,13 +95,13 @@ class Downlink:
                         output.add(got)
                     else:
                         line = got.data.decode(errors="replace").strip()
-                        debug(f"the carrier to node {carrier.nodes[0]}: {line}")
-                        if self._fleet.platform == "tpu-pod" and line.startswith(_GCLOUD_RETRIES):
+                        debug(f"the carrier to node {transport.nodes[0]}: {line}")
+                        if self._remote_hosts.platform == "tpu-pod" and line.startswith(_GCLOUD_RETRIES):
                             if has_answered:  # it would start a second launcher in the middle of the job
-                                self._end_carrier(carrier)
+                                self._end_transport(transport)
                             elif not has_retried:  # a new key may take that long to arrive
                                 said = "".join(list(last_lines)[-1:])
-                                self._consoles.say(f"gcloud tries worker {carrier.nodes[0]} again: {said}")
+                                self._consoles.say(f"gcloud tries worker {transport.nodes[0]} again: {said}")
                             has_retried = True
                             continue
                         last_lines.append(quote(line))
@@ -109,11 +109,11 @@ class Downlink:
                             self._consoles.show(last_lines[-1])
                 output.flush(whole_lines=True)
         output.flush()
-        for node in carrier.nodes:
+        for node in transport.nodes:
             self._post(News(node, "gone", {"last_words": "\n".join(last_lines)}))
 
-    def _end_carrier(self, carrier: Carrier) -> None:
-        for process in (process for each, process in self._processes if each is carrier):
+    def _end_transport(self, transport: Transport) -> None:
+        for process in (process for each, process in self._processes if each is transport):
             _end(process, signal.SIGTERM)
 
     def _post(self, news: News) -> None:

@@ -17,16 +17,16 @@ from rankrun import __version__
 from rankrun.checks.preflight import roll_call_results, whole
 from rankrun.core.codec import decode
 from rankrun.core.report import Ending, JobEnded, Report, UsageError
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.driver.connections import Downlink, Fields, News
 from rankrun.driver.protocol import BEAT_SECONDS, Job, Start
 from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, left_out
-from rankrun.platforms.transports import Fleet
+from rankrun.platforms.transports import RemoteHosts
 from rankrun.protocol.pool import HOST_LOST_FIX
 from rankrun.ranks import signals
 from rankrun.ranks.output.console import Consoles
-from rankrun.ranks.output.reporter import Narrator
-from rankrun.runs.recorder import Recorder
+from rankrun.ranks.output.reporter import Reporter
+from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, sparing_the_job
 from rankrun_preflight.hardware.limits import raise_soft_limits
@@ -116,10 +116,10 @@ _ABSENCES = ("host-left", "host-lost", "host-missing")
 
 
 @dataclass(frozen=True)
-class Mission:
+class RemotePlan:
     """`address` and `port` are node 0's, if the user chose them. An elastic job has `least_nnodes`."""
 
-    fleet: Fleet
+    remote_hosts: RemoteHosts
     job: Job
     python: str
     address: str | None
@@ -129,18 +129,19 @@ class Mission:
     least_nnodes: int = 0
 
 
-def drive(mission: Mission, recorder: Recorder) -> Report:
+def drive(remote_plan: RemotePlan, recorder: RunRecorder) -> Report:
     """Raises `UsageError` for options that a host cannot take."""
     raise_soft_limits()
-    return asyncio.run(_Driver(mission, recorder).run())
+    return asyncio.run(_Driver(remote_plan, recorder).run())
 
 
 class _Driver:
-    def __init__(self, mission: Mission, recorder: Recorder) -> None:
-        self._mission, self._recorder = mission, recorder
-        self._narrator = Narrator(Consoles(), "job", mission.job.check_only)
+    def __init__(self, remote_plan: RemotePlan, recorder: RunRecorder) -> None:
+        self._remote_plan, self._recorder = remote_plan, recorder
+        self._reporter = Reporter(Consoles(), "job", remote_plan.job.check_only)
         self._names = [
-            host.name.rpartition("@")[2] or f"node {n}" for n, host in enumerate(mission.fleet.hosts)
+            host.name.rpartition("@")[2] or f"node {n}"
+            for n, host in enumerate(remote_plan.remote_hosts.hosts)
         ]
         # By kind and node, the first such message.
         self._heard: dict[str, dict[int, Fields]] = {kind: {} for kind in ("hello", "found", "ended", "gone")}
@@ -154,8 +155,8 @@ class _Driver:
         self._interruption: Ending | None = None
 
     async def run(self) -> Report:
-        self._link = Downlink(self._mission.fleet, self._narrator.consoles)
-        signals.listen(self._mission.signals, self._interrupt, self._forward)
+        self._link = Downlink(self._remote_plan.remote_hosts, self._reporter.consoles)
+        signals.listen(self._remote_plan.signals, self._interrupt, self._forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
         self._recorder.open(lambda: self._link.tell_all("scene"))
         beating = asyncio.create_task(self._beat())
@@ -172,34 +173,34 @@ class _Driver:
             await self._link.close(self._silent("ended" if self._progress else "hello") | self._left_out)
         report = replace(report, remarks=(*self._remarks, *report.remarks))
         run_id = await self._recorder.end(report)
-        with sparing_the_job("the closing message", self._narrator.say):
-            self._narrator.conclude(report, run_id)
-        await self._narrator.consoles.caught_up()
+        with sparing_the_job("the closing message", self._reporter.say):
+            self._reporter.conclude(report, run_id)
+        await self._reporter.consoles.caught_up()
         return report
 
     async def _gather(self) -> None:
         """Greets all nodes, has them find node 0, and then gives them the job."""
-        mission, job_id = self._mission, os.urandom(8).hex()
-        self._link.tell_all("greet", port=mission.port, id=job_id)
+        remote_plan, job_id = self._remote_plan, os.urandom(8).hex()
+        self._link.tell_all("greet", port=remote_plan.port, id=job_id)
         hellos = await self._hear_from_all("hello")
         versions = {self._names[node]: hello["version"] for node, hello in hellos.items()}
         odd = [node for node, hello in hellos.items() if hello["version"] != __version__]
-        self._refuse(other_versions(versions, mission.python), odd)
-        port, known_as = hellos[0]["port"], self._names[:1] if mission.fleet.hosts[0].name else []
-        addresses = [mission.address] if mission.address else [*known_as, *hellos[0]["addresses"]]
+        self._refuse(other_versions(versions, remote_plan.python), odd)
+        port, known_as = hellos[0]["port"], self._names[:1] if remote_plan.remote_hosts.hosts[0].name else []
+        addresses = [remote_plan.address] if remote_plan.address else [*known_as, *hellos[0]["addresses"]]
         self._names = [hellos[n]["host"] if n in hellos else name for n, name in enumerate(self._names)]
         self._link.tell_all("search", addresses=addresses, port=port)
         obstacles = {node: found["obstacle"] for node, found in (await self._hear_from_all("found")).items()}
         findings = unreachable(self._names, obstacles, f"{addresses[0]}:{port}")
         self._refuse(findings, [node for node, obstacle in obstacles.items() if obstacle])
         start = Start(
-            job=mission.job,
-            platform=mission.fleet.platform,
+            job=remote_plan.job,
+            platform=remote_plan.remote_hosts.platform,
             token=os.urandom(32).hex(),
             id=job_id,
             port=port,
             names=tuple(self._names),
-            slots=tuple(host.slots or 0 for host in mission.fleet.hosts),
+            slots=tuple(host.slots or 0 for host in remote_plan.remote_hosts.hosts),
             left_out=tuple(self._left_out),
         )
         self._link.tell_all("start", **asdict(start))
@@ -207,7 +208,7 @@ class _Driver:
 
     async def _hear_from_all(self, kind: str) -> dict[int, Fields]:
         heard, gone = self._heard[kind], self._heard["gone"]
-        deadline, pause = time.monotonic() + self._mission.patience, FIRST_NOTICE_SECONDS
+        deadline, pause = time.monotonic() + self._remote_plan.patience, FIRST_NOTICE_SECONDS
 
         def missed() -> set[int]:
             return gone.keys() - self._left_out
@@ -221,17 +222,17 @@ class _Driver:
                 await self._until(lambda: not self._silent(kind) - gone.keys(), _ECHO_SECONDS)
                 self._miss({n: said.get("last_words", "") for n, said in gone.items() if n in missed()})
             elif (absent := self._silent(kind)) and time.monotonic() >= deadline:
-                silence = f"There was no answer within {self._mission.patience:.0f} s."
+                silence = f"There was no answer within {self._remote_plan.patience:.0f} s."
                 self._miss(dict.fromkeys(absent, silence))
             elif absent:
-                if self._mission.fleet.platform != "ray":  # it says itself what it waits for
-                    self._narrator.say(f"waiting for {name_hosts(self._names[node] for node in absent)}")
+                if self._remote_plan.remote_hosts.platform != "ray":  # it says itself what it waits for
+                    self._reporter.say(f"waiting for {name_hosts(self._names[node] for node in absent)}")
                 pause = NOTICE_SECONDS
         return {node: fields for node, fields in heard.items() if node not in self._left_out}
 
     def _miss(self, last_words: Mapping[int, str]) -> None:
         words = {self._names[node]: said for node, said in last_words.items()}
-        ending = never_came(words, self._mission.python, self._mission.fleet.platform)
+        ending = never_came(words, self._remote_plan.python, self._remote_plan.remote_hosts.platform)
         self._do_without(last_words, ending)
 
     def _refuse(self, finding: Finding | None, nodes: Collection[int]) -> None:
@@ -241,15 +242,15 @@ class _Driver:
     def _do_without(self, nodes: Collection[int], ending: Ending) -> None:
         """Ends the job, unless it is elastic and keeps its coordinator and enough others."""
         remaining = len(self._names) - len(self._left_out.union(nodes))
-        if 0 in nodes or not 0 < self._mission.least_nnodes <= remaining:
+        if 0 in nodes or not 0 < self._remote_plan.least_nnodes <= remaining:
             raise JobEnded(ending)
         self._left_out.update(nodes)
         self._remarks.append(left_out(host_names(self._names[node] for node in nodes), ending.findings[0]))
-        self._narrator.remark(self._remarks[-1])
+        self._reporter.remark(self._remarks[-1])
 
     async def _follow(self) -> Report:
         await self._until(self._is_over, None)
-        is_elastic, gone = bool(self._mission.least_nnodes), self._heard["gone"]
+        is_elastic, gone = bool(self._remote_plan.least_nnodes), self._heard["gone"]
         if reports := self._valid_reports():
             report = reports[0] if is_elastic and 0 in reports else prevailing(reports)
             if self._interruption and report.ending.outcome == "interrupted":  # they only passed it on
@@ -262,7 +263,7 @@ class _Driver:
     def _is_over(self) -> bool:
         gone = self._heard["gone"].keys()
         awaited = self._silent("ended") - gone
-        if self._mission.least_nnodes:
+        if self._remote_plan.least_nnodes:
             if 0 in self._reports:  # only the coordinator knows who still belonged to the job
                 return not awaited - self._gone_by([0])
             if 0 not in gone:
@@ -274,7 +275,7 @@ class _Driver:
 
     def _valid_reports(self) -> dict[int, Report]:
         """In an elastic job that has lost its coordinator, a node that does not say so had left before."""
-        if not self._mission.least_nnodes or 0 in self._reports:
+        if not self._remote_plan.least_nnodes or 0 in self._reports:
             return self._reports
         return {node: each for node, each in self._reports.items() if each.ending.outcome == "host-lost"}
 
@@ -306,10 +307,10 @@ class _Driver:
                 self._take_progress(decode(Report, fields["report"]))
             case "remark":
                 with sparing_the_job("the showing of a warning", self._say_once):
-                    self._narrator.remark(decode(Finding, fields["finding"]))
+                    self._reporter.remark(decode(Finding, fields["finding"]))
             case "scene":
                 with sparing_the_job("the record of the ranks' status", self._say_once):
-                    self._recorder.show(decode(Scene, fields["scene"]))
+                    self._recorder.show(decode(StatusView, fields["status_view"]))
             case kind if kind in self._heard and 0 <= news.node < len(self._names):
                 self._heard[kind].setdefault(news.node, fields)
                 if kind == "ended":
@@ -324,15 +325,15 @@ class _Driver:
     def _say_once(self, text: str) -> None:
         if time.monotonic() > self._said_at.get(text, -math.inf) + _ECHO_SECONDS:
             self._said_at[text] = time.monotonic()
-            self._narrator.say(text)
+            self._reporter.say(text)
 
     def _take_progress(self, report: Report) -> None:
         """Every node tells of each attempt, and the first is heard."""
         if not self._progress or report.restarts > self._progress.restarts:
             self._progress = report
             self._recorder.begin(report)
-            with sparing_the_job("the starting message", self._narrator.say):
-                self._narrator.progress(report)
+            with sparing_the_job("the starting message", self._reporter.say):
+                self._reporter.progress(report)
 
     def _silent(self, kind: str) -> set[int]:
         return set(range(len(self._names))) - self._heard[kind].keys() - self._left_out

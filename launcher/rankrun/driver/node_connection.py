@@ -17,7 +17,7 @@ _PART_SECONDS = 0.1
 
 class Uplink:
     def __init__(self, node: int) -> None:
-        self.scene_wanted = threading.Event()
+        self.status_view_wanted = threading.Event()
         self._node = node
         self._input, self._output = os.dup(0), os.dup(1)
         self._writing = threading.Lock()
@@ -80,7 +80,7 @@ class Uplink:
                 if order["kind"] == "signal":
                     os.kill(os.getpid(), order["signum"])
                 elif order["kind"] == "scene":
-                    self.scene_wanted.set()
+                    self.status_view_wanted.set()
                 elif order["kind"] not in ("beat", "pause"):
                     self._orders.put(order)
         os._exit(EXIT_HOST_LOST)

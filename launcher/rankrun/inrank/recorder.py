@@ -120,7 +120,7 @@ class Group:
         self.number, self.on_device, self.position = number, on_device, 0
 
 
-class Ledger:
+class CallRecorder:
     def __init__(self) -> None:
         self.descriptor = hook.nameless_file(_room())
         self._facts, self._entries = ring_buffer.create(self.descriptor)
@@ -314,16 +314,16 @@ def summarise(error: BaseException) -> str:
 
 
 # None until this process joins a world, and again in a child that it forks.
-current: "Ledger | None" = None
+current: "CallRecorder | None" = None
 _has_given_up = False
 
 
-def begin() -> "Ledger | None":
+def begin() -> "CallRecorder | None":
     """The process's ledger, which the agent gets to read. None if it cannot be kept."""
     global current
     if current is None and not _has_given_up:
         with guard:
-            current = Ledger()
+            current = CallRecorder()
             hook.share_ledger(current.descriptor)
             listen()
     return current

@@ -9,26 +9,26 @@ from dataclasses import replace
 from typing import Any
 
 from rankrun.checks.node_checks import check_node
-from rankrun.checks.node_facts import Survey, reread
-from rankrun.checks.probe_manager import Workbench
-from rankrun.checks.reachability.mesh_agent import Outpost
+from rankrun.checks.node_facts import NodeFacts, reread
+from rankrun.checks.probe_manager import ProbeManager
+from rankrun.checks.reachability.mesh_agent import MeshAgent
 from rankrun.checks.symmetry.description import Describer
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Ending, Report
-from rankrun.job.heartbeat import Pulse
+from rankrun.job.heartbeat import Heartbeat
 from rankrun.protocol import messages as m
-from rankrun.protocol.connection import Link, LinkError
+from rankrun.protocol.connection import Connection, ControlConnectionError
 from rankrun.protocol.mesh_messages import CloseMesh, Dial, MeshOpened, OpenMesh
 from rankrun.protocol.pool import HOST_LOST_FIX
 from rankrun.protocol.symmetry_messages import ComparisonRequest
 from rankrun.protocol.watch_messages import Poll
-from rankrun.ranks.forkserver import Template
+from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.local_ranks import Ranks, Surroundings
 from rankrun.ranks.output.log_files import LogFolder
-from rankrun.ranks.output.reporter import Narrator
-from rankrun.runs.recorder import Recorder
-from rankrun.runtimes.environment import Place, stale_in
+from rankrun.ranks.output.reporter import Reporter
+from rankrun.runs.recorder import RunRecorder
+from rankrun.runtimes.environment import NodePosition, stale_in
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import finding_on, name_nodes
@@ -72,17 +72,17 @@ _OF_THE_LAUNCH = (m.Assign, m.OpenStore, m.StartRanks, m.StopRanks, m.StandDown)
 
 class Agent:
     def __init__(
-        self, plan: Plan, narrator: Narrator, recorder: Recorder, redactor: Redactor, report: Report
+        self, plan: Plan, reporter: Reporter, recorder: RunRecorder, redactor: Redactor, report: Report
     ) -> None:
         self.report = report
         self.interruption: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._plan, self._narrator, self._redactor = plan, narrator, redactor
+        self._plan, self._reporter, self._redactor = plan, reporter, redactor
         self._recorder = recorder
-        self._link: Link | None = None
-        self._place: Place | None = None
+        self._link: Connection | None = None
+        self._place: NodePosition | None = None
         self._logs: LogFolder | None = None
         self._ranks: Ranks | None = None
-        self._outpost = Outpost()
+        self._mesh_agent = MeshAgent()
         self._describer = Describer(plan, redactor)
         self._store_death: Finding | None = None
         self._earlier_store_deaths: tuple[Finding, ...] = ()
@@ -109,21 +109,23 @@ class Agent:
         """Waits for the first of the tasks to end, or for a signal that ends the job."""
         await asyncio.wait([*tasks, self.interruption], return_when=asyncio.FIRST_COMPLETED)
 
-    async def serve(self, link: Link, survey: Survey, workbench: Workbench) -> None:
+    async def serve(self, link: Connection, node_facts: NodeFacts, probe_manager: ProbeManager) -> None:
         """Returns with `report` final, and the ranks possibly still running."""
         self._link = link
-        workbench.on_probe = lambda state: link.send(m.ProbeNews(state))
-        workbench.on_store_death = lambda death: link.send(m.Remark(store_died(death, survey.arrival.host)))
+        probe_manager.on_probe = lambda state: link.send(m.ProbeUpdate(state))
+        probe_manager.on_store_death = lambda death: link.send(
+            m.Remark(store_died(death, node_facts.arrival.host))
+        )
         requests: asyncio.Queue[m.Request] = asyncio.Queue()
-        pulse = Pulse(link, self._plan, lambda: self._ranks.states if self._ranks else ())
-        beating = asyncio.create_task(pulse.keep(self._narrator.say))
-        if survey.arrival.is_coordinator:
+        heartbeat = Heartbeat(link, self._plan, lambda: self._ranks.states if self._ranks else ())
+        beating = asyncio.create_task(heartbeat.keep(self._reporter.say))
+        if node_facts.arrival.is_coordinator:
             beating.cancel()
-        listening = asyncio.create_task(self._listen(link, requests, pulse))
-        working = asyncio.create_task(self._work(link, requests, survey, workbench))
-        link.send(survey.arrival)
-        if survey.arrival.is_coordinator:
-            self._recorder.open(lambda: link.send(m.SceneWanted()))
+        listening = asyncio.create_task(self._listen(link, requests, heartbeat))
+        working = asyncio.create_task(self._work(link, requests, node_facts, probe_manager))
+        link.send(node_facts.arrival)
+        if node_facts.arrival.is_coordinator:
+            self._recorder.open(lambda: link.send(m.RequestStatus()))
         try:
             await self.until_interrupted(listening, working)
             if working.done():
@@ -131,12 +133,12 @@ class Agent:
             working.cancel()
             await asyncio.wait([listening], timeout=_INTERRUPT_PATIENCE)
             if not (listening.done() and listening.result()):
-                self._end_alone(survey.arrival.host)
+                self._end_alone(node_facts.arrival.host)
         finally:
             for task in (listening, working, beating):
                 task.cancel()
             link.close()
-            self._outpost.close()
+            self._mesh_agent.close()
 
     async def close(self) -> None:
         """Ends whatever still runs, and delivers the last of its output."""
@@ -165,7 +167,9 @@ class Agent:
         if self.interruption.done():
             self.report = replace(self.report, ending=Ending.interrupted(self.interruption.result(), host))
 
-    async def _listen(self, link: Link, requests: asyncio.Queue[m.Request], pulse: Pulse) -> bool:
+    async def _listen(
+        self, link: Connection, requests: asyncio.Queue[m.Request], heartbeat: Heartbeat
+    ) -> bool:
         """Returns whether a verdict came."""
         faults: set[str] = set()
         try:
@@ -175,18 +179,18 @@ class Agent:
                     requests.put_nowait(message)
                     continue
                 with Guard(f"the handling of a {type(message).__name__} message") as guard:
-                    self._hear(message, link, pulse)
+                    self._hear(message, link, heartbeat)
                 if guard.fault and guard.note not in faults:  # a poll comes every second
                     faults.add(guard.note)
-                    self._narrator.say(guard.note)
+                    self._reporter.say(guard.note)
                 if isinstance(message, m.Verdict):
                     return True
-        except LinkError as error:
+        except ControlConnectionError as error:
             finding = await self._explain_loss(link, error)
             self.report = replace(self.report, ending=Ending.host_lost(finding))
             return False
 
-    def _hear(self, news: m.Message, link: Link, pulse: Pulse) -> None:
+    def _hear(self, news: m.Message, link: Connection, heartbeat: Heartbeat) -> None:
         match news:
             case m.Verdict(report):
                 remarks = (*self._earlier_store_deaths, *report.remarks)
@@ -198,22 +202,22 @@ class Agent:
                 if self._store_death:  # the next attempt has a new store
                     self._earlier_store_deaths, self._store_death = (self._store_death,), None
                 self._recorder.begin(report)
-                self._narrator.progress(report)
+                self._reporter.progress(report)
             case m.Ping():
-                pulse.answer()
+                heartbeat.answer()
             case m.Notice(text):
-                self._narrator.say(text)
+                self._reporter.say(text)
             case m.Remark(finding):
                 if finding.code == "store-died":
                     self._store_death = finding
-                self._narrator.remark(finding)
-            case m.Staged(scene):
-                self._recorder.show(scene)
+                self._reporter.remark(finding)
+            case m.StatusUpdate(status_view):
+                self._recorder.show(status_view)
             case Poll() as poll if self._ranks:
-                self._ranks.lookout.take(poll, link)
+                self._ranks.collector.take(poll, link)
 
-    async def _explain_loss(self, link: Link, error: LinkError) -> Finding:
-        if self._place and link.silent and await self._outpost.is_cut_off():
+    async def _explain_loss(self, link: Connection, error: ControlConnectionError) -> Finding:
+        if self._place and link.silent and await self._mesh_agent.is_cut_off():
             here = [self._place.node]
             message = f"{name_nodes(here)} is cut off: neither the coordinator nor any other host answers"
             return finding_on(here, "host-lost", "error", message, HOST_LOST_FIX)
@@ -222,61 +226,65 @@ class Agent:
         return Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=(host,))
 
     async def _work(
-        self, link: Link, requests: asyncio.Queue[m.Request], survey: Survey, workbench: Workbench
+        self,
+        link: Connection,
+        requests: asyncio.Queue[m.Request],
+        node_facts: NodeFacts,
+        probe_manager: ProbeManager,
     ) -> None:
         while True:
             request = await requests.get()
             debug(f"the coordinator asks for {type(request).__name__}")
             if isinstance(request, _OF_THE_LAUNCH):
-                link.send(await self._carry_out(request, link, survey, workbench))
+                link.send(await self._carry_out(request, link, node_facts, probe_manager))
                 continue
             with Guard(f"the request {type(request).__name__}") as guard:
-                link.send(await self._carry_out(request, link, survey, workbench))
+                link.send(await self._carry_out(request, link, node_facts, probe_manager))
             if guard.fault:
                 link.send(m.Done(guard.note))
 
     async def _carry_out(
-        self, request: m.Request, link: Link, survey: Survey, workbench: Workbench
+        self, request: m.Request, link: Connection, node_facts: NodeFacts, probe_manager: ProbeManager
     ) -> m.Reply:
         match request:
             case m.Assign(place, skip, provisional):
                 self._place = place
-                workbench.template.start(place.run.hash_seed)
+                probe_manager.forkserver.start(place.run.hash_seed)
                 if not provisional:
                     debug(f"this is {place.node} in {place.run}")
                     with Guard("the note on stale variables"):
-                        self._narrator.assigned(place, stale_in(self._plan, survey.setting, place))
+                        self._reporter.assigned(place, stale_in(self._plan, node_facts.setting, place))
                 results = await check_node(
-                    self._plan, survey, place, skip, self._redactor, self._narrator.say
+                    self._plan, node_facts, place, skip, self._redactor, self._reporter.say
                 )
                 return m.Assigned(results)
             case m.Reread():
                 with Guard("the second reading of the script") as guard:
-                    return m.ScriptRead(await reread(self._plan, survey, self._redactor))
+                    return m.ScriptRead(await reread(self._plan, node_facts, self._redactor))
                 return m.ScriptRead(guard.note)
             case OpenMesh():
-                station = await self._outpost.open(request, survey.setting, link.own_address)
+                station = await self._mesh_agent.open(request, node_facts.setting, link.own_address)
                 return MeshOpened(station)
             case Dial():
-                return await self._outpost.dial(request)
+                return await self._mesh_agent.dial(request)
             case CloseMesh():
-                self._outpost.close()
+                self._mesh_agent.close()
             case _ if isinstance(request, ComparisonRequest) and self._place:
-                return await self._describer.answer(request, survey, self._place.node.node_rank)
+                return await self._describer.answer(request, node_facts, self._place.node.node_rank)
             case m.LoadFramework():
-                return m.Done(await workbench.load())
+                return m.Done(await probe_manager.load())
             case m.OpenStore(for_probe):
-                return m.StoreOpened(await workbench.open_store(for_probe))
+                return m.StoreOpened(await probe_manager.open_store(for_probe))
             case m.StartProbe(store) if self._place:
-                workbench.start_probe(self._place, store, self._outpost.cures)
+                probe_manager.start_probe(self._place, store, self._mesh_agent.cures)
             case m.EndProbe(release) if self._place:
-                await workbench.end_probe(self._place.node.node_rank == 0, release)
+                await probe_manager.end_probe(self._place.node.node_rank == 0, release)
             case m.StartRanks() if self._place and not self._plan.preflight.only:
                 if self._place.node.node_rank != 0:
-                    await workbench.close()
-                await workbench.template.ready()
-                self._start_ranks(request, survey, self._place, link, workbench.template)
-            case m.Inquire() if self._ranks:
+                    await probe_manager.close()
+                await probe_manager.forkserver.ready()
+                self._start_ranks(request, node_facts, self._place, link, probe_manager.forkserver)
+            case m.RequestRankStates() if self._ranks:
                 await self._ranks.inquire()
             case m.StopRanks(stuck) if self._ranks:
                 self._ranks.give_up_on(stuck)
@@ -284,28 +292,33 @@ class Agent:
                 await self._ranks.gone()
                 await self.await_output(self._ranks.output.drained())
             case m.StandDown():
-                await self._stand_down(workbench)
+                await self._stand_down(probe_manager)
                 return m.StoodDown()
         return m.Done()
 
-    async def _stand_down(self, workbench: Workbench) -> None:
-        self._outpost.close()
+    async def _stand_down(self, probe_manager: ProbeManager) -> None:
+        self._mesh_agent.close()
         if self._ranks:
             self._ranks.stop(signal.SIGTERM)
             await self._ranks.gone()
             await self.await_output(self._ranks.output.drained())
-        await workbench.reset()
+        await probe_manager.reset()
 
     def _start_ranks(
-        self, request: m.StartRanks, survey: Survey, place: Place, link: Link, template: Template
+        self,
+        request: m.StartRanks,
+        node_facts: NodeFacts,
+        place: NodePosition,
+        link: Connection,
+        forkserver: Forkserver,
     ) -> None:
         if self.interruption.done():
             return
-        plan, consoles = self._plan, self._narrator.consoles
+        plan, consoles = self._plan, self._reporter.consoles
         self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
         around = Surroundings(
             plan,
-            replace(survey.setting, cures=self._outpost.cures),
+            replace(node_facts.setting, cures=self._mesh_agent.cures),
             place,
             consoles,
             self._logs,
@@ -313,15 +326,15 @@ class Agent:
             lambda state: _tell_of_rank(link, state),
         )
         try:
-            self._ranks = Ranks(around, request.store, request.attempt, template)
-            if fault := template.take_fault():
-                self._narrator.say(f"the ranks start cold, since {fault}")
-            template.retire_unless_restarts()
+            self._ranks = Ranks(around, request.store, request.attempt, forkserver)
+            if fault := forkserver.take_fault():
+                self._reporter.say(f"the ranks start cold, since {fault}")
+            forkserver.retire_unless_restarts()
         except OSError as error:  # out of processes or descriptors
             for rank in place.node.ranks:
                 around.tell(RankState(rank, place.node.host, returncode=126, start_error=str(error)))
 
 
-def _tell_of_rank(link: Link, state: RankState) -> None:
+def _tell_of_rank(link: Connection, state: RankState) -> None:
     debug(f"rank {state.rank} is process {state.pid}, with exit status {state.returncode}")
-    link.send(m.RankNews(state))
+    link.send(m.RankUpdate(state))

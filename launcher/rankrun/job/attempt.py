@@ -7,24 +7,24 @@ from dataclasses import replace
 
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Ending, JobEnded
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.diagnose.proofs import Proof
 from rankrun.diagnose.root_cause import cause_is_clear, fallen, fates, is_of_an_error, judge
 from rankrun.protocol.messages import (
     Done,
-    Inquire,
     Message,
     Notice,
-    RankNews,
-    SceneWanted,
+    RankUpdate,
+    RequestRankStates,
+    RequestStatus,
     StartRanks,
     StopRanks,
 )
-from rankrun.protocol.pool import Crew, Member
-from rankrun.protocol.watch_messages import Sounding
+from rankrun.protocol.pool import AgentPool, Member
+from rankrun.protocol.watch_messages import PollReply
 from rankrun.runtimes.environment import Store
 from rankrun.watch.monitor import Orders, Watch
-from rankrun.watch.poller import Rounds
+from rankrun.watch.poller import Poller
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import name_ranks
@@ -39,14 +39,14 @@ _IDLE_SECONDS = 10.0
 
 
 class Attempt:
-    def __init__(self, crew: Crew, orders: Orders) -> None:
-        self._crew, self._orders = crew, orders
-        self._rounds = Rounds(crew.members)
-        is_watched = any(member.arrival.watch for member in crew.members)
-        self._watch = Watch(self._rounds, orders, len(crew.members)) if is_watched else None
-        nodes = [member.node for member in crew.members]
+    def __init__(self, pool: AgentPool, orders: Orders) -> None:
+        self._pool, self._orders = pool, orders
+        self._rounds = Poller(pool.members)
+        is_watched = any(member.arrival.watch for member in pool.members)
+        self._watch = Watch(self._rounds, orders, len(pool.members)) if is_watched else None
+        nodes = [member.node for member in pool.members]
         self._states = {rank: RankState(rank, node.host) for node in nodes for rank in node.ranks}
-        self._running = {member: set(member.node.ranks) for member in crew.members}
+        self._running = {member: set(member.node.ranks) for member in pool.members}
         self._troubled: dict[int, None] = {}
         self._failed = False
         self.is_called_off = False
@@ -54,14 +54,14 @@ class Attempt:
 
     async def run(self, store: Store, number: int) -> Ending:
         """Raises `JobEnded` for an interrupt or a lost host."""
-        self._crew.on_news = self._note
-        await self._crew.ask_all(StartRanks(store, number), Done)
-        self._crew.is_at_work = True
+        self._pool.on_news = self._note
+        await self._pool.ask_all(StartRanks(store, number), Done)
+        self._pool.is_at_work = True
         try:
             if not (proof := await self._consult(Watch.keep, until=self._is_over)):
-                await self._crew.wait_until(self._is_over)
+                await self._pool.wait_until(self._is_over)
         finally:
-            self._crew.is_at_work = False
+            self._pool.is_at_work = False
             for reminder in self._reminders:
                 reminder.cancel()
         if self.is_called_off and not (proof or self._failed):
@@ -69,7 +69,7 @@ class Attempt:
         if not (proof or self._failed or (proof := await self._look_back())):
             return Ending("ok", 0)
         try:
-            await self._crew.ask_all(Inquire(), Done)
+            await self._pool.ask_all(RequestRankStates(), Done)
             if not proof or is_of_an_error(proof, self._in_order()):
                 await self._await_the_cause()
             proof = proof or await self._consult(lambda w: w.look_into_failure(fallen(self._in_order())))
@@ -92,7 +92,7 @@ class Attempt:
         """Makes `run` return with the ranks still running, unless they have begun to end by themselves."""
         if not (self._troubled or any(state.returncode is not None for state in self._states.values())):
             self.is_called_off = True
-            self._crew.wake()
+            self._pool.wake()
 
     def _is_over(self) -> bool:
         return self.is_called_off or self._failed or not self._running
@@ -101,7 +101,7 @@ class Attempt:
         """Looks at all ranks only now and then: doing so for each one's news would take quadratic time."""
         deadline = time.monotonic() + _CAUSE_SECONDS
         while not cause_is_clear(self._in_order()) and time.monotonic() < deadline:
-            await self._crew.wait_until(lambda: False, _REVIEW_SECONDS)
+            await self._pool.wait_until(lambda: False, _REVIEW_SECONDS)
 
     async def _look_back(self) -> Proof | None:
         try:
@@ -116,7 +116,7 @@ class Attempt:
         if self._watch is None:
             return None
         looking = asyncio.ensure_future(look(self._watch))
-        hearing = asyncio.create_task(self._crew.wait_until(lambda: until() or looking.done()))
+        hearing = asyncio.create_task(self._pool.wait_until(lambda: until() or looking.done()))
         try:
             done, _ = await asyncio.wait([looking, hearing], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -135,28 +135,28 @@ class Attempt:
     async def _stop(self, proof: Proof | None) -> None:
         reminder = asyncio.get_running_loop().call_later(_SLOW_STOP_SECONDS, self._explain_the_wait, proof)
         stuck = proof.stuck if proof and not is_of_an_error(proof, self._in_order()) else frozenset()
-        requests = {m: StopRanks(tuple(stuck.intersection(m.node.ranks))) for m in self._crew.members}
+        requests = {m: StopRanks(tuple(stuck.intersection(m.node.ranks))) for m in self._pool.members}
         try:
-            await self._crew.ask(requests, Done)
+            await self._pool.ask(requests, Done)
         finally:
             reminder.cancel()
 
     def _explain_the_wait(self, proof: Proof | None) -> None:
         if running := [rank for ranks in self._running.values() for rank in ranks]:
             headline = judge(self._in_order(), proof).findings[0].message.partition("\n")[0]
-            self._crew.tell_all(
+            self._pool.tell_all(
                 Notice(f"{headline}; waiting for {name_ranks(running)} to stop (--shutdown-timeout)")
             )
 
     def _note(self, member: Member, message: Message) -> None:
         match message:
-            case Sounding():
+            case PollReply():
                 self._rounds.hear(member, message)
-            case SceneWanted() if self._watch:
+            case RequestStatus() if self._watch:
                 self._watch.show_next_round()
-            case SceneWanted():
-                self._orders.show(Scene(time.time(), ()))
-            case RankNews(state) if state.rank in member.node.ranks:
+            case RequestStatus():
+                self._orders.show(StatusView(time.time(), ()))
+            case RankUpdate(state) if state.rank in member.node.ranks:
                 self._note_rank(member, state)
 
     def _note_rank(self, member: Member, state: RankState) -> None:

@@ -24,7 +24,7 @@ from rankrun.protocol.messages import (
     StoreOpened,
     Verdict,
 )
-from rankrun.protocol.pool import Crew, Member
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes.environment import Store
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
@@ -40,29 +40,29 @@ class Roster:
     """
 
     def __init__(
-        self, crew: Crew, rendezvous: Rendezvous, limits: Elasticity, remark: Callable[[Finding], None]
+        self, pool: AgentPool, rendezvous: Rendezvous, limits: Elasticity, remark: Callable[[Finding], None]
     ) -> None:
-        self._crew, self._rendezvous, self._limits, self._remark = crew, rendezvous, limits, remark
-        self._home = next(member for member in crew.members if member.arrival.is_coordinator)
+        self._pool, self._rendezvous, self._limits, self._remark = pool, rendezvous, limits, remark
+        self._home = next(member for member in pool.members if member.arrival.is_coordinator)
         self._greeted: set[Member] = set()
         self.losses: list[Finding] = []
-        crew.complete = True
-        crew.waiting += [member for member in crew.members if member is not self._home]
-        crew.members = [self._home]
+        pool.complete = True
+        pool.waiting += [member for member in pool.members if member is not self._home]
+        pool.members = [self._home]
         for member in self.everyone:
             member.needed = False
 
     @property
     def everyone(self) -> list[Member]:
-        return [*self._crew.members, *self._crew.waiting]
+        return [*self._pool.members, *self._pool.waiting]
 
     @property
     def room(self) -> int:
-        return self._rendezvous.nnodes - len(self._crew.members)
+        return self._rendezvous.nnodes - len(self._pool.members)
 
     @property
     def has_losses(self) -> bool:
-        return any(member.lost for member in self._crew.members)
+        return any(member.lost for member in self._pool.members)
 
     async def gather(self, last_call: float) -> None:
         """Fills the free places, once the job is full or has had enough for `last_call` seconds."""
@@ -83,22 +83,22 @@ class Roster:
             if now >= next_notice:
                 self._explain_the_wait(enough_since + last_call - now)
                 next_notice = now + membership.NOTICE_SECONDS
-            await self._crew.wait_until(lambda: False, REVIEW_SECONDS)
-        room, crew = self.room, self._crew
-        crew.members, crew.waiting = [*crew.members, *crew.waiting[:room]], crew.waiting[room:]
+            await self._pool.wait_until(lambda: False, REVIEW_SECONDS)
+        room, pool = self.room, self._pool
+        pool.members, pool.waiting = [*pool.members, *pool.waiting[:room]], pool.waiting[room:]
 
     async def stand_down(self) -> None:
         """Ends whatever the members are doing. Nothing that they said before is heard afterwards."""
-        self._crew.on_news = lambda member, message: None
-        for member in self._crew.members:
+        self._pool.on_news = lambda member, message: None
+        for member in self._pool.members:
             member.needed = False
         self._drop_the_lost()
-        await self._crew.ask_all(StandDown(), StoodDown)
+        await self._pool.ask_all(StandDown(), StoodDown)
 
     def review_the_waiting(self) -> None:
         """Forgets those that have gone, and turns away those that were started for another job."""
-        self._crew.waiting = [member for member in self._crew.waiting if not member.lost]
-        for position, member in enumerate(list(self._crew.waiting)):
+        self._pool.waiting = [member for member in self._pool.waiting if not member.lost]
+        for position, member in enumerate(list(self._pool.waiting)):
             if member not in self._greeted:
                 self._greeted.add(member)
                 if conflicts := membership.conflicts([self._home, member]):
@@ -107,13 +107,13 @@ class Roster:
                     member.link.send(Notice("the job is full; this node stands by to replace another"))
 
     def leave_out(self, members: Collection[Member], refusal: Report) -> None:
-        crew = self._crew
-        crew.members = [member for member in crew.members if member not in members]
-        crew.waiting = [member for member in crew.waiting if member not in members]
+        pool = self._pool
+        pool.members = [member for member in pool.members if member not in members]
+        pool.waiting = [member for member in pool.waiting if member not in members]
         for member in members:
             member.needed = False
             if member is self._home:
-                crew.onlookers.append(member)
+                pool.onlookers.append(member)
                 member.link.send(Notice("no ranks run here; this launcher coordinates the job and must stay"))
             else:
                 member.link.send(Verdict(refusal))
@@ -121,10 +121,10 @@ class Roster:
 
     def _drop_the_lost(self) -> None:
         by_reason: dict[str, list[str]] = {}
-        for member in self._crew.members:
+        for member in self._pool.members:
             if member.lost:
                 by_reason.setdefault(member.lost, []).append(member.arrival.host)
-        self._crew.members = [member for member in self._crew.members if not member.lost]
+        self._pool.members = [member for member in self._pool.members if not member.lost]
         for reason, hosts in by_reason.items():
             message = f"{name_hosts(hosts)} left the job: {reason}"
             self.losses.append(Finding("host-left", "warning", message, hosts=host_names(hosts)))
@@ -137,7 +137,7 @@ class Roster:
         else:
             wait = f"{seconds_left:.0f} s more (last_call_timeout)"
             text = f"the job takes up to {self._rendezvous.nnodes} nodes, and has {count}; waiting {wait}"
-        for member in (*self.everyone, *self._crew.onlookers):
+        for member in (*self.everyone, *self._pool.onlookers):
             member.link.send(Notice(text))
 
     def _too_few(self, waited: float) -> Finding:
@@ -171,16 +171,16 @@ _WITNESSES = 3
 
 
 class Vetting:
-    def __init__(self, crew: Crew, run: Run, newcomer: Member, probe_timeout: float | None) -> None:
-        self._crew, self._run, self._newcomer, self._probe_timeout = crew, run, newcomer, probe_timeout
-        arrivals = [member.arrival for member in (*crew.members, newcomer)]
+    def __init__(self, pool: AgentPool, run: Run, newcomer: Member, probe_timeout: float | None) -> None:
+        self._pool, self._run, self._newcomer, self._probe_timeout = pool, run, newcomer, probe_timeout
+        arrivals = [member.arrival for member in (*pool.members, newcomer)]
         self._skip = {"scan", *(name for arrival in arrivals for name in arrival.skip)}
         self._strict = any(arrival.strict for arrival in arrivals)
         self._results: dict[str, CheckResult] = {}
 
     async def refusal(self) -> Report | None:
         """Raises `JobEnded` if the newcomer or a witness is lost meanwhile."""
-        newcomer, members, run = self._newcomer, self._crew.members, self._run
+        newcomer, members, run = self._newcomer, self._pool.members, self._run
         nproc, role = newcomer.arrival.nproc, newcomer.arrival.role
         newcomer.node = Node(newcomer.arrival.host, run.nnodes, run.world_size, nproc)
         present = (member for member in members if not member.lost)
@@ -189,7 +189,7 @@ class Vetting:
             return Report(Ending.refused(differing), ())
         grown = replace(run, world_size=run.world_size + nproc, nnodes=run.nnodes + 1)
         place = membership.places([*members, newcomer], grown)[newcomer]
-        with self._crew.huddle([*witnesses, newcomer]) as huddle:
+        with self._pool.huddle([*witnesses, newcomer]) as huddle:
             request = Assign(place, tuple(self._skip), provisional=True)
             for result in (await huddle.ask({newcomer: request}, Assigned))[newcomer].results:
                 if result.name != "reachability":
@@ -207,7 +207,7 @@ class Vetting:
         newcomer.node = Node(newcomer.arrival.host, 0, 0, nproc)
         place = membership.places([newcomer], replace(self._run, world_size=nproc, nnodes=1))[newcomer]
         place = replace(place, master_addr="localhost", shared_addr="localhost")
-        with self._crew.huddle([newcomer]) as alone:
+        with self._pool.huddle([newcomer]) as alone:
 
             async def open_store(for_probe: bool) -> Store:
                 store = (await alone.ask_all(OpenStore(for_probe), StoreOpened))[newcomer].store
@@ -235,8 +235,8 @@ _VETTING_SECONDS = 600
 
 
 class Admission:
-    def __init__(self, plan: Plan, crew: Crew, roster: Roster, run: Run, last_call: float) -> None:
-        self._plan, self._crew, self._roster, self._run, self._last_call = plan, crew, roster, run, last_call
+    def __init__(self, plan: Plan, pool: AgentPool, roster: Roster, run: Run, last_call: float) -> None:
+        self._plan, self._pool, self._roster, self._run, self._last_call = plan, pool, roster, run, last_call
 
     async def keep(self, make_way: Callable[[], None]) -> None:
         """Runs until it is cancelled. The last call passes while the job trains."""
@@ -245,7 +245,7 @@ class Admission:
         while True:
             await asyncio.sleep(REVIEW_SECONDS)
             self._roster.review_the_waiting()
-            candidates = self._crew.waiting[: self._roster.room]
+            candidates = self._pool.waiting[: self._roster.room]
             fit.intersection_update(candidates)
             fit_since = min(fit_since, time.monotonic()) if fit else math.inf
             if unchecked := [member for member in candidates if member not in fit]:
@@ -262,7 +262,7 @@ class Admission:
         return True
 
     async def _passes_checks(self, newcomer: Member) -> bool:
-        vetting = Vetting(self._crew, self._run, newcomer, self._plan.preflight.probe_timeout)
+        vetting = Vetting(self._pool, self._run, newcomer, self._plan.preflight.probe_timeout)
         try:
             refusal = await asyncio.wait_for(vetting.refusal(), _VETTING_SECONDS)
         except asyncio.TimeoutError:

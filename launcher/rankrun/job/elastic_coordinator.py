@@ -12,8 +12,8 @@ from rankrun.job.attempt import Attempt
 from rankrun.job.coordinator import Coordinator
 from rankrun.job.elastic import Admission, Roster, blamed
 from rankrun.protocol.messages import Notice, Progress
-from rankrun.protocol.pool import Crew, Member
-from rankrun.protocol.server import Lobby
+from rankrun.protocol.pool import AgentPool, Member
+from rankrun.protocol.server import ControlServer
 from rankrun.runtimes.environment import Store
 from rankrun_preflight.findings import Finding
 
@@ -25,10 +25,10 @@ _ECHOES_OF_LOSS = ("peer-lost", "rank-left-early", "collective-skipped")
 class ElasticCoordinator(Coordinator):
     """The lobby stays open. Only failures count against --max-restarts; changes of hosts do not."""
 
-    def __init__(self, plan: Plan, crew: Crew, lobby: Lobby | None, limits: Elasticity) -> None:
-        super().__init__(plan, crew, lobby)
+    def __init__(self, plan: Plan, pool: AgentPool, server: ControlServer | None, limits: Elasticity) -> None:
+        super().__init__(plan, pool, server)
         self._limits = limits
-        self._roster = Roster(crew, plan.rendezvous, limits, self._tell_of)
+        self._roster = Roster(pool, plan.rendezvous, limits, self._tell_of)
         self._veterans: set[Member] = set()  # those of the last attempt
         self._seated: set[Member] = set()  # those for whom the places were last given out
 
@@ -39,15 +39,15 @@ class ElasticCoordinator(Coordinator):
             if store is None or self._run is None:
                 return Ending("ok", 0)
             self._restarts += bool(self._veterans)
-            self._veterans = set(self._crew.members)
+            self._veterans = set(self._pool.members)
             self._roster.losses.clear()
-            self._crew.tell_all(Progress(self._report(Ending("ok", 0))))
+            self._pool.tell_all(Progress(self._report(Ending("ok", 0))))
             if self._restarts:
                 size = f"{self._run.world_size} rank{'s' * (self._run.world_size != 1)}"
-                self._crew.tell_all(Notice(f"restarting with {size} on {self._run.hosts}{reason}"))
+                self._pool.tell_all(Notice(f"restarting with {size} on {self._run.hosts}{reason}"))
             ending, last_call, reason = await self._attempt(store, self._run), 0.0, ""
             if ending and (ending.outcome != "failed" or not self._roster.has_losses):
-                max_restarts = max(member.arrival.max_restarts for member in self._crew.members)
+                max_restarts = max(member.arrival.max_restarts for member in self._pool.members)
                 if ending.outcome != "failed" or failures >= max_restarts:
                     return ending
                 failures += 1
@@ -60,20 +60,20 @@ class ElasticCoordinator(Coordinator):
 
     async def _attempt(self, store: Store, run: Run) -> Ending | None:
         """None if it ended because the hosts change."""
-        attempt = Attempt(self._crew, self._orders())
-        admission = Admission(self._plan, self._crew, self._roster, run, self._limits.last_call)
+        attempt = Attempt(self._pool, self._orders())
+        admission = Admission(self._plan, self._pool, self._roster, run, self._limits.last_call)
         admitting = asyncio.create_task(admission.keep(attempt.call_off))
         try:
             ending = await attempt.run(store, self._restarts)
         except JobEnded as ended:
-            if self._crew.interruption:
+            if self._pool.interruption:
                 raise
             ending = ended.ending
         finally:
             admitting.cancel()
         is_an_echo = any(cause.code in _ECHOES_OF_LOSS for cause in ending.findings[:1])
         if ending.outcome == "failed" or is_an_echo:
-            await self._crew.wait_until(lambda: self._roster.has_losses, _LOSS_SECONDS * (run.nnodes > 1))
+            await self._pool.wait_until(lambda: self._roster.has_losses, _LOSS_SECONDS * (run.nnodes > 1))
             if self._roster.has_losses and is_an_echo:
                 return None
         is_outgrown = ending.outcome == "ok" and attempt.is_called_off
@@ -88,7 +88,7 @@ class ElasticCoordinator(Coordinator):
                 if refusal is None:
                     return None if self._plan.preflight.only else await self._open_store(False)
             except JobEnded as ended:
-                if ended.ending.outcome != "host-lost" or self._crew.interruption:
+                if ended.ending.outcome != "host-lost" or self._pool.interruption:
                     raise
                 last_call = self._limits.last_call * self._limits.is_open
             else:
@@ -108,7 +108,7 @@ class ElasticCoordinator(Coordinator):
 
     async def _check(self) -> Report | None:
         """With fewer hosts, a job that has run is refused only if it no longer fits."""
-        members = self._crew.members
+        members = self._pool.members
         for member in members:
             member.needed = True
         if self._roster.has_losses or len(members) < self._limits.least:  # since they were gathered
@@ -125,7 +125,7 @@ class ElasticCoordinator(Coordinator):
         self._run = run
         if differing := membership.differing_flags(members):
             return Report(Ending.refused(differing), ())
-        preflight, spared = Preflight(self._plan, self._crew, self._open_store), set[str]()
+        preflight, spared = Preflight(self._plan, self._pool, self._open_store), set[str]()
         if not self._veterans:
             self._preflight = preflight
         else:
@@ -140,29 +140,29 @@ class ElasticCoordinator(Coordinator):
 
     async def _look_for_edits(self) -> None:
         """Among hosts that have worked together, a difference only warns."""
-        members = self._crew.members
+        members = self._pool.members
         if len(members) < 2 or any("symmetry" in member.arrival.skip for member in members):
             return
-        await reread_scripts(self._crew)
+        await reread_scripts(self._pool)
         if self._newcomers:  # the preflight compares them all
             return
-        for finding in (await compare_hosts(self._crew)).findings:
+        for finding in (await compare_hosts(self._pool)).findings:
             if finding.severity == "error":
                 self._tell_of(replace(finding, severity="warning"))
 
     def _mend(self, refusal: Report) -> None:
         """Leaves out those at fault. Raises `JobEnded` if that cannot help."""
-        culprits = blamed(self._crew.members, refusal)
+        culprits = blamed(self._pool.members, refusal)
         if self._veterans and self._newcomers:  # the job worked without them
             self._roster.leave_out(culprits & self._newcomers or self._newcomers, refusal)
-        elif len(culprits) < len(self._crew.members) and (
+        elif len(culprits) < len(self._pool.members) and (
             len(self._roster.everyone) - len(culprits) >= self._limits.least
         ):
             self._roster.leave_out(culprits, refusal)
         elif self._veterans:
             cause = refusal.findings[0]
             message = f"the job cannot go on with the nodes that are left ({cause.code})\n{cause.message}"
-            gone = tuple(sorted({m.arrival.host for m in self._veterans.difference(self._crew.members)}))
+            gone = tuple(sorted({m.arrival.host for m in self._veterans.difference(self._pool.members)}))
             fix = "raise the minimum of --nnodes, and run the job again."
             raise JobEnded(Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=gone)))
         else:
@@ -175,7 +175,7 @@ class ElasticCoordinator(Coordinator):
 
     @property
     def _newcomers(self) -> set[Member]:
-        return set(self._crew.members) - self._veterans
+        return set(self._pool.members) - self._veterans
 
     async def _free_the_port(self) -> None:
         """The store has a port of its own."""

@@ -11,49 +11,49 @@ from rankrun.core import sockets
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Ending, Report
-from rankrun.protocol.connection import Link
+from rankrun.protocol.connection import Connection
 from rankrun.protocol.messages import Notice, Ping, Pong, Verdict
-from rankrun.protocol.pool import HOST_LOST_FIX, Crew, Member
+from rankrun.protocol.pool import HOST_LOST_FIX, AgentPool, Member
 from rankrun_preflight.ranksets import finding_on, name_nodes
 
 _BEAT_SECONDS = 1
 _NOTICE_BEATS = 10
 
 
-async def take_pulses(crew: Crew, plan: Plan) -> None:
+async def take_heartbeats(pool: AgentPool, plan: Plan) -> None:
     """The coordinator's side. Runs until it is cancelled."""
     was_at_work = False
     while True:
         await asyncio.sleep(_BEAT_SECONDS)
-        if was_at_work and not crew.is_at_work:  # the shorter patience starts only now
-            for member in crew.members:
+        if was_at_work and not pool.is_at_work:  # the shorter patience starts only now
+            for member in pool.members:
                 member.missed_beats = min(member.missed_beats, 1)
-        was_at_work = crew.is_at_work
-        afar = (*crew.members, *crew.waiting, *crew.onlookers)
+        was_at_work = pool.is_at_work
+        afar = (*pool.members, *pool.waiting, *pool.onlookers)
         for member in (member for member in afar if not (member.lost or member.arrival.is_coordinator)):
             if not member.missed_beats:  # more would fill its socket, and the kernel would hang up
                 member.link.send(Ping())
             member.missed_beats += 1
-        awaited = [member for member in crew.members if (member.needed or member.askers) and not member.lost]
-        _mention(crew, [member for member in awaited if member.missed_beats == _NOTICE_BEATS])
-        patience = _patience(plan, crew.is_at_work)
+        awaited = [member for member in pool.members if (member.needed or member.askers) and not member.lost]
+        _mention(pool, [member for member in awaited if member.missed_beats == _NOTICE_BEATS])
+        patience = _patience(plan, pool.is_at_work)
         silent = [member for member in awaited if member.missed_beats * _BEAT_SECONDS > patience]
-        if silent == awaited or not crew.is_at_work:
+        if silent == awaited or not pool.is_at_work:
             for member in silent:
                 _give_up(member, patience)
 
 
-def give_up_on_the_silent(crew: Crew) -> None:
+def give_up_on_the_silent(pool: AgentPool) -> None:
     """For when other ranks have waited past --hang-timeout for theirs."""
-    for member in crew.members:
+    for member in pool.members:
         if member.needed and not member.lost and member.missed_beats >= _NOTICE_BEATS:
             _give_up(member, member.missed_beats * _BEAT_SECONDS)
 
 
-class Pulse:
+class Heartbeat:
     """An agent's side."""
 
-    def __init__(self, link: Link, plan: Plan, ranks: Callable[[], Sequence[RankState]]) -> None:
+    def __init__(self, link: Connection, plan: Plan, ranks: Callable[[], Sequence[RankState]]) -> None:
         self._link, self._plan, self._ranks = link, plan, ranks
         self._missed_beats = 0
 
@@ -82,11 +82,11 @@ def _patience(plan: Plan, is_at_work: bool) -> float:
     return max(seconds, sockets.limit() + 2 * _BEAT_SECONDS)
 
 
-def _mention(crew: Crew, members: list[Member]) -> None:
+def _mention(pool: AgentPool, members: list[Member]) -> None:
     if members:
         nodes = name_nodes([member.node for member in members])
         resume = f" (resume it there with: kill -CONT {members[0].arrival.pid})" * (len(members) == 1)
-        crew.tell_all(Notice(f"the launcher of {nodes} {_no_answer()}{resume}"))
+        pool.tell_all(Notice(f"the launcher of {nodes} {_no_answer()}{resume}"))
 
 
 def _give_up(member: Member, seconds: float) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from rankrun.core.plan import Rendezvous
 from rankrun.core.report import Ending, JobEnded, Report, Run, new_hash_seed
-from rankrun.protocol.connection import LinkError
+from rankrun.protocol.connection import ControlConnectionError
 from rankrun.protocol.messages import Interrupt, Notice, Verdict
-from rankrun.protocol.pool import Crew, Member
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runs.layout import new_id
-from rankrun.runtimes.environment import Place
+from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, name_hosts
 from rankrun_preflight.symmetry import compare
@@ -26,14 +26,14 @@ _REVIEW_SECONDS = 0.2
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|::1?")
 
 
-async def call_roll(crew: Crew, rendezvous: Rendezvous) -> Run:
+async def call_roll(pool: AgentPool, rendezvous: Rendezvous) -> Run:
     """Raises `JobEnded` unless the launchers make up exactly one job."""
     try:
-        await _await_everyone(crew, rendezvous)
+        await _await_everyone(pool, rendezvous)
     finally:
-        crew.complete = True
-    run = seat(crew.members)
-    if findings := differing_flags(crew.members):
+        pool.complete = True
+    run = seat(pool.members)
+    if findings := differing_flags(pool.members):
         raise JobEnded(Ending.refused(findings))
     return run
 
@@ -55,7 +55,7 @@ def differing_flags(members: Sequence[Member]) -> list[Finding]:
     return compare.differing_settings(flags, "flags-differ", fix)
 
 
-def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:
+def places(members: Sequence[Member], run: Run) -> dict[Member, NodePosition]:
     role_sizes: dict[str, int] = {}
     first_role_ranks = []
     for member in members:
@@ -69,7 +69,7 @@ def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:
     shared_addr = master_addr or next((name for name in dialled if not _LOOPBACK.fullmatch(name)), dialled[0])
     hosts = {host: rank for rank, host in enumerate(dict.fromkeys(member.node.host for member in members))}
     return {
-        member: Place(
+        member: NodePosition(
             run,
             member.node,
             first,
@@ -84,35 +84,35 @@ def places(members: Sequence[Member], run: Run) -> dict[Member, Place]:
     }
 
 
-async def _await_everyone(crew: Crew, rendezvous: Rendezvous) -> None:
+async def _await_everyone(pool: AgentPool, rendezvous: Rendezvous) -> None:
     began = time.monotonic()
     next_notice = began + FIRST_NOTICE_SECONDS
     next_review = began
     conflict_since = math.inf
-    while len(crew.members) < rendezvous.nnodes:
-        if heard := await crew.hear(next_review):
-            if isinstance(heard[1], Interrupt | LinkError):
-                _let_go(crew, heard[0], heard[1])
+    while len(pool.members) < rendezvous.nnodes:
+        if heard := await pool.hear(next_review):
+            if isinstance(heard[1], Interrupt | ControlConnectionError):
+                _let_go(pool, heard[0], heard[1])
             continue
         now = time.monotonic()
         next_review = now + _REVIEW_SECONDS
-        conflict_since = min(conflict_since, now) if conflicts(crew.members) else math.inf
+        conflict_since = min(conflict_since, now) if conflicts(pool.members) else math.inf
         # The least patient launcher sets the deadline for all.
         if now >= min(
-            conflict_since + _STRAGGLER_SECONDS, *(m.arrived_at + m.arrival.patience for m in crew.members)
+            conflict_since + _STRAGGLER_SECONDS, *(m.arrived_at + m.arrival.patience for m in pool.members)
         ):
             break
         if now >= next_notice and conflict_since == math.inf:
-            absent = compare.describe_absent(_claims(crew.members), rendezvous.nnodes, rendezvous.names)
+            absent = compare.describe_absent(_claims(pool.members), rendezvous.nnodes, rendezvous.names)
             aside = f"; {rendezvous.advice}" * (bool(rendezvous.advice) and now < began + NOTICE_SECONDS)
-            crew.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}{aside}"))
+            pool.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}{aside}"))
             next_notice = now + NOTICE_SECONDS
-    if findings := conflicts(crew.members):
+    if findings := conflicts(pool.members):
         raise JobEnded(Ending.refused(findings))
-    if len(crew.members) < rendezvous.nnodes:
+    if len(pool.members) < rendezvous.nnodes:
         waited = time.monotonic() - began
         finding = compare.missing_hosts(
-            _claims(crew.members),
+            _claims(pool.members),
             rendezvous.nnodes,
             rendezvous.endpoint,
             waited,
@@ -120,16 +120,16 @@ async def _await_everyone(crew: Crew, rendezvous: Rendezvous) -> None:
             rendezvous.advice,
         )
         raise JobEnded(Ending.host_lost(finding))
-    if len(crew.members) > rendezvous.nnodes:  # several arrived at once
-        crew.members.sort(key=lambda member: (not member.arrival.is_coordinator, member.arrived_at))
-        while len(crew.members) > rendezvous.nnodes:
-            extra = crew.members.pop()
+    if len(pool.members) > rendezvous.nnodes:  # several arrived at once
+        pool.members.sort(key=lambda member: (not member.arrival.is_coordinator, member.arrived_at))
+        while len(pool.members) > rendezvous.nnodes:
+            extra = pool.members.pop()
             extra.needed = False
             finding = compare.surplus_host(extra.arrival.host, rendezvous.nnodes)
             extra.link.send(Verdict(Report(Ending.refused([finding]), ())))
 
 
-def _let_go(crew: Crew, member: Member, reason: Interrupt | LinkError) -> None:
+def _let_go(pool: AgentPool, member: Member, reason: Interrupt | ControlConnectionError) -> None:
     """A launcher that leaves before the job has formed may be started again."""
     ending = Ending.interrupted(getattr(reason, "signum", signal.SIGHUP), member.arrival.host)
     if member.arrival.is_coordinator:
@@ -137,8 +137,8 @@ def _let_go(crew: Crew, member: Member, reason: Interrupt | LinkError) -> None:
     if isinstance(reason, Interrupt):
         member.link.send(Verdict(Report(ending, ())))
     member.needed = False
-    if member in crew.members:
-        crew.members.remove(member)
+    if member in pool.members:
+        pool.members.remove(member)
 
 
 def _claims(members: Sequence[Member]) -> list[compare.Claim]:

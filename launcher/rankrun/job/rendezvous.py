@@ -16,10 +16,10 @@ from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, JobEnded
 from rankrun.job.coordinator import Coordinator
 from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
-from rankrun.protocol.connection import Link, LinkError
-from rankrun.protocol.messages import Arrival
-from rankrun.protocol.pool import Crew
-from rankrun.protocol.server import Lobby, NotACoordinator, knock
+from rankrun.protocol.connection import Connection, ControlConnectionError
+from rankrun.protocol.messages import NodeInfo
+from rankrun.protocol.pool import AgentPool
+from rankrun.protocol.server import ControlServer, NotACoordinator, knock
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts
 
@@ -33,7 +33,7 @@ _SLOWEST_RETRY_SECONDS = 1.0
 class Seat:
     """An agent's link, and the coordinator at its other end if that runs in this process."""
 
-    link: Link
+    link: Connection
     coordinating: asyncio.Task[None] | None = None
 
 
@@ -41,7 +41,7 @@ async def join(plan: Plan, say: Callable[[str], None]) -> Seat:
     """Raises `JobEnded` if there is no job to join."""
     rendezvous = plan.rendezvous
     if rendezvous.nnodes == 1:
-        return await _coordinate(plan, Crew(), None)
+        return await _coordinate(plan, AgentPool(), None)
     began = time.monotonic()
     next_notice = began + FIRST_NOTICE_SECONDS
     search = _Search(plan)
@@ -69,34 +69,34 @@ class _Search:
     def __init__(self, plan: Plan) -> None:
         self.obstacle = ""
         self._plan, self._rendezvous, self._is_endpoint = plan, plan.rendezvous, plan.rendezvous.is_host
-        self._crew = Crew()
-        self._lobby: Lobby | None = None
+        self._pool = AgentPool()
+        self._server: ControlServer | None = None
         self._stranger_since = math.inf
 
     async def try_once(self) -> Seat | None:
         if self._rendezvous.is_host is None and not self._is_endpoint:  # a new name may take time to resolve
             self._is_endpoint = await asyncio.to_thread(sockets.is_local, self._rendezvous.host)
-        if self._lobby is None and (self._is_endpoint or self._rendezvous.node_rank == 0):
-            self._open_lobby()
+        if self._server is None and (self._is_endpoint or self._rendezvous.node_rank == 0):
+            self._open_server()
         link = None if self._is_coordinator() else await self._dial()
         if not self._is_coordinator():
             return Seat(link) if link else None
         if link:  # we reached ourselves
             link.close()
-        lobby, self._lobby = self._lobby, None
-        return await _coordinate(self._plan, self._crew, lobby)
+        server, self._server = self._server, None
+        return await _coordinate(self._plan, self._pool, server)
 
     async def close(self) -> None:
-        if self._lobby:
-            await self._lobby.close()
+        if self._server:
+            await self._server.close()
 
     def _is_coordinator(self) -> bool:
         certain = self._rendezvous.is_host or (self._is_endpoint and self._rendezvous.node_rank == 0)
-        return self._lobby is not None and (bool(certain) or self._lobby.visited)
+        return self._server is not None and (bool(certain) or self._server.visited)
 
-    def _open_lobby(self) -> None:
+    def _open_server(self) -> None:
         try:
-            self._lobby = Lobby(sockets.listen(self._rendezvous.port), self._plan, self._crew)
+            self._server = ControlServer(sockets.listen(self._rendezvous.port), self._plan, self._pool)
         except OSError as error:
             # A port that is taken may be held by another launcher of this job.
             hopeless = (
@@ -105,45 +105,45 @@ class _Search:
             if hopeless and self._is_endpoint and not self._rendezvous.node_rank:
                 raise JobEnded(Ending.refused([sockets.port_in_use(self._rendezvous.port, error)])) from error
 
-    async def _dial(self) -> Link | None:
+    async def _dial(self) -> Connection | None:
         stranger_since, self._stranger_since = min(self._stranger_since, time.monotonic()), math.inf
         try:
             return await _connect(self._plan)
         except NotACoordinator:
             self._stranger_since = stranger_since
             self.obstacle = "what listens there is not a rankrun that awaits nodes"
-        except (LinkError, OSError, asyncio.TimeoutError) as error:
+        except (ControlConnectionError, OSError, asyncio.TimeoutError) as error:
             self.obstacle = _describe(error)
         return None
 
 
-async def _coordinate(plan: Plan, crew: Crew, lobby: Lobby | None) -> Seat:
-    ours, theirs = await Link.pair()
+async def _coordinate(plan: Plan, pool: AgentPool, server: ControlServer | None) -> Seat:
+    ours, theirs = await Connection.pair()
 
     async def coordinate() -> None:
         try:
-            crew.enrol(theirs, await theirs.expect(Arrival, _CONNECT_SECONDS))
+            pool.enrol(theirs, await theirs.expect(NodeInfo, _CONNECT_SECONDS))
             if limits := plan.rendezvous.elasticity:
                 from rankrun.job.elastic_coordinator import ElasticCoordinator
 
-                await ElasticCoordinator(plan, crew, lobby, limits).run()
+                await ElasticCoordinator(plan, pool, server, limits).run()
             else:
-                await Coordinator(plan, crew, lobby).run()
+                await Coordinator(plan, pool, server).run()
         finally:
             theirs.close()
 
     return Seat(ours, asyncio.create_task(coordinate()))
 
 
-async def _connect(plan: Plan) -> Link:
+async def _connect(plan: Plan) -> Connection:
     connecting = asyncio.open_connection(
         plan.rendezvous.host, plan.rendezvous.port, happy_eyeballs_delay=0.25
     )
-    link = Link(*await asyncio.wait_for(connecting, _CONNECT_SECONDS))
+    link = Connection(*await asyncio.wait_for(connecting, _CONNECT_SECONDS))
     try:
         if refusal := await knock(link, plan.rendezvous.id, plan.token):
             if refusal.code == "other-job":  # it frees the port once it has formed
-                raise LinkError(refusal.message)
+                raise ControlConnectionError(refusal.message)
             raise JobEnded(Ending.refused([refusal]))
     except BaseException:
         link.close()
@@ -152,7 +152,7 @@ async def _connect(plan: Plan) -> Link:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, LinkError):
+    if isinstance(error, ControlConnectionError):
         return str(error)
     if isinstance(error, asyncio.TimeoutError):
         return "no answer"

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
-from rankrun.core.membership import Membership, Told
+from rankrun.core.membership import Membership, PlatformValue
 from rankrun.platforms import kubernetes, mpi, sagemaker, slurm, tpu_pod
 
 # The innermost comes first: mpirun may run under SLURM.
-FINDERS: dict[str, Callable[[Mapping[str, str], Told], Membership | None]] = {
+FINDERS: dict[str, Callable[[Mapping[str, str], PlatformValue], Membership | None]] = {
     "mpi": mpi.find,
     "slurm": slurm.find,
     "tpu-pod": tpu_pod.find,

@@ -7,14 +7,14 @@ import re
 import socket
 from collections.abc import Mapping
 
-from rankrun.core.membership import Membership, Told, number
+from rankrun.core.membership import Membership, PlatformValue, number
 
 _LEADER_ADVICE = "the leader and every worker must start rankrun; to use this pod alone, add --standalone."
 # On the network of its node, a pod has that name, which in AWS is made of an address.
 _NAME_OF_A_NODE = re.compile(r"ip(-[0-9]+){4}")
 
 
-def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
     if "JOB_COMPLETION_INDEX" in environ and told.nnodes:
         return _indexed(environ, told.nnodes)
     if not told.is_named and ("KUBERNETES_SERVICE_HOST" not in environ or "LOCAL_RANK" in environ):

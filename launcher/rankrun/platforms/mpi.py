@@ -4,11 +4,11 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from rankrun.core.membership import HostShare, Membership, Told, number, port_of_job
+from rankrun.core.membership import HostShare, Membership, PlatformValue, number, port_of_job
 from rankrun.platforms.hostlist import expand
 
 
-def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
     if "OMPI_COMM_WORLD_SIZE" not in environ:
         return None
     size, rank = number(environ, "OMPI_COMM_WORLD_SIZE"), number(environ, "OMPI_COMM_WORLD_RANK")

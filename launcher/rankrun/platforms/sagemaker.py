@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankrun.core.membership import Membership, Told
+from rankrun.core.membership import Membership, PlatformValue
 
 _PORT = 7777
 _ADVICE = "every instance must start rankrun; to use this one alone, add --standalone."
 
 
-def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
     if environ.keys() >= {"SM_HOSTS", "SM_CURRENT_HOST"}:
         own, interface = environ["SM_CURRENT_HOST"], environ.get("SM_NETWORK_INTERFACE_NAME")
         hosts = json.loads(environ.get("SM_DISTRIBUTION_HOSTS") or "[]")

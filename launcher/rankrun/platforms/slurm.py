@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rankrun.core.membership import HostShare, Membership, Told, number, port_of_job
+from rankrun.core.membership import HostShare, Membership, PlatformValue, number, port_of_job
 from rankrun.platforms.hostlist import MAX_HOSTS, expand
 
 # The numbers of the batch, external and interactive steps lie above those of real ones.
@@ -30,7 +30,7 @@ class Allocation:
     is_here: bool
 
 
-def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
     if in_task(environ):
         return _task(environ)
     if (held := allocation(environ)) and held.is_here:

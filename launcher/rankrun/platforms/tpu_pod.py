@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rankrun.core.membership import Membership, Told
+from rankrun.core.membership import Membership, PlatformValue
 from rankrun.runtimes.tpu_slice import WORKER_LISTS, find_slice
 from rankrun_preflight.hardware.kernel import accelerators_present
 
@@ -12,7 +12,7 @@ _ADVICE = (
 )
 
 
-def find(environ: Mapping[str, str], told: Told) -> Membership | None:
+def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
     has_variables = "TPU_WORKER_ID" in environ and any(map(environ.get, WORKER_LISTS))
     has_named_server = told.is_named and "GCE_METADATA_IP" in environ
     if not has_variables and not has_named_server and "tpu" not in accelerators_present():

@@ -23,19 +23,19 @@ _TPU_VM = ("compute", "tpus", "tpu-vm")
 
 
 @dataclass(frozen=True)
-class Carrier:
+class Transport:
     argv: Sequence[str]
     nodes: range
     environment: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
-class Fleet:
+class RemoteHosts:
     """`hosts` has a nameless entry for a node that is yet to be chosen."""
 
     platform: Literal["ssh", "slurm", "ray", "tpu-pod"]
     hosts: Sequence[Host]
-    carriers: Sequence[Carrier]
+    transports: Sequence[Transport]
 
     @property
     def own_files(self) -> bool:
@@ -43,43 +43,47 @@ class Fleet:
         return self.platform in ("ray", "tpu-pod")
 
 
-def through_ssh(hosts: Sequence[Host], python: str, patience: float | None) -> Fleet:
+def through_ssh(hosts: Sequence[Host], python: str, patience: float | None) -> RemoteHosts:
     ssh = ["ssh", *_ssh_options(patience)]
-    carriers = []
+    transports = []
     for node, host in enumerate(hosts):
         argv = launcher_argv(python, node)
         is_here = host.name in ("localhost", socket.gethostname())
-        carriers.append(
-            Carrier(argv if is_here else [*ssh, host.name, f"exec {shlex.join(argv)}"], range(node, node + 1))
+        transports.append(
+            Transport(
+                argv if is_here else [*ssh, host.name, f"exec {shlex.join(argv)}"], range(node, node + 1)
+            )
         )
-    return Fleet("ssh", hosts, carriers)
+    return RemoteHosts("ssh", hosts, transports)
 
 
-def through_srun(environ: Mapping[str, str], held: slurm.Allocation, nnodes: int, python: str) -> Fleet:
+def through_srun(environ: Mapping[str, str], held: slurm.Allocation, nnodes: int, python: str) -> RemoteHosts:
     srun, environment = slurm.srun(environ, held, nnodes)
     hosts = [
         Host(name, held.tasks[node] if held.tasks else None) for node, name in enumerate(held.hosts[:nnodes])
     ]
-    return Fleet("slurm", hosts, [Carrier([*srun, *launcher_argv(python, None)], range(nnodes), environment)])
+    return RemoteHosts(
+        "slurm", hosts, [Transport([*srun, *launcher_argv(python, None)], range(nnodes), environment)]
+    )
 
 
-def through_ray(spec: dict[str, Any]) -> Fleet:
+def through_ray(spec: dict[str, Any]) -> RemoteHosts:
     argv = argv_for(sys.executable, "rankrun.platforms.ray.main", json.dumps(spec))
-    return Fleet("ray", [Host("")] * spec["nnodes"], [Carrier(argv, range(spec["nnodes"]))])
+    return RemoteHosts("ray", [Host("")] * spec["nnodes"], [Transport(argv, range(spec["nnodes"]))])
 
 
-def through_gcloud(name: str, place: Sequence[str], routes: Sequence[str], python: str) -> Fleet:
+def through_gcloud(name: str, place: Sequence[str], routes: Sequence[str], python: str) -> RemoteHosts:
     """One gcloud for each worker: under `--worker=all` they would share one input. Raises ValueError."""
     addresses = _tpu_workers(name, place)
     track = ["alpha"] if "--tunnel-through-iap" in routes else []  # only that one has the option
     ssh = ["gcloud", *track, *_TPU_VM, "ssh", name, *place, *routes]
-    carriers = []
+    transports = []
     for node in range(len(addresses)):
         command = shlex.join(launcher_argv(python, node))
         options = [f"--ssh-flag={option}" for option in _ssh_options(_GCLOUD_SECONDS)]
         argv = [*ssh, f"--worker={node}", *options, f"--command=exec {command}"]
-        carriers.append(Carrier(argv, range(node, node + 1)))
-    return Fleet("tpu-pod", [Host(address) for address in addresses], carriers)
+        transports.append(Transport(argv, range(node, node + 1)))
+    return RemoteHosts("tpu-pod", [Host(address) for address in addresses], transports)
 
 
 def _ssh_options(patience: float | None) -> list[str]:

@@ -61,11 +61,11 @@ _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_a
 _M = TypeVar("_M", bound=Message)
 
 
-class LinkError(Exception):
+class ControlConnectionError(Exception):
     """The peer has gone, or does not speak the protocol."""
 
 
-class Link:
+class Connection:
     """`own_address` is empty within a process. It `leaves_host` if the peer seems to be on another."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -91,7 +91,7 @@ class Link:
         return self._went_silent or bool(self._outbox and sockets.is_fading(self._outbox.connection))
 
     @classmethod
-    async def pair(cls) -> tuple["Link", "Link"]:
+    async def pair(cls) -> tuple["Connection", "Connection"]:
         one, other = [cls(*await asyncio.open_unix_connection(sock=end)) for end in socket.socketpair()]
         return one, other
 
@@ -106,27 +106,27 @@ class Link:
         try:
             size = int.from_bytes(await self._reader.readexactly(4), "big")
             if size > limit:
-                raise LinkError("it sent a message past the size limit")
+                raise ControlConnectionError("it sent a message past the size limit")
             body = await self._reader.readexactly(size)
         except (asyncio.IncompleteReadError, OSError) as error:
             # A peer that gives up on us first resets the connection, which is silence all the same.
             self._went_silent = self.silent or not isinstance(error, EOFError | ConnectionError)
             reason = f"it gave no answer for {sockets.limit()} s" if self.silent else "its connection closed"
-            raise LinkError(reason) from error
+            raise ControlConnectionError(reason) from error
         return parse(body)
 
     async def expect(self, kind: type[_M], timeout: float, limit: int = MAX_MESSAGE_BYTES) -> _M:
         try:
             message = await asyncio.wait_for(self.receive(limit), timeout)
         except asyncio.TimeoutError as error:
-            raise LinkError(f"it said nothing for {timeout:.0f} s") from error
+            raise ControlConnectionError(f"it said nothing for {timeout:.0f} s") from error
         if not isinstance(message, kind):
-            raise LinkError("it sent an unexpected message")
+            raise ControlConnectionError("it sent an unexpected message")
         return message
 
     def give_up(self, reason: str) -> None:
         """Makes `receive` fail."""
-        self._reader.set_exception(LinkError(reason))
+        self._reader.set_exception(ControlConnectionError(reason))
 
     def close(self) -> None:
         self._writer.close()
@@ -144,7 +144,7 @@ def parse(body: bytes) -> Message:
         document = json.loads(body)
         return decode(_KINDS[document["kind"]], document["body"])
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise LinkError("it sent a malformed message") from error
+        raise ControlConnectionError("it sent a malformed message") from error
 
 
 def _plain(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -3,7 +3,7 @@
 import ipaddress
 from dataclasses import dataclass
 
-from rankrun_preflight.reachability.mesh import MAX_PARTNERS, Attempt, Station
+from rankrun_preflight.reachability.mesh import MAX_PARTNERS, Attempt, MeshEndpoint
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class OpenMesh:
 
 @dataclass(frozen=True)
 class MeshOpened:
-    station: Station
+    station: MeshEndpoint
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Report
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.protocol.mesh_messages import MeshReply, MeshRequest
 from rankrun.protocol.symmetry_messages import ComparisonReply, ComparisonRequest
-from rankrun.protocol.watch_messages import Poll, Sounding
-from rankrun.runtimes.environment import Place, Store
+from rankrun.protocol.watch_messages import Poll, PollReply
+from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.hardware.neuron_specs import Layout
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
@@ -24,13 +24,13 @@ PROTOCOL = 6
 
 
 @dataclass(frozen=True)
-class Greeting:
+class AuthChallenge:
     protocol: int
     nonce: str
 
 
 @dataclass(frozen=True)
-class Knock:
+class AuthRequest:
     protocol: int
     job: str
     nonce: str
@@ -38,13 +38,13 @@ class Knock:
 
 
 @dataclass(frozen=True)
-class Admission:
+class AuthReply:
     proof: str = ""
     refusal: Finding | None = None
 
 
 @dataclass(frozen=True)
-class Arrival:
+class NodeInfo:
     """Who a launcher is and what it was asked to do. `script` is the reason where it is not known.
 
     `least_nnodes` is 0 unless the job is elastic.
@@ -75,7 +75,7 @@ class Arrival:
     max_restarts: int
     watch: bool
     hang_timeout: float | None
-    wants_scenes: bool
+    wants_status_views: bool
     least_nnodes: int = 0
     warnings: tuple[Finding, ...] = ()
 
@@ -93,7 +93,7 @@ class Arrival:
 class Assign:
     """Replied to with `Assigned`. A `provisional` place is only for checking a newcomer."""
 
-    place: Place
+    place: NodePosition
     skip: tuple[str, ...]
     provisional: bool = False
 
@@ -149,7 +149,7 @@ class StartRanks:
 
 
 @dataclass(frozen=True)
-class Inquire:
+class RequestRankStates:
     """Asks for a glimpse of each living rank."""
 
 
@@ -191,8 +191,8 @@ class Remark:
 
 
 @dataclass(frozen=True)
-class Staged:
-    scene: Scene
+class StatusUpdate:
+    status_view: StatusView
 
 
 @dataclass(frozen=True)
@@ -221,17 +221,17 @@ class Pong:
 
 
 @dataclass(frozen=True)
-class ProbeNews:
+class ProbeUpdate:
     state: ProbeState
 
 
 @dataclass(frozen=True)
-class RankNews:
+class RankUpdate:
     state: RankState
 
 
 @dataclass(frozen=True)
-class SceneWanted:
+class RequestStatus:
     """For `rankrun status`."""
 
 
@@ -252,14 +252,14 @@ Request = (
     | StartProbe
     | EndProbe
     | StartRanks
-    | Inquire
+    | RequestRankStates
     | StopRanks
     | StandDown
     | ComparisonRequest
     | MeshRequest
 )
 Reply = Assigned | ScriptRead | StoreOpened | StoodDown | Done | ComparisonReply | MeshReply
-Handshake = Greeting | Knock | Admission | Arrival
-CoordinatorNews = Notice | Remark | Staged | Progress | Verdict | Poll | Ping
-AgentNews = ProbeNews | RankNews | SceneWanted | Interrupt | Sounding | Pong
+Handshake = AuthChallenge | AuthRequest | AuthReply | NodeInfo
+CoordinatorNews = Notice | Remark | StatusUpdate | Progress | Verdict | Poll | Ping
+AgentNews = ProbeUpdate | RankUpdate | RequestStatus | Interrupt | PollReply | Pong
 Message = Handshake | Request | Reply | CoordinatorNews | AgentNews

@@ -10,8 +10,18 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rankrun.core.report import Ending, JobEnded, Report, signal_name
-from rankrun.protocol.connection import Link, LinkError, encode
-from rankrun.protocol.messages import Arrival, Done, Interrupt, Message, Pong, Remark, Reply, Request, Verdict
+from rankrun.protocol.connection import Connection, ControlConnectionError, encode
+from rankrun.protocol.messages import (
+    Done,
+    Interrupt,
+    Message,
+    NodeInfo,
+    Pong,
+    Remark,
+    Reply,
+    Request,
+    Verdict,
+)
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, finding_on, name_nodes
 
@@ -29,24 +39,24 @@ class Member:
     `askers` await its replies, which come in the order of the requests.
     """
 
-    link: Link
-    arrival: Arrival
+    link: Connection
+    arrival: NodeInfo
     node: Node
     arrived_at: float = field(default_factory=time.monotonic)
     needed: bool = True
     lost: str = ""
     missed_beats: int = 0
-    askers: "deque[Crew]" = field(default_factory=deque)
+    askers: "deque[AgentPool]" = field(default_factory=deque)
 
 
-Heard = tuple[Member, Message | LinkError]
+Heard = tuple[Member, Message | ControlConnectionError]
 
 
 class NodeFault(Exception):
     """An agent's part in a check broke, so it has no reply to give."""
 
 
-class Crew:
+class AgentPool:
     """Only an elastic job has launchers that are `waiting` for a place, or `onlookers` that will get none."""
 
     def __init__(self) -> None:
@@ -56,19 +66,19 @@ class Crew:
         self.complete = False
         self.is_at_work = False  # its ranks have been started, and none has failed
         self.interruption: Ending | None = None
-        self._huddles: list[Crew] = []
+        self._huddles: list[AgentPool] = []
         self.on_news: Callable[[Member, Message], None] = lambda member, message: None
         self._inbox: asyncio.Queue[Heard] = asyncio.Queue()
         self._listening: list[asyncio.Task[None]] = []
 
-    def enrol(self, link: Link, arrival: Arrival) -> None:
+    def enrol(self, link: Connection, arrival: NodeInfo) -> None:
         member = Member(link, arrival, Node(arrival.host, arrival.node_rank or 0, 0, 0))
         member.needed = not self.complete
         (self.waiting if self.complete else self.members).append(member)
         self._inbox.put_nowait((member, arrival))
         self._listening.append(asyncio.create_task(self._listen(member)))
 
-    def tell_all(self, message: Message, who: Callable[[Arrival], bool] = lambda _: True) -> None:
+    def tell_all(self, message: Message, who: Callable[[NodeInfo], bool] = lambda _: True) -> None:
         data = encode(message)  # a verdict may list every rank
         for member in (*self.members, *self.onlookers):
             if who(member.arrival):
@@ -79,7 +89,7 @@ class Crew:
         self._inbox.put_nowait((self.members[0], self.members[0].arrival))
 
     @contextlib.contextmanager
-    def huddle(self, members: list[Member]) -> Iterator["Crew"]:
+    def huddle(self, members: list[Member]) -> Iterator["AgentPool"]:
         """For a talk with a few, while the talk with all goes on."""
         huddle = _Huddle()
         huddle.members = members
@@ -111,7 +121,7 @@ class Crew:
             elif isinstance(message, Interrupt):
                 if member.needed or member.arrival.is_coordinator:
                     raise JobEnded(Ending.interrupted(message.signum, member.node.host))
-            elif not isinstance(message, LinkError):
+            elif not isinstance(message, ControlConnectionError):
                 self.on_news(member, message)
         return True
 
@@ -155,13 +165,17 @@ class Crew:
         for task in self._listening:
             task.cancel()
 
-    def _has_gone(self, member: Member, message: Message | LinkError) -> bool:
+    def _has_gone(self, member: Member, message: Message | ControlConnectionError) -> bool:
         """A signal to a launcher of an elastic job takes only that node out, unless it coordinates."""
         arrival = member.arrival
-        if arrival.least_nnodes and arrival.is_coordinator and isinstance(message, Interrupt | LinkError):
+        if (
+            arrival.least_nnodes
+            and arrival.is_coordinator
+            and isinstance(message, Interrupt | ControlConnectionError)
+        ):
             self.interruption = Ending.interrupted(getattr(message, "signum", signal.SIGHUP), arrival.host)
             raise JobEnded(self.interruption)
-        if isinstance(message, LinkError):
+        if isinstance(message, ControlConnectionError):
             member.lost = member.lost or str(message)
         elif isinstance(message, Interrupt) and arrival.least_nnodes:
             member.lost = f"it was stopped by {signal_name(message.signum)}"
@@ -201,11 +215,11 @@ class Crew:
             try:
                 while True:
                     self._deliver(member, await member.link.receive())
-            except LinkError as error:
+            except ControlConnectionError as error:
                 self._deliver(member, error)
 
-    def _deliver(self, member: Member, message: Message | LinkError) -> None:
-        hearers: list[Crew] = []
+    def _deliver(self, member: Member, message: Message | ControlConnectionError) -> None:
+        hearers: list[AgentPool] = []
         if isinstance(message, Pong):
             member.missed_beats = 0
         elif isinstance(message, Remark) and member in self.members:  # one has seen it, and all must know
@@ -214,11 +228,11 @@ class Crew:
             hearers = [member.askers.popleft()]
         else:
             hearers = [self, *(huddle for huddle in self._huddles if member in huddle.members)]
-        for crew in hearers:
-            crew._inbox.put_nowait((member, message))
+        for pool in hearers:
+            pool._inbox.put_nowait((member, message))
 
 
-class _Huddle(Crew):
+class _Huddle(AgentPool):
     """It needs all its members. What follows from a loss is for the whole crew to decide."""
 
     async def _miss(self, member: Member) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, Report
-from rankrun.protocol.connection import Link, LinkError
-from rankrun.protocol.messages import PROTOCOL, Admission, Arrival, Greeting, Knock, Verdict
-from rankrun.protocol.pool import Crew
+from rankrun.protocol.connection import Connection, ControlConnectionError
+from rankrun.protocol.messages import PROTOCOL, AuthChallenge, AuthReply, AuthRequest, NodeInfo, Verdict
+from rankrun.protocol.pool import AgentPool
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.symmetry.compare import duplicate_node_ranks, surplus_host
 
@@ -28,11 +28,11 @@ WRONG_TOKEN = Finding(
 )
 
 
-async def admit(link: Link, job: str, token: str | None) -> bool:
+async def admit(link: Connection, job: str, token: str | None) -> bool:
     """The coordinator's side."""
-    greeting = Greeting(PROTOCOL, os.urandom(16).hex())
+    greeting = AuthChallenge(PROTOCOL, os.urandom(16).hex())
     link.send(greeting)
-    knock = await link.expect(Knock, _STEP_SECONDS, _MAX_BYTES)
+    knock = await link.expect(AuthRequest, _STEP_SECONDS, _MAX_BYTES)
     if knock.job != _proof(None, "job", job):
         refusal = Finding("other-job", "error", "a job with another --rdzv-id is meeting there")
     elif not hmac.compare_digest(
@@ -43,21 +43,21 @@ async def admit(link: Link, job: str, token: str | None) -> bool:
         message = f"this rankrun speaks protocol {knock.protocol}, and the coordinator's speaks {PROTOCOL}"
         refusal = Finding("protocol-differs", "error", message, "install the same rankrun on every host.")
     else:
-        link.send(Admission(proof=_proof(token, "coordinator", knock.nonce)))
+        link.send(AuthReply(proof=_proof(token, "coordinator", knock.nonce)))
         return True
-    link.send(Admission(refusal=refusal))
+    link.send(AuthReply(refusal=refusal))
     return False
 
 
-async def knock(link: Link, job: str, token: str | None) -> Finding | None:
+async def knock(link: Connection, job: str, token: str | None) -> Finding | None:
     """The agent's side. Returns why it was turned away; raises `NotACoordinator` for any other service."""
     try:
-        greeting = await link.expect(Greeting, _STEP_SECONDS / 2, _MAX_BYTES)
-    except LinkError as error:
+        greeting = await link.expect(AuthChallenge, _STEP_SECONDS / 2, _MAX_BYTES)
+    except ControlConnectionError as error:
         raise NotACoordinator(str(error)) from error
     nonce = os.urandom(16).hex()
-    link.send(Knock(PROTOCOL, _proof(None, "job", job), nonce, _proof(token, "agent", greeting.nonce)))
-    admission = await link.expect(Admission, _STEP_SECONDS, _MAX_BYTES)
+    link.send(AuthRequest(PROTOCOL, _proof(None, "job", job), nonce, _proof(token, "agent", greeting.nonce)))
+    admission = await link.expect(AuthReply, _STEP_SECONDS, _MAX_BYTES)
     if admission.refusal:
         return admission.refusal
     expected = _proof(token, "coordinator", nonce)
@@ -68,7 +68,7 @@ async def knock(link: Link, job: str, token: str | None) -> Finding | None:
     )
 
 
-class NotACoordinator(LinkError):
+class NotACoordinator(ControlConnectionError):
     pass
 
 
@@ -80,10 +80,10 @@ def _proof(token: str | None, side: str, text: str) -> str:
 _ARRIVAL_SECONDS = 60
 
 
-class Lobby:
-    def __init__(self, listener: socket.socket, plan: Plan, crew: Crew) -> None:
+class ControlServer:
+    def __init__(self, listener: socket.socket, plan: Plan, pool: AgentPool) -> None:
         self.visited = False
-        self._plan, self._crew = plan, crew
+        self._plan, self._pool = plan, pool
         self._visits: set[asyncio.Task[None]] = set()
         self._server = asyncio.create_task(asyncio.start_server(self._accept, sock=listener, backlog=4096))
 
@@ -94,31 +94,31 @@ class Lobby:
             visit.cancel()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        visit = asyncio.create_task(self._receive(Link(reader, writer)))
+        visit = asyncio.create_task(self._receive(Connection(reader, writer)))
         self._visits.add(visit)
         visit.add_done_callback(self._visits.discard)
 
-    async def _receive(self, link: Link) -> None:
+    async def _receive(self, link: Connection) -> None:
         enrolled = False
         try:
             if await admit(link, self._plan.rendezvous.id, self._plan.token):
                 self.visited = True
-                arrival = await link.expect(Arrival, _ARRIVAL_SECONDS)
-                if self._crew.complete and not self._plan.rendezvous.elasticity:
+                arrival = await link.expect(NodeInfo, _ARRIVAL_SECONDS)
+                if self._pool.complete and not self._plan.rendezvous.elasticity:
                     link.send(Verdict(Report(Ending.refused([self._surplus(arrival)]), ())))
                 else:
-                    self._crew.enrol(link, arrival)
+                    self._pool.enrol(link, arrival)
                     enrolled = True
-        except LinkError:
+        except ControlConnectionError:
             pass  # a port scanner, or a launcher that gave up
         finally:
             if not enrolled:
                 link.close()
 
-    def _surplus(self, arrival: Arrival) -> Finding:
+    def _surplus(self, arrival: NodeInfo) -> Finding:
         claims = [
-            (a.host, a.node_rank) for a in (*(member.arrival for member in self._crew.members), arrival)
+            (a.host, a.node_rank) for a in (*(member.arrival for member in self._pool.members), arrival)
         ]
         if duplicates := duplicate_node_ranks(claims):
             return replace(duplicates[0], hosts=(arrival.host,))
-        return surplus_host(arrival.host, len(self._crew.members))
+        return surplus_host(arrival.host, len(self._pool.members))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from rankrun.core.codec import decode, to_json
-from rankrun.core.snapshots import Claim, Entry, Excerpt, Outlook, View, Wait
+from rankrun.core.snapshots import Claim, Entry, Excerpt, NodeSnapshot, ProcessSnapshot, Wait
 
 # An outlook as it travels. A node's ranks are mostly alike, so what they share is sent and read once.
 
@@ -30,21 +30,21 @@ class Own:
 
 
 @dataclass(frozen=True)
-class PackedOutlook:
+class PackedNodeSnapshot:
     """The `shapes` and `excerpts` are JSON text, since many nodes send the same, which is then read once."""
 
-    rest: Outlook
+    rest: NodeSnapshot
     shapes: tuple[str, ...]
     excerpts: str
     keys: tuple[str, ...]
     processes: tuple[Own, ...]
 
 
-def pack(outlook: Outlook) -> PackedOutlook:
+def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:
     keys: dict[str, int] = {}
     shapes: dict[str, int] = {}
     processes = []
-    for view in outlook.views:
+    for view in node_snapshot.views:
         steps: tuple[Entry | Wait, ...] = (*view.recent, *view.gated, *view.waits)
         groups = dict.fromkeys([*view.tracks, *(step.group for step in steps)])
         shape = to_json(_shape(view, {group: str(n) for n, group in enumerate(groups)}))
@@ -58,13 +58,15 @@ def pack(outlook: Outlook) -> PackedOutlook:
             base64.b64encode(times).decode(),
         )
         processes.append(own)
-    rest = replace(outlook, views=(), excerpts={})
-    return PackedOutlook(rest, tuple(shapes), to_json(outlook.excerpts), tuple(keys), tuple(processes))
+    rest = replace(node_snapshot, views=(), excerpts={})
+    return PackedNodeSnapshot(
+        rest, tuple(shapes), to_json(node_snapshot.excerpts), tuple(keys), tuple(processes)
+    )
 
 
-def unpack(packed: PackedOutlook) -> Outlook:
+def unpack(packed: PackedNodeSnapshot) -> NodeSnapshot:
     """Raises ValueError, LookupError or RecursionError if its parts do not fit together."""
-    shapes = [_read(View, text) for text in packed.shapes]
+    shapes = [_read(ProcessSnapshot, text) for text in packed.shapes]
     views = tuple(_view(shapes[own.shape], own, packed.keys) for own in packed.processes)
     return replace(packed.rest, views=views, excerpts=_read(dict[str, Excerpt], packed.excerpts))
 
@@ -74,7 +76,7 @@ def _read(kind: Any, text: str) -> Any:
     return decode(kind, json.loads(text))
 
 
-def _shape(view: View, names: dict[str, str]) -> View:
+def _shape(view: ProcessSnapshot, names: dict[str, str]) -> ProcessSnapshot:
     return replace(
         view,
         rank=0,
@@ -87,7 +89,7 @@ def _shape(view: View, names: dict[str, str]) -> View:
     )
 
 
-def _view(shape: View, own: Own, keys: Sequence[str]) -> View:
+def _view(shape: ProcessSnapshot, own: Own, keys: Sequence[str]) -> ProcessSnapshot:
     groups = {str(n): keys[key] for n, key in enumerate(own.groups)}
     times = array("d", base64.b64decode(own.times))
     if len(times) != len(shape.waits) + len(shape.recent):
@@ -106,7 +108,9 @@ def _view(shape: View, own: Own, keys: Sequence[str]) -> View:
             Wait(groups[w.group], w.first, w.last, w.hold, w.known, at, w.queued) for w, at in waits
         ),
     }
-    view = object.__new__(View)  # a frozen class's own constructor would take half of the time here
+    view = object.__new__(
+        ProcessSnapshot
+    )  # a frozen class's own constructor would take half of the time here
     vars(view).update(vars(shape), **changes)
     return view
 
@@ -183,7 +187,7 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class Sounding:
+class PollReply:
     """It raises the `alarm` to ask for a close look. `outlook` is None where it has not changed.
 
     `waited` is the longest time for which a rank has surely waited for another, so that the timeout needs no
@@ -194,6 +198,6 @@ class Sounding:
     clock: float
     standings: dict[str, Standing]
     alarm: bool
-    outlook: PackedOutlook | None = None
+    node_snapshot: PackedNodeSnapshot | None = None
     gaps: tuple[Gap, ...] = ()
     waited: float = 0.0

@@ -40,7 +40,7 @@ class Forked:
     descriptors: Mapping[int, int]
 
 
-class Template:
+class Forkserver:
     """`doubt` is why nothing can be forked. Whatever goes wrong here, the job starts cold instead.
 
     The only node of a job starts its template at once, and the job must then take its `hash_seed`.
@@ -125,7 +125,7 @@ class Template:
 
     def fork(
         self,
-        keeper: Sequence[str],
+        reaper: Sequence[str],
         folder: str,
         descriptors: Sequence[int],
         children: Sequence[tuple[Sequence[str], Mapping[str, str], Stdio]],
@@ -133,17 +133,17 @@ class Template:
         """A child has either the ranks' command, or one from `argv_for`."""
         if self._seen and not self.doubt:
             with self._guard():
-                return self._fork(keeper, folder, descriptors, children)
+                return self._fork(reaper, folder, descriptors, children)
         return None
 
     def _fork(
         self,
-        keeper: Sequence[str],
+        reaper: Sequence[str],
         folder: str,
         descriptors: Sequence[int],
         children: Sequence[tuple[Sequence[str], Mapping[str, str], Stdio]],
     ) -> Forked | None:
-        requests = [({"argv": keeper, "folder": folder, "children": len(children)}, [*descriptors, 2])]
+        requests = [({"argv": reaper, "folder": folder, "children": len(children)}, [*descriptors, 2])]
         for argv, environment, stdio in children:
             own = {name: value for name, value in environment.items() if name not in self._environment}
             distinct = list({number for number in stdio if number is not None})

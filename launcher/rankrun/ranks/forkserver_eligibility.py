@@ -41,10 +41,10 @@ def settled_at_import(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in rest if not name.startswith(("RANKRUN_", *_OF_THE_NETWORK))}
 
 
-def about_the_variables(rank: Mapping[str, str], template: Mapping[str, str], read: Collection[str]) -> str:
-    if differing := settled_at_import(rank).items() ^ template.items():
+def about_the_variables(rank: Mapping[str, str], forkserver: Mapping[str, str], read: Collection[str]) -> str:
+    if differing := settled_at_import(rank).items() ^ forkserver.items():
         return f"a rank has its own {min(differing)[0]}"
-    missed = sorted(name for name in read if name in rank and name not in template)
+    missed = sorted(name for name in read if name in rank and name not in forkserver)
     return f"the imports read {missed[0]}" if missed else ""
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankrun.inrank.hook import GLIMPSE
-from rankrun.watch.process import Subject
+from rankrun.watch.process import WatchedProcess
 from rankrun_preflight.guard import Guard
 
 _LONGEST_SOCKET_FOLDER = 70
@@ -48,7 +48,9 @@ class HookListener:
     Raises OSError if there is nowhere to put its socket.
     """
 
-    def __init__(self, on_news: Callable[[News], None], subject: Callable[[int, int], Subject]) -> None:
+    def __init__(
+        self, on_news: Callable[[News], None], subject: Callable[[int, int], WatchedProcess]
+    ) -> None:
         self._on_news, self._subject = on_news, subject
         self._watchers: dict[int, asyncio.StreamWriter] = {}
         self._awaited: set[int] = set()

@@ -9,17 +9,17 @@ from typing import Any
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import Raised, RankState
 from rankrun.core.report import signal_name
-from rankrun.ranks.forkserver import START, Template
+from rankrun.ranks.forkserver import START, Forkserver
 from rankrun.ranks.hook_listener import HookListener, News
 from rankrun.ranks.oom import OomWitness
 from rankrun.ranks.output import log_files
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.log_files import LogFolder
 from rankrun.ranks.output.relay import AttemptOutput
-from rankrun.ranks.process_tree import Child, Event, Scope
-from rankrun.runtimes.environment import Place, Store, changes_for_rank, path_with_hook
-from rankrun.runtimes.setting import Setting
-from rankrun.watch.collector import Lookout
+from rankrun.ranks.process_tree import Child, Event, ProcessTree
+from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
+from rankrun.runtimes.setting import NodeContext
+from rankrun.watch.collector import Collector
 from rankrun.watch.reader import Census
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import name_ranks
@@ -39,8 +39,8 @@ class Surroundings:
     """What stays the same from one attempt to the next."""
 
     plan: Plan
-    setting: Setting
-    place: Place
+    setting: NodeContext
+    place: NodePosition
     consoles: Consoles
     logs: LogFolder
     redactor: Redactor
@@ -48,7 +48,7 @@ class Surroundings:
 
 
 class Ranks:
-    def __init__(self, around: Surroundings, store: Store, attempt: int, template: Template) -> None:
+    def __init__(self, around: Surroundings, store: Store, attempt: int, forkserver: Forkserver) -> None:
         plan, node = around.plan, around.place.node
         self._around, self._attempt = around, attempt
         self._say = around.consoles.say
@@ -61,17 +61,17 @@ class Ranks:
         self._oom = OomWitness()
         private_ports = {store.spare_port, store.port} - {plan.rendezvous.store_port}
         census = Census(node.host, set(map(str, private_ports)))
-        self.lookout = Lookout(node, census, self._living, self._scrub)
+        self.collector = Collector(node, census, self._living, self._scrub)
         self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
         self._error_files = [around.logs.error_file(attempt, local) for local in range(plan.nproc)]
         self.output = AttemptOutput(plan, node.first_rank, attempt, around.logs, around.consoles)
         children = [self._child(store, local) for local in range(plan.nproc)]
-        litter = list(filter(None, (around.logs.scratch, self._hooks.folder if self._hooks else None)))
-        doubt = template.doubt_about([child.env for child in children])
+        temp_dirs = list(filter(None, (around.logs.scratch, self._hooks.folder if self._hooks else None)))
+        doubt = forkserver.doubt_about([child.env for child in children])
         cold = {START: f"cold: {doubt or 'the template could not fork'}"}
         children = [replace(child, env={**child.env, **cold}) for child in children]
         grace = plan.supervision.shutdown_timeout
-        self._scope = Scope(children, grace, self._on_event, litter, None if doubt else template)
+        self._scope = ProcessTree(children, grace, self._on_event, temp_dirs, None if doubt else forkserver)
         self._gone = asyncio.create_task(self._clear_up())
 
     def forward(self, signum: int) -> None:
@@ -109,9 +109,9 @@ class Ranks:
 
     def _listen_to_hooks(self) -> HookListener | None:
         try:
-            return HookListener(self._on_news, self.lookout.subject)
+            return HookListener(self._on_news, self.collector.subject)
         except OSError as error:
-            self.lookout.note_gap(f"collectives, stacks and exceptions are not watched: {error}")
+            self.collector.note_gap(f"collectives, stacks and exceptions are not watched: {error}")
             return None
 
     def _living(self) -> dict[int, int]:
@@ -139,7 +139,7 @@ class Ranks:
             timer.cancel()
         if self._hooks:
             await self._hooks.close()
-        self.lookout.close()
+        self.collector.close()
         self._oom.close()
 
     def _update(self, local: int, **changes: Any) -> None:
@@ -213,7 +213,7 @@ class Ranks:
         local = news.local_rank
         if news.kind == "gap":
             debug(f"rank {self._around.place.node.first_rank + local}: {news.text}\n{news.traceback}")
-            self.lookout.note_gap(self._scrub(news.text)[:_MAX_GAP], local, news.code)
+            self.collector.note_gap(self._scrub(news.text)[:_MAX_GAP], local, news.code)
             return
         if not 0 <= local < len(self.states) or self.states[local].returncode is not None:
             return

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from rankrun.ranks.forkserver import Stdio, Template
+from rankrun.ranks.forkserver import Forkserver, Stdio
 
 _MARK = "RANKRUN_SCOPE"
 # Started by a name without "rankrun" in it, so that it can clean up after `pkill -9 -f rankrun`.
 # As a module it runs from cached bytecode: compiling would leave it a sixth larger.
-_KEEPER = (sys.executable, "-ESs" + "B" * sys.dont_write_bytecode, "-m", "reaper")
-_KEEPER_FOLDER = os.path.dirname(__file__)
+_REAPER = (sys.executable, "-ESs" + "B" * sys.dont_write_bytecode, "-m", "reaper")
+_REAPER_FOLDER = os.path.dirname(__file__)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Event:
     text: str = ""
 
 
-class Scope:
+class ProcessTree:
     """`litter` names temporary folders, to be removed if the launcher does not live to do it.
 
     With a `template` the children are forks of it, if it can make them.
@@ -60,8 +60,8 @@ class Scope:
         children: Sequence[Child],
         grace: float,
         on_event: Callable[[Event], None] = lambda _: None,
-        litter: Sequence[str] = (),
-        template: Template | None = None,
+        temp_dirs: Sequence[str] = (),
+        forkserver: Forkserver | None = None,
     ) -> None:
         self._on_event = on_event
         self._mark = os.urandom(8).hex()
@@ -70,7 +70,7 @@ class Scope:
         handed_over = [folder, *{d for child in children for d in child.stdio if d is not None}]
         marked = [(child.argv, {**child.env, _MARK: self._mark}, child.stdio) for child in children]
         try:
-            there = (template and self._fork_keeper(template, folder, marked)) or self._start_keeper(
+            there = (forkserver and self._fork_reaper(forkserver, folder, marked)) or self._start_reaper(
                 [*handed_over, *(number for child in children for number in child.inherits)]
             )
         finally:
@@ -86,7 +86,7 @@ class Scope:
             }
             for child, (argv, env, stdio) in zip(children, marked, strict=True)
         ]
-        self._ask("start", children=specs, grace=grace, folder=there[folder], litter=litter)
+        self._ask("start", children=specs, grace=grace, folder=there[folder], temp_dirs=temp_dirs)
         self._following = asyncio.create_task(self._follow())
 
     def stop(self, signum: int) -> None:
@@ -109,28 +109,28 @@ class Scope:
         """Returns when the children and all their descendants are gone."""
         await asyncio.shield(self._following)
 
-    def _fork_keeper(
+    def _fork_reaper(
         self,
-        template: Template,
+        forkserver: Forkserver,
         folder: int,
         children: Sequence[tuple[Sequence[str], Mapping[str, str], Stdio]],
     ) -> Mapping[int, int] | None:
         """Returns the keeper's own number for each descriptor."""
         self._channel, theirs = socket.socketpair()
         with theirs:
-            forked = template.fork(_KEEPER, _KEEPER_FOLDER, (theirs.fileno(), folder), children)
+            forked = forkserver.fork(_REAPER, _REAPER_FOLDER, (theirs.fileno(), folder), children)
         if forked is None:
             self._channel.close()  # a keeper that came too late then ends, with its children
             return None
-        self._wait_for_keeper: Callable[[], int] = partial(_exit_status, forked.pid)
+        self._wait_for_reaper: Callable[[], int] = partial(_exit_status, forked.pid)
         return forked.descriptors
 
-    def _start_keeper(self, descriptors: Sequence[int]) -> Mapping[int, int]:
+    def _start_reaper(self, descriptors: Sequence[int]) -> Mapping[int, int]:
         self._channel, theirs = socket.socketpair()
         with theirs:
-            argv, given = [*_KEEPER, str(theirs.fileno())], [theirs.fileno(), *descriptors]
-            keeper = subprocess.Popen(argv, cwd=_KEEPER_FOLDER, pass_fds=given, start_new_session=True)
-        self._wait_for_keeper = keeper.wait
+            argv, given = [*_REAPER, str(theirs.fileno())], [theirs.fileno(), *descriptors]
+            reaper = subprocess.Popen(argv, cwd=_REAPER_FOLDER, pass_fds=given, start_new_session=True)
+        self._wait_for_reaper = reaper.wait
         return {number: number for number in descriptors}
 
     def _ask(self, request: str, **fields: Any) -> None:
@@ -159,7 +159,7 @@ class Scope:
         finally:
             loop.remove_reader(self._channel)
             self._channel.close()
-        if await asyncio.to_thread(self._wait_for_keeper) != 0 or sys.platform != "linux":
+        if await asyncio.to_thread(self._wait_for_reaper) != 0 or sys.platform != "linux":
             await asyncio.to_thread(_kill_marked, self._mark)
         for index in sorted(self._unreported):
             self._deliver(Event("exited", index, returncode=-9))

@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.05
 _REQUESTS = ("start", "stop", "cut_short", "forward")
 
 
-class Keeper:
+class Reaper:
     def __init__(self, channel: int, waiting: list[tuple[int, int]]) -> None:
         """`waiting` has the process id and the gate of the first children, if they have been forked."""
         self._channel, self._waiting = channel, waiting
@@ -46,7 +46,7 @@ class Keeper:
         self._started = False
         self._abandoned = False
         self._failed = False
-        self._litter: list[str] = []
+        self._temp_dirs: list[str] = []
         self._grace = 0.0
         self._deadline: float | None = None
 
@@ -57,9 +57,9 @@ class Keeper:
                 self._wait(None if self._deadline is None else _POLL_SECONDS)
             self._end_leftovers()
         finally:
-            litter = self._litter if self._abandoned else []  # else the launcher clears it up
+            temp_dirs = self._temp_dirs if self._abandoned else []  # else the launcher clears it up
             self._kill_everything()
-            for folder in litter:
+            for folder in temp_dirs:
                 import shutil
 
                 shutil.rmtree(folder, ignore_errors=True)
@@ -95,8 +95,10 @@ class Keeper:
         with contextlib.suppress(OSError):
             os.write(self._channel, json.dumps({"event": event, **fields}).encode() + b"\n")
 
-    def _start(self, children: "list[dict[str, Any]]", grace: float, folder: int, litter: list[str]) -> None:
-        self._started, self._grace, self._litter = True, grace, litter
+    def _start(
+        self, children: "list[dict[str, Any]]", grace: float, folder: int, temp_dirs: list[str]
+    ) -> None:
+        self._started, self._grace, self._temp_dirs = True, grace, temp_dirs
         os.fchdir(folder)
         for index, child in enumerate(children):
             try:
@@ -302,4 +304,4 @@ def _listeners(pid: int, signum: int, family: dict[int, list[int]]) -> list[int]
 if __name__ == "__main__":
     _numbers = list(map(int, sys.argv[1:]))
     _low_channel = os.dup(_numbers[0])  # `select` cannot take a high number
-    Keeper(_low_channel, list(zip(_numbers[1::2], _numbers[2::2], strict=True))).run()
+    Reaper(_low_channel, list(zip(_numbers[1::2], _numbers[2::2], strict=True))).run()

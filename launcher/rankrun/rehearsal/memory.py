@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rankrun.core.snapshots import Excerpt
 from rankrun.diagnose.activity import short
 from rankrun.rehearsal.request import Request
-from rankrun.rehearsal.trace import Peak, Transcript
+from rankrun.rehearsal.trace import Peak, Trace
 from rankrun_preflight.memory.device import Device
 from rankrun_preflight.memory.fit import Phase, Verdict
 from rankrun_preflight.memory.terms import Terms
@@ -38,9 +38,9 @@ class Fitting:
         return self.peaks[self.worst.name]
 
 
-def fit(request: Request, transcripts: Sequence[Transcript]) -> Fitting | None:
+def fit(request: Request, traces: Sequence[Trace]) -> Fitting | None:
     """None if nothing was ever put on the device."""
-    fullest = max(transcripts, key=lambda each: max((peak.total for peak in each.peaks.values()), default=0))
+    fullest = max(traces, key=lambda each: max((peak.total for peak in each.peaks.values()), default=0))
     if not any(peak.total for peak in fullest.peaks.values()):
         return None
     device = request.device
@@ -57,18 +57,18 @@ def fit(request: Request, transcripts: Sequence[Transcript]) -> Fitting | None:
     return Fitting(fullest.rank, phases, fullest.peaks, fullest.reserved, verdict, _doubt(request, fullest))
 
 
-def _phase(name: str, peak: Peak, transcript: Transcript, runtime: int) -> Phase:
+def _phase(name: str, peak: Peak, trace: Trace, runtime: int) -> Phase:
     terms = Terms(**peak.terms)
     if peak.exact:
         return Phase(name, terms.state, peak.total, peak.total, terms, 0)
-    if name in transcript.certain_peaks:
-        certain = Terms(**transcript.certain_peaks[name].terms)
+    if name in trace.certain_peaks:
+        certain = Terms(**trace.certain_peaks[name].terms)
     else:  # it was first seen after a branch, which took no weights away
-        loaded = (each.terms.get("weights", 0) for each in transcript.certain_peaks.values())
+        loaded = (each.terms.get("weights", 0) for each in trace.certain_peaks.values())
         certain = Terms(weights=min(terms.weights, max(loaded, default=0)))
-    if transcript.of("spread"):
+    if trace.of("spread"):
         low = 0
-    elif peak.method != "tensors" or transcript.of("lighter"):
+    elif peak.method != "tensors" or trace.of("lighter"):
         # Another compiler's temporaries, or eager ones in place of compiled, say little of the real ones.
         low = certain.state
     else:
@@ -77,12 +77,12 @@ def _phase(name: str, peak: Peak, transcript: Transcript, runtime: int) -> Phase
     return Phase(name, low, terms.total + runtime, high, terms, runtime)
 
 
-def _doubt(request: Request, transcript: Transcript) -> str:
+def _doubt(request: Request, trace: Trace) -> str:
     if _ADAPTS.search(request.source):
         return "the script may adapt when memory runs out"
-    if branches := transcript.of("branch"):
+    if branches := trace.of("branch"):
         return f"the peak may depend on the imaginary value at {next(iter(branches))}"
-    return next(iter(transcript.of("caught") | transcript.of("spread") | transcript.of("lighter")), "")
+    return next(iter(trace.of("caught") | trace.of("spread") | trace.of("lighter")), "")
 
 
 # The rehearsed peaks as paragraphs: each phase, the worst one's bars, and the lines that hold the most.

@@ -14,7 +14,7 @@ from rankrun.rehearsal import symmetry
 from rankrun.rehearsal.memory import Fitting, fit
 from rankrun.rehearsal.request import Request
 from rankrun.rehearsal.runner import Performance
-from rankrun.rehearsal.trace import Cut, Transcript
+from rankrun.rehearsal.trace import Cut, Trace
 from rankrun.watch.source import Sources
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.memory.text import gib
@@ -29,9 +29,9 @@ _SITE = re.compile(r"/\S*/([^/\s]+:\d+)")
 
 def remarks_on(performance: Performance, excerpt: Callable[[str], Excerpt]) -> Iterator[str]:
     def said(kind: str) -> list[str]:
-        return list(dict.fromkeys(text for each in performance.transcripts for text in each.of(kind)))
+        return list(dict.fromkeys(text for each in performance.traces for text in each.of(kind)))
 
-    yield from map(_about, _first_cuts(performance.transcripts)[:_LISTED])
+    yield from map(_about, _first_cuts(performance.traces)[:_LISTED])
     for site in filter(None, said("branch")[:_LISTED]):
         yield (
             f"The script branched on an imaginary value at {short(site)}, so what follows is less certain: "
@@ -57,11 +57,11 @@ def with_short_sites(text: str) -> str:
     return _SITE.sub(r"\1", text)
 
 
-def _first_cuts(transcripts: list[Transcript]) -> list[Cut]:
+def _first_cuts(traces: list[Trace]) -> list[Cut]:
     """One for each loop, however often and on however many ranks it was cut."""
     by_site: dict[str, Cut] = {}
-    for transcript in transcripts:
-        for cut in transcript.cuts:
+    for trace in traces:
+        for cut in trace.cuts:
             by_site.setdefault(cut.site, cut)
     return list(by_site.values())
 
@@ -84,10 +84,10 @@ _SMALLER = (
 
 class Review:
     def __init__(self, request: Request, performance: Performance) -> None:
-        self._request, self._performance, self._transcripts = request, performance, performance.transcripts
+        self._request, self._performance, self._traces = request, performance, performance.traces
         self._scrub = Redactor(request.environment, request.command.arguments).scrub
         self._excerpt = Sources(self._scrub).excerpt
-        self._fitting = fit(request, self._transcripts)
+        self._fitting = fit(request, self._traces)
 
     @cached_property
     def checks(self) -> tuple[CheckResult, CheckResult]:
@@ -96,7 +96,7 @@ class Review:
     def text(self, fill: str = "#") -> str:
         """The charts, what was not as in a real run, and the verdicts."""
         request = self._request
-        ranks = name_ranks(each.rank for each in self._transcripts)
+        ranks = name_ranks(each.rank for each in self._traces)
         target = f"{request.world_size} on {request.device_name}"
         paragraphs = [f"Rehearsed {ranks} of {target} in {self._performance.seconds:.0f} s."]
         if fitting := self._fitting:
@@ -114,7 +114,7 @@ class Review:
         return "\n\n".join(paragraphs)
 
     def to_json(self) -> dict[str, Any]:
-        fitting, transcripts = self._fitting, self._transcripts
+        fitting, traces = self._fitting, self._traces
         memory = fitting and {
             "verdict": fitting.verdict,
             "rank": fitting.rank,
@@ -141,7 +141,7 @@ class Review:
                     "stopped": self._why_stopped(each) or None,
                     "imaginary_branches": list(each.of("branch")),
                 }
-                for each in transcripts
+                for each in traces
             ],
         }
 
@@ -153,7 +153,7 @@ class Review:
     def _gap(self) -> str:
         """Why the script may not have shown all that it does."""
         if not (stopped := self._performance.first_to_stop):
-            return self._shown(next((each.unanswered for each in self._transcripts if each.unanswered), ""))
+            return self._shown(next((each.unanswered for each in self._traces if each.unanswered), ""))
         if stopped.cuts and stopped.reason.startswith("raised"):
             return f"{self._why_stopped(stopped)} (a loop had been cut short, which may be why)"
         return self._why_stopped(stopped)
@@ -161,31 +161,31 @@ class Review:
     def _shown(self, text: str) -> str:
         return self._scrub(with_short_sites(text))
 
-    def _why_stopped(self, transcript: Transcript) -> str:
-        if not transcript.reason:
+    def _why_stopped(self, trace: Trace) -> str:
+        if not trace.reason:
             return ""
-        place = f" at {short(transcript.site[0])}" if transcript.site else ""
-        verb, colon, detail = transcript.reason.partition(": ")
-        return self._scrub(f"rank {transcript.rank} {verb}{place}{colon}{detail}")
+        place = f" at {short(trace.site[0])}" if trace.site else ""
+        verb, colon, detail = trace.reason.partition(": ")
+        return self._scrub(f"rank {trace.rank} {verb}{place}{colon}{detail}")
 
     def _less_certain(self) -> str:
-        sites = [site for each in self._transcripts for site in each.of("branch") if site]
+        sites = [site for each in self._traces for site in each.of("branch") if site]
         return f"; less certain after {short(sites[0])}" if sites else ""
 
     def _symmetry(self) -> CheckResult:
         per_host = self._request.ranks_per_host
-        hosts = {each.rank: f"host{each.rank // per_host}" for each in self._transcripts}
-        if parting := symmetry.first_parting(self._transcripts):
+        hosts = {each.rank: f"host{each.rank // per_host}" for each in self._traces}
+        if parting := symmetry.first_parting(self._traces):
             if (finding := symmetry.explain(parting, hosts, self._excerpt)) is None:
                 return CheckResult.unchecked("symmetry", "the ranks run programs of different names")
             if doubt := self._shown(symmetry.doubt_about(parting, self._excerpt)):
                 message = f"{finding.message}\n\nThis is not certain: {doubt}."
                 finding = replace(finding, severity="warning", message=message)
             return CheckResult.of("symmetry", [finding])
-        if gap := self._gap or self._shown(symmetry.uneven_loop(self._transcripts)):
+        if gap := self._gap or self._shown(symmetry.uneven_loop(self._traces)):
             return CheckResult.unchecked("symmetry", gap)
-        count = self._transcripts[0].collectives
-        if self._request.world_size == 1 or not any(each.calls for each in self._transcripts):
+        count = self._traces[0].collectives
+        if self._request.world_size == 1 or not any(each.calls for each in self._traces):
             return CheckResult.unchecked("symmetry", "no collective was issued among several ranks")
         return CheckResult.of(
             "symmetry", [], f"the ranks agree on {count} collective{'s' * (count != 1)}{self._less_certain()}"
@@ -193,7 +193,7 @@ class Review:
 
     def _memory(self) -> CheckResult:
         fitting, device = self._fitting, self._request.device
-        for each in self._transcripts:
+        for each in self._traces:
             if refusal := each.out_of_memory:
                 message = f"the compiler for {device.name} refuses the program: {refusal.message}"
                 return CheckResult.of("memory", [_shortage(each.failed_for_memory, message, refusal.site)])

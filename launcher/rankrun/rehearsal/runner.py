@@ -20,12 +20,12 @@ from rankrun.core.report import signal_name
 from rankrun.inrank.call_sites import OWN, kind_of
 from rankrun.rehearsal.request import MAX_CAST, MAX_STAGES, Request
 from rankrun.rehearsal.role import STOP_SIGNAL, Role
-from rankrun.rehearsal.trace import Transcript
+from rankrun.rehearsal.trace import Trace
 from rankrun_preflight.memory.device import GIB
 
 # Says how far a rehearsal has come.
 
-Progress = Callable[[float, list[Transcript]], None]
+Progress = Callable[[float, list[Trace]], None]
 
 LINE_SECONDS = 10
 
@@ -33,10 +33,10 @@ LINE_SECONDS = 10
 def told_to(say: Callable[[str], None], every: float = LINE_SECONDS) -> Progress:
     told = 0.0
 
-    def show(seconds: float, transcripts: list[Transcript]) -> None:
+    def show(seconds: float, traces: list[Trace]) -> None:
         nonlocal told
         if seconds >= told + every:
-            told, first = seconds, transcripts[0]
+            told, first = seconds, traces[0]
             steps = f"{first.steps} step{'s' * (first.steps != 1)}"
             say(f"rehearsing for {seconds:.0f} s: {steps} and {first.collectives} collectives on rank 0")
 
@@ -54,16 +54,16 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 class Performance:
     """`left_out` are ranks with other parts, for which there was no room. `output` is each rank's last."""
 
-    transcripts: list[Transcript]
+    traces: list[Trace]
     left_out: frozenset[int]
     output: dict[int, str]
     seconds: float
     most_bytes: int
 
     @property
-    def first_to_stop(self) -> Transcript | None:
+    def first_to_stop(self) -> Trace | None:
         """Of those that did not finish. Its peers may have stopped only for want of it."""
-        stopped = [each for each in self.transcripts if not each.finished]
+        stopped = [each for each in self.traces if not each.finished]
         return min(stopped, key=lambda each: each.ended_at, default=None)
 
 
@@ -82,7 +82,7 @@ class _Company:
     def __init__(self, request: Request, folder: str) -> None:
         self._request, self._folder = request, folder
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._transcripts: dict[int, Transcript] = {}
+        self._traces: dict[int, Trace] = {}
         self._left_out: set[int] = set()
         self._most_bytes, self._weighed_at = 0, 0.0
 
@@ -91,13 +91,13 @@ class _Company:
         for rank in self._request.cast():
             self._start(rank)
         while self._follow() and not cancelled.wait(_POLL_SECONDS):
-            progress(time.monotonic() - start, list(self._transcripts.values()))
+            progress(time.monotonic() - start, list(self._traces.values()))
             if limit := self._limit_reached(time.monotonic() - start):
                 self._stop(limit)
-        transcripts = [self._transcripts[rank] for rank in sorted(self._transcripts)]
-        output = {rank: _tail(self._output_of(rank)) for rank in self._transcripts}
+        traces = [self._traces[rank] for rank in sorted(self._traces)]
+        output = {rank: _tail(self._output_of(rank)) for rank in self._traces}
         return Performance(
-            transcripts, frozenset(self._left_out), output, time.monotonic() - start, self._most_bytes
+            traces, frozenset(self._left_out), output, time.monotonic() - start, self._most_bytes
         )
 
     def dismiss(self) -> None:
@@ -120,7 +120,7 @@ class _Company:
                 stderr=output,
                 start_new_session=True,
             )
-        self._transcripts[rank] = Transcript(rank, role.journal_of(rank))
+        self._traces[rank] = Trace(rank, role.journal_of(rank))
 
     def _role(self, rank: int) -> Role:
         request, device = self._request, self._request.device
@@ -140,40 +140,38 @@ class _Company:
 
     def _follow(self) -> bool:
         """Whether any rank is still running."""
-        for rank, transcript in list(self._transcripts.items()):
+        for rank, trace in list(self._traces.items()):
             death = _death_of(self._processes[rank].pid)
-            transcript.read()
-            if death and not transcript.has_ended:
-                transcript.append("end", reason=death, site=[])
-                transcript.read()
+            trace.read()
+            if death and not trace.has_ended:
+                trace.append("end", reason=death, site=[])
+                trace.read()
             for kind, room in (("stage", MAX_STAGES + 1), ("wants", MAX_CAST)):
-                for wanted in map(int, transcript.of(kind)):
+                for wanted in map(int, trace.of(kind)):
                     self._cast(wanted, room)
         running = self._running()
         # When all wait for each other, the last of them goes on without an answer.
         if running and all(map(self._waits_in_vain, running)) and (awaited := running[-1].waits_for):
-            self._transcripts[awaited[0]].append("nothing", key=awaited[1])
+            self._traces[awaited[0]].append("nothing", key=awaited[1])
         return bool(running)
 
-    def _running(self) -> list[Transcript]:
-        return [each for each in self._transcripts.values() if not each.has_ended]
+    def _running(self) -> list[Trace]:
+        return [each for each in self._traces.values() if not each.has_ended]
 
-    def _waits_in_vain(self, transcript: Transcript) -> bool:
+    def _waits_in_vain(self, trace: Trace) -> bool:
         """A rank that has its answer may not have run since."""
-        rank, key = transcript.waits_for or (None, "")
-        peer = None if rank is None else self._transcripts.get(rank)
+        rank, key = trace.waits_for or (None, "")
+        peer = None if rank is None else self._traces.get(rank)
         return peer is not None and not peer.has_ended and key not in peer.keys
 
     def _cast(self, rank: int, room: int) -> None:
-        if rank in self._transcripts or rank in self._left_out:
+        if rank in self._traces or rank in self._left_out:
             return
-        if len(self._transcripts) < room and 0 <= rank < self._request.world_size:
+        if len(self._traces) < room and 0 <= rank < self._request.world_size:
             self._start(rank)
         else:
             self._left_out.add(rank)
-            Transcript(rank, self._role(rank).journal_of(rank)).append(
-                "end", reason="is not rehearsed", site=[]
-            )
+            Trace(rank, self._role(rank).journal_of(rank)).append("end", reason="is not rehearsed", site=[])
 
     def _limit_reached(self, seconds: float) -> str:
         limits = self._request.limits
@@ -189,16 +187,16 @@ class _Company:
     def _stop(self, limit: str) -> None:
         """Each gets a moment to say where it is."""
         running = self._running()
-        pids = [self._processes[transcript.rank].pid for transcript in running]
+        pids = [self._processes[trace.rank].pid for trace in running]
         for pid in pids:
             os.kill(pid, STOP_SIGNAL)
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and not all(map(_death_of, pids)):
             time.sleep(_POLL_SECONDS)
-        for transcript in running:
-            transcript.read()
-            transcript.has_ended, transcript.reason, transcript.ended_at = True, limit, deadline
-            transcript.site = transcript.site or _own_lines(self._role(transcript.rank).last_stack)
+        for trace in running:
+            trace.read()
+            trace.has_ended, trace.reason, trace.ended_at = True, limit, deadline
+            trace.site = trace.site or _own_lines(self._role(trace.rank).last_stack)
 
     def _output_of(self, rank: int) -> str:
         return os.path.join(self._folder, f"{rank}.output")

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Claim, Entry, Excerpt, Group, Outlook, Track, View, Wait
+from rankrun.core.snapshots import Claim, Entry, Excerpt, Group, NodeSnapshot, ProcessSnapshot, Track, Wait
 from rankrun.diagnose.mismatch import are_alike
 from rankrun.diagnose.proofs import prove
-from rankrun.diagnose.wait_graph import Standoff
-from rankrun.rehearsal.trace import Cut, Transcript
+from rankrun.diagnose.wait_graph import WaitGraph
+from rankrun.rehearsal.trace import Cut, Trace
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import format_ranks, parse_ranks
 
@@ -15,29 +15,29 @@ _WORLD = "rehearsal"
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first position in a group at which its rehearsed members do not all make the same call."""
 
     group: str
     position: int
-    members: tuple[Transcript, ...]
+    members: tuple[Trace, ...]
 
-    def moment_in(self, transcript: Transcript) -> int:
-        calls = transcript.calls.get(self.group, ())
-        return calls[self.position - 1].at if len(calls) >= self.position else transcript.events + 1
+    def moment_in(self, trace: Trace) -> int:
+        calls = trace.calls.get(self.group, ())
+        return calls[self.position - 1].at if len(calls) >= self.position else trace.events + 1
 
 
-def first_parting(transcripts: Sequence[Transcript]) -> Parting | None:
-    groups = {name: members for each in transcripts for name, members in each.members.items()}
+def first_parting(traces: Sequence[Trace]) -> Divergence | None:
+    groups = {name: members for each in traces for name, members in each.members.items()}
     partings = []
     for name, members in groups.items():
         ranks = parse_ranks(members)
-        if parting := _parting_in(name, tuple(each for each in transcripts if each.rank in ranks)):
+        if parting := _parting_in(name, tuple(each for each in traces if each.rank in ranks)):
             partings.append(parting)
     return min(partings, key=lambda parting: min(map(parting.moment_in, parting.members)), default=None)
 
 
-def doubt_about(parting: Parting, excerpt: Callable[[str], Excerpt]) -> str:
+def doubt_about(parting: Divergence, excerpt: Callable[[str], Excerpt]) -> str:
     """Why the real ranks might not part there, or might recover."""
     waiting = [each for each in parting.members if parting.moment_in(each) <= each.events]
     if len(waiting) < len(parting.members) and parting.group in waiting[0].brief_groups:
@@ -57,12 +57,12 @@ def doubt_about(parting: Parting, excerpt: Callable[[str], Excerpt]) -> str:
     return min(doubts)[1] if doubts else ""
 
 
-def uneven_loop(transcripts: Sequence[Transcript]) -> str:
+def uneven_loop(traces: Sequence[Trace]) -> str:
     """One with collectives whose difference in length the cut has hidden."""
-    for each in transcripts:
-        for cut in (cut for cut in _deeper_cuts(each, transcripts) if cut.of):
+    for each in traces:
+        for cut in (cut for cut in _deeper_cuts(each, traces) if cut.of):
             lengths = {
-                twin.of: other.rank for other in transcripts for twin in other.cuts if twin.name == cut.name
+                twin.of: other.rank for other in traces for twin in other.cuts if twin.name == cut.name
             }
             for length in lengths.keys() - {None, cut.of}:
                 turns = f"{cut.of} turns on rank {each.rank} and {length} on rank {lengths[length]}"
@@ -70,7 +70,9 @@ def uneven_loop(transcripts: Sequence[Transcript]) -> str:
     return ""
 
 
-def explain(parting: Parting, hosts: Mapping[int, str], excerpt: Callable[[str], Excerpt]) -> Finding | None:
+def explain(
+    parting: Divergence, hosts: Mapping[int, str], excerpt: Callable[[str], Excerpt]
+) -> Finding | None:
     """The ranks are put as they would stand there in a real run."""
     views = tuple(_view(parting, each) for each in parting.members)
     is_a_transfer = any(call.family == "transfer" for view in views for call in view.calls)
@@ -78,22 +80,22 @@ def explain(parting: Parting, hosts: Mapping[int, str], excerpt: Callable[[str],
     group = Group(_WORLD, members, "channel" if is_a_transfer else "host")
     excerpts = {site: excerpt(site) for view in views for site in view.site}
     ended = tuple(view.rank for view in views if view.condition == "ended")
-    outlook = Outlook("", views, {parting.group: group}, excerpts, ended)
-    standoff = Standoff([(outlook, 0.0)], {each.rank: hosts[each.rank] for each in parting.members})
-    proof = prove(standoff, {})
+    node_snapshot = NodeSnapshot("", views, {parting.group: group}, excerpts, ended)
+    wait_graph = WaitGraph([(node_snapshot, 0.0)], {each.rank: hosts[each.rank] for each in parting.members})
+    proof = prove(wait_graph, {})
     return replace(proof.finding, hosts=()) if proof else None
 
 
-def _deeper_cuts(transcript: Transcript, others: Sequence[Transcript]) -> Iterator[Cut]:
+def _deeper_cuts(trace: Trace, others: Sequence[Trace]) -> Iterator[Cut]:
     """Its cuts of loops with collectives that may have skipped more turns than another rank's did."""
     skipped = [{cut.name: cut.skipped for cut in other.cuts} for other in others]
-    for cut in (cut for cut in transcript.cuts if cut.shared):
+    for cut in (cut for cut in trace.cuts if cut.shared):
         theirs = {by_name.get(cut.name, -1) for by_name in skipped} - {cut.skipped}  # -1: it was not cut
         if any(each is None or cut.skipped is None or each < cut.skipped for each in theirs):
             yield cut
 
 
-def _parting_in(group: str, members: tuple[Transcript, ...]) -> Parting | None:
+def _parting_in(group: str, members: tuple[Trace, ...]) -> Divergence | None:
     if len(members) < 2:
         return None
     sequences = [each.calls.get(group, []) for each in members]
@@ -103,21 +105,21 @@ def _parting_in(group: str, members: tuple[Transcript, ...]) -> Parting | None:
         # A rank that ended early might have made the call; one that finished never will.
         if not are_alike(calls) or any(each.finished for each in absent):
             kept = tuple(each for each in members if each.finished or each not in absent)
-            return Parting(group, index + 1, kept)
+            return Divergence(group, index + 1, kept)
     return None
 
 
-def _view(parting: Parting, transcript: Transcript) -> View:
+def _view(parting: Divergence, trace: Trace) -> ProcessSnapshot:
     group, position = parting.group, parting.position
-    claims = (Claim(_WORLD, len(parting.members), transcript.rank, closed=True, state="joined"),)
-    calls = transcript.calls.get(group, [])
+    claims = (Claim(_WORLD, len(parting.members), trace.rank, closed=True, state="joined"),)
+    calls = trace.calls.get(group, [])
     if len(calls) < position:
-        return View(
-            transcript.rank, 0, "ended", claims=claims, tracks={group: Track(len(calls), position, ())}
+        return ProcessSnapshot(
+            trace.rank, 0, "ended", claims=claims, tracks={group: Track(len(calls), position, ())}
         )
     call = calls[position - 1].call
-    return View(
-        transcript.rank,
+    return ProcessSnapshot(
+        trace.rank,
         0,
         claims=claims,
         calls=(call,),

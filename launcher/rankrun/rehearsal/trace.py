@@ -50,7 +50,7 @@ class OutOfMemory(NamedTuple):
 
 
 @dataclass
-class Transcript:
+class Trace:
     rank: int
     path: str
     events: int = 0

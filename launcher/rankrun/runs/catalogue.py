@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.runs import layout
-from rankrun.runs.layout import CARD, REPORT, RUN_ID, SCENE, Card, Life, RunError, Verdict, life_of
+from rankrun.runs.layout import CARD, REPORT, RUN_ID, STATUS_VIEW, Life, RunError, RunInfo, Verdict, life_of
 
 _MAX_MATCHES_SHOWN = 4
 # How our files begin, which tells them from logs and other tools' files even if they are cut short.
@@ -19,7 +19,7 @@ _CARD_START = re.compile(rb'\W*format"\s*:\s*[0-9]+\s*,\s*"id"')
 @dataclass(frozen=True)
 class StoredRun:
     folder: str
-    card: Card
+    card: RunInfo
     state: Life | Literal["ended"]
     last_sign: float
 
@@ -34,9 +34,9 @@ class StoredRun:
     def report(self) -> tuple[dict[str, Any], Verdict]:
         return layout.read_report(os.path.join(self.folder, REPORT))
 
-    def scene(self) -> Scene | None:
-        path = os.path.join(self.folder, SCENE)
-        return layout.rebuild(Scene, layout.read_json(path), path) if os.path.exists(path) else None
+    def status_view(self) -> StatusView | None:
+        path = os.path.join(self.folder, STATUS_VIEW)
+        return layout.rebuild(StatusView, layout.read_json(path), path) if os.path.exists(path) else None
 
 
 def all_runs(environ: Mapping[str, str], note: Callable[[str], None]) -> list[StoredRun]:

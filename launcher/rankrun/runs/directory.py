@@ -10,7 +10,7 @@ from typing import Any
 
 from rankrun.core.files import make_private, write_whole
 from rankrun.core.report import Report
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.runs.layout import (
     CARD,
     FORMAT,
@@ -18,11 +18,11 @@ from rankrun.runs.layout import (
     REPORT,
     REQUEST,
     RUN_ID,
-    SCENE,
-    Card,
+    STATUS_VIEW,
     Launcher,
     NewerFormatError,
     RunError,
+    RunInfo,
     life_of,
     new_id,
     read_card,
@@ -92,12 +92,12 @@ class RunFolder:
     def begin(self, report: Report) -> None:
         """The ranks are about to start, or to start again."""
         if self.id:
-            self._remove(SCENE)  # it is of ranks that are gone
+            self._remove(STATUS_VIEW)  # it is of ranks that are gone
         self._make(report)
         self._write(self._launcher_file, asdict(Launcher.this()))
         self._describe({**report.to_json(), "outcome": "unknown", "exit_code": None}, ended=None)
 
-    def scene_wanted(self) -> bool:
+    def status_view_wanted(self) -> bool:
         """True once for each request by `rankrun status`. Calling it is also the sign of life."""
         if not self.id:
             return False
@@ -110,10 +110,10 @@ class RunFolder:
                 return self._last_request != previous
         return False
 
-    def show(self, scene: Scene) -> None:
+    def show(self, status_view: StatusView) -> None:
         if self.id:
             # The stamp tells `status` that this is a new answer, without comparing two hosts' clocks.
-            self._write(SCENE, {"stamp": os.urandom(8).hex(), **asdict(scene)}, indent=None)
+            self._write(STATUS_VIEW, {"stamp": os.urandom(8).hex(), **asdict(status_view)}, indent=None)
 
     def end(self, report: Report) -> None:
         try:
@@ -133,7 +133,7 @@ class RunFolder:
 
     def _describe(self, report_json: dict[str, Any], ended: float | None) -> None:
         """The card comes last, so that a reader who sees it finds the report that goes with it."""
-        card = Card(os.path.basename(self._folder), self._command, _working_folder(), self._started, ended)
+        card = RunInfo(os.path.basename(self._folder), self._command, _working_folder(), self._started, ended)
         self._write(REPORT, report_json)
         self._write(CARD, {"format": FORMAT, **asdict(card)})
         self.id = card.id

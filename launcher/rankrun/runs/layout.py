@@ -18,11 +18,13 @@ from rankrun_preflight.userfiles import UnreadableFileError, read_text
 FORMAT = 1
 CARD = "run.json"
 REPORT = "report.json"
-SCENE = "scene.json"
+STATUS_VIEW = "scene.json"
 REQUEST = "request"
 RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 LAUNCHER = re.compile(r"launcher-[0-9a-f]{8}\.json")
-OWN_FILE = re.compile(rf"({CARD}|{REPORT}|{SCENE}|{REQUEST}|{LAUNCHER.pattern})(\.[0-9a-f]{{16}}\.part)?")
+OWN_FILE = re.compile(
+    rf"({CARD}|{REPORT}|{STATUS_VIEW}|{REQUEST}|{LAUNCHER.pattern})(\.[0-9a-f]{{16}}\.part)?"
+)
 MAX_BYTES = 64 << 20
 
 _T = TypeVar("_T")
@@ -37,7 +39,7 @@ class NewerFormatError(RunError):
 
 
 @dataclass(frozen=True)
-class Card:
+class RunInfo:
     """What was started, in which working `folder`, and when. The times are Unix times."""
 
     id: str
@@ -75,11 +77,11 @@ def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 
 
-def read_card(folder: str) -> Card:
+def read_card(folder: str) -> RunInfo:
     path = os.path.join(folder, CARD)
     document = read_json(path)
     _check_version(path, document, "format", FORMAT)
-    return rebuild(Card, document, path)
+    return rebuild(RunInfo, document, path)
 
 
 def read_report(path: str) -> tuple[dict[str, Any], Verdict]:

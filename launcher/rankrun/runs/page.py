@@ -13,7 +13,7 @@ from typing import Any
 from rankrun import __version__
 from rankrun.core.codec import decode
 from rankrun.core.files import write_output
-from rankrun.core.status_view import Frame, Lane, Scene, Step
+from rankrun.core.status_view import Frame, Lane, StatusView, Step
 from rankrun.runs.layout import Verdict
 from rankrun.runs.page_style import STYLE
 from rankrun.runs.text import (
@@ -256,15 +256,17 @@ _MAX_LOCATIONS = 4
 
 
 def write_page(
-    path: str | os.PathLike[str], report_json: dict[str, Any], scene: Scene | None, title: str
+    path: str | os.PathLike[str], report_json: dict[str, Any], status_view: StatusView | None, title: str
 ) -> None:
     """Raises OSError."""
     # A report that has not been through a file holds tuples, where the decoder expects lists.
-    text = _page(decode(Verdict, json.loads(json.dumps(report_json))), report_json.get("state"), scene, title)
+    text = _page(
+        decode(Verdict, json.loads(json.dumps(report_json))), report_json.get("state"), status_view, title
+    )
     write_output(os.fspath(path), text)
 
 
-def _page(verdict: Verdict, state: object, scene: Scene | None, title: str) -> str:
+def _page(verdict: Verdict, state: object, status_view: StatusView | None, title: str) -> str:
     label = str(state) if state in ("live", "dead") else ending(verdict)
     tone = "" if state == "live" else _TONES.get(label, "error")
     facts = [f"run {verdict.run.id}", size(verdict.run)] if verdict.run else []
@@ -277,10 +279,14 @@ def _page(verdict: Verdict, state: object, scene: Scene | None, title: str) -> s
     findings = [_finding(finding) for finding in verdict.findings] or [
         tag("p.aside", "There are no findings.")
     ]
-    taken = f"The ranks are shown as they were at {moment(scene.taken)}. " if scene and scene.lanes else ""
+    taken = (
+        f"The ranks are shown as they were at {moment(status_view.taken)}. "
+        if status_view and status_view.lanes
+        else ""
+    )
     footer = tag("footer.aside", f"{taken}Written by rankrun {__version__}.")
     head = tag("head", _HEAD, tag("title", f"{label}: {title}"), tag("style", Markup(STYLE)))
-    body = tag("body", header, tag("main", *findings, _scene(scene)), footer)
+    body = tag("body", header, tag("main", *findings, _status_view(status_view)), footer)
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -306,11 +312,11 @@ def _finding(finding: Finding) -> Markup:
     )
 
 
-def _scene(scene: Scene | None) -> Markup:
-    if not scene or not scene.lanes:
+def _status_view(status_view: StatusView | None) -> Markup:
+    if not status_view or not status_view.lanes:
         return tag("p.aside", "There is no record of where the ranks were, so no timeline and no stacks.")
-    lanes = odd_first(scene.lanes)
-    slowest = tag("p.slowest", tag("b", "Slowest: "), scene.slowest) if scene.slowest else ""
+    lanes = odd_first(status_view.lanes)
+    slowest = tag("p.slowest", tag("b", "Slowest: "), status_view.slowest) if status_view.slowest else ""
     return join(slowest, timeline(lanes), stacks(lanes))
 
 

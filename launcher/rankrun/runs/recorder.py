@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from rankrun.core.report import Report
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun_preflight.guard import Guard
 
 _POLL_SECONDS = 1.0
@@ -21,39 +21,39 @@ class Record(Protocol):
     id: str
 
     def begin(self, report: Report) -> None: ...
-    def scene_wanted(self) -> bool: ...
-    def show(self, scene: Scene) -> None: ...
+    def status_view_wanted(self) -> bool: ...
+    def show(self, status_view: StatusView) -> None: ...
     def end(self, report: Report) -> None: ...
 
 
-class Recorder:
+class RunRecorder:
     """It holds the latest `scene`, and writes nothing until it is opened.
 
     `fault` tells of a fault of ours in the record. Storage that cannot be written is none.
     """
 
     def __init__(self, record: Record | None) -> None:
-        self.scene: Scene | None = None
+        self.status_view: StatusView | None = None
         self.fault = ""
         self._record = record
         self._errands: queue.SimpleQueue[Callable[[Record], None] | None] = queue.SimpleQueue()
         self._writing: asyncio.Future[None] | None = None
 
-    def open(self, ask_for_scene: Callable[[], None]) -> None:
+    def open(self, ask_for_status_view: Callable[[], None]) -> None:
         if self._record:
             loop = asyncio.get_running_loop()
             self._writing = writing = loop.create_future()
-            arguments = (self._record, loop, ask_for_scene, lambda: writing.set_result(None))
+            arguments = (self._record, loop, ask_for_status_view, lambda: writing.set_result(None))
             with self._guard():
                 threading.Thread(target=self._write, args=arguments, daemon=True).start()
 
     def begin(self, report: Report) -> None:
-        self.scene = None
+        self.status_view = None
         self._ask(lambda record: record.begin(report))
 
-    def show(self, scene: Scene) -> None:
-        self.scene = scene
-        self._ask(lambda record: record.show(scene))
+    def show(self, status_view: StatusView) -> None:
+        self.status_view = status_view
+        self._ask(lambda record: record.show(status_view))
 
     async def end(self, report: Report) -> str:
         """Returns the id by which `rankrun explain` finds the run, if it does."""
@@ -72,7 +72,7 @@ class Recorder:
         self,
         record: Record,
         loop: asyncio.AbstractEventLoop,
-        ask_for_scene: Callable[[], None],
+        ask_for_status_view: Callable[[], None],
         on_done: Callable[[], None],
     ) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -81,8 +81,8 @@ class Recorder:
                     errand = self._errands.get(timeout=_POLL_SECONDS)
                 except queue.Empty:
                     with self._guard():
-                        if record.scene_wanted():
-                            loop.call_soon_threadsafe(ask_for_scene)
+                        if record.status_view_wanted():
+                            loop.call_soon_threadsafe(ask_for_status_view)
                     continue
                 if errand is None:
                     break

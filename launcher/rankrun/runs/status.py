@@ -9,10 +9,10 @@ from typing import Any
 
 from rankrun.core.files import write_whole
 from rankrun.core.report import SCHEMA
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.runs import text
 from rankrun.runs.catalogue import StoredRun
-from rankrun.runs.layout import REQUEST, SCENE, Verdict, read_report
+from rankrun.runs.layout import REQUEST, STATUS_VIEW, Verdict, read_report
 from rankrun.runs.text import duration, ending, size
 from rankrun_preflight.findings import Finding
 
@@ -41,7 +41,7 @@ def ask(run: StoredRun) -> tuple[StoredRun, bool]:
 
 
 def _stamp(folder: str) -> bytes:
-    with contextlib.suppress(OSError), open(os.path.join(folder, SCENE), "rb") as file:
+    with contextlib.suppress(OSError), open(os.path.join(folder, STATUS_VIEW), "rb") as file:
         return file.read(64)
     return b""
 
@@ -53,31 +53,31 @@ class Answer:
     paragraphs: tuple[str, ...]
     document: dict[str, Any]
     title: str
-    scene: Scene | None = None
+    status_view: StatusView | None = None
 
 
 def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answer:
     run, fresh = ask(run)
     if fresh and run.state == "silent":  # its host's clock is behind ours
         run = replace(run, state="live")
-    (document, verdict), scene = run.report(), run.scene()
+    (document, verdict), status_view = run.report(), run.status_view()
     paragraphs = [text.summary(run, verdict)]
     if run.state == "live":
-        paragraphs += _live(scene, fresh)
+        paragraphs += _live(status_view, fresh)
     else:
         if not was_named:
             paragraphs[0] = f"No run is live. The last one:\n{paragraphs[0]}"
         paragraphs += [_headline(f) for f in verdict.findings[:1] if f.severity == "error"]
-        if verdict.findings or (scene and scene.lanes):
+        if verdict.findings or (status_view and status_view.lanes):
             paragraphs.append(f"For more: rankrun explain {run.card.id}")
     more: dict[str, Any] = {
         "state": _state(run),
         "launch": asdict(run.card),
-        "scene": asdict(scene) if scene else None,
+        "scene": asdict(status_view) if status_view else None,
         "fresh": fresh,
         "also_live": [other.card.id for other in others],
     }
-    return Answer((*paragraphs, text.other_runs(others)), {**document, **more}, run.card.command, scene)
+    return Answer((*paragraphs, text.other_runs(others)), {**document, **more}, run.card.command, status_view)
 
 
 def status_without_runs(where: str) -> Answer:
@@ -86,17 +86,19 @@ def status_without_runs(where: str) -> Answer:
 
 
 def explain_run(run: StoredRun) -> Answer:
-    (document, verdict), scene = run.report(), run.scene()
+    (document, verdict), status_view = run.report(), run.status_view()
     paragraphs = [text.summary(run, verdict), *_findings(verdict)]
-    if scene and scene.lanes:
-        before = f"{duration(run.last_sign - scene.taken)} before {'the end' if run.card.ended else 'that'}"
-        when = f"{duration(time.time() - scene.taken)} ago" if run.state == "live" else before
-        paragraphs += [f"Where the ranks were, {when}:", *_scene(scene)]
+    if status_view and status_view.lanes:
+        before = (
+            f"{duration(run.last_sign - status_view.taken)} before {'the end' if run.card.ended else 'that'}"
+        )
+        when = f"{duration(time.time() - status_view.taken)} ago" if run.state == "live" else before
+        paragraphs += [f"Where the ranks were, {when}:", *_status_view(status_view)]
     if run.state == "live":
         paragraphs.append(f"It has no verdict yet. To see where it is now: rankrun status {run.card.id}")
     if run.state != "ended":
         document = {**document, "state": _state(run)}
-    return Answer(tuple(paragraphs), document, run.card.command, scene)
+    return Answer(tuple(paragraphs), document, run.card.command, status_view)
 
 
 def explain_report(path: str) -> Answer:
@@ -126,19 +128,26 @@ def _state(run: StoredRun) -> str:
     return "dead" if run.state == "silent" else run.state
 
 
-def _live(scene: Scene | None, fresh: bool) -> list[str]:
-    if scene is None:
+def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
+    if status_view is None:
         return ["Its launcher did not answer, so it is not known where the ranks are."]
-    if not scene.lanes:
+    if not status_view.lanes:
         return ["The job runs with no watch, so it is not known where the ranks are."]
     if not fresh:
-        age = duration(time.time() - scene.taken)
-        return [f"Its launcher did not answer. This is where the ranks were {age} ago:", *_scene(scene)]
-    return _scene(scene) if scene.slowest else [*_scene(scene), "No rank is persistently slowest."]
+        age = duration(time.time() - status_view.taken)
+        return [
+            f"Its launcher did not answer. This is where the ranks were {age} ago:",
+            *_status_view(status_view),
+        ]
+    return (
+        _status_view(status_view)
+        if status_view.slowest
+        else [*_status_view(status_view), "No rank is persistently slowest."]
+    )
 
 
-def _scene(scene: Scene) -> list[str]:
-    return [text.lanes(scene), f"Slowest: {scene.slowest}" if scene.slowest else ""]
+def _status_view(status_view: StatusView) -> list[str]:
+    return [text.lanes(status_view), f"Slowest: {status_view.slowest}" if status_view.slowest else ""]
 
 
 def _findings(verdict: Verdict) -> list[str]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rankrun.core.status_view import Frame, Lane, Scene
+from rankrun.core.status_view import Frame, Lane, StatusView
 from rankrun.runs.catalogue import StoredRun
 from rankrun.runs.layout import Job, Verdict
 from rankrun_preflight.ranksets import name_hosts, name_ranks, parse_ranks
@@ -100,8 +100,8 @@ def other_runs(runs: Sequence[StoredRun]) -> str:
     return "\n".join(lines)
 
 
-def lanes(scene: Scene) -> str:
-    ordered = odd_first(_merged(scene.lanes))
+def lanes(status_view: StatusView) -> str:
+    ordered = odd_first(_merged(status_view.lanes))
     shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
     lines = []
     for lane in shown:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rankrun.runtimes import jax, neuron, xla
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Runtime:
     packages: tuple[str, ...] = ()
     probe: str | None = None
     trait: str = ""
-    variables: Callable[[Setting, Seat], dict[str, str]] = lambda setting, seat: {}
+    variables: Callable[[NodeContext, RankPosition], dict[str, str]] = lambda setting, seat: {}
 
     @property
     def uses_torch(self) -> bool:

@@ -9,13 +9,13 @@ from rankrun.core.membership import HostShare
 from rankrun.core.plan import Plan
 from rankrun.core.report import Run
 from rankrun.runtimes import RUNTIMES, jax
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 from rankrun.runtimes.stale_variables import stale_variables
 from rankrun_preflight.ranksets import Node
 
 
 @dataclass(frozen=True)
-class Place:
+class NodePosition:
     """This node's place in the job. `master_addr` is empty where each node uses the address it was given.
 
     `shared_addr` is an address of node 0 that all nodes reach. `host_rank` and `hosts` go by their names.
@@ -45,13 +45,13 @@ class Store:
 
 
 def changes_for_rank(
-    plan: Plan, setting: Setting, place: Place, store: Store, attempt: int, local_rank: int
+    plan: Plan, setting: NodeContext, place: NodePosition, store: Store, attempt: int, local_rank: int
 ) -> dict[str, str | None]:
     """What one rank gets on top of `plan.environment`. None removes a variable."""
     dropped = stale_in(plan, setting, place)
     setting = replace(setting, environ={n: v for n, v in setting.environ.items() if n not in dropped})
     on_host = local_rank + (plan.share.local_rank if plan.share and setting.nproc > 1 else 0)
-    seat = Seat(
+    seat = RankPosition(
         place.node.first_rank + local_rank,
         on_host,
         place.run.world_size,
@@ -72,7 +72,7 @@ def changes_for_rank(
     }
 
 
-def _for_a_shared_host(share: HostShare | None, place: Place, local_rank: int) -> dict[str, str]:
+def _for_a_shared_host(share: HostShare | None, place: NodePosition, local_rank: int) -> dict[str, str]:
     if share is None:
         return {}
     variables = {
@@ -84,7 +84,7 @@ def _for_a_shared_host(share: HostShare | None, place: Place, local_rank: int) -
     return {name: str(value) for name, value in variables.items()}
 
 
-def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:
+def stale_in(plan: Plan, setting: NodeContext, place: NodePosition) -> set[str]:
     if setting.runtime == "jax" and jax.larger_world(setting):  # they describe that world
         return set()
     return (
@@ -93,7 +93,9 @@ def stale_in(plan: Plan, setting: Setting, place: Place) -> set[str]:
     )
 
 
-def _for_any_runtime(plan: Plan, place: Place, store: Store, attempt: int, local_rank: int) -> dict[str, str]:
+def _for_any_runtime(
+    plan: Plan, place: NodePosition, store: Store, attempt: int, local_rank: int
+) -> dict[str, str]:
     rank = place.node.first_rank + local_rank
     variables = {
         "RANK": rank,

@@ -3,13 +3,13 @@
 import json
 
 from rankrun.runtimes import neuron, tpu
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 from rankrun_preflight.hardware.facts import CUDA_MASK, HIP_MASK, ROCR_MASK
 
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 
-def variables(setting: Setting, seat: Seat) -> dict[str, str]:
+def variables(setting: NodeContext, seat: RankPosition) -> dict[str, str]:
     if larger_world(setting):
         return {}
     address = _coordinator(setting, seat)
@@ -37,7 +37,7 @@ def variables(setting: Setting, seat: Seat) -> dict[str, str]:
     return given | tpu.variables(setting, seat.local_rank)
 
 
-def hook_variables(setting: Setting, seat: Seat) -> dict[str, str]:
+def hook_variables(setting: NodeContext, seat: RankPosition) -> dict[str, str]:
     """For every rank, since a wrapper may turn out to start JAX."""
     if larger_world(setting):
         return {}
@@ -53,7 +53,7 @@ def hook_variables(setting: Setting, seat: Seat) -> dict[str, str]:
     return {"RANKRUN_JAX": json.dumps(job)}
 
 
-def larger_world(setting: Setting) -> str:
+def larger_world(setting: NodeContext) -> str:
     """What makes a lone rank part of a job that JAX finds by itself, as under `srun rankrun job.py`."""
     environ = setting.environ
     if setting.nproc * setting.nnodes > 1:
@@ -70,7 +70,7 @@ def larger_world(setting: Setting) -> str:
     return next((name for name, present in signs.items() if present), "")
 
 
-def _coordinator(setting: Setting, seat: Seat) -> str:
+def _coordinator(setting: NodeContext, seat: RankPosition) -> str:
     chosen = setting.environ.get("JAX_COORDINATOR_ADDRESS", "")
     if ":" in chosen:
         return chosen
@@ -78,7 +78,7 @@ def _coordinator(setting: Setting, seat: Seat) -> str:
     return f"{host}:{setting.environ.get('JAX_COORDINATOR_PORT') or seat.port}"
 
 
-def _gpus(setting: Setting, seat: Seat) -> str:
+def _gpus(setting: NodeContext, seat: RankPosition) -> str:
     """An equal share. Left to itself, JAX takes one GPU under SLURM, and elsewhere all in every process."""
     inventory = setting.inventory
     if not inventory.has_gpus or "JAX_LOCAL_DEVICE_IDS" in setting.environ:

@@ -1,6 +1,6 @@
 """What a process on AWS Neuron needs. torch-xla derives the rest from torchrun's variables, on import."""
 
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 from rankrun_preflight.hardware.neuron import visible_cores
 
 ROOT_PORT = 62182
@@ -8,7 +8,7 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 _LOOPBACK = ("localhost:", "127.", "[::1]")
 
 
-def variables(setting: Setting, seat: Seat) -> dict[str, str]:
+def variables(setting: NodeContext, seat: RankPosition) -> dict[str, str]:
     given = {} if "PJRT_DEVICE" in setting.environ else {"PJRT_DEVICE": "NEURON"}
     if setting.drives_many:
         return given | variables_for_many_cores(setting, seat, seat.port)
@@ -19,7 +19,7 @@ def variables(setting: Setting, seat: Seat) -> dict[str, str]:
     return given | _for_any_framework(setting, seat, seat.port)
 
 
-def variables_for_many_cores(setting: Setting, seat: Seat, root_port: int) -> dict[str, str]:
+def variables_for_many_cores(setting: NodeContext, seat: RankPosition, root_port: int) -> dict[str, str]:
     """For JAX and SPMD, which derive nothing. Every host is taken to have as many cores as this one."""
     given, share = _for_any_framework(setting, seat, root_port), setting.share(seat.local_rank)
     if share and seat.world_size > 1:
@@ -34,7 +34,7 @@ def variables_for_many_cores(setting: Setting, seat: Seat, root_port: int) -> di
     return given
 
 
-def _for_any_framework(setting: Setting, seat: Seat, root_port: int) -> dict[str, str]:
+def _for_any_framework(setting: NodeContext, seat: RankPosition, root_port: int) -> dict[str, str]:
     defaults = dict(_EFA) if setting.nnodes > 1 else {}
     # The runtime must agree with the compiler.
     if setting.inventory.family in ("trn2", "trn3") and "picks-device" not in setting.traits:

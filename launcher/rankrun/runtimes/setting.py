@@ -10,7 +10,7 @@ _JAX_MASKS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISI
 
 
 @dataclass(frozen=True)
-class Setting:
+class NodeContext:
     """`traits` are the signs found in the script; `environ` is what the ranks inherit.
 
     `cures` are variables that preflight has found this node's ranks to need. `nproc` `is_default` unless
@@ -75,7 +75,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankPosition:
     """All hosts reach node 0 at `host`, where `port` is free for rank 0 to listen on."""
 
     rank: int

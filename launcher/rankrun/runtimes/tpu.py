@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.setting import NodeContext
 from rankrun.runtimes.tpu_slice import Bounds, Slice
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
@@ -11,7 +11,7 @@ _FIRST_PORT = 8476
 _BOUNDS_BY_CHIPS: dict[int, Bounds] = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
 
 
-def variables(setting: Setting, local_rank: int) -> dict[str, str]:
+def variables(setting: NodeContext, local_rank: int) -> dict[str, str]:
     """Nothing for one process on a host, or for a division that is not known to work."""
     tpu_slice, share = setting.tpu_slice, setting.share(local_rank)
     if setting.nproc == 1 or tpu_slice is None:
@@ -39,7 +39,7 @@ def variables(setting: Setting, local_rank: int) -> dict[str, str]:
     }
 
 
-def rank_counts(setting: Setting) -> tuple[int, ...]:
+def rank_counts(setting: NodeContext) -> tuple[int, ...]:
     """The numbers of ranks that this host's TPU can be divided among. Empty where that is not ours to say."""
     inventory, is_xla = setting.inventory, setting.runtime == "xla"
     if (

@@ -1,10 +1,10 @@
 """What a torch-xla process needs. inside/xla_spawn.py keeps it from spawning again."""
 
 from rankrun.runtimes import tpu
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 
 
-def variables(setting: Setting, seat: Seat) -> dict[str, str]:
+def variables(setting: NodeContext, seat: RankPosition) -> dict[str, str]:
     given = {}
     if setting.inventory.kind == "tpu" and "PJRT_DEVICE" not in setting.environ:
         given["PJRT_DEVICE"] = "TPU"  # else a missing libtpu means a silent fall-back to the CPU

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rankrun.core.snapshots import Call, Condition, Entry, Outlook, Track, View, Wait
+from rankrun.core.snapshots import Call, Condition, Entry, NodeSnapshot, ProcessSnapshot, Track, Wait
 from rankrun.inrank.call_sites import LIBRARY, OWN, kind_of
-from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Link, encode
-from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS, Gap, Poll, Sounding, Span, Standing, pack
+from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
+from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS, Gap, Poll, PollReply, Span, Standing, pack
 from rankrun.watch import process
-from rankrun.watch.process import STOPPED, TRACED, Subject, state_of
-from rankrun.watch.reader import CONTEXT, Book, CallSequence, Census
+from rankrun.watch.process import STOPPED, TRACED, WatchedProcess, state_of
+from rankrun.watch.reader import CONTEXT, CallReader, CallSequence, Census
 from rankrun.watch.source import Sources
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import Node
@@ -24,11 +24,13 @@ _MAX_FRAMES = 60
 _MAX_CALLS = 8192
 
 
-def view_of(subject: Subject, rank: int, is_top: bool, spans: Mapping[str, Span], sources: Sources) -> View:
+def view_of(
+    subject: WatchedProcess, rank: int, is_top: bool, spans: Mapping[str, Span], sources: Sources
+) -> ProcessSnapshot:
     pose, condition = subject.pose, _condition(subject)
     frames = [] if condition in ("exiting", "ended") else subject.stack
     kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == OWN]
-    view = View(
+    view = ProcessSnapshot(
         rank,
         subject.pid,
         condition,
@@ -42,7 +44,7 @@ def view_of(subject: Subject, rank: int, is_top: bool, spans: Mapping[str, Span]
     return _with_ledger(view, subject, subject.book, spans) if subject.book else view
 
 
-def _condition(subject: Subject) -> Condition:
+def _condition(subject: WatchedProcess) -> Condition:
     if subject.ended:
         return "ended"
     state = state_of(subject.pid)
@@ -63,7 +65,9 @@ def _lines(frames: list[list[Any]], kind: int) -> tuple[str, ...]:
     return tuple(f"{file}:{line}" for file, line, _ in frames if kind_of(file) == kind)[:CONTEXT]
 
 
-def _with_ledger(view: View, subject: Subject, book: Book, spans: Mapping[str, Span]) -> View:
+def _with_ledger(
+    view: ProcessSnapshot, subject: WatchedProcess, book: CallReader, spans: Mapping[str, Span]
+) -> ProcessSnapshot:
     indexes: dict[Call, int] = {}
 
     def index(call: Call) -> int:
@@ -115,7 +119,7 @@ _MAX_GAPS = 8
 _HALTED = (process.STOPPED, process.TRACED)
 
 
-class Lookout:
+class Collector:
     """`tops` gives the process id of each rank that still runs."""
 
     def __init__(
@@ -123,18 +127,20 @@ class Lookout:
     ) -> None:
         self._node, self._census, self._tops, self._scrub = node, census, tops, scrub
         self._sources = Sources(scrub)
-        self._subjects: list[Subject] = []
-        self._outlook: Outlook | None = None
+        self._subjects: list[WatchedProcess] = []
+        self._node_snapshot: NodeSnapshot | None = None
         self._gated = 0
         self._poll: Poll | None = None
         self._answering: asyncio.Task[None] | None = None
         self._gaps: dict[tuple[str, str], set[int]] = {}
 
-    def subject(self, local_rank: int, pid: int) -> Subject:
+    def subject(self, local_rank: int, pid: int) -> WatchedProcess:
         for subject in self._subjects:
             if subject.pid == pid and not subject.ended:
                 return subject
-        self._subjects.append(Subject(local_rank, pid, lambda file: Book(file, self._census, self._scrub)))
+        self._subjects.append(
+            WatchedProcess(local_rank, pid, lambda file: CallReader(file, self._census, self._scrub))
+        )
         return self._subjects[-1]
 
     def note_gap(self, text: str, local_rank: int | None = None, code: str = "watch-limited") -> None:
@@ -143,7 +149,7 @@ class Lookout:
         if (code, text) in self._gaps or len(self._gaps) < _MAX_GAPS:
             self._gaps.setdefault((code, text), set()).update(ranks)
 
-    def take(self, poll: Poll, link: Link) -> None:
+    def take(self, poll: Poll, link: Connection) -> None:
         """Of the polls that come while one is being answered, only the last is."""
         self._poll = poll
         if self._answering is None or self._answering.done():
@@ -153,30 +159,32 @@ class Lookout:
         for subject in self._subjects:
             subject.end()
 
-    async def _answer_all(self, link: Link) -> None:
+    async def _answer_all(self, link: Connection) -> None:
         while poll := self._poll:
             self._poll = None
             with Guard("the watch's poll") as guard:
-                sounding = await self._answer(poll)
+                poll_reply = await self._answer(poll)
             if guard.fault:
                 # Ranks of which nothing is seen might do anything, so no proof can rest on them.
                 self.note_gap(f"collectives are not watched, since {guard.note}")
-                self._outlook = Outlook(self._node.host)
-                sounding = Sounding(poll.round, time.monotonic(), {}, False, pack(self._outlook))
+                self._node_snapshot = NodeSnapshot(self._node.host)
+                poll_reply = PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
             with Guard("timing the waits"):
-                sounding = replace(sounding, waited=self._longest_wait())
-            link.send(replace(sounding, gaps=tuple(Gap(*gap, tuple(r)) for gap, r in self._gaps.items())))
+                poll_reply = replace(poll_reply, waited=self._longest_wait())
+            link.send(replace(poll_reply, gaps=tuple(Gap(*gap, tuple(r)) for gap, r in self._gaps.items())))
 
-    async def _answer(self, poll: Poll) -> Sounding:
+    async def _answer(self, poll: Poll) -> PollReply:
         subjects = await self._catch_up(poll.close)
         standings = self._standings(subjects, poll.spans)
-        outlook = await asyncio.to_thread(self._look, subjects, self._tops(), poll) if poll.close else None
-        changed = pack(outlook) if outlook and outlook != self._outlook else None
-        self._outlook = outlook or self._outlook
-        sounding = Sounding(poll.round, time.monotonic(), standings, self._alarm(subjects), changed)
-        if changed and len(encode(sounding)) > MAX_MESSAGE_BYTES:
+        node_snapshot = (
+            await asyncio.to_thread(self._look, subjects, self._tops(), poll) if poll.close else None
+        )
+        changed = pack(node_snapshot) if node_snapshot and node_snapshot != self._node_snapshot else None
+        self._node_snapshot = node_snapshot or self._node_snapshot
+        poll_reply = PollReply(poll.round, time.monotonic(), standings, self._alarm(subjects), changed)
+        if changed and len(encode(poll_reply)) > MAX_MESSAGE_BYTES:
             raise ValueError("the ledgers are too large to send")
-        return sounding
+        return poll_reply
 
     def _longest_wait(self) -> float:
         now, longest = time.monotonic(), 0.0
@@ -188,7 +196,7 @@ class Lookout:
                     longest = max(longest, now - subject.since(wait) - excused)
         return longest
 
-    async def _catch_up(self, close: bool) -> list[Subject]:
+    async def _catch_up(self, close: bool) -> list[WatchedProcess]:
         asked = [subject for subject in self._subjects if subject.ask(close)]
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
@@ -209,7 +217,7 @@ class Lookout:
         self._subjects = [subject for subject in self._subjects if not subject.ended or subject in kept]
         return list(self._subjects)
 
-    def _standings(self, subjects: list[Subject], spans: Mapping[str, Span]) -> dict[str, Standing]:
+    def _standings(self, subjects: list[WatchedProcess], spans: Mapping[str, Span]) -> dict[str, Standing]:
         by_group: dict[str, list[tuple[int, CallSequence]]] = {}
         for subject in subjects:
             for sequence in subject.book.sequences.values() if subject.book else ():
@@ -217,13 +225,13 @@ class Lookout:
                     by_group.setdefault(sequence.key, []).append((self._rank(subject), sequence))
         return {key: _standing(members, spans.get(key, Span(0, 0))) for key, members in by_group.items()}
 
-    def _alarm(self, subjects: list[Subject]) -> bool:
+    def _alarm(self, subjects: list[WatchedProcess]) -> bool:
         gated, self._gated = self._gated, sum(len(s.book.gated) for s in subjects if s.book)
         overdue = time.monotonic() - _ALARM_SECONDS
         waits = ((s, wait) for s in subjects for wait in s.pose.get("waits", ()) if wait["hold"] != "none")
         return self._gated > gated or any(subject.since(wait) < overdue for subject, wait in waits)
 
-    def _look(self, subjects: list[Subject], tops: dict[int, int], poll: Poll) -> Outlook:
+    def _look(self, subjects: list[WatchedProcess], tops: dict[int, int], poll: Poll) -> NodeSnapshot:
         """In a thread, since the source may be on storage that is slow."""
         views = [
             view_of(s, self._rank(s), tops.get(self._rank(s)) == s.pid, poll.spans, self._sources)
@@ -233,7 +241,7 @@ class Lookout:
         sites |= {site for view in views for site in view.site}
         sequences = (each for s in subjects if s.book for each in s.book.sequences.values())
         groups = {sequence.key: sequence.group for sequence in sequences}
-        outlook = Outlook(
+        node_snapshot = NodeSnapshot(
             self._node.host,
             tuple(views),
             groups,
@@ -243,15 +251,15 @@ class Lookout:
         )
         # Only a world that is still forming can be joined, which spares most walks through the processes.
         if all(_has_formed(view) for view in views if view.condition != "ended") and views:
-            return outlook
+            return node_snapshot
         strangers = process.ranks_with_strangers(tops, {s.pid for s in subjects if not s.ended})
-        return replace(outlook, unseen=tuple(sorted(strangers)))
+        return replace(node_snapshot, unseen=tuple(sorted(strangers)))
 
-    def _rank(self, subject: Subject) -> int:
+    def _rank(self, subject: WatchedProcess) -> int:
         return self._node.first_rank + subject.local_rank
 
 
-async def _all_answered(subjects: list[Subject]) -> None:
+async def _all_answered(subjects: list[WatchedProcess]) -> None:
     for subject in subjects:
         await subject.answered.wait()
 
@@ -273,7 +281,7 @@ def _standing(members: list[tuple[int, CallSequence]], span: Span) -> Standing:
     )
 
 
-def _has_formed(view: View) -> bool:
+def _has_formed(view: ProcessSnapshot) -> bool:
     """With NCCL, a world may lack members until its first collective."""
     is_in = any(claim.state == "joined" for claim in view.claims)
     return (

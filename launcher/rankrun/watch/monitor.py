@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.diagnose.mismatch import HARMLESS, mismatches
 from rankrun.diagnose.proofs import Proof, explain_mismatch, failed_setup, proofs, traced_back
-from rankrun.diagnose.status_view import stage
-from rankrun.diagnose.straggler import Delay, explain_delay, find_delay
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.diagnose.status_view import build_status_view
+from rankrun.diagnose.straggler import Straggler, explain_straggler, find_straggler
+from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS
-from rankrun.watch.poller import Rounds
+from rankrun.watch.poller import Poller
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, sparing_the_job
 from rankrun_preflight.ranksets import host_names, name_ranks
@@ -42,7 +42,7 @@ class Orders:
     gates: Mapping[str, Collection[int]]
     skip: Collection[str]
     hang_timeout: float | None
-    show: Callable[[Scene], None]
+    show: Callable[[StatusView], None]
     remark: Callable[[Finding], None]
     give_up_on_the_silent: Callable[[], None]
 
@@ -50,7 +50,7 @@ class Orders:
 class Watch:
     """Each part of the diagnosis has its own guard, so that the others and the timeout outlast a fault."""
 
-    def __init__(self, rounds: Rounds, orders: Orders, nodes: int) -> None:
+    def __init__(self, rounds: Poller, orders: Orders, nodes: int) -> None:
         self._rounds, self._orders = rounds, orders
         self._pause = max(_POLL_SECONDS, nodes * _POLL_SECONDS_PER_NODE)
         self._suspicion: tuple[Proof, float] | None = None
@@ -62,7 +62,7 @@ class Watch:
         self._waits_noticed = 0
         self._resumed_at = time.monotonic()
         self._status_asked = False
-        self._last_shown: tuple[Standoff, float] | None = None
+        self._last_shown: tuple[WaitGraph, float] | None = None
 
     def show_next_round(self) -> None:
         self._status_asked = True
@@ -89,27 +89,29 @@ class Watch:
         self._mention_gaps()
         if not (rounds.alarm and await rounds.call(True, _PATIENCE_SECONDS)):
             return None
-        standoff = rounds.standoff()
-        if proof := self._unless_skipped(self._prove(standoff)):
-            self._show(standoff, proof)
+        wait_graph = rounds.wait_graph()
+        if proof := self._unless_skipped(self._prove(wait_graph)):
+            self._show(wait_graph, proof)
         else:
-            self._settle(standoff, set(rounds.tally.disputed))
+            self._settle(wait_graph, set(rounds.tally.disputed))
         return proof
 
     async def look_into_failure(self, fallen: Collection[int]) -> Proof | None:
         """gloo answers a wrong collective with a crash, or with a lost connection on the `fallen` ranks."""
         await self._rounds.call(True, self._pause)
         self._mention_gaps()
-        standoff = self._rounds.standoff(fallen)
-        proof = self._unless_skipped(failed_setup(standoff) or self._prove(standoff))
-        self._show(standoff, proof)
+        wait_graph = self._rounds.wait_graph(fallen)
+        proof = self._unless_skipped(failed_setup(wait_graph) or self._prove(wait_graph))
+        self._show(wait_graph, proof)
         return proof
 
     def show_failure(self, at_fault: Collection[int], fates: Mapping[int, str]) -> None:
         """Draws the last scene again, now that it is known which ranks failed, and how."""
         if self._last_shown:
             with self._guard("the picture of the ranks"):
-                self._orders.show(stage(*self._last_shown, frozenset(at_fault), (), self._slowest(), fates))
+                self._orders.show(
+                    build_status_view(*self._last_shown, frozenset(at_fault), (), self._slowest(), fates)
+                )
 
     async def _round(self) -> Proof | None:
         rounds, asked = self._rounds, self._status_asked
@@ -120,34 +122,34 @@ class Watch:
             return None
         self._status_asked = False
         is_whole = await rounds.call(True, _PATIENCE_SECONDS)
-        standoff = rounds.standoff()
+        wait_graph = rounds.wait_graph()
         if asked:
-            self._show(standoff, None)
-        if any(process.view.condition == "debugging" for process in standoff.processes):
+            self._show(wait_graph, None)
+        if any(process.view.condition == "debugging" for process in wait_graph.processes):
             self._resumed_at, is_whole = time.monotonic(), False
         if not is_whole:
             self._suspicion = None
             if self._orders.hang_timeout and self._waits_for_the_silent():
                 self._orders.give_up_on_the_silent()
             return None
-        if proof := self._unless_skipped(self._confirmed(self._prove(standoff))):
-            self._show(standoff, proof)
+        if proof := self._unless_skipped(self._confirmed(self._prove(wait_graph))):
+            self._show(wait_graph, proof)
             return proof
         if self._suspicion:
             return None
         self._rounds_disputed = Counter({g: self._rounds_disputed[g] + 1 for g in rounds.tally.disputed})
         self._settle(
-            standoff, {g for g, count in self._rounds_disputed.items() if count >= _ROUNDS_TO_SETTLE}
+            wait_graph, {g for g, count in self._rounds_disputed.items() if count >= _ROUNDS_TO_SETTLE}
         )
-        return self._mind_delay(standoff)
+        return self._mind_delay(wait_graph)
 
-    def _prove(self, standoff: Standoff) -> Proof | None:
+    def _prove(self, wait_graph: WaitGraph) -> Proof | None:
         """The first proof, but for those that have already been given as warnings."""
         with self._guard("the search for a deadlock or a mismatch"):
-            for mismatch in mismatches(standoff):
+            for mismatch in mismatches(wait_graph):
                 if mismatch.paired and mismatch.group not in self._pairings:
-                    self._pairings[mismatch.group] = explain_mismatch(standoff, mismatch)
-            found = proofs(standoff, self._orders.gates, self._unaligned)
+                    self._pairings[mismatch.group] = explain_mismatch(wait_graph, mismatch)
+            found = proofs(wait_graph, self._orders.gates, self._unaligned)
             traced = (traced_back(proof, self._pairings) for proof in found)
             return next((proof for proof in traced if proof.finding.code not in self._noticed), None)
         return None
@@ -173,36 +175,36 @@ class Watch:
             self._orders.remark(replace(finding, severity="warning", message=message))
         return None
 
-    def _settle(self, standoff: Standoff, groups: set[str]) -> None:
+    def _settle(self, wait_graph: WaitGraph, groups: set[str]) -> None:
         """Their members differed, and nothing came of it."""
         with self._guard("the comparison of calls"):
-            for mismatch in mismatches(standoff) if groups - self._unaligned else ():
+            for mismatch in mismatches(wait_graph) if groups - self._unaligned else ():
                 if mismatch.group not in groups:
                     continue
                 if mismatch.unaligns:
                     self._unaligned.add(mismatch.group)
                 if not mismatch.proven:
                     topic = mismatch.about if mismatch.about in HARMLESS else "differ"
-                    self._remark_once(topic, lambda: explain_mismatch(standoff, mismatch))  # noqa: B023
+                    self._remark_once(topic, lambda: explain_mismatch(wait_graph, mismatch))  # noqa: B023
         for group in groups:
             self._rounds.tally.settle(group)
 
-    def _mind_delay(self, standoff: Standoff) -> Proof | None:
-        if (delay := find_delay(standoff)) is None:
+    def _mind_delay(self, wait_graph: WaitGraph) -> Proof | None:
+        if (delay := find_straggler(wait_graph)) is None:
             return None
         seconds = self._seconds_of(delay)
         if self._is_overdue(delay):
-            finding = explain_delay(standoff, delay, seconds, is_fatal=True)
-            if verdict := self._unless_skipped(_timeout(finding, standoff.waiting)):
-                self._show(standoff, verdict)
+            finding = explain_straggler(wait_graph, delay, seconds, is_fatal=True)
+            if verdict := self._unless_skipped(_timeout(finding, wait_graph.waiting)):
+                self._show(wait_graph, verdict)
             return verdict
         # A checkpoint that is slow every hour is mentioned once.
         topic = (delay.holders, delay.waiter.call.site, delay.waiter.call.operation)
         if seconds >= NOTICE_SECONDS + _excused(delay) and self._waits_noticed < _MAX_NOTICES:
             with self._guard("the explanation of a wait"):
-                if self._remark_once(topic, lambda: explain_delay(standoff, delay, seconds, False)):
+                if self._remark_once(topic, lambda: explain_straggler(wait_graph, delay, seconds, False)):
                     self._waits_noticed += 1
-                    self._show(standoff, None)
+                    self._show(wait_graph, None)
         return None
 
     def _bare_timeout(self) -> Proof | None:
@@ -217,13 +219,13 @@ class Watch:
 
     def _waits_for_the_silent(self) -> bool:
         """Whether ranks have waited past the timeout, and only for those whose agents do not answer."""
-        standoff = self._rounds.standoff(punctual=True)
-        if (delay := find_delay(standoff)) is None or not delay.waiter.wait.known:
+        wait_graph = self._rounds.wait_graph(punctual=True)
+        if (delay := find_straggler(wait_graph)) is None or not delay.waiter.wait.known:
             return False
-        is_theirs = bool(delay.holders) and delay.holders.isdisjoint(standoff.by_rank)
+        is_theirs = bool(delay.holders) and delay.holders.isdisjoint(wait_graph.by_rank)
         return is_theirs and self._is_overdue(delay) and "hang-timeout" not in self._orders.skip
 
-    def _seconds_of(self, delay: Delay) -> float:
+    def _seconds_of(self, delay: Straggler) -> float:
         now, waiter = time.monotonic(), delay.waiter
         since = self._resumed_at
         if waiter.absent and not waiter.wait.first:
@@ -233,7 +235,7 @@ class Watch:
             since = max(since, self._first_seen.setdefault((waiter.wait.group, waiter.position), now))
         return min(delay.seconds, now - since)
 
-    def _is_overdue(self, delay: Delay) -> bool:
+    def _is_overdue(self, delay: Straggler) -> bool:
         limit = self._orders.hang_timeout
         return bool(limit and self._seconds_of(delay) >= limit + _excused(delay))
 
@@ -260,12 +262,14 @@ class Watch:
             self._orders.remark(finding)
         return True
 
-    def _show(self, standoff: Standoff, proof: Proof | None) -> None:
+    def _show(self, wait_graph: WaitGraph, proof: Proof | None) -> None:
         with self._guard("the picture of the ranks"):
-            delay = find_delay(standoff)
+            delay = find_straggler(wait_graph)
             odd = proof.finding.ranks if proof else delay.holders if delay and delay.seconds >= 1 else ()
-            self._last_shown, steps = (standoff, time.time()), proof.steps if proof else ()
-            self._orders.show(stage(*self._last_shown, frozenset(odd), steps, self._slowest(), {}))
+            self._last_shown, steps = (wait_graph, time.time()), proof.steps if proof else ()
+            self._orders.show(
+                build_status_view(*self._last_shown, frozenset(odd), steps, self._slowest(), {})
+            )
 
     def _slowest(self) -> str:
         if (found := self._rounds.tally.slowest()) is None:
@@ -281,7 +285,7 @@ def _timeout(finding: Finding, stuck: frozenset[int]) -> Proof:
     return Proof(finding, frozenset(), True, stuck, shows_wrong_calls=False)
 
 
-def _excused(delay: Delay) -> float:
+def _excused(delay: Straggler) -> float:
     return BUSY_DEVICE_SECONDS if delay.on_busy_devices else 0.0
 
 

@@ -7,10 +7,10 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from rankrun.core.snapshots import Outlook
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.core.snapshots import NodeSnapshot
+from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.pool import Member
-from rankrun.protocol.watch_messages import Poll, Sounding, Span, Standing, unpack
+from rankrun.protocol.watch_messages import Poll, PollReply, Span, Standing, unpack
 from rankrun_preflight.guard import Guard
 
 # Compares the nodes' digests of each group's calls, so that no ledger travels while the ranks agree.
@@ -22,7 +22,7 @@ _LATE_SECONDS = 0.005
 _PERSISTENT_SHARE = 0.6
 
 
-class Tally:
+class Digests:
     """`disputed` holds the groups whose members differ within their span, which stays put until `settle`."""
 
     def __init__(self) -> None:
@@ -88,14 +88,14 @@ _DRIFT_PER_ROUND = 0.0001
 class _Post:
     """`offset` turns its clock into ours, to within the quickest message that it has sent."""
 
-    sounding: Sounding | None = None
-    outlook: Outlook | None = None
+    poll_reply: PollReply | None = None
+    node_snapshot: NodeSnapshot | None = None
     offset: float = float("inf")
 
 
-class Rounds:
+class Poller:
     def __init__(self, members: list[Member]) -> None:
-        self.tally = Tally()
+        self.tally = Digests()
         self.hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
         self._posts = {member: _Post() for member in members}
         self._round = 0
@@ -105,34 +105,34 @@ class Rounds:
 
     @property
     def alarm(self) -> bool:
-        soundings = (post.sounding for member, post in self._posts.items() if not member.lost)
-        return bool(self.tally.disputed) or any(sounding and sounding.alarm for sounding in soundings)
+        poll_replys = (post.poll_reply for member, post in self._posts.items() if not member.lost)
+        return bool(self.tally.disputed) or any(poll_reply and poll_reply.alarm for poll_reply in poll_replys)
 
     @property
     def gaps(self) -> dict[tuple[str, str], set[int]]:
         """The ranks that have each gap, by its code and its text."""
-        for sounding in filter(None, (post.sounding for post in self._posts.values())):
-            for gap in sounding.gaps:
+        for poll_reply in filter(None, (post.poll_reply for post in self._posts.values())):
+            for gap in poll_reply.gaps:
                 self._gaps.setdefault((gap.code, gap.text), set()).update(gap.ranks)
         return self._gaps
 
     @property
     def longest_wait(self) -> float:
-        soundings = (post.sounding for member, post in self._posts.items() if not member.lost)
-        return max((sounding.waited for sounding in soundings if sounding), default=0.0)
+        poll_replys = (post.poll_reply for member, post in self._posts.items() if not member.lost)
+        return max((poll_reply.waited for poll_reply in poll_replys if poll_reply), default=0.0)
 
-    def hear(self, member: Member, sounding: Sounding) -> None:
+    def hear(self, member: Member, poll_reply: PollReply) -> None:
         post = self._posts[member]
-        if sounding.outlook:
-            post.outlook = None  # no proof rests on ranks that are unseen
+        if poll_reply.node_snapshot:
+            post.node_snapshot = None  # no proof rests on ranks that are unseen
             with Guard("reading a node's view of its ranks") as guard:
-                post.outlook = unpack(sounding.outlook)
+                post.node_snapshot = unpack(poll_reply.node_snapshot)
             if guard.fault:
                 text = f"collectives are not watched, since {guard.note}"
                 self._gaps.setdefault(("watch-limited", text), set()).update(member.node.ranks)
-        post.offset = min(post.offset + _DRIFT_PER_ROUND, time.monotonic() - sounding.clock)
-        if sounding.round == self._round:
-            post.sounding = sounding
+        post.offset = min(post.offset + _DRIFT_PER_ROUND, time.monotonic() - poll_reply.clock)
+        if poll_reply.round == self._round:
+            post.poll_reply = poll_reply
             self._awaited.discard(member)
             if not self._awaited:
                 self._answered.set()
@@ -144,23 +144,23 @@ class Rounds:
         self._answered.clear()
         for member in self._awaited:
             post = self._posts[member]
-            groups = post.sounding.standings if post.sounding else ()
+            groups = post.poll_reply.standings if post.poll_reply else ()
             spans = {group: self.tally.spans[group] for group in groups if group in self.tally.spans}
             member.link.send(Poll(self._round, spans, close))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), patience)
         if any(not member.lost for member in self._awaited):
             return False
-        present = ((post.sounding, post.offset) for member, post in self._posts.items() if not member.lost)
-        self.tally.count((sounding.standings, offset) for sounding, offset in present if sounding)
+        present = ((post.poll_reply, post.offset) for member, post in self._posts.items() if not member.lost)
+        self.tally.count((poll_reply.standings, offset) for poll_reply, offset in present if poll_reply)
         return True
 
-    def standoff(self, fallen: Collection[int] = (), punctual: bool = False) -> Standoff:
+    def wait_graph(self, fallen: Collection[int] = (), punctual: bool = False) -> WaitGraph:
         """Valid after a close round. What a lost agent last said is out of date, so its ranks are unseen.
 
         With `punctual`, so are those of an agent that has not answered this round.
         """
         now, late = time.monotonic(), self._awaited if punctual else ()
         posts = (post for member, post in self._posts.items() if not member.lost and member not in late)
-        outlooks = [(post.outlook, now - post.offset) for post in posts if post.outlook]
-        return Standoff(outlooks, self.hosts, fallen)
+        node_snapshots = [(post.node_snapshot, now - post.offset) for post in posts if post.node_snapshot]
+        return WaitGraph(node_snapshots, self.hosts, fallen)

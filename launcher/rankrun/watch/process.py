@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankrun.inrank.hook import POSE, STACK_SIGNAL, WAITS
-from rankrun.watch.reader import Book
+from rankrun.watch.reader import CallReader
 
 if TYPE_CHECKING:  # slow to import, and a healthy job seldom needs it
     import psutil
@@ -67,12 +67,12 @@ _RETAKE_SECONDS = 5.0
 _REMEMBERED_SECONDS = 10.0
 
 
-class Subject:
+class WatchedProcess:
     """`pose` is its latest answer (see inside/evidence/pose.py), and empty while one is overdue."""
 
-    def __init__(self, local_rank: int, pid: int, make_book: Callable[[int], Book]) -> None:
+    def __init__(self, local_rank: int, pid: int, make_book: Callable[[int], CallReader]) -> None:
         self.local_rank, self.pid = local_rank, pid
-        self.book: Book | None = None
+        self.book: CallReader | None = None
         self.pose: dict[str, Any] = {}
         self.stack: list[list[Any]] = []
         self.ended = False
@@ -171,11 +171,11 @@ def ranks_with_strangers(tops: Mapping[int, int], known: Collection[int]) -> set
     """`tops` is the process id of each living rank."""
     import psutil
 
-    found, keeper, attributed = set(), None, set()
+    found, reaper, attributed = set(), None, set()
     for rank, pid in tops.items():
         try:
             top = psutil.Process(pid)
-            keeper, family = top.parent(), [top, *top.children(recursive=True)]
+            reaper, family = top.parent(), [top, *top.children(recursive=True)]
         except psutil.Error:
             found.add(rank)
             continue
@@ -183,7 +183,7 @@ def ranks_with_strangers(tops: Mapping[int, int], known: Collection[int]) -> set
         if any(_is_stranger(process) for process in family if process.pid not in known):
             found.add(rank)
     with contextlib.suppress(psutil.Error):  # the keeper has adopted the orphans, which may be any rank's
-        orphans = (p for p in (keeper.children(recursive=True) if keeper else ()) if p.pid not in attributed)
+        orphans = (p for p in (reaper.children(recursive=True) if reaper else ()) if p.pid not in attributed)
         if any(_is_stranger(orphan) for orphan in orphans if orphan.pid not in known):
             return set(tops)
     return found

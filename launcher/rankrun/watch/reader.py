@@ -75,7 +75,7 @@ class CallSequence:
             del self.calls[:surplus], self.times[:surplus]
 
 
-class Book:
+class CallReader:
     """It owns `descriptor`. With a gap in its facts it is `spoilt`, and says nothing more.
 
     `fault` says why, unless the process has said so itself.

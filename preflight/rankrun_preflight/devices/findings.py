@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rankrun_preflight.findings import Finding, Severity
-from rankrun_preflight.hardware.facts import NOUNS, Holder, Inventory, Unit, byte_size, counted
+from rankrun_preflight.hardware.facts import NOUNS, Accelerator, Holder, Inventory, byte_size, counted
 from rankrun_preflight.hardware.limits import Limits
 from rankrun_preflight.hardware.neuron_specs import FAMILIES, cores_of, family_of
 from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
@@ -77,11 +77,11 @@ def unit_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         yield Finding("device-memory-low", "warning", "\n".join([headline, *rows]), fix)
 
 
-def _is_held(unit: Unit) -> bool:
+def _is_held(unit: Accelerator) -> bool:
     return unit.exclusive and bool(unit.holders)
 
 
-def _is_mostly_used(unit: Unit) -> bool:
+def _is_mostly_used(unit: Accelerator) -> bool:
     return unit.free_bytes is not None and 2 * unit.free_bytes < (unit.total_bytes or 0)
 
 
@@ -113,22 +113,22 @@ def _too_few_left(inventory: Inventory, demand: Demand) -> bool:
     return blocked > 0 and inventory.count - blocked < needed
 
 
-def _meets_a_holder(taken: Sequence[Unit], inventory: Inventory) -> bool:
+def _meets_a_holder(taken: Sequence[Accelerator], inventory: Inventory) -> bool:
     if inventory.has_gpus or inventory.settings.any_free_cores:
         return False
     in_place = inventory.order_known or len(taken) == inventory.count
     return in_place and _surely_held(taken, inventory) > 0
 
 
-def _surely_held(units: Sequence[Unit], inventory: Inventory) -> int:
+def _surely_held(units: Sequence[Accelerator], inventory: Inventory) -> int:
     """How many of these are held at the least: one for each held device that has all its cores among them."""
     cores = Counter(unit.index // inventory.cores_per_device for unit in units)
     held = {unit.index // inventory.cores_per_device for unit in units if _is_held(unit)}
     return sum(cores[device] == inventory.cores_per_device for device in held)
 
 
-def _holder_rows(units: Sequence[Unit], inventory: Inventory) -> list[str]:
-    by_holder: dict[Holder, list[Unit]] = {}
+def _holder_rows(units: Sequence[Accelerator], inventory: Inventory) -> list[str]:
+    by_holder: dict[Holder, list[Accelerator]] = {}
     for unit in units:
         for holder in unit.holders:
             by_holder.setdefault(holder, []).append(unit)
@@ -138,7 +138,7 @@ def _holder_rows(units: Sequence[Unit], inventory: Inventory) -> list[str]:
     return rows
 
 
-def _named(units: Sequence[Unit], inventory: Inventory) -> str:
+def _named(units: Sequence[Accelerator], inventory: Inventory) -> str:
     return name_ranks((unit.index for unit in units), NOUNS[inventory.kind])
 
 

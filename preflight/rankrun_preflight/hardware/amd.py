@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rankrun_preflight.hardware.facts import END_OF_MASK, Inventory, Problem, Unit, amd_masks, counted
+from rankrun_preflight.hardware.facts import END_OF_MASK, Accelerator, Inventory, Problem, amd_masks, counted
 from rankrun_preflight.hardware.kernel import host_holder, nodes_present, number_in, numbered, text_of
 
 _KFD = "sys/class/kfd/kfd"
@@ -99,10 +99,10 @@ def _users(root: Path, gpu_id: str) -> tuple[int, ...]:
     return tuple(pid for pid in numbered(processes) if number_in(processes / f"{pid}/vram_{gpu_id}"))
 
 
-def _unit(card: Card, environ: Mapping[str, str], root: Path) -> Unit:
+def _unit(card: Card, environ: Mapping[str, str], root: Path) -> Accelerator:
     holders = tuple(host_holder(pid, "/dev/kfd", environ, root) for pid in card.pids)
     free = card.free_bytes if card.total_bytes else None
-    return Unit(card.number, card.name, card.total_bytes or None, free, holders)
+    return Accelerator(card.number, card.name, card.total_bytes or None, free, holders)
 
 
 def _properties(folder: Path) -> dict[str, int]:

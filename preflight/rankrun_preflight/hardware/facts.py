@@ -78,7 +78,7 @@ class Holder:
 
 
 @dataclass(frozen=True)
-class Unit:
+class Accelerator:
     """A GPU, a TPU chip or a logical NeuronCore. `index` is its number on the host, before any mask."""
 
     index: int
@@ -111,7 +111,7 @@ class Inventory:
     family: str = ""
     count: int = 0
     logical_core_size: int = 1
-    units: tuple[Unit, ...] = ()  # in the order that ranks take them
+    units: tuple[Accelerator, ...] = ()  # in the order that ranks take them
     problems: tuple[Problem, ...] = ()
     instance_type: str = ""
     unread: str = ""  # why the devices could not be read

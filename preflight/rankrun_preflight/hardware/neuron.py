@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rankrun_preflight.hardware.facts import MASKS, Inventory, Problem, Unit, counted, read_settings
+from rankrun_preflight.hardware.facts import MASKS, Accelerator, Inventory, Problem, counted, read_settings
 from rankrun_preflight.hardware.kernel import holder, number_in, numbered, text_of
 from rankrun_preflight.hardware.neuron_specs import DEVICE_COUNTS, FAMILIES, family_of
 
@@ -153,7 +153,7 @@ def read_neuron(environ: Mapping[str, str], root: Path) -> Inventory | None:
     per_device = _physical_cores(devices, family, folder) // size
     if not per_device:
         return replace(inventory, unread=unread)
-    units: list[Unit] = []
+    units: list[Accelerator] = []
     for device in devices:
         # Under other numbers, sysfs would tell of somebody else's device.
         used = _used_bytes(root / SYSFS / f"neuron{device.index}", per_device, size) if whole_host else None
@@ -229,12 +229,12 @@ def _cores(
     family: str,
     environ: Mapping[str, str],
     root: Path,
-) -> list[Unit]:
+) -> list[Accelerator]:
     memory = device.memory_bytes or (FAMILIES[family].device_gib << 30 if family else 0)
     total = memory // len(used) or None
     holders = tuple(holder(pid, environ, root, command) for pid, command in dict(device.processes).items())
     return [
-        Unit(
+        Accelerator(
             first + offset,
             family,
             total,
@@ -247,7 +247,9 @@ def _cores(
     ]
 
 
-def _apply_mask(units: list[Unit], environ: Mapping[str, str]) -> tuple[list[Unit], Problem | None]:
+def _apply_mask(
+    units: list[Accelerator], environ: Mapping[str, str]
+) -> tuple[list[Accelerator], Problem | None]:
     if not environ.get(MASK):
         return units, None
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rankrun_preflight.hardware.facts import END_OF_MASK, MASKS, Inventory, Problem, Unit, counted
+from rankrun_preflight.hardware.facts import END_OF_MASK, MASKS, Accelerator, Inventory, Problem, counted
 from rankrun_preflight.hardware.kernel import host_holder, nodes_present
 
 # The cards that NVML reports. Reading them creates no CUDA context.
@@ -268,11 +268,11 @@ def _named_by(entry: str, cards: list[Gpu]) -> Gpu | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Unit:
+def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Accelerator:
     holders = tuple(host_holder(pid, "/dev/nvidia", environ, root) for pid in gpu.pids)
     # An MPS server takes an exclusive card in order to share it out.
     shared_out = any("nvidia-cuda-mps" in holder.command for holder in holders)
-    return Unit(
+    return Accelerator(
         number,
         _BOARD.sub("", _MAKER.sub("", gpu.name)),
         gpu.total_bytes or None,

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rankrun_preflight.hardware import kernel
-from rankrun_preflight.hardware.facts import MASKS, Inventory, Problem, Unit, counted
+from rankrun_preflight.hardware.facts import MASKS, Accelerator, Inventory, Problem, counted
 from rankrun_preflight.hardware.kernel import numbered, target_of, tpu_functions
 
 MASK = MASKS["tpu"]
@@ -34,7 +34,7 @@ def read_tpu(environ: Mapping[str, str], root: Path) -> Inventory | None:
     for index, nodes in enumerate(chips):
         owners = sorted({pid for node in nodes for pid in pids[node]})
         held_by = tuple(kernel.holder(pid, environ, root) for pid in owners)
-        units.append(Unit(index, family, holders=held_by, exclusive=True))
+        units.append(Accelerator(index, family, holders=held_by, exclusive=True))
     name = MASK if environ.get(MASK, "").strip() else OLD_MASK
     mask = environ.get(name, "").strip()
     halves = OWNERS_PER_CHIP.get(family, 1)

@@ -10,7 +10,7 @@ from rankrun_preflight.memory.device import Device
 from rankrun_preflight.memory.estimates.setup import Setup
 from rankrun_preflight.memory.layout import option
 from rankrun_preflight.memory.models.model import Model
-from rankrun_preflight.memory.presets import PLAIN, PRESETS, USUAL_ON, Framework
+from rankrun_preflight.memory.presets import PLAIN, PRESETS, USUAL_ON, Preset
 from rankrun_preflight.memory.settings import Settings
 
 # The value that needs least, which a refusal assumes of each of these unless the user has stated another.
@@ -66,7 +66,7 @@ class Description:
         }
 
     @cached_property
-    def framework(self) -> Framework:
+    def framework(self) -> Preset:
         usual = USUAL_ON.get(self.device.kind, PLAIN)
         if not (name := self.preset or self.guessed.get("preset")):
             return usual

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True, eq=False)
-class Framework:
+class Preset:
     name: str = ""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Defaults that differ between its releases or its own recipes, and so support no refusal.
@@ -28,11 +28,11 @@ class Framework:
 
 _MEGATRON_STYLE = {"engine": "megatron", "precision": "bf16-mixed", "optimizer_step": "fused", "loss": "full"}
 
-PLAIN = Framework()
+PLAIN = Preset()
 PRESETS = {
     framework.name: framework
     for framework in (
-        Framework(
+        Preset(
             "torchtitan",
             {
                 "engine": "fsdp2",
@@ -49,7 +49,7 @@ PRESETS = {
             selective="every-other-product",
             spread=0.06,
         ),
-        Framework(
+        Preset(
             "megatron",
             {
                 **_MEGATRON_STYLE,
@@ -65,7 +65,7 @@ PRESETS = {
             selective="all-but-scores",
             highest_zero=1,
         ),
-        Framework(
+        Preset(
             "hf-trainer",
             {
                 "micro_batch": 8,
@@ -80,7 +80,7 @@ PRESETS = {
             logits="shifted",
             spread=0.15,
         ),
-        Framework(
+        Preset(
             "torchtune",
             {
                 "engine": "fsdp2",
@@ -95,7 +95,7 @@ PRESETS = {
             expands_kv=True,
             spread=0.15,
         ),
-        Framework(
+        Preset(
             "maxtext",
             {
                 "zero": 3,
@@ -109,7 +109,7 @@ PRESETS = {
             compiler="xla",
             spread=0.1,
         ),
-        Framework(
+        Preset(
             "optimum-neuron",
             {
                 **_MEGATRON_STYLE,
@@ -123,7 +123,7 @@ PRESETS = {
             selective="all-but-scores",
             highest_zero=1,
         ),
-        Framework(
+        Preset(
             "neuronx-distributed",
             {**_MEGATRON_STYLE, "zero": 1, "activation_checkpointing": "selective", "loading": "sharded"},
             unsettled=("precision", "activation_checkpointing"),
@@ -132,7 +132,7 @@ PRESETS = {
             selective="all-but-scores",
             highest_zero=1,
         ),
-        Framework(
+        Preset(
             "vllm",
             {
                 "workload": "inference",
@@ -154,12 +154,12 @@ PRESETS = {
 }
 # What runs on such a device when no preset is named.
 USUAL_ON = {
-    "tpu": Framework(defaults={"loading": "sharded"}, compiler="xla"),
-    "neuron": Framework(
+    "tpu": Preset(defaults={"loading": "sharded"}, compiler="xla"),
+    "neuron": Preset(
         defaults={"engine": "megatron", "optimizer_step": "fused"},
         compiler="neuron",
         selective="all-but-scores",
         highest_zero=1,
     ),
-    "cpu": Framework(defaults={"optimizer_step": "loop", "precision": "fp32"}),
+    "cpu": Preset(defaults={"optimizer_step": "loop", "precision": "fp32"}),
 }

@@ -19,7 +19,7 @@ class UnanswerableError(Exception):
 
 
 @dataclass(frozen=True)
-class Question:
+class Request:
     """A `device` of None stands for the one found. `given` holds only the settings that the user stated."""
 
     model: "Model | None" = None
@@ -42,14 +42,14 @@ class Script:
     drives_many: bool = False  # a process takes several devices, as under JAX or SPMD
 
 
-def read_settings(question: Question, script: Script) -> Reading:
+def read_settings(request: Request, script: Script) -> Reading:
     """What the job's files and script say. Raises UnanswerableError if nothing names a model."""
-    named_cores = question.device.cores if question.device else 0
-    cores = question.given.get("world_size") or script.cores or named_cores or 1
+    named_cores = request.device.cores if request.device else 0
+    cores = request.given.get("world_size") or script.cores or named_cores or 1
     reading = merged(
-        *(read_file(path, cores) for path in question.settings_files),
+        *(read_file(path, cores) for path in request.settings_files),
         read_script(script.target, script.arguments, script.environ, cores),
     )
-    if not (question.model or reading.model or reading.model_config):
-        raise UnanswerableError(question.no_model)
+    if not (request.model or reading.model or reading.model_config):
+        raise UnanswerableError(request.no_model)
     return reading

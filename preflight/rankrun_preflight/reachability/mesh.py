@@ -16,7 +16,7 @@ Transport = Literal["gloo", "nccl", "unknown"]
 
 
 @dataclass(frozen=True)
-class Station:
+class MeshEndpoint:
     """Where one launcher listens for the test. Without an `address` it takes no part.
 
     Launchers with the same `network` share a loopback. `origin` says how the address was chosen, and `guess`

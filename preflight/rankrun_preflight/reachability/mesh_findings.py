@@ -7,9 +7,9 @@ from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, finding_on, name_hosts
 from rankrun_preflight.reachability.mesh import (
     Attempt,
+    MeshEndpoint,
     Outcome,
     Pair,
-    Station,
     blame,
     broken,
     slow,
@@ -37,7 +37,7 @@ _VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME (JAX: /etc/hosts)", "nccl": "NCCL_SOCK
 class Site:
     """One end in the mesh test: an address, and the nodes that use it."""
 
-    station: Station
+    station: MeshEndpoint
     nodes: tuple[Node, ...]
 
 

@@ -67,7 +67,7 @@ def test_broken_checks_and_a_broken_warm_start_fail_their_own_rows(lab):
     endings = {
         "rankrun_preflight.devices.check": "def check_devices(*_): raise LookupError('planted')",
         "rankrun.ranks.probes.torch": "def _sums(*_): return False",
-        "rankrun.ranks.forkserver": "Template.fork = lambda *_: None",
+        "rankrun.ranks.forkserver": "Forkserver.fork = lambda *_: None",
         "rankrun_preflight.memory.estimates.loss": "def bytes_a_logit(_): return 40, 40, 40",
     }
     break_modules(lab, endings)

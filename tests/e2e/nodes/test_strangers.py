@@ -11,7 +11,7 @@ from harness.launching import free_port
 from rankrun.checks.reachability import mesh_agent
 from rankrun.protocol.connection import encode
 from rankrun.protocol.mesh_messages import Target
-from rankrun.protocol.messages import PROTOCOL, Interrupt, Knock
+from rankrun.protocol.messages import PROTOCOL, AuthRequest, Interrupt
 
 NOISE = [
     b"",
@@ -20,7 +20,7 @@ NOISE = [
     b"\0\0\0\x09{",
     (1 << 20).to_bytes(4, "big") + bytes(1 << 20),
     encode(Interrupt(15)),
-    encode(Knock(PROTOCOL, "another job", "", "")),
+    encode(AuthRequest(PROTOCOL, "another job", "", "")),
 ]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 JOB = "import torch; print('ran'); sys.exit(int(sys.argv[1]))"
 OF_THE_HOST = ["memory", "devices", "known-issues"]
-ON_THE_SURVEY = [*OF_THE_HOST, "scan", "reachability"]
+ON_THE_NODE_FACTS = [*OF_THE_HOST, "scan", "reachability"]
 PLANTED = "ZeroDivisionError: planted <secret "
 
 
@@ -17,11 +17,11 @@ def unchecked_for_the_fault(report):
 @pytest.mark.parametrize(
     ("function", "checks"),
     [
-        ("checks.node_facts.detect", ON_THE_SURVEY),
-        ("checks.node_facts.take_inventory", ON_THE_SURVEY),
-        ("checks.node_facts._degrees", ON_THE_SURVEY),
-        ("checks.node_facts._for_the_network", ON_THE_SURVEY),
-        ("checks.inspection.decode", [*ON_THE_SURVEY, "symmetry"]),
+        ("checks.node_facts.detect", ON_THE_NODE_FACTS),
+        ("checks.node_facts.take_inventory", ON_THE_NODE_FACTS),
+        ("checks.node_facts._degrees", ON_THE_NODE_FACTS),
+        ("checks.node_facts._for_the_network", ON_THE_NODE_FACTS),
+        ("checks.inspection.decode", [*ON_THE_NODE_FACTS, "symmetry"]),
         ("checks.node_checks.check_locally", OF_THE_HOST),
         ("checks.local.check_devices", ["devices"]),
         ("checks.scan._recall", ["scan"]),
@@ -29,7 +29,7 @@ def unchecked_for_the_fault(report):
         ("checks.symmetry.check.check_folders", ["symmetry"]),
         ("checks.reachability.check.try_mesh", ["reachability"]),
         ("checks.reachability.probe._why_no_probe", ["reachability"]),
-        ("checks.probe_manager.Sidecar", ["reachability"]),
+        ("checks.probe_manager.ProbeServer", ["reachability"]),
         ("checks.preflight._merge", [*OF_THE_HOST, "reachability"]),
     ],
 )
@@ -73,16 +73,16 @@ def test_a_fault_on_one_node_is_told_on_all(lab, quick_torch, breaking):
         ("runs.page.write_page", "the HTML page", 7),
         ("config.reporting.write_json", "the report", 0),
         ("ranks.output.log_files.write_error_file", "the error file", 7),
-        ("ranks.output.reporter.Narrator.progress", "the handling of a Progress message", 0),
-        ("ranks.output.reporter.Narrator.conclude", "the closing message", 7),
+        ("ranks.output.reporter.Reporter.progress", "the handling of a Progress message", 0),
+        ("ranks.output.reporter.Reporter.conclude", "the closing message", 7),
         ("launch.raise_soft_limits", "the raising of the limits", 0),
         ("config.nproc.accelerators_present", "the choice of --nproc-per-node", 0),
         ("ranks.forkserver.leading_imports", "the warm start", 0),
         ("ranks.forkserver.argv_for", "the warm start", 0),
-        ("ranks.forkserver.Template._await_imports", "the warm start", 0),
+        ("ranks.forkserver.Forkserver._await_imports", "the warm start", 0),
         ("ranks.forkserver._adopting_orphans", "the warm start", 0),
         ("ranks.forkserver_eligibility.about_the_files", "the warm start", 0),
-        ("checks.probe_manager.Workbench._host_store", "the store's set-up", 0),
+        ("checks.probe_manager.ProbeManager._host_store", "the store's set-up", 0),
     ],
 )
 def test_any_other_broken_part_is_named(lab, quick_torch, breaking, secret, function, part, code):

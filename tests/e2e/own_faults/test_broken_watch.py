@@ -14,12 +14,12 @@ PLANTED = "ZeroDivisionError: planted <secret "
     "function",
     [
         "watch.monitor.proofs",
-        "watch.monitor.find_delay",
-        "watch.monitor.explain_delay",
-        "watch.monitor.stage",
-        "watch.poller.Standoff",
+        "watch.monitor.find_straggler",
+        "watch.monitor.explain_straggler",
+        "watch.monitor.build_status_view",
+        "watch.poller.WaitGraph",
         "watch.poller.unpack",
-        "watch.poller.Tally.count",
+        "watch.poller.Digests.count",
         "watch.collector.view_of",
     ],
 )
@@ -35,7 +35,9 @@ def test_the_timeout_outlasts_a_fault_in_the_diagnosis(lab, breaking, secret, fu
     assert lab.processes() == []
 
 
-@pytest.mark.parametrize("function", ["watch.reader.Book._learn", "watch.collector.Lookout._standings"])
+@pytest.mark.parametrize(
+    "function", ["watch.reader.CallReader._learn", "watch.collector.Collector._standings"]
+)
 def test_a_job_runs_on_without_its_watch_and_hears_of_it_once(lab, breaking, function):
     lab.script(START + "    time.sleep(2 * rank); dist.barrier(); print('ran')")
     job = lab.run("--no-preflight --nproc 2 job.py", command=breaking(function))
@@ -65,6 +67,6 @@ def test_a_fault_within_a_rank_ends_only_the_watch_of_it(lab):
 
 def test_a_failure_keeps_its_exit_code_and_traceback_if_the_search_for_its_cause_breaks(lab, breaking):
     lab.script("raise KeyError('the users own')")
-    job = lab.run("job.py", command=breaking("diagnose.root_cause.blame"), exits=1)
+    job = lab.run("job.py", command=breaking("diagnose.root_cause.find_root_cause"), exits=1)
     assert "KeyError: 'the users own'" in job.err
     assert PLANTED in job.err

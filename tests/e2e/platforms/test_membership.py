@@ -113,7 +113,7 @@ def test_what_cannot_be_a_job(environ, options, complaint):
         place(environ, **options)
 
 
-def test_mpi_ranks_on_one_host_form_a_job_with_one_voice(lab):
+def test_mpi_ranks_on_one_host_form_a_job_with_one_report_mode(lab):
     job = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2", "MASTER_PORT": str(free_port())}
     echo = "--no-python sh -c 'echo $RANK $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_WORLD_SIZE'"
     tasks = [

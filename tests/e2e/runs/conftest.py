@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from rankrun.core.report import Ending, Report, Run
-from rankrun.core.status_view import Frame, Lane, Scene, Step
+from rankrun.core.status_view import Frame, Lane, StatusView, Step
 from rankrun.runs.directory import RunFolder
 from rankrun_preflight.findings import CheckResult, Finding, Location
 
@@ -45,7 +45,7 @@ def _lane(ranks, hosts, operation, line, odd):
 
 class Runs:
     cause = CAUSE
-    scene = Scene(
+    status_view = StatusView(
         time.time(),
         (_lane("1-15", "gpu-[01-02]", "all_reduce", 97, False), _lane("0", "gpu-01", "broadcast", 91, True)),
         "rank 5 (gpu-01) came last in 18 of the last 20 collectives, by 0.4 s",
@@ -66,21 +66,21 @@ class Runs:
         folder.begin(replace(report or self.report(), ending=Ending.refused()))
         return folder
 
-    def ended(self, report=None, scene=scene, **options):
+    def ended(self, report=None, status_view=status_view, **options):
         report = report or self.report()
         folder = self.begun(report, **options)
-        if scene:
-            folder.show(scene)
+        if status_view:
+            folder.show(status_view)
         folder.end(report)
         return folder
 
-    def live(self, scene=scene, **options):
+    def live(self, status_view=status_view, **options):
         folder = self.begun(**options)
 
         def answer():
             while not self._over.wait(0.02):
-                if folder.scene_wanted():
-                    folder.show(scene)
+                if folder.status_view_wanted():
+                    folder.show(status_view)
 
         threading.Thread(target=answer).start()
         return folder

@@ -105,9 +105,9 @@ def test_a_damaged_latest_run_is_not_passed_over_in_silence(lab, runs):
 
 def test_recorded_text_cannot_steer_the_terminal(lab, runs):
     text = "caf\xe9\x1b[2J\x1b]0;title\x07\r\x9b\u202e\udc80"
-    lane = replace(runs.scene.lanes[0], doing=text)
-    scene = replace(runs.scene, lanes=(lane,), slowest=text)
-    runs.ended(runs.report(cause=replace(runs.cause, message=text)), scene, command=text)
+    lane = replace(runs.status_view.lanes[0], doing=text)
+    status_view = replace(runs.status_view, lanes=(lane,), slowest=text)
+    runs.ended(runs.report(cause=replace(runs.cause, message=text)), status_view, command=text)
     out = lab.run("explain").raw_out.decode()
     assert out.replace("\n", "").isprintable()
     assert out.count("caf\xe9") == 4

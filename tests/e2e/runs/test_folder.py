@@ -22,15 +22,15 @@ def age(path, seconds):
     os.utime(path, (time.time() - seconds,) * 2)
 
 
-def test_a_run_leaves_its_report_and_scene_in_private(runs):
-    RunFolder(runs.environ, "train.py").show(runs.scene)
+def test_a_run_leaves_its_report_and_status_view_in_private(runs):
+    RunFolder(runs.environ, "train.py").show(runs.status_view)
     assert not runs.folder.parent.exists()
     report = runs.report()
     folder = runs.folder / runs.ended(report).id
     assert folder.name == report.run.id
     assert sorted(os.listdir(folder)) == ["report.json", "run.json", "scene.json"]
     assert json.loads((folder / "report.json").read_text()) == json.loads(json.dumps(report.to_json()))
-    assert StoredRun.open(str(folder)).scene() == runs.scene
+    assert StoredRun.open(str(folder)).status_view() == runs.status_view
     assert {path.stat().st_mode & 0o077 for path in [runs.folder.parent, *runs.folder.parent.rglob("*")]} == {
         0
     }
@@ -45,19 +45,19 @@ def test_a_refusal_gets_an_id(runs):
 
 def test_each_request_is_seen_once(runs):
     folder = runs.begun()
-    assert not folder.scene_wanted()
+    assert not folder.status_view_wanted()
     for token in "ab":
         (runs.folder / folder.id / "request").write_text(token)
-        assert [folder.scene_wanted(), folder.scene_wanted()] == [True, False]
+        assert [folder.status_view_wanted(), folder.status_view_wanted()] == [True, False]
 
 
-def test_a_restart_drops_the_old_scene(runs):
+def test_a_restart_drops_the_old_status_view(runs):
     report = runs.report()
     folder = runs.begun(report)
-    folder.show(runs.scene)
+    folder.show(runs.status_view)
     folder.begin(replace(report, restarts=1))
     run = StoredRun.open(str(runs.folder / folder.id))
-    assert (run.state, run.scene(), run.report()[1].run.restarts) == ("live", None, 1)
+    assert (run.state, run.status_view(), run.report()[1].run.restarts) == ("live", None, 1)
 
 
 @pytest.mark.parametrize("home", ["file", "relative"])
@@ -87,7 +87,7 @@ def test_launchers_may_share_a_run(runs):
     def write_and_read(_):
         runs.ended(report)
         run = StoredRun.open(path)
-        return run.scene() == runs.scene and run.report()[1].run.id
+        return run.status_view() == runs.status_view and run.report()[1].run.id
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_and_read, range(40))) == {report.run.id}

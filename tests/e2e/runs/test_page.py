@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankrun.core.status_view import Frame, Lane, Scene, Step
+from rankrun.core.status_view import Frame, Lane, StatusView, Step
 from rankrun.runs.page import align, write_page
 
 
@@ -15,9 +15,9 @@ from rankrun.runs.page import align, write_page
 def page(runs, tmp_path):
     """Parsed strictly, as XML, so that any stray markup is an error."""
 
-    def page(scene, report=None, title="train.py"):
+    def page(status_view, report=None, title="train.py"):
         path = tmp_path / "new/page.html"
-        write_page(path, (report or runs.report()).to_json(), scene, title)
+        write_page(path, (report or runs.report()).to_json(), status_view, title)
         text = path.read_text()
         return ElementTree.fromstring(
             text[text.index("<html") :].replace("<style>", "</meta>" * 3 + "<style>")
@@ -41,7 +41,7 @@ def grid(page):
 
 
 def test_the_verdict_the_timeline_and_the_stacks(runs, page):
-    root = page(runs.scene)
+    root = page(runs.status_view)
     assert "diverged (exit 70)" in words(root.find(".//header"))
     assert [words(h2)[:8] for h2 in root.iter("h2")] == ["deadlock", "Timeline", "Stacks"]
     assert grid(root) == [
@@ -57,25 +57,27 @@ def test_the_verdict_the_timeline_and_the_stacks(runs, page):
 def test_it_needs_nothing_else_and_escapes_everything(runs, page):
     text = '"><script src="x">&</style>\x00\udc80'
     step = Step(text, 1, text, text, text, 1.0, "parted")
-    scene = Scene(1e300, (Lane(text, text, text, True, (Frame(text, 1, text, text),), (step,)),), text)
+    status_view = StatusView(
+        1e300, (Lane(text, text, text, True, (Frame(text, 1, text, text),), (step,)),), text
+    )
     cause = replace(runs.cause, code=text, message=f"{text}\n{text}", fix=text, hosts=(text,))
-    root = page(scene, runs.report(cause=cause), text)
+    root = page(status_view, runs.report(cause=cause), text)
     assert not {element.tag for element in root.iter()} & {"script", "link", "img", "a"}
     assert not {name for element in root.iter() for name in element.attrib} & {"src", "href"}
     assert "url(" not in words(root.find(".//style"))
     assert words(root.find(".//h1")) == '"><script src="x">&</style>??'
 
 
-@pytest.mark.parametrize("scene", [None, Scene(0, ())])
-def test_without_a_scene(page, scene):
-    root = page(scene)
+@pytest.mark.parametrize("status_view", [None, StatusView(0, ())])
+def test_without_a_status_view(page, status_view):
+    root = page(status_view)
     assert "deadlock" in words(root)
     assert root.find(".//table") is None
 
 
 def test_a_skipped_collective_leaves_a_marked_gap(page):
     lanes = (lane("0", ("w", 1), odd=True), lane("1", ("w", 1), ("w", 2, "waiting")), lane("2", ("x", 1)))
-    assert grid(page(Scene(0, lanes))) == [
+    assert grid(page(StatusView(0, lanes))) == [
         ["rank 0", "w1", "not issued"],
         ["rank 1", "w1", "w2"],
         ["rank 2", "", "x1"],
@@ -84,14 +86,14 @@ def test_a_skipped_collective_leaves_a_marked_gap(page):
 
 def test_a_long_timeline_ends_just_after_the_parting_point(page):
     steps = [("w", n, "parted" if n == 50 else "issued") for n in range(100)]
-    (row,) = grid(page(Scene(0, (lane("0", *steps),))))
+    (row,) = grid(page(StatusView(0, (lane("0", *steps),))))
     assert row[1:] == [f"w{n}" for n in range(29, 53)]
 
 
 def test_many_groups_share_columns_and_a_stack(runs, page):
-    stack = runs.scene.lanes[0].stack
+    stack = runs.status_view.lanes[0].stack
     lanes = [replace(lane(str(n), (f"tp{n // 4}", 1), ("w", 1)), stack=stack) for n in range(200)]
-    root = page(Scene(0, tuple(lanes)))
+    root = page(StatusView(0, tuple(lanes)))
     assert [words(th) for th in root.iterfind(".//thead//th")] == ["ranks", "50 groups", "w #1"]
     assert [words(summary) for summary in root.iter("summary")] == ["ranks 0-199"]
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from rankrun.cli import status as inspecting
-from rankrun.core.status_view import Scene
+from rankrun.core.status_view import StatusView
 from rankrun.runs import status as asking
 
 LAUNCHER = """
@@ -76,14 +76,14 @@ def test_with_none_live_it_says_how_the_last_ended(lab, runs):
 
 
 def test_a_job_with_no_watch(lab, runs):
-    runs.live(Scene(time.time(), ()))
+    runs.live(StatusView(time.time(), ()))
     assert "no watch" in lab.run("status").out
 
 
-def test_an_old_scene_is_shown_as_old(runs, hasty_status):
+def test_an_old_status_view_is_shown_as_old(runs, hasty_status):
     folder = runs.begun()
     assert "did not answer, so" in hasty_status()
-    folder.show(replace(runs.scene, taken=time.time() - 600))
+    folder.show(replace(runs.status_view, taken=time.time() - 600))
     assert "where the ranks were 10 min ago" in hasty_status()
 
 
@@ -108,7 +108,7 @@ def test_on_another_host_the_sign_of_life_decides(runs, hasty_status):
     folder = runs.begun()
     os.utime(move_to_another_host(runs.folder / folder.id), (time.time() - 600,) * 2)
     assert "is dead, or suspended" in hasty_status()
-    folder.scene_wanted()
+    folder.status_view_wanted()
     assert f"run {folder.id} is live" in hasty_status()
 
 
@@ -121,9 +121,9 @@ def test_an_answer_outweighs_a_clock_that_is_behind(lab, runs, monkeypatch):
 
 
 def test_it_fits_a_screen_at_any_size(lab, runs):
-    usual, odd = runs.scene.lanes
+    usual, odd = runs.status_view.lanes
     lanes = [replace(usual, ranks=str(n), doing=f"{n} " * 200, stack=usual.stack * 9) for n in range(1, 500)]
-    runs.live(replace(runs.scene, lanes=(*lanes, odd)), command="train.py " + "x" * 5000)
+    runs.live(replace(runs.status_view, lanes=(*lanes, odd)), command="train.py " + "x" * 5000)
     lines = lab.run("status").out.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 160
@@ -132,9 +132,9 @@ def test_it_fits_a_screen_at_any_size(lab, runs):
 
 
 def test_lanes_that_differ_only_in_their_steps_are_merged(lab, runs):
-    usual = runs.scene.lanes[0]
+    usual = runs.status_view.lanes[0]
     lanes = [replace(usual, ranks=f"{8 * n}-{8 * n + 7}", hosts=f"gpu{n:02}") for n in range(64)]
-    runs.live(replace(runs.scene, lanes=tuple(lanes)))
+    runs.live(replace(runs.status_view, lanes=tuple(lanes)))
     assert "ranks 0-511 (gpu[00-63]) in all_reduce" in lab.run("status").out
 
 

@@ -47,12 +47,12 @@ def test_when_the_launcher_is_killed_during_preflight(lab):
     eventually(lambda: not lab.processes(), lab.processes)
 
 
-def test_when_the_keeper_itself_is_killed(lab):
+def test_when_the_reaper_itself_is_killed(lab):
     lab.script(f"{BREEDS}    idle()")
     job = lab.start("job.py")
     lab.wait_until_idle(1)
-    (keeper,) = [process for process in lab.processes() if process.ppid() == job.process.pid]
-    keeper.kill()
+    (reaper,) = [process for process in lab.processes() if process.ppid() == job.process.pid]
+    reaper.kill()
     job.ends(137)
     assert not lab.processes()
 

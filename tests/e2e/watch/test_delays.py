@@ -16,10 +16,10 @@ def status(lab):
     return json.loads(lab.run("status --json").out)
 
 
-def scene_with(lab, doing):
+def status_view_with(lab, doing):
     def look():
-        scene = status(lab)["scene"]
-        return scene and any(doing in lane["doing"] for lane in scene["lanes"]) and scene
+        status_view = status(lab)["scene"]
+        return status_view and any(doing in lane["doing"] for lane in status_view["lanes"]) and status_view
 
     return eventually(look)
 
@@ -67,13 +67,15 @@ def test_status_follows_a_live_job(lab, gloo):
     """)
     job = lab.start(f"{TWO} job.py")
     lab.wait_until_idle(2)
-    scene = scene_with(lab, "in barrier, for")
-    assert [(lane["ranks"], lane["doing"]) for lane in scene["lanes"] if lane["odd"]] == [("0", "saving")]
-    assert scene["slowest"].startswith("rank 1 ")
+    status_view = status_view_with(lab, "in barrier, for")
+    assert [(lane["ranks"], lane["doing"]) for lane in status_view["lanes"] if lane["odd"]] == [
+        ("0", "saving")
+    ]
+    assert status_view["slowest"].startswith("rank 1 ")
 
     saver = int((lab.folder / "pid").read_text())
     os.kill(saver, signal.SIGSTOP)
-    assert scene_with(lab, f"kill -CONT {saver}")
+    assert status_view_with(lab, f"kill -CONT {saver}")
     os.kill(saver, signal.SIGCONT)
     lab.write("saved", "")
     job.ends()
@@ -85,7 +87,7 @@ def test_status_of_a_job_on_other_hosts(lab, ssh):
     state = f"RANKRUN_STATE_DIR={lab.environ['RANKRUN_STATE_DIR']}"
     ssh.start(lab, 0, f"--no-preflight {ssh.all} job.py", state)
     lab.wait_until_idle(3)
-    lanes = scene_with(lab, "running")["lanes"]
+    lanes = status_view_with(lab, "running")["lanes"]
     assert [lane["ranks"] for lane in lanes] == ["0-2"]
     assert lanes[0]["stack"][0]["text"] == "idle()"
 
@@ -98,7 +100,7 @@ def test_a_debugger_pauses_the_watch(lab, gloo):
         dist.barrier()
     """)
     job = lab.start(f"{TWO} --hang-timeout 4 job.py", stdin=subprocess.PIPE)
-    scene_with(lab, "debugger")
+    status_view_with(lab, "debugger")
     eventually(lambda: max(s["seconds_ago"] for s in status(lab)["scene"]["lanes"][-1]["steps"][-1:]) > 6)
     job.process.communicate(b"continue\n")
     job.ends()
@@ -147,7 +149,7 @@ def test_a_jax_process_that_lags_is_named(lab):
     ("action", "code", "doing"),
     [("1 / 0", 1, "raised ZeroDivisionError"), ("os.kill(os.getpid(), 11)", 139, "killed by SIGSEGV")],
 )
-def test_the_scene_of_a_failure_marks_the_rank_that_failed(lab, gloo, action, code, doing):
+def test_the_status_view_of_a_failure_marks_the_rank_that_failed(lab, gloo, action, code, doing):
     gloo(f"""
         for step in range(3):
             if rank == 1 and step == 2: {action}

@@ -13,7 +13,7 @@ class Member:
         self.entries = {f"XLA_FLAGS --xla_{n}": str(rank == 700) for n in range(50)}
 
 
-class Crew:
+class Pool:
     def __init__(self):
         self.members = [Member(rank) for rank in range(1024)]
         self.elaborated = 0
@@ -32,7 +32,7 @@ class Crew:
 
 
 def test_one_host_of_each_group_gives_details_and_the_finding_fits_a_screen():
-    crew = Crew()
-    (finding,) = [finding for result in asyncio.run(check_topics(crew, ())) for finding in result.findings]
-    assert (finding.hosts, crew.elaborated) == (("gpu0700",), 2)
+    pool = Pool()
+    (finding,) = [finding for result in asyncio.run(check_topics(pool, ())) for finding in result.findings]
+    assert (finding.hosts, pool.elaborated) == (("gpu0700",), 2)
     assert len(finding.render().splitlines()) < 20

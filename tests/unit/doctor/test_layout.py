@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from rankrun.doctor.setup import lay_out, offer_devices
-from rankrun_preflight.hardware.facts import Holder, Inventory, Unit
+from rankrun_preflight.hardware.facts import Accelerator, Holder, Inventory
 
 GIB = 1 << 30
-IDLE = Unit(0, "H100", 80 * GIB, 79 * GIB)
+IDLE = Accelerator(0, "H100", 80 * GIB, 79 * GIB)
 HELD = replace(IDLE, holders=(Holder(7),))
 MASK = "CUDA_VISIBLE_DEVICES"
 

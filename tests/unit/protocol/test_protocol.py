@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rankrun.core.codec import decode
 from rankrun.core.rank_state import Raised, RankState
 from rankrun.protocol import messages
-from rankrun.protocol.connection import Link, LinkError, encode
+from rankrun.protocol.connection import Connection, ControlConnectionError, encode
 
 KINDS = typing.get_args(messages.Message)
 FIELDS = sorted({name for kind in KINDS for name in typing.get_type_hints(kind)})
@@ -22,7 +22,7 @@ JSON = st.recursive(
 
 def received(data):
     async def receive():
-        sender, receiver = await Link.pair()
+        sender, receiver = await Connection.pair()
         sender._writer.write(data)
         sender.close()
         with contextlib.closing(receiver):
@@ -33,7 +33,7 @@ def received(data):
 
 @given(st.integers(0, 9999), st.text(), st.none() | st.builds(Raised, st.text(), st.text()))
 def test_a_message_arrives_as_it_was_sent(rank, words, raised):
-    message = messages.RankNews(RankState(rank, "a", raised=raised, last_words=words))
+    message = messages.RankUpdate(RankState(rank, "a", raised=raised, last_words=words))
     assert received(encode(message)) == message
 
 
@@ -54,10 +54,10 @@ def test_any_json_gives_the_right_type_or_a_value_error(kind, document):
     ids=["nested", "type", "kind", "range"],
 )
 def test_a_malformed_message(body, complaint):
-    with pytest.raises(LinkError, match=complaint):
+    with pytest.raises(ControlConnectionError, match=complaint):
         received(len(body).to_bytes(4, "big") + body)
 
 
 def test_an_oversized_message_is_refused_unread():
-    with pytest.raises(LinkError, match="size limit"):
+    with pytest.raises(ControlConnectionError, match="size limit"):
         received(b"\x7f\xff\xff\xff")

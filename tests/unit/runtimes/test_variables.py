@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankrun.runtimes import RUNTIMES
-from rankrun.runtimes.setting import Seat, Setting
+from rankrun.runtimes.setting import NodeContext, RankPosition
 from rankrun.runtimes.tpu_slice import Slice
 from rankrun_preflight.hardware.inventory import Inventory
 
 
 def variables(runtime, inventory, nproc, nnodes=1, **more):
-    setting = Setting(runtime, nproc, nnodes, inventory=inventory, **more)
-    seats = [Seat(local, local, nproc * nnodes, "fd00::1", 4000) for local in range(nproc)]
+    setting = NodeContext(runtime, nproc, nnodes, inventory=inventory, **more)
+    seats = [RankPosition(local, local, nproc * nnodes, "fd00::1", 4000) for local in range(nproc)]
     return [RUNTIMES[runtime].variables(setting, seat) for seat in seats]
 
 

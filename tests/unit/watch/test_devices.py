@@ -2,11 +2,11 @@
 
 import pytest
 
-from rankrun.core.snapshots import Call, Claim, Entry, Group, Outlook, Track, View, Wait
+from rankrun.core.snapshots import Call, Claim, Entry, Group, NodeSnapshot, ProcessSnapshot, Track, Wait
 from rankrun.diagnose.mismatch import are_alike
 from rankrun.diagnose.proofs import prove
-from rankrun.diagnose.straggler import explain_delay, find_delay
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.diagnose.straggler import explain_straggler, find_straggler
+from rankrun.diagnose.wait_graph import WaitGraph
 
 WORLD, GROUP = "torch 29500 3 #0", "all"
 REDUCE = Call("all_reduce", "all_reduce", "float32 4", site=("train.py:10",))
@@ -17,7 +17,7 @@ BARRIER = Call("barrier", "barrier", site=("train.py:30",))
 def rank(number, *calls, unfinished=0, hold="likely", state="joined", size=3, **more):
     """It stands at a line that needs a result, far from the call at fault."""
     first = len(calls) - unfinished + 1
-    return View(
+    return ProcessSnapshot(
         number,
         pid=100 + number,
         claims=(Claim(WORLD, size, number, True, state),),
@@ -30,14 +30,14 @@ def rank(number, *calls, unfinished=0, hold="likely", state="joined", size=3, **
     )
 
 
-def standoff(*views):
+def wait_graph(*views):
     groups = {GROUP: Group(WORLD, f"0-{len(views) - 1}", "device")}
-    outlooks = [(Outlook(f"gpu{view.rank // 8}", (view,), groups), 20.0) for view in views]
-    return Standoff(outlooks, {view.rank: f"gpu{view.rank // 8}" for view in views})
+    node_snapshots = [(NodeSnapshot(f"gpu{view.rank // 8}", (view,), groups), 20.0) for view in views]
+    return WaitGraph(node_snapshots, {view.rank: f"gpu{view.rank // 8}" for view in views})
 
 
 def verdict(*views):
-    found = (proof := prove(standoff(*views), {})) and proof.finding
+    found = (proof := prove(wait_graph(*views), {})) and proof.finding
     return found and (found.code, found.ranks, found.locations[0].line)
 
 
@@ -54,7 +54,7 @@ def test_unlike_calls_that_finished_are_no_proof():
 def test_a_rank_that_runs_ahead_of_slow_ones_is_only_delayed():
     views = [rank(0, REDUCE, REDUCE, REDUCE, unfinished=2), rank(1, REDUCE), rank(2, REDUCE)]
     assert verdict(*views) is None
-    assert find_delay(standoff(*views)).holders == {1, 2}
+    assert find_straggler(wait_graph(*views)).holders == {1, 2}
 
 
 @pytest.mark.parametrize("how", [{"state": "left"}, {"condition": "ended"}])
@@ -76,14 +76,17 @@ def test_a_rank_that_is_exiting_may_still_issue_the_call_from_a_destructor():
 
 
 def test_a_collective_that_all_have_issued_blames_nobody_in_particular():
-    scene = standoff(*(rank(n, REDUCE, unfinished=1) for n in range(3)))
-    assert prove(scene, {}) is None
-    assert find_delay(scene).on_busy_devices
-    assert "check them and the network" in explain_delay(scene, find_delay(scene), 80, is_fatal=False).fix
+    status_view = wait_graph(*(rank(n, REDUCE, unfinished=1) for n in range(3)))
+    assert prove(status_view, {}) is None
+    assert find_straggler(status_view).on_busy_devices
+    assert (
+        "check them and the network"
+        in explain_straggler(status_view, find_straggler(status_view), 80, is_fatal=False).fix
+    )
 
 
 def test_a_verdict_on_a_thousand_ranks_fits_a_screen():
     views = [rank(n, REDUCE, GATHER if n == 700 else REDUCE, unfinished=1, size=1000) for n in range(1000)]
-    finding = prove(standoff(*views), {}).finding
+    finding = prove(wait_graph(*views), {}).finding
     assert (finding.ranks, finding.hosts) == ((700,), ("gpu87",))
     assert len(finding.render()) < 600

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rankrun.inrank import ring_buffer
 from rankrun.inrank.compat.jax.programs import exchanges
-from rankrun.watch.process import Subject
+from rankrun.watch.process import WatchedProcess
 
 RING = 512
 
@@ -77,7 +77,7 @@ def test_an_unknown_spelling_is_not_guessed_at():
 
 @pytest.mark.parametrize("known", [True, False])
 def test_a_known_wait_keeps_its_age_when_one_look_misses_it(known):
-    wait, subject = {"group": 1, "first": 9, "last": 9, "known": known}, Subject(0, 1, None)
+    wait, subject = {"group": 1, "first": 9, "last": 9, "known": known}, WatchedProcess(0, 1, None)
 
     def hear(*poses):
         async def listen():

@@ -14,17 +14,17 @@ from rankrun.core.snapshots import (
     Entry,
     Excerpt,
     Group,
-    Outlook,
+    NodeSnapshot,
+    ProcessSnapshot,
     Track,
-    View,
     Wait,
     fold,
     unfold,
 )
 from rankrun.diagnose.deadlock import find_deadlock
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.inrank.compat.torch.calls import describe
-from rankrun.protocol.watch_messages import PackedOutlook, pack, unpack
+from rankrun.protocol.watch_messages import PackedNodeSnapshot, pack, unpack
 
 KEYS = st.sampled_from(["a", "b", "0", "1"])
 SMALL, TIMES = st.integers(0, 2), st.floats(0, 1e9)
@@ -36,7 +36,7 @@ def few(strategy):
 
 ENTRIES = few(st.builds(Entry, KEYS, SMALL, SMALL, TIMES))
 VIEWS = st.builds(
-    View,
+    ProcessSnapshot,
     SMALL,
     SMALL,
     claims=few(st.builds(Claim, KEYS, SMALL, SMALL, st.booleans())),
@@ -48,13 +48,13 @@ VIEWS = st.builds(
 
 
 @given(few(VIEWS))
-def test_an_outlook_arrives_as_it_was_seen(views):
+def test_an_node_snapshot_arrives_as_it_was_seen(views):
     twins = tuple(replace(view, rank=7, pid=8) for view in views)
-    outlook = Outlook("a", views + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
-    packed = decode(PackedOutlook, json.loads(to_json(pack(outlook))))
+    node_snapshot = NodeSnapshot("a", views + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
+    packed = decode(PackedNodeSnapshot, json.loads(to_json(pack(node_snapshot))))
     arrived = unpack(packed)
     listed = tuple(replace(view, recent=tuple(view.recent)) for view in arrived.views)
-    assert replace(arrived, views=listed) == outlook
+    assert replace(arrived, views=listed) == node_snapshot
     assert len(packed.shapes) <= len(views)
 
 
@@ -79,7 +79,7 @@ def receiving(sources):
     """Each rank waits in a recv from its source, or runs if it has none."""
     views, groups = [], {}
     for rank, source in enumerate(sources):
-        view = View(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
+        view = ProcessSnapshot(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
         if source is not None and source != rank:
             key = f"{source}>{rank}"
             groups[key] = Group("w", fold([rank, source]), "channel")
@@ -88,7 +88,7 @@ def receiving(sources):
                 view, calls=(Call("recv", "transfer"),), tracks={key: Track(1, 1, (0,))}, waits=waits
             )
         views.append(view)
-    return Standoff([(Outlook("a", tuple(views), groups), 0)], dict.fromkeys(range(len(sources)), "a"))
+    return WaitGraph([(NodeSnapshot("a", tuple(views), groups), 0)], dict.fromkeys(range(len(sources)), "a"))
 
 
 @given(st.lists(st.none() | st.integers(0, 7), min_size=8, max_size=8))

@@ -17,18 +17,18 @@ from rankrun.core.snapshots import (
     Guard,
     GuardKind,
     Hold,
-    Outlook,
+    NodeSnapshot,
+    ProcessSnapshot,
     Track,
-    View,
     Wait,
     fold,
 )
 from rankrun.diagnose import VERDICTS
 from rankrun.diagnose.mismatch import mismatches
 from rankrun.diagnose.proofs import explain_mismatch, failed_setup, proofs, prove, traced_back
-from rankrun.diagnose.status_view import stage
-from rankrun.diagnose.straggler import explain_delay, find_delay
-from rankrun.diagnose.wait_graph import Standoff
+from rankrun.diagnose.status_view import build_status_view
+from rankrun.diagnose.straggler import explain_straggler, find_straggler
+from rankrun.diagnose.wait_graph import WaitGraph
 
 WORLD = "torch 29500 #0"
 SITES = [f"train.py:{line}" for line in (1, 2, 3)]
@@ -70,7 +70,7 @@ class Job:
             for last in recent[-1:]
             if self.is_blocked(rank)
         )
-        return View(
+        return ProcessSnapshot(
             rank,
             100 + rank,
             "running" if waits or steps != self.programs[rank] else "ended",
@@ -81,13 +81,13 @@ class Job:
             waits=waits,
         )
 
-    def standoff(self):
+    def wait_graph(self):
         paces = {name: "channel" if ">" in name else "host" for name in self.groups}
         groups = {name: Group(WORLD, fold(members), paces[name]) for name, members in self.groups.items()}
         views = tuple(map(self.view, range(len(self.programs))))
         ended = tuple(view.rank for view in views if view.condition == "ended")
         hosts = dict.fromkeys(range(len(views)), "gpu-01")
-        return Standoff([(Outlook("gpu-01", views, groups, ended=ended), 30.0)], hosts)
+        return WaitGraph([(NodeSnapshot("gpu-01", views, groups, ended=ended), 30.0)], hosts)
 
 
 @st.composite
@@ -111,7 +111,7 @@ def correct_jobs(draw):
 def test_no_moment_of_a_correct_program_gives_a_proof(job, random):
     ranks = list(range(len(job.programs)))
     while any(job.step(rank) for rank in random.sample(ranks, len(ranks))):
-        assert prove(job.standoff(), {}) is None
+        assert prove(job.wait_graph(), {}) is None
     assert not any(map(job.is_blocked, ranks))
 
 
@@ -125,7 +125,7 @@ def test_a_program_that_skips_or_reorders_calls_gives_a_proof_just_if_it_hangs(j
         program.insert(random.randrange(len(program) + 1), moved)
     while any(map(job.step, ranks)):
         pass
-    proof = prove(job.standoff(), {})
+    proof = prove(job.wait_graph(), {})
     assert bool(proof) == any(map(job.is_blocked, ranks))
     assert proof is None or proof.finding.code in ("collective-skipped", "collective-cycle")
 
@@ -180,7 +180,9 @@ def any_view(random, calls, rank, claim, groups):
             hold = random.choice(["certain", *get_args(Hold)])
             first = random.randrange(count + 1)
             waits.append(Wait(name, first, count, hold, first > 0, 0.0, queued=random.random() < 0.2))
-    view = View(rank, 100 + rank, claims=(claim,), calls=calls, tracks=tracks, recent=tuple(recent))
+    view = ProcessSnapshot(
+        rank, 100 + rank, claims=(claim,), calls=calls, tracks=tracks, recent=tuple(recent)
+    )
     flags = {name: random.random() < 0.2 for name in ("awaits_child", "may_catch")}
     flags |= {name: random.random() < 0.8 for name in ("alone", "is_top")}
     return replace(
@@ -194,7 +196,7 @@ def any_view(random, calls, rank, claim, groups):
     )
 
 
-def any_standoff(random, calls, excerpts):
+def any_wait_graph(random, calls, excerpts):
     size = random.randint(1, 5)
     ports = ["29500", "29501", "29502"][: random.choice([1, 1, 2, 3])]
     sizes = {port: size + (random.random() < 0.2) for port in ports}
@@ -215,21 +217,21 @@ def any_standoff(random, calls, excerpts):
         if random.random() < 0.9:
             views.append(any_view(random, calls, rank, claim, own))
     ended, unseen, fallen = (tuple(r for r in range(size) if random.random() < 0.15) for _ in range(3))
-    outlook = Outlook("gpu-01", tuple(views), groups, excerpts, ended, unseen)
-    return Standoff([(outlook, 30.0)], dict.fromkeys(range(size), "gpu-01"), fallen)
+    node_snapshot = NodeSnapshot("gpu-01", tuple(views), groups, excerpts, ended, unseen)
+    return WaitGraph([(node_snapshot, 30.0)], dict.fromkeys(range(size), "gpu-01"), fallen)
 
 
 @given(st.randoms(use_true_random=True), st.lists(CALLS, min_size=1, max_size=3).map(tuple), EXCERPTS)
 def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
     for _ in range(50):
-        standoff = any_standoff(random, calls, excerpts)
-        pairings = {each.group: explain_mismatch(standoff, each) for each in mismatches(standoff)}
-        found = filter(None, [failed_setup(standoff), *proofs(standoff, {"profile": [0]})])
+        wait_graph = any_wait_graph(random, calls, excerpts)
+        pairings = {each.group: explain_mismatch(wait_graph, each) for each in mismatches(wait_graph)}
+        found = filter(None, [failed_setup(wait_graph), *proofs(wait_graph, {"profile": [0]})])
         findings = [traced_back(proof, pairings).finding for proof in found]
-        if delay := find_delay(standoff):
-            findings.append(explain_delay(standoff, delay, 30, is_fatal=True))
+        if delay := find_straggler(wait_graph):
+            findings.append(explain_straggler(wait_graph, delay, 30, is_fatal=True))
         for finding in findings:
             assert finding.code in VERDICTS
             assert finding.ranks
-            assert set(finding.ranks) <= set(standoff.hosts)
-        assert stage(standoff, 0.0, [0], [(group, 1) for group in pairings], "", {}).lanes
+            assert set(finding.ranks) <= set(wait_graph.hosts)
+        assert build_status_view(wait_graph, 0.0, [0], [(group, 1) for group in pairings], "", {}).lanes

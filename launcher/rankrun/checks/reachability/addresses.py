@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankrun.core.plan import Plan
-from rankrun.runtimes.environment import Place, Store, changes_for_rank
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank
+from rankrun.runtimes.setting import NodeContext
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.reachability.mesh import Station, Transport, is_loopback
+from rankrun_preflight.reachability.mesh import MeshEndpoint, Transport, is_loopback
 from rankrun_preflight.reachability.network import (
     Interface,
     address_of,
@@ -28,11 +28,11 @@ _NCCL_OVERRIDES = ("NCCL_COMM_ID", "NCCL_CONF_FILE", "NCCL_OOB_NET_ENABLE")
 _NCCL_FILES = ("/etc/nccl.conf", "~/.nccl.conf")
 
 
-def locate(setting: Setting, control_address: str) -> Station:
+def locate(setting: NodeContext, control_address: str) -> MeshEndpoint:
     """The station, as yet without a port. `control_address` counts only if it is one of this host's."""
     interfaces, transport = read_interfaces(), _transport(setting)
     control = next((i for i in interfaces if i.address == control_address), Interface("", ""))
-    station = Station(_network(), transport=transport)
+    station = MeshEndpoint(_network(), transport=transport)
     if setting.runtime == "torch" or transport == "gloo":  # beside NCCL, libraries make gloo groups too
         station = _for_gloo(station, setting, interfaces, control.name)
     if transport == "nccl":
@@ -45,7 +45,7 @@ def locate(setting: Setting, control_address: str) -> Station:
     return replace(station, proven=station.address == control.address)
 
 
-def _transport(setting: Setting) -> Transport:
+def _transport(setting: NodeContext) -> Transport:
     inventory, traits = setting.inventory, setting.traits
     has_gpus = inventory.has_gpus
     if setting.runtime == "torch":
@@ -61,7 +61,9 @@ def _transport(setting: Setting) -> Transport:
     return "gloo" if on_cpu and collectives == "gloo" else "unknown"
 
 
-def _for_gloo(station: Station, setting: Setting, interfaces: Sequence[Interface], working: str) -> Station:
+def _for_gloo(
+    station: MeshEndpoint, setting: NodeContext, interfaces: Sequence[Interface], working: str
+) -> MeshEndpoint:
     is_torch = setting.runtime == "torch"
     if is_torch and len(chosen := setting.environ.get(GLOO_INTERFACE, "")) > 1:
         address = address_of(chosen.split(",")[0], interfaces)
@@ -75,7 +77,7 @@ def _for_gloo(station: Station, setting: Setting, interfaces: Sequence[Interface
     return replace(station, address=address, origin="its hostname")
 
 
-def _for_nccl(station: Station, setting: Setting, interfaces: Sequence[Interface]) -> Station:
+def _for_nccl(station: MeshEndpoint, setting: NodeContext, interfaces: Sequence[Interface]) -> MeshEndpoint:
     environ = setting.environ
     if not (candidates := nccl_candidates(environ, interfaces)):
         return replace(station, address="")
@@ -98,7 +100,7 @@ def _network() -> str:
 # Looks for a proxy in the way of this node's ranks, once rankrun's own exemption is counted.
 
 
-def check_proxies(plan: Plan, setting: Setting, place: Place) -> CheckResult:
+def check_proxies(plan: Plan, setting: NodeContext, place: NodePosition) -> CheckResult:
     def check() -> CheckResult:
         if setting.runtime != "jax" or {"jax-distributed", "maxtext"}.isdisjoint(setting.traits):
             return CheckResult.of("reachability", [])

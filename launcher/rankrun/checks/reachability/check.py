@@ -8,15 +8,22 @@ from dataclasses import dataclass, replace
 from rankrun.checks.reachability.addresses import GLOO_INTERFACE
 from rankrun.core.report import JobEnded
 from rankrun.protocol.mesh_messages import CloseMesh, Dial, Dialled, MeshOpened, OpenMesh, Target
-from rankrun.protocol.messages import Arrival, Done, Notice
-from rankrun.protocol.pool import Crew, Member
+from rankrun.protocol.messages import Done, NodeInfo, Notice
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes import RUNTIMES
 from rankrun.runtimes.detection import doubt
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import name_hosts
 from rankrun_preflight.reachability import mesh
-from rankrun_preflight.reachability.mesh import Attempt, Pair, Station, Transport, first_pairs, second_pairs
+from rankrun_preflight.reachability.mesh import (
+    Attempt,
+    MeshEndpoint,
+    Pair,
+    Transport,
+    first_pairs,
+    second_pairs,
+)
 from rankrun_preflight.reachability.mesh_findings import (
     Fault,
     Site,
@@ -44,20 +51,20 @@ class MeshResult:
     complete: bool = False
 
 
-async def try_mesh(crew: Crew) -> MeshResult:
-    reached_at = Counter(member.link.own_address for member in crew.members if member.link.leaves_host)
+async def try_mesh(pool: AgentPool) -> MeshResult:
+    reached_at = Counter(member.link.own_address for member in pool.members if member.link.leaves_host)
     if not reached_at:
         return MeshResult()
     request = OpenMesh(os.urandom(16).hex(), reached_at.most_common(1)[0][0])
-    replies = await crew.ask_all(request, MeshOpened)
-    stations = {member: replies[member].station for member in crew.members}
-    _announce_cures(crew, stations)
-    result = await _test(crew, stations)
-    await crew.ask_all(CloseMesh(), Done)
+    replies = await pool.ask_all(request, MeshOpened)
+    stations = {member: replies[member].station for member in pool.members}
+    _announce_cures(pool, stations)
+    result = await _test(pool, stations)
+    await pool.ask_all(CloseMesh(), Done)
     return result
 
 
-async def _test(crew: Crew, stations: Mapping[Member, Station]) -> MeshResult:
+async def _test(pool: AgentPool, stations: Mapping[Member, MeshEndpoint]) -> MeshResult:
     if len({station.network for station in stations.values() if station.network}) < 2:
         return MeshResult()
     sharing: dict[tuple[str, str], list[Member]] = {}
@@ -73,12 +80,12 @@ async def _test(crew: Crew, stations: Mapping[Member, Station]) -> MeshResult:
         for position, site in enumerate(sites)
     ]
     pairs = first_pairs(len(sites))
-    attempts = await _round(crew, members, targets, pairs, _FIRST_PATIENCE)
-    attempts += await _round(crew, members, targets, second_pairs(attempts), _SECOND_PATIENCE)
+    attempts = await _round(pool, members, targets, pairs, _FIRST_PATIENCE)
+    attempts += await _round(pool, members, targets, second_pairs(attempts), _SECOND_PATIENCE)
     faults += network_faults(sites, attempts)
     for _ in range(0 if faults else _REMEASUREMENTS):
         # Only the first round's pairs, so that no host gets more partners than it had there.
-        attempts += await _round(crew, members, targets, mesh.slow(attempts).keys() & pairs, _FIRST_PATIENCE)
+        attempts += await _round(pool, members, targets, mesh.slow(attempts).keys() & pairs, _FIRST_PATIENCE)
     first = set(pairs)
     return MeshResult(
         tuple(faults),
@@ -89,21 +96,25 @@ async def _test(crew: Crew, stations: Mapping[Member, Station]) -> MeshResult:
 
 
 async def _round(
-    crew: Crew, members: Sequence[Member], targets: Sequence[Target], pairs: Collection[Pair], patience: float
+    pool: AgentPool,
+    members: Sequence[Member],
+    targets: Sequence[Target],
+    pairs: Collection[Pair],
+    patience: float,
 ) -> list[Attempt]:
     lists: dict[int, list[Target]] = {}
     for source, target in sorted(pairs):
         lists.setdefault(source, []).append(targets[target])
     requests = {members[source]: Dial(source, tuple(own), patience) for source, own in lists.items()}
-    asked, replies = set(pairs), await crew.ask(requests, Dialled)
+    asked, replies = set(pairs), await pool.ask(requests, Dialled)
     return [attempt for reply in replies.values() for attempt in reply.attempts if attempt.pair in asked]
 
 
-def _announce_cures(crew: Crew, stations: Mapping[Member, Station]) -> None:
+def _announce_cures(pool: AgentPool, stations: Mapping[Member, MeshEndpoint]) -> None:
     if cured := {member.node.host: s.cured_with for member, s in stations.items() if s.cured_with}:
         names = " or ".join(sorted(set(cured.values()))[:3])
         cause = f"the hostname leads to loopback on {name_hosts(cured)}"
-        crew.tell_all(Notice(f"{cause}, so the ranks there get {GLOO_INTERFACE}={names}"))
+        pool.tell_all(Notice(f"{cause}, so the ranks there get {GLOO_INTERFACE}={names}"))
 
 
 _NAME = "reachability"
@@ -112,21 +123,27 @@ _SYMPTOMS = ("collective-failed", "collective-timeout")
 
 
 async def check_reachability(
-    crew: Crew, trial: Callable[[], Awaitable[CheckResult]], skip: Collection[str], known: CheckResult | None
+    pool: AgentPool,
+    trial: Callable[[], Awaitable[CheckResult]],
+    skip: Collection[str],
+    known: CheckResult | None,
 ) -> CheckResult:
     """`known` is what the nodes have found by themselves."""
     with Guard("the reachability check", unless=JobEnded) as guard:
-        return await _check(crew, trial, skip, known)
+        return await _check(pool, trial, skip, known)
     return CheckResult.broken(_NAME, guard)
 
 
 async def _check(
-    crew: Crew, trial: Callable[[], Awaitable[CheckResult]], skip: Collection[str], known: CheckResult | None
+    pool: AgentPool,
+    trial: Callable[[], Awaitable[CheckResult]],
+    skip: Collection[str],
+    known: CheckResult | None,
 ) -> CheckResult:
     mesh = MeshResult()
     with Guard("the mesh test", unless=JobEnded) as guard:  # the trial still speaks
-        mesh = await try_mesh(crew)
-    arrivals = [member.arrival for member in crew.members]
+        mesh = await try_mesh(pool)
+    arrivals = [member.arrival for member in pool.members]
     faults = [fault for fault in mesh.faults if fault.finding.code not in skip]
     rest = [
         *(known.findings if known else ()),
@@ -154,7 +171,7 @@ async def _check(
     return replace(result, status="unchecked", note=gap) if gap and result.status != "fail" else result
 
 
-def _doubt(arrivals: Sequence[Arrival], backend: str) -> str:
+def _doubt(arrivals: Sequence[NodeInfo], backend: str) -> str:
     """Why the job might work without the connections that failed."""
     if len({arrival.runtime for arrival in arrivals}) > 1 or arrivals[0].runtime not in RUNTIMES:
         return "the nodes use different runtimes"

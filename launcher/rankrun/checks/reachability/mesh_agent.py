@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from rankrun.checks.reachability.addresses import GLOO_INTERFACE, locate
 from rankrun.core.sockets import retransmissions
 from rankrun.protocol.mesh_messages import Dial, Dialled, OpenMesh, Target
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.setting import NodeContext
 from rankrun_preflight.guard import debug
-from rankrun_preflight.reachability.mesh import Attempt, Outcome, Station, is_loopback
+from rankrun_preflight.reachability.mesh import Attempt, MeshEndpoint, Outcome, is_loopback
 
 # One connection of the mesh test, from both ends.
 #
@@ -152,7 +152,7 @@ _MAX_VISITS = 256
 _WITNESSES, _WITNESS_SECONDS = 4, 1.5
 
 
-class Outpost:
+class MeshAgent:
     """A node that cannot listen at its ranks' address is left out of the test."""
 
     def __init__(self) -> None:
@@ -162,7 +162,7 @@ class Outpost:
         self._visits: set[asyncio.Task[None]] = set()
         self._witnesses: list[Target] = []
 
-    async def open(self, request: OpenMesh, setting: Setting, own_address: str) -> Station:
+    async def open(self, request: OpenMesh, setting: NodeContext, own_address: str) -> MeshEndpoint:
         """`own_address` is this end of the control connection."""
         self.close()
         self._nonce = request.nonce
@@ -179,7 +179,7 @@ class Outpost:
                 self.cures = {GLOO_INTERFACE: station.cured_with}
         except OSError as error:
             debug(f"this node takes no part in the mesh test: {error}")
-            return Station()
+            return MeshEndpoint()
         debug(f"the mesh test: {station}")
         return station
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from rankrun.job.attempt import StoreOpener
 from rankrun.protocol.messages import (
-    Arrival,
     Done,
     EndProbe,
     LoadFramework,
     Message,
-    ProbeNews,
+    NodeInfo,
+    ProbeUpdate,
     Request,
     StartProbe,
 )
-from rankrun.protocol.pool import Crew, Member
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes import RUNTIMES
 from rankrun.runtimes.detection import doubt
 from rankrun_preflight.findings import CheckResult
@@ -30,11 +30,11 @@ _ECHO_SECONDS = 0.5
 
 
 class Trial:
-    def __init__(self, crew: Crew, open_store: StoreOpener, timeout: float | None) -> None:
-        self._crew, self._open_store, self._timeout = crew, open_store, timeout
+    def __init__(self, pool: AgentPool, open_store: StoreOpener, timeout: float | None) -> None:
+        self._pool, self._open_store, self._timeout = pool, open_store, timeout
 
     async def run(self) -> CheckResult:
-        arrivals = [member.arrival for member in self._crew.members]
+        arrivals = [member.arrival for member in self._pool.members]
         runtime = arrivals[0].runtime
         if reason := _why_no_probe(arrivals):
             return CheckResult.unchecked("reachability", reason)
@@ -51,22 +51,22 @@ class Trial:
 
     async def _ask_all(self, request: Request) -> str:
         """Returns why a node could not do it, if one could not."""
-        for member, done in (await self._crew.ask_all(request, Done)).items():
+        for member, done in (await self._pool.ask_all(request, Done)).items():
             if done.error:
-                return f"on {name_nodes([member.node])}: " * (len(self._crew.members) > 1) + done.error
+                return f"on {name_nodes([member.node])}: " * (len(self._pool.members) > 1) + done.error
         return ""
 
     async def _probe(self) -> tuple[list[ProbeState], float]:
-        nodes = [member.node for member in self._crew.members]
+        nodes = [member.node for member in self._pool.members]
         waiting = {rank: ProbeState(rank, host=node.host) for node in nodes for rank in node.ranks}
         settled: list[ProbeState] = []
         troubled = is_slow = False
-        accelerated = any(member.arrival.accelerated for member in self._crew.members)
+        accelerated = any(member.arrival.accelerated for member in self._pool.members)
 
         def note(member: Member, message: Message) -> None:
             nonlocal troubled, is_slow
             # A rank may see the store die, and say so, before its launcher has named that.
-            if isinstance(message, ProbeNews) and (message.state.rank in waiting or message.state.broken):
+            if isinstance(message, ProbeUpdate) and (message.state.rank in waiting or message.state.broken):
                 state = waiting[message.state.rank] = replace(message.state, host=member.node.host)
                 debug(f"the probe: {state}")
                 troubled |= bool(state.error)
@@ -78,24 +78,24 @@ class Trial:
             return troubled or not waiting
 
         store = await self._open_store(True)
-        self._crew.on_news = note
+        self._pool.on_news = note
         began = time.monotonic()
         if reason := await self._ask_all(StartProbe(store)):
-            await self._crew.ask_all(EndProbe(), Done)
+            await self._pool.ask_all(EndProbe(), Done)
             return [ProbeState(0, error=reason, broken=True)], 0
         given = self._timeout
         seconds = given or _PROBE_SECONDS + _PROBE_SECONDS_PER_RANK * sum(node.nproc for node in nodes)
-        if not await self._crew.wait_until(over, seconds) and is_slow and not given:
-            await self._crew.wait_until(over, _SLOW_PROBE_SECONDS - _PROBE_SECONDS)
+        if not await self._pool.wait_until(over, seconds) and is_slow and not given:
+            await self._pool.wait_until(over, _SLOW_PROBE_SECONDS - _PROBE_SECONDS)
         if troubled:  # ranks that fail for the same reason do so together
-            await self._crew.wait_until(lambda: not waiting, _ECHO_SECONDS)
+            await self._pool.wait_until(lambda: not waiting, _ECHO_SECONDS)
         states, waited = [*settled, *waiting.values()], time.monotonic() - began
         release = all(state.stage == "done" and state.backend != "gloo" for state in states)
-        await self._crew.ask_all(EndProbe(release), Done)
+        await self._pool.ask_all(EndProbe(release), Done)
         return states, waited
 
 
-def _why_no_probe(arrivals: Collection[Arrival]) -> str:
+def _why_no_probe(arrivals: Collection[NodeInfo]) -> str:
     runtimes = {arrival.runtime for arrival in arrivals}
     if len(runtimes) > 1 or not runtimes <= RUNTIMES.keys():
         return f"the nodes use different runtimes: {', '.join(sorted(runtimes))}"

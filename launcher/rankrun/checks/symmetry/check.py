@@ -9,7 +9,7 @@ from functools import partial
 from rankrun.core.report import JobEnded
 from rankrun.protocol import symmetry_messages as m
 from rankrun.protocol.messages import Reread, ScriptRead
-from rankrun.protocol.pool import Crew, Member
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
@@ -31,16 +31,16 @@ from rankrun_preflight.symmetry.grouping import Entries, condense, disagreement
 _Given = Mapping[Node, Sequence[FolderFacts]]
 
 
-async def check_folders(crew: Crew) -> CheckResult:
+async def check_folders(pool: AgentPool) -> CheckResult:
     # Nobody looks before all have written, so no NFS client has cached a marker's absence.
-    replies = await crew.ask_all(m.WriteMarkers(os.urandom(8).hex()), m.MarkersWritten)
-    shared = {member.node: replies[member].shared for member in crew.members}
-    output = {member.node: replies[member].output for member in crew.members}
+    replies = await pool.ask_all(m.WriteMarkers(os.urandom(8).hex()), m.MarkersWritten)
+    shared = {member.node: replies[member].shared for member in pool.members}
+    output = {member.node: replies[member].output for member in pool.members}
     if not any(shared.values()) and not any(output.values()):
         return CheckResult("symmetry", "pass")
-    many = len(crew.members) > 1
-    findings, doubts = await _check_sharing(crew, shared) if many else ([], [])
-    await crew.ask_all(m.RemoveMarkers(), m.MarkersRemoved)
+    many = len(pool.members) > 1
+    findings, doubts = await _check_sharing(pool, shared) if many else ([], [])
+    await pool.ask_all(m.RemoveMarkers(), m.MarkersRemoved)
     rooms = []
     for option, given in (("--shared-dir", shared), ("--output-dir", output)):
         for positions in match_folders(given):
@@ -57,7 +57,7 @@ async def check_folders(crew: Crew) -> CheckResult:
     return CheckResult.of("symmetry", condense(findings), ", ".join(dict.fromkeys(filter(None, rooms))))
 
 
-async def _check_sharing(crew: Crew, shared: _Given) -> tuple[list[Finding], list[str]]:
+async def _check_sharing(pool: AgentPool, shared: _Given) -> tuple[list[Finding], list[str]]:
     """The findings, and the reasons why some of it is unproved."""
     findings, doubts, folders = [], [], []
     peers: dict[Node, list[tuple[int, ...]]] = {node: [()] * len(given) for node, given in shared.items()}
@@ -70,9 +70,9 @@ async def _check_sharing(crew: Crew, shared: _Given) -> tuple[list[Finding], lis
         for node, ranks in pair_up(writers).items():
             peers[node][writers[node]] = ranks
     requests = {
-        member: m.SeekMarkers(tuple(peers[member.node])) for member in crew.members if peers[member.node]
+        member: m.SeekMarkers(tuple(peers[member.node])) for member in pool.members if peers[member.node]
     }
-    seen = {member.node: reply.peers for member, reply in (await crew.ask(requests, m.MarkersSeen)).items()}
+    seen = {member.node: reply.peers for member, reply in (await pool.ask(requests, m.MarkersSeen)).items()}
     for path, writers in folders:
         sights = {node: found for node, at in writers.items() if (found := seen[node][at]) is not None}
         if silent := [node for node in writers if node not in sights]:
@@ -88,8 +88,8 @@ async def _check_sharing(crew: Crew, shared: _Given) -> tuple[list[Finding], lis
 _FOR_ALL_ROLES = ("libraries", "variables")
 
 
-async def check_topics(crew: Crew, frameworks: Collection[str]) -> list[CheckResult]:
-    arguments = {member.node: member.arrival.arguments for member in crew.members}
+async def check_topics(pool: AgentPool, frameworks: Collection[str]) -> list[CheckResult]:
+    arguments = {member.node: member.arrival.arguments for member in pool.members}
     judges: dict[str, Callable[[Entries], list[Finding]]] = {
         "imports": partial(modules.compare_imports, frameworks=frameworks),
         "files": partial(files.compare_files, arguments=arguments),
@@ -99,10 +99,10 @@ async def check_topics(crew: Crew, frameworks: Collection[str]) -> list[CheckRes
         "variables": environment.compare_variables,
         "hardware": machine.compare_machines,
     }
-    replies = await crew.ask_all(m.Describe(), m.Description)
-    described = {member: replies[member] for member in crew.members}
+    replies = await pool.ask_all(m.Describe(), m.Description)
+    described = {member: replies[member] for member in pool.members}
     disputes = [(topic, digests) for topic in judges for digests in _disputes(topic, described)]
-    details = await _fetch(crew, disputes)
+    details = await _fetch(pool, disputes)
 
     def judge(topic: str, digests: Mapping[Member, str]) -> CheckResult:
         entries = {member.node: details[topic, digest] for member, digest in digests.items()}
@@ -116,7 +116,7 @@ async def check_topics(crew: Crew, frameworks: Collection[str]) -> list[CheckRes
     ]
     findings = condense(finding for result in results for finding in result.findings)
     broken = [result for result in results if result.status == "unchecked"]
-    return [CheckResult.of("symmetry", findings), *broken, *unread, await _check_clocks(crew)]
+    return [CheckResult.of("symmetry", findings), *broken, *unread, await _check_clocks(pool)]
 
 
 def _disputes(topic: str, described: Mapping[Member, m.Description]) -> list[dict[Member, str]]:
@@ -130,52 +130,52 @@ def _disputes(topic: str, described: Mapping[Member, m.Description]) -> list[dic
 
 
 async def _fetch(
-    crew: Crew, disputes: Sequence[tuple[str, Mapping[Member, str]]]
+    pool: AgentPool, disputes: Sequence[tuple[str, Mapping[Member, str]]]
 ) -> dict[tuple[str, str], dict[str, str]]:
     speakers = {(topic, digest): member for topic, digests in disputes for member, digest in digests.items()}
     wanted: dict[Member, list[str]] = {}
     for (topic, _), member in speakers.items():
         wanted.setdefault(member, []).append(topic)
-    replies = await crew.ask({member: m.Elaborate(tuple(of)) for member, of in wanted.items()}, m.Elaboration)
+    replies = await pool.ask({member: m.Elaborate(tuple(of)) for member, of in wanted.items()}, m.Elaboration)
     return {(topic, digest): replies[member].entries[topic] for (topic, digest), member in speakers.items()}
 
 
-async def _check_clocks(crew: Crew) -> CheckResult:
+async def _check_clocks(pool: AgentPool) -> CheckResult:
     began = time.monotonic()
-    replies = await crew.ask_all(m.ReadClock(), m.ClockRead)
+    replies = await pool.ask_all(m.ReadClock(), m.ClockRead)
     round_trip = time.monotonic() - began
     readings = {member.node: reply.time for member, reply in replies.items()}
     return CheckResult.of("symmetry", machine.compare_clocks(readings, round_trip))
 
 
-async def reread_scripts(crew: Crew) -> None:
+async def reread_scripts(pool: AgentPool) -> None:
     """For launchers that have run for a while. A restart runs the script as it is by then."""
-    for member, reply in (await crew.ask_all(Reread(), ScriptRead)).items():
+    for member, reply in (await pool.ask_all(Reread(), ScriptRead)).items():
         member.arrival = replace(member.arrival, script=reply.script)
 
 
-async def compare_hosts(crew: Crew) -> CheckResult:
+async def compare_hosts(pool: AgentPool) -> CheckResult:
     results = []
     with Guard("the symmetry check", unless=JobEnded) as guard:
-        runtimes = [RUNTIMES[m.arrival.runtime] for m in crew.members if m.arrival.runtime in RUNTIMES]
+        runtimes = [RUNTIMES[m.arrival.runtime] for m in pool.members if m.arrival.runtime in RUNTIMES]
         frameworks = sorted({name for runtime in runtimes for name in runtime.packages})
-        results.append(CheckResult.attempt("symmetry", lambda: _compare_arrivals(crew, frameworks)))
-        if len(crew.members) > 1:  # a job of one node pays for none of it
-            results += [_compare_hash_seeds(crew), *await check_topics(crew, frameworks)]
-        results.append(await check_folders(crew))
+        results.append(CheckResult.attempt("symmetry", lambda: _compare_arrivals(pool, frameworks)))
+        if len(pool.members) > 1:  # a job of one node pays for none of it
+            results += [_compare_hash_seeds(pool), *await check_topics(pool, frameworks)]
+        results.append(await check_folders(pool))
     if guard.fault:
         results.append(CheckResult.broken("symmetry", guard))
     return CheckResult.attempt("symmetry", lambda: _combine(results))
 
 
-def _compare_arrivals(crew: Crew, frameworks: Collection[str]) -> CheckResult:
-    arrivals = {member.node: member.arrival for member in crew.members}
+def _compare_arrivals(pool: AgentPool, frameworks: Collection[str]) -> CheckResult:
+    arrivals = {member.node: member.arrival for member in pool.members}
     hosts = [HostFacts(node, a.role, a.target, a.arguments, a.script) for node, a in arrivals.items()]
     return check_symmetry(hosts, frameworks)
 
 
-def _compare_hash_seeds(crew: Crew) -> CheckResult:
-    seeds = {member.node: member.arrival.hash_seed for member in crew.members if member.arrival.hash_seed}
+def _compare_hash_seeds(pool: AgentPool) -> CheckResult:
+    seeds = {member.node: member.arrival.hash_seed for member in pool.members if member.arrival.hash_seed}
     fix = "set one value on every node, or none; sets of strings iterate in an order that depends on it."
     return CheckResult.of(
         "symmetry", disagreement(seeds, "PYTHONHASHSEED", "hash-seed-differs", "warning", fix)

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from rankrun.checks.node_facts import Survey
+from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.interpreter import argv_for
 from rankrun.core.plan import Plan
 from rankrun.protocol import symmetry_messages as m
@@ -29,26 +29,26 @@ from rankrun_preflight.symmetry.directories import FolderFacts, Markers
 
 
 def readers(
-    plan: Plan, survey: Survey, redactor: Redactor, seconds: float
+    plan: Plan, node_facts: NodeFacts, redactor: Redactor, seconds: float
 ) -> dict[str, Callable[[], dict[str, str]]]:
-    script, setting = survey.script, survey.setting
+    script, setting = node_facts.script, node_facts.setting
     libraries = {} if setting.wants_cpu else modules.read_libraries(script.packages, setting.runtime)
     imported = [name.replace("_", "-") for name in script.imports]
     return {
-        "imports": lambda: _trace_imports(plan, survey, seconds),
+        "imports": lambda: _trace_imports(plan, node_facts, seconds),
         "files": lambda: files.read_files(redactor.arguments),
         "libraries": lambda: libraries,
         "packages": lambda: modules.read_bystanders(script.packages, {*libraries, *imported}),
         "compiler flags": lambda: environment.read_compiler_flags(
-            _lasting_environment(plan, survey), redactor
+            _lasting_environment(plan, node_facts), redactor
         ),
-        "variables": lambda: environment.read_variables(_lasting_environment(plan, survey), redactor),
-        "hardware": lambda: _read_hardware(plan, survey),
+        "variables": lambda: environment.read_variables(_lasting_environment(plan, node_facts), redactor),
+        "hardware": lambda: _read_hardware(plan, node_facts),
     }
 
 
-def _trace_imports(plan: Plan, survey: Survey, seconds: float) -> dict[str, str]:
-    command, script = plan.command, survey.script
+def _trace_imports(plan: Plan, node_facts: NodeFacts, seconds: float) -> dict[str, str]:
+    command, script = plan.command, node_facts.script
     if not script.files or not (script.imports or command.kind == "module"):
         return {}
     argv = argv_for(
@@ -66,17 +66,17 @@ def _trace_imports(plan: Plan, survey: Survey, seconds: float) -> dict[str, str]
     return {str(name): str(value) for name, value in json.loads(child.stdout.splitlines()[-1]).items()}
 
 
-def _lasting_environment(plan: Plan, survey: Survey) -> dict[str, str]:
+def _lasting_environment(plan: Plan, node_facts: NodeFacts) -> dict[str, str]:
     """Without the variables that the job replaces as it starts."""
-    paths, command = survey.script.files, plan.command
-    if command.kind == "program" and survey.script.digest:  # a shell wrapper
+    paths, command = node_facts.script.files, plan.command
+    if command.kind == "program" and node_facts.script.digest:  # a shell wrapper
         paths = (shutil.which(command.target or "", path=plan.environment.get("PATH")) or "",)
     lost = environment.overwritten(plan.environment, "\n".join(text_of(Path(path)) for path in paths))
     return {name: value for name, value in plan.environment.items() if name not in lost}
 
 
-def _read_hardware(plan: Plan, survey: Survey) -> dict[str, str]:
-    setting = survey.setting
+def _read_hardware(plan: Plan, node_facts: NodeFacts) -> dict[str, str]:
+    setting = node_facts.setting
     entries = machine.describe_limits(read_limits())
     if not setting.wants_cpu:
         entries |= machine.read_devices(setting.inventory, setting.drives_many)
@@ -97,10 +97,12 @@ class Describer:
         self._markers: Markers | None = None
         self._sweeper: asyncio.Task[None] | None = None
 
-    async def answer(self, request: m.ComparisonRequest, survey: Survey, node_rank: int) -> m.ComparisonReply:
+    async def answer(
+        self, request: m.ComparisonRequest, node_facts: NodeFacts, node_rank: int
+    ) -> m.ComparisonReply:
         match request:
             case m.Describe():
-                return await self._describe(survey)
+                return await self._describe(node_facts)
             case m.Elaborate(topics):
                 return m.Elaboration({name: self._topics[name] for name in topics if name in self._topics})
             case m.ReadClock():
@@ -114,11 +116,11 @@ class Describer:
                 await self._sweep()
                 return m.MarkersRemoved()
 
-    async def _describe(self, survey: Survey) -> m.Description:
+    async def _describe(self, node_facts: NodeFacts) -> m.Description:
         def prepare() -> dict[str, Callable[[], dict[str, str]]]:
             # a job of one node never needs these
 
-            return readers(self._plan, survey, self._redactor, _READ_SECONDS)
+            return readers(self._plan, node_facts, self._redactor, _READ_SECONDS)
 
         scrub = self._redactor.scrub
         if isinstance(readers := await _attempt(prepare), str):

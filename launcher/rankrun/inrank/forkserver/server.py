@@ -105,9 +105,9 @@ def serve() -> None:
 
 def _fork_scope(channel: _socket.socket, seen: Preloaded, room: str) -> bool:
     """Returns whether this is now a rank."""
-    keeper = _receive(channel)
-    children = [_receive(channel) for _ in range(keeper["children"])]
-    descriptors = [number for each in (keeper, *children) for number in each["descriptors"]]
+    reaper = _receive(channel)
+    children = [_receive(channel) for _ in range(reaper["children"])]
+    descriptors = [number for each in (reaper, *children) for number in each["descriptors"]]
     if go_between := os.fork():
         os.waitpid(go_between, 0)
         _send(channel, descriptors=descriptors)
@@ -135,22 +135,22 @@ def _fork_scope(channel: _socket.socket, seen: Preloaded, room: str) -> bool:
             return True
         theirs.close()
         gates[pid] = ours
-    _become_keeper(keeper, gates)
+    _become_reaper(reaper, gates)
     return False
 
 
-def _become_keeper(keeper: "dict[str, Any]", gates: "dict[int, _socket.socket]") -> None:
+def _become_reaper(reaper: "dict[str, Any]", gates: "dict[int, _socket.socket]") -> None:
     """The children stay its own across `exec`, and so does the part of subreaper."""
     for gate in gates.values():
         gate.recv(1)  # each has a session of its own by now, or has died
         os.set_inheritable(gate.fileno(), True)
-    channel, _, console = keeper["descriptors"]
+    channel, _, console = reaper["descriptors"]
     os.dup2(console, 1)
     os.dup2(console, 2)
     os.close(console)
-    os.chdir(keeper["folder"])
+    os.chdir(reaper["folder"])
     waiting = [str(number) for pid, gate in gates.items() for number in (pid, gate.fileno())]
-    os.execv(keeper["argv"][0], [*keeper["argv"], str(channel), *waiting])
+    os.execv(reaper["argv"][0], [*reaper["argv"], str(channel), *waiting])
 
 
 def _become(

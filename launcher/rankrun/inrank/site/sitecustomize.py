@@ -11,8 +11,8 @@ sys.path[:] = [entry for entry in sys.path if entry != _here]
 
 # The watch follows a rank into its children. Without it, they get the environment that they would have had.
 _agent = os.environ.get("RANKRUN_HOOK", "")
-_template = os.environ.get("RANKRUN_TEMPLATE", "").split()
-_watched = bool(_agent) or _template[1:2] == ["watched"]
+_forkserver = os.environ.get("RANKRUN_TEMPLATE", "").split()
+_watched = bool(_agent) or _forkserver[1:2] == ["watched"]
 if not _watched:
     _others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
     if _others:
@@ -24,14 +24,14 @@ if sys.version_info[:2] >= (3, 8) and "_rankrun" not in sys.modules:
     sys.modules["_rankrun"].__path__ = [os.path.dirname(_here)]
     try:
         __import__("_rankrun.gaps")
-        if _template:
+        if _forkserver:
             __import__("_rankrun.forkserver.server").forkserver.server.prepare()
         __import__("_rankrun.stream_sync").stream_sync.install()
         __import__("_rankrun.import_hooks").import_hooks.install(watch=_watched and sys.platform == "linux")
         if _watched:
             __import__("_rankrun.hook").hook.install(_agent)
     except Exception as _fault:  # a fault of ours must not cost the job
-        if _template:
+        if _forkserver:
             os._exit(1)
         if "_rankrun.gaps" in sys.modules:
             sys.modules["_rankrun.gaps"].report("the hook could not be loaded: " + repr(_fault))
@@ -44,5 +44,5 @@ except ImportError as error:
     if "sitecustomize" not in str(error):
         raise
 finally:
-    if _template:
+    if _forkserver:
         sys.modules["_rankrun.forkserver.server"].serve()

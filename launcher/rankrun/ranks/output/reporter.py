@@ -3,29 +3,33 @@
 from collections.abc import Collection, Iterable
 
 from rankrun.core.flags import Flag
-from rankrun.core.plan import QUIET, Voice
+from rankrun.core.plan import QUIET, ReportMode
 from rankrun.core.report import NOT_REACHED, Report
 from rankrun.ranks.output.console import Consoles
-from rankrun.runtimes.environment import Place
+from rankrun.runtimes.environment import NodePosition
 from rankrun.runtimes.stale_variables import REPLACED
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.ranksets import name_ranks
 
 
-class Narrator:
+class Reporter:
     def __init__(
-        self, consoles: Consoles, voice: Voice, check_only: bool = False, flags: Iterable[Flag] = ()
+        self,
+        consoles: Consoles,
+        report_mode: ReportMode,
+        check_only: bool = False,
+        flags: Iterable[Flag] = (),
     ) -> None:
         self.consoles = consoles
-        self._voice, self._check_only, self._flags = voice, check_only, flags
-        self._place: Place | None = None
+        self._report_mode, self._check_only, self._flags = report_mode, check_only, flags
+        self._place: NodePosition | None = None
         self._shown: set[Finding] = set()
 
     def say(self, text: str) -> None:
-        if self._voice not in QUIET:
+        if self._report_mode not in QUIET:
             self.consoles.say(text)
 
-    def assigned(self, place: Place, stale: Collection[str]) -> None:
+    def assigned(self, place: NodePosition, stale: Collection[str]) -> None:
         self._place = place
         if stale:
             hint = "; keep one with --env NAME" * bool(set(stale) - REPLACED)
@@ -37,20 +41,20 @@ class Narrator:
                 self.say(f"the gate of {flag.name} names {name_ranks(beyond)}, which this job does not have")
 
     def progress(self, report: Report) -> None:
-        if self._voice not in QUIET:
+        if self._report_mode not in QUIET:
             self._show_new(report.findings)
         if not report.restarts:
             self.say(f"starting {self._job(report)}: {_checks(report)}")
 
     def remark(self, finding: Finding) -> None:
-        if self._voice not in QUIET:
+        if self._report_mode not in QUIET:
             self._show_new([finding])
 
     def conclude(self, report: Report, run_id: str) -> None:
         """`run_id` is empty if no run folder was left here."""
-        if self._voice == "deputy" and self._is_without_coordinator(report):
+        if self._report_mode == "deputy" and self._is_without_coordinator(report):
             self.consoles.show(report.ending.findings[0].render())
-        if self._voice not in ("node", "job"):
+        if self._report_mode not in ("node", "job"):
             return
         self._show_new(report.findings)
         if report.ending.outcome == "diverged" and run_id:
@@ -76,7 +80,7 @@ class Narrator:
         if (run := report.run) is None:
             return "the job"
         here = ""
-        if self._place and self._voice == "node" and run.nnodes > 1:
+        if self._place and self._report_mode == "node" and run.nnodes > 1:
             node = self._place.node
             here = f" (node {node.node_rank} of {run.nnodes} here: {name_ranks(node.ranks)})"
         return f"{run.world_size} rank{'s' * (run.world_size != 1)} on {run.hosts}{here}"

@@ -12,10 +12,10 @@ from typing import Any
 from rankrun.core.child_output import ErrorPipe
 from rankrun.core.interpreter import argv_for
 from rankrun.core.plan import Plan
-from rankrun.ranks.forkserver import Template
-from rankrun.ranks.process_tree import Child, Event, Scope
+from rankrun.ranks.forkserver import Forkserver
+from rankrun.ranks.process_tree import Child, Event, ProcessTree
 from rankrun.runtimes.environment import script_folder
-from rankrun.runtimes.setting import Setting
+from rankrun.runtimes.setting import NodeContext
 from rankrun_preflight.guard import Guard, debug, quote, sparing_the_job
 from rankrun_preflight.reachability.probe import ProbeState
 
@@ -31,13 +31,13 @@ class Server:
         argv: Sequence[str],
         environment: Mapping[str, str],
         stdin: int,
-        template: Template | None,
+        forkserver: Forkserver | None,
         on_death: Callable[[str], None],
     ) -> None:
         self.errors = ErrorPipe(name)
         self._name, self._on_death, self._is_closed = name, on_death, False
         child = Child(argv, environment, (stdin, os.open(os.devnull, os.O_WRONLY), self.errors.sink))
-        self._scope = Scope([child], grace=0, on_event=self._note, template=template)
+        self._scope = ProcessTree([child], grace=0, on_event=self._note, forkserver=forkserver)
         self.errors.listen()
 
     async def close(self) -> None:
@@ -61,17 +61,17 @@ _IMPORT_SECONDS = 300
 _ANSWER_SECONDS = 60
 
 
-class SidecarError(Exception):
+class ProbeServerError(Exception):
     """The sidecar cannot do what was asked. The job goes on without it."""
 
 
-class Sidecar:
+class ProbeServer:
     """`on_death` is told when it or its store dies. `death` says how it ended, once it has."""
 
     def __init__(
         self,
         plan: Plan,
-        template: Template,
+        forkserver: Forkserver,
         module: str,
         on_probe: Callable[[ProbeState], None],
         on_death: Callable[[str], None],
@@ -83,7 +83,7 @@ class Sidecar:
         self._is_awaited = False
         ours, theirs = socket.socketpair()
         argv = argv_for(plan.command.python, "rankrun.ranks.probes.server_main", module, script_folder(plan))
-        self._server = Server("the sidecar", argv, plan.environment, theirs.detach(), template, self._died)
+        self._server = Server("the sidecar", argv, plan.environment, theirs.detach(), forkserver, self._died)
         self._reading = asyncio.create_task(self._read(ours))
 
     async def loaded(self) -> None:
@@ -95,7 +95,7 @@ class Sidecar:
         self._ask("store", port=port, is_last=is_last)
         return int((await self._answer(_ANSWER_SECONDS))["port"])
 
-    def start_probe(self, ranks: Sequence[Mapping[str, str | None]], setting: Setting) -> None:
+    def start_probe(self, ranks: Sequence[Mapping[str, str | None]], setting: NodeContext) -> None:
         """`ranks` has each one's changes to the environment."""
         self._ask("probe", ranks=ranks, traits=setting.traits, wants_accelerator=setting.wants_accelerator)
 
@@ -112,7 +112,7 @@ class Sidecar:
 
     def _ask(self, request: str, **fields: object) -> None:
         if self.death:
-            raise SidecarError(self.death)
+            raise ProbeServerError(self.death)
         if self._writer and not self._writer.is_closing():
             self._writer.write(json.dumps({"do": request, **fields}).encode() + b"\n")
 
@@ -121,11 +121,11 @@ class Sidecar:
         try:
             answer = await asyncio.wait_for(self._answers.get(), timeout)
         except asyncio.TimeoutError:
-            raise SidecarError(f"the framework gave no answer in {timeout:.0f} s") from None
+            raise ProbeServerError(f"the framework gave no answer in {timeout:.0f} s") from None
         finally:
             self._is_awaited = False
         if "error" in answer:
-            raise SidecarError(quote(answer["error"]))
+            raise ProbeServerError(quote(answer["error"]))
         return answer
 
     async def _read(self, channel: socket.socket) -> None:
@@ -178,10 +178,12 @@ class StoreOnDemand:
         self._server: Server | None = None
         asyncio.get_running_loop().add_reader(listener, self._answer_first_connection)
 
-    def start(self, template: Template | None = None) -> None:
+    def start(self, forkserver: Forkserver | None = None) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)
         listener = self._listener.detach()
-        self._server = Server("the store", self._argv, self._environment, listener, template, self._on_death)
+        self._server = Server(
+            "the store", self._argv, self._environment, listener, forkserver, self._on_death
+        )
 
     async def close(self) -> None:
         if self._server:

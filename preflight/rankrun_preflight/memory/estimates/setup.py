@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rankrun_preflight.memory.presets import Framework
+from rankrun_preflight.memory.presets import Preset
 from rankrun_preflight.memory.settings import Settings
 
 from ..device import Kind
@@ -22,7 +22,7 @@ MOMENTS = {
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
-    framework: Framework
+    framework: Preset
     kind: Kind
     packed_bytes: float = 0  # of a quantised weight with its scales, where the checkpoint tells
 

@@ -7,7 +7,7 @@ from rankrun_preflight.memory.answer import answer
 from rankrun_preflight.memory.device import device_found, device_named
 from rankrun_preflight.memory.models import Model
 from rankrun_preflight.memory.reading import Reading
-from rankrun_preflight.memory.request import Question, Script
+from rankrun_preflight.memory.request import Request, Script
 
 GIB = 1 << 30
 PCI = "sys/bus/pci/devices/0000:00:04.0"
@@ -109,7 +109,7 @@ def test_a_job_told_to_use_the_cpu_is_judged_by_the_host(found):
 def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(is_jax, kind, nvml):
     nvml.add(4)
     script = Script("train.py", [], {"JAX_PLATFORMS": "cpu"}, cores=1, drives_many=is_jax)
-    assert answer(Question(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind == kind
+    assert answer(Request(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind == kind
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,8 @@ def test_soft_limits_rise_and_never_fall():
 def test_a_cpu_host_imports_nothing_heavy(tmp_path):
     code = f"""
 import pathlib, sys
-from rankrun_preflight.devices import check, inventory, limits
+from rankrun_preflight.devices import check
+from rankrun_preflight.hardware import inventory, limits
 assert not {{"pynvml", "psutil"}} & set(sys.modules)
 root = pathlib.Path({str(tmp_path)!r})
 check.check_devices(inventory.take_inventory({{}}, root), limits.read_limits(root), check.Demand(2))

@@ -11,7 +11,8 @@ from harness import require
 
 CHECK = """
 import os, pathlib, sys
-from rankrun_preflight.devices import check, inventory, limits
+from rankrun_preflight.devices import check
+from rankrun_preflight.hardware import inventory, limits
 found = inventory.take_inventory(os.environ, pathlib.Path(sys.argv[1]))
 demand = check.Demand(int(sys.argv[2]), runtime="torch", needs_device=True)
 result = check.check_devices(found, limits.Limits(), demand)

@@ -119,7 +119,7 @@ def test_a_bad_size_shows_the_form(name):
 
 def test_a_name_needs_no_device_reader():
     script = "import sys, rankrun_preflight.memory.device as d; d.device_named('h100'); print(*sys.modules)"
-    assert "rankrun_preflight.devices" not in subprocess.check_output(
+    assert "rankrun_preflight.hardware.inventory" not in subprocess.check_output(
         [sys.executable, "-c", script], text=True
     )
 

@@ -12,7 +12,7 @@ from rankrun_preflight.memory.description import Description
 from rankrun_preflight.memory.device import GIB, Device, device_named
 from rankrun_preflight.memory.layout import LayoutError
 from rankrun_preflight.memory.models.model import Component, Model
-from rankrun_preflight.memory.request import Question, Script, read_settings
+from rankrun_preflight.memory.request import Request, Script, read_settings
 
 TWO_TRN1_HOSTS = {"world_size": 64, "tp": 32, "micro_batch": 8, "seq_len": 4096}
 SMALL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -279,16 +279,16 @@ def test_json_gives_whole_bytes(llama_70b):
 
 def test_json_credits_the_script_only_with_what_was_taken_from_it(llama_70b):
     arguments = "--model_name_or_path other --per_device_train_batch_size 2 --max_length 64".split()
-    question, script = (
-        Question(llama_70b, device_named("h100"), {"seq_len": 8}),
+    request, script = (
+        Request(llama_70b, device_named("h100"), {"seq_len": 8}),
         Script("t.py", arguments, {}),
     )
 
-    def read_from(question):
-        return set(answer(question, script, read_settings(question, script), 1).to_json()["read_from"])
+    def read_from(request):
+        return set(answer(request, script, read_settings(request, script), 1).to_json()["read_from"])
 
-    assert read_from(question) == {"micro_batch", "preset"}
-    assert read_from(replace(question, preset="torchtune")) == {"micro_batch"}
+    assert read_from(request) == {"micro_batch", "preset"}
+    assert read_from(replace(request, preset="torchtune")) == {"micro_batch"}
 
 
 def test_answering_imports_no_framework(llama_70b_file):
@@ -327,15 +327,15 @@ def test_settings_that_imply_others(llama_8b):
 )
 def test_signs_of_a_lighter_job_only_warn(script, options, settled, llama_70b):
     def status(given):
-        question = Question(llama_70b, device_named("h100"), given)
-        return answer(question, script, read_settings(question, script), 1).check().status
+        request = Request(llama_70b, device_named("h100"), given)
+        return answer(request, script, read_settings(request, script), 1).check().status
 
     assert (status(options), status(options | settled)) == ("warn", "fail")
 
 
 def test_vllm_starts_its_own_workers(llama_70b):
-    question, script = (
-        Question(llama_70b, device_named("h100"), {"tp": 4}, "vllm"),
+    request, script = (
+        Request(llama_70b, device_named("h100"), {"tp": 4}, "vllm"),
         Script("job.py", [], {}, cores=1),
     )
-    assert answer(question, script, read_settings(question, script), 1).fit.job.usual.settings.world_size == 4
+    assert answer(request, script, read_settings(request, script), 1).fit.job.usual.settings.world_size == 4

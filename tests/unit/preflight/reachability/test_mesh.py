@@ -11,7 +11,7 @@ from rankrun_preflight.reachability.mesh import (
     ALL_PAIRS_UP_TO,
     MAX_PARTNERS,
     Attempt,
-    Station,
+    MeshEndpoint,
     first_pairs,
     second_pairs,
 )
@@ -22,7 +22,7 @@ SIZES = st.integers(3, 40) | st.integers(41, 1024) | st.just(1024)
 
 def sites(count, **station):
     station = {"address": "192.0.2.1", "transport": "gloo", "proven": True, **station}
-    return [Site(Station(str(n), **station), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
+    return [Site(MeshEndpoint(str(n), **station), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
 
 
 def simulate(count, outcome, **station):

@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 
-from rankrun_preflight.hardware.facts import Inventory, Unit
+from rankrun_preflight.hardware.facts import Accelerator, Inventory
 from rankrun_preflight.hardware.limits import Limits
 from rankrun_preflight.ranksets import Node
 from rankrun_preflight.symmetry import machine
 
-H100 = Inventory("nvidia", count=8, units=(Unit(0, "H100"),))
+H100 = Inventory("nvidia", count=8, units=(Accelerator(0, "H100"),))
 
 
 def root_with(folder, files):
@@ -20,7 +20,7 @@ def root_with(folder, files):
 @pytest.mark.parametrize(
     ("odd", "nproc", "expected"),
     [
-        (replace(H100, units=(Unit(0, "A100"),)), 4, "warning h1"),
+        (replace(H100, units=(Accelerator(0, "A100"),)), 4, "warning h1"),
         (Inventory(), 4, "warning h1"),
         (replace(H100, count=7), 4, "warning h1"),
         (replace(H100, count=2), 2, ""),

@@ -91,7 +91,7 @@ def adapt(pxla: Any) -> None:
     sys.modules["jax._src.traceback_util"].register_exclusion(__file__)
 
 
-def _study(book: recorder.Ledger, unloaded: Any) -> None:
+def _study(book: recorder.CallRecorder, unloaded: Any) -> None:
     world = worlds.by_platform[unloaded.backend.platform]
     try:
         devices = getattr(unloaded, "device_list", None) or unloaded.device_assignment

@@ -64,7 +64,7 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Any:
     operation, data_at, root_at = operator
     is_transfer, is_monitored = operation in ("send", "recv"), operation == "monitored_barrier"
 
-    def _record(book: recorder.Ledger, arguments: Any) -> Any:
+    def _record(book: recorder.CallRecorder, arguments: Any) -> Any:
         if not (tensors := tensors_in(arguments[data_at])):
             return None
         sequence = groups.sequence_of(unbox(arguments[group_at]), tensors[0].device)

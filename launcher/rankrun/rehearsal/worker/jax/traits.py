@@ -48,7 +48,7 @@ class Traits:
 
 def traits_of(closed: Any, donated: Sequence[bool]) -> Traits:
     traits = Traits(Counter())
-    _survey(closed, traits, set())
+    _node_facts(closed, traits, set())
     source = closed.jaxpr.debug_info.func_filename or ""
     if source.endswith("/pmap.py"):
         traits.title = _mapped_function()
@@ -85,7 +85,7 @@ def _elements(shapes: Counter[tuple[int, ...]]) -> int:
     return sum(math.prod(shape) * count for shape, count in shapes.items())
 
 
-def _survey(program: Any, traits: Traits, seen: set[int]) -> None:
+def _node_facts(program: Any, traits: Traits, seen: set[int]) -> None:
     jaxpr = getattr(program, "jaxpr", program)
     if id(jaxpr) in seen:
         return
@@ -100,7 +100,7 @@ def _survey(program: Any, traits: Traits, seen: set[int]) -> None:
         for parameter in equation.params.values():
             for inner in parameter if isinstance(parameter, tuple) else (parameter,):
                 if isinstance(getattr(inner, "jaxpr", inner), core.Jaxpr):
-                    _survey(inner, traits, seen)
+                    _node_facts(inner, traits, seen)
     sizes = (math.prod(getattr(variable.aval, "shape", ())) for variable in variables)
     traits.most_elements = max(traits.most_elements, max(sizes, default=0))
     for constant in constants:

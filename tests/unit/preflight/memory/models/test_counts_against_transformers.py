@@ -146,7 +146,7 @@ def test_variations(family, changes, compare):
 
 HEADS = {
     "llama": "LlamaModel LlamaForSequenceClassification LlamaForTokenClassification",
-    "qwen2": "Qwen2ForQuestionAnswering",
+    "qwen2": "Qwen2ForRequestAnswering",
     "bert": "BertForMaskedLM BertLMHeadModel BertForSequenceClassification BertForTokenClassification",
     "roberta": "RobertaForMaskedLM RobertaForSequenceClassification RobertaForQuestionAnswering",
     "distilbert": "DistilBertForMaskedLM DistilBertForSequenceClassification",
