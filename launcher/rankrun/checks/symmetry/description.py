@@ -28,7 +28,7 @@ from rankrun_preflight.symmetry.directories import FolderFacts, Markers
 # Reads what one host is compared on, topic by topic. Any of it may block on a disk.
 
 
-def readers(
+def topic_readers(
     plan: Plan, node_facts: NodeFacts, redactor: Redactor, seconds: float
 ) -> dict[str, Callable[[], dict[str, str]]]:
     script, setting = node_facts.script, node_facts.setting
@@ -120,7 +120,7 @@ class Describer:
         def prepare() -> dict[str, Callable[[], dict[str, str]]]:
             # a job of one node never needs these
 
-            return readers(self._plan, node_facts, self._redactor, _READ_SECONDS)
+            return topic_readers(self._plan, node_facts, self._redactor, _READ_SECONDS)
 
         scrub = self._redactor.scrub
         if isinstance(readers := await _attempt(prepare), str):
