@@ -1,0 +1,183 @@
+"""The registry of finding codes. It generates docs/findings.md and the names that `--skip` accepts.
+
+A code is released once a report can hold it, so rows are added and never renamed. The entries of the
+known-issues catalogue are codes too, and are listed there.
+"""
+
+from typing import Literal, NamedTuple
+
+# "either" is an error where the job is certain to fail, and a warning elsewhere.
+Grade = Literal["error", "warning", "either"]
+
+
+class Code(NamedTuple):
+    """One kind of finding. `source` is the check that makes it, or else the part of rankrun that does."""
+
+    source: str
+    severity: Grade
+    can_skip: bool
+    summary: str
+
+
+SKIP, NO_SKIP = True, False
+
+# fmt: off
+_BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
+    "rendezvous": {
+        "host-missing": ("error", NO_SKIP, "A login failed, a node did not join in time, or nothing listens at the endpoint."),
+        "host-unreachable": ("error", NO_SKIP, "A node that rankrun started cannot connect to node 0."),
+        "host-extra": ("error", NO_SKIP, "The job already has all its nodes."),
+        "rankrun-missing": ("error", NO_SKIP, "rankrun is not installed for a host's Python."),
+        "rankrun-differs": ("error", NO_SKIP, "A host has another release of rankrun."),
+        "protocol-differs": ("error", NO_SKIP, "Two launchers' releases cannot talk to each other."),
+        "folder-missing": ("error", NO_SKIP, "A host lacks the working directory."),
+        "duplicate-node-rank": ("error", NO_SKIP, "Two launchers claim the same node rank."),
+        "launchers-differ": ("error", NO_SKIP, "Launchers disagree on `--nnodes`, the backend or the command."),
+        "flags-differ": ("error", NO_SKIP, "Nodes declare different feature flags."),
+        "wrong-token": ("error", NO_SKIP, "Launchers have different values of `RANKRUN_TOKEN`."),
+        "other-job": ("error", NO_SKIP, "A job with another `--rdzv-id` is meeting at the endpoint, so this launcher waits."),
+        "port-in-use": ("error", NO_SKIP, "The rendezvous port is taken."),
+        "job-smaller": ("warning", SKIP, "The platform suggests a larger job, or the ranks formed a smaller world than planned."),
+    },
+    "ray": {
+        "ray-not-installed": ("error", NO_SKIP, "`ray` cannot be imported here."),
+        "ray-no-cluster": ("error", NO_SKIP, "No Ray cluster accepted the connection."),
+        "ray-outside-cluster": ("error", NO_SKIP, "This host is not a node of the cluster. Use `ray job submit`."),
+        "ray-token-refused": ("error", NO_SKIP, "Ray's token or `RAY_AUTH_MODE` is missing or wrong."),
+        "ray-folder-unshipped": ("error", NO_SKIP, "The working directory is too large, or its upload failed."),
+        "ray-cannot-fit": ("error", NO_SKIP, "The cluster lacks the nodes, resources or TPU slice."),
+        "ray-cluster-busy": ("error", NO_SKIP, "No resources came free within `--join-timeout`."),
+        "ray-node-lacks-rankrun": ("error", NO_SKIP, "Some nodes cannot import rankrun."),
+        "ray-start-failed": ("error", NO_SKIP, "Ray could not start a worker or build its runtime environment."),
+    },
+    "symmetry": {
+        "script-missing": ("error", NO_SKIP, "The script, module, program or interpreter cannot be found or run."),
+        "syntax-error": ("error", NO_SKIP, "The script is not valid for the ranks' Python."),
+        "script-differs": ("either", SKIP, "Nodes have different scripts."),
+        "arguments-differ": ("either", SKIP, "Nodes give the script different arguments."),
+        "module-differs": ("either", SKIP, "One of the job's own modules differs or is missing."),
+        "file-differs": ("either", SKIP, "A file named in the arguments differs or is missing. A config refuses."),
+        "version-differs": ("either", SKIP, "The framework's or Python's version differs."),
+        "package-differs": ("either", SKIP, "A package differs or is missing. It refuses if the job uses it."),
+        "compiler-flag-differs": ("either", SKIP, "An XLA, libtpu or Neuron compiler flag differs."),
+        "variable-differs": ("either", SKIP, "A framework's environment variable differs. It refuses if it must match."),
+        "hash-seed-differs": ("warning", SKIP, "Nodes set different values of `PYTHONHASHSEED`."),
+        "driver-differs": ("warning", SKIP, "The NVIDIA or Neuron driver differs."),
+        "devices-differ": ("warning", SKIP, "The model or number of devices differs."),
+        "infiniband-differs": ("warning", SKIP, "Some hosts have fewer active InfiniBand ports."),
+        "limits-differ": ("warning", SKIP, "A resource limit is low on some hosts only."),
+        "clock-differs": ("warning", SKIP, "A host's clock is more than 5 s off."),
+        "folder-not-shared": ("either", SKIP, "Nodes do not see each other's files in a `--shared-dir`."),
+        "folder-unwritable": ("error", SKIP, "A checked directory cannot be written or created."),
+        "folder-full": ("either", SKIP, "A checked directory's disk or quota is full, or under 32 MiB is left."),
+    },
+    "reachability": {
+        "network-partition": ("either", SKIP, "Two hosts reach the others but not each other."),
+        "ports-blocked": ("either", SKIP, "A host accepts no connection on random ports, as behind a firewall."),
+        "address-unreachable": ("either", SKIP, "A host cannot be reached at the address that its ranks will use."),
+        "large-packets-dropped": ("either", SKIP, "Connections open but full-sized packets are lost (an MTU black hole)."),
+        "loopback-address": ("either", SKIP, "Ranks would listen on loopback in a job of several hosts."),
+        "link-slow": ("warning", SKIP, "A link is ten times slower than the others, and under 34 Mbit/s."),
+        "proxy-in-the-way": ("warning", SKIP, "An HTTP proxy would catch the connection to JAX's coordinator."),
+        "collective-failed": ("either", NO_SKIP, "The probe's collective raised an error."),
+        "collective-timeout": ("either", NO_SKIP, "The probe's collective did not finish."),
+        "collective-wrong": ("either", NO_SKIP, "The probe's collective gave a wrong sum."),
+        "world-split": ("either", NO_SKIP, "The probe's ranks formed several smaller worlds."),
+        "cpu-fallback": ("either", NO_SKIP, "A rank computed on the CPU although its host has an accelerator."),
+    },
+    "memory": {
+        "memory-exceeded": ("error", NO_SKIP, "The job needs more HBM than a device has, and would OOM."),
+        "memory-tight": ("warning", SKIP, "The job may need more HBM than a device has."),
+        "layout-impossible": ("error", NO_SKIP, "The parallel degrees do not fit the world size or the model."),
+    },
+    "devices": {
+        "device-missing": ("either", SKIP, "The job needs an accelerator, and none is visible."),
+        "too-many-ranks": ("either", SKIP, "There are more ranks than devices. `NCCL_MULTI_RANK_GPU_ENABLE=1` allows it."),
+        "devices-idle": ("warning", SKIP, "Some visible devices would stay unused."),
+        "device-held": ("either", SKIP, "Another process holds a TPU chip, a NeuronCore, or a GPU in exclusive mode."),
+        "device-memory-low": ("warning", SKIP, "Less than half of a device's memory is free."),
+        "device-mask-invalid": ("either", SKIP, "`CUDA_VISIBLE_DEVICES` or its like is malformed, or names an absent device."),
+        "driver-mismatch": ("either", SKIP, "NVIDIA's library and kernel module differ in version."),
+        "gpu-lost": ("either", SKIP, "A GPU has fallen off the bus."),
+        "gpu-prohibited": ("either", SKIP, "A GPU's compute mode allows no process."),
+        "tpu-indivisible": ("either", SKIP, "The TPU chips cannot be divided among that many ranks."),
+        "tpu-lock-held": ("either", SKIP, "Another process holds libtpu's lock file."),
+        "tpu-lock-stale": ("warning", SKIP, "libtpu's lock file belongs to another user."),
+        "shm-small": ("warning", SKIP, "`/dev/shm` is small for several accelerator ranks."),
+        "memlock-low": ("warning", SKIP, "The limit on locked memory is low for InfiniBand or EFA."),
+        "open-files-low": ("warning", SKIP, "The limit on open files is low for this world size."),
+        "cpus-few": ("warning", SKIP, "The job has too few CPUs for its ranks or accelerators."),
+        "neuron-tp-unsupported": ("warning", SKIP, "The Neuron instance is not known to support this TP degree."),
+        "neuron-heads-uneven": ("warning", SKIP, "The TP degree does not divide the model's attention or KV heads."),
+        "neuron-workers-unsupported": ("warning", SKIP, "The Neuron instance is not known to support this many ranks."),
+    },
+    "known-issues": {
+        "compiler-flags-malformed": ("warning", SKIP, "A variable of compiler flags holds something that is not a flag."),
+        "compiler-flags-conflict": ("warning", SKIP, "A compiler flag is given two different values."),
+        "neuron-lnc-mismatch": ("warning", SKIP, "Neuron's compiler and runtime have different logical core sizes."),
+        "neuron-target-mismatch": ("warning", SKIP, "Neuron's `--target` is not this host's generation."),
+    },
+    "scan": {
+        "divergent-branch": ("either", SKIP, "Only some ranks reach a collective."),
+        "divergent-exit": ("either", SKIP, "Some ranks return, break, raise or exit before a collective."),
+        "divergent-loop": ("either", SKIP, "Ranks run a loop with a collective a different number of times."),
+        "divergent-handler": ("either", SKIP, "A rank that catches an exception skips a collective."),
+        "divergent-order": ("either", SKIP, "Ranks call collectives in different orders."),
+        "source-unreadable": ("warning", SKIP, "A file could not be parsed, or is larger than 4 MiB."),
+    },
+    "watch": {
+        "collective-mismatch": ("either", SKIP, "Members of a process group called different collectives at the same position."),
+        "collective-data-mismatch": ("either", SKIP, "Ranks gave one collective different dtypes, sizes or `ReduceOp`s."),
+        "collective-skipped": ("either", SKIP, "A rank waits for one that has finished or destroyed its process group."),
+        "collective-cycle": ("either", SKIP, "Ranks wait for each other, and no other thread could free them."),
+        "collective-gated": ("either", SKIP, "Code that `flags.gated` runs on some ranks called a collective."),
+        "world-unfilled": ("either", SKIP, "`init_process_group` expects more ranks than the job has."),
+        "rendezvous-mismatch": ("either", SKIP, "Ranks use different ports, claim the same rank, or call `new_group` out of step."),
+        "hang-timeout": ("either", SKIP, "Ranks have waited for `--hang-timeout`."),
+        "ranks-waiting": ("warning", SKIP, "Ranks have waited 15 s for a straggler."),
+        "collectives-differ": ("warning", SKIP, "Calls that differ in a way that may be intended have finished."),
+        "watch-limited": ("warning", SKIP, "Part of the job is not watched."),
+    },
+    "supervision": {
+        "rank-raised": ("either", NO_SKIP, "A rank ended with an uncaught exception."),
+        "rank-exited": ("either", NO_SKIP, "A rank exited with a code other than 0."),
+        "rank-killed": ("either", NO_SKIP, "A rank died of a signal that rankrun did not send."),
+        "rank-out-of-memory": ("either", NO_SKIP, "The host ran out of RAM, as when the OOM killer ends a rank."),
+        "rank-not-started": ("either", NO_SKIP, "A rank's command could not be run."),
+        "rank-left-early": ("either", NO_SKIP, "A rank exited with 0 while others still needed it."),
+        "peer-lost": ("either", NO_SKIP, "A collective lost its peer, and no rank failed before that."),
+        "store-died": ("either", NO_SKIP, "The process that serves torch's `TCPStore` died."),
+        "more-failures": ("warning", NO_SKIP, "Further kinds of failure were left out."),
+        "host-lost": ("error", NO_SKIP, "A launcher died or went silent."),
+        "host-left": ("warning", NO_SKIP, "A node went away, and the elastic job goes on without it."),
+        "host-left-out": ("warning", NO_SKIP, "A node failed a check, and the elastic job goes on without it."),
+        "interrupted": ("error", NO_SKIP, "A launcher got a signal that ends the job."),
+        "changed-since-last-good": ("warning", SKIP, "The job failed, and differs from its last good run."),
+    },
+    "logs": {
+        "device-out-of-memory": ("either", NO_SKIP, "A GPU, TPU chip or NeuronCore ran out of HBM."),
+        "device-error": ("either", NO_SKIP, "CUDA reported an error, such as an illegal access or an ECC fault."),
+        "nccl-error": ("either", NO_SKIP, "NCCL reported a system, internal or usage error."),
+        "nccl-timeout": ("either", NO_SKIP, "NCCL's watchdog caught a collective that did not finish."),
+        "nccl-watchdog-stuck": ("either", NO_SKIP, "NCCL's watchdog was itself stuck."),
+        "gloo-timeout": ("either", NO_SKIP, "A gloo collective or a monitored barrier timed out."),
+        "gloo-connect-failed": ("either", NO_SKIP, "gloo could not connect the ranks."),
+        "store-timeout": ("either", NO_SKIP, "torch's store or torchrun's rendezvous timed out."),
+        "xla-rendezvous-stuck": ("either", NO_SKIP, "An XLA rendezvous did not finish."),
+        "jax-barrier-timeout": ("either", NO_SKIP, "JAX processes never reached a barrier or set a key."),
+        "jax-heartbeat-lost": ("either", NO_SKIP, "JAX processes stopped sending heartbeats."),
+        "jax-start-failed": ("either", NO_SKIP, "JAX processes never joined the coordinator or the TPU slice."),
+        "jax-coordinator-lost": ("either", NO_SKIP, "JAX's coordination service went away."),
+        "neuron-bootstrap-timeout": ("either", NO_SKIP, "Neuron was still waiting for ranks to join."),
+        "neuron-collective-timeout": ("either", NO_SKIP, "A Neuron collective was still waiting for a peer."),
+        "job-stopped": ("either", NO_SKIP, "A time limit, a preemption or an outside signal ended the job."),
+    },
+}
+# fmt: on
+
+CODES = {code: Code(source, *row) for source, rows in _BY_SOURCE.items() for code, row in rows.items()}
+SKIPPABLE = tuple(code for code, entry in CODES.items() if entry.can_skip)
+
+
+def codes_of(source: str) -> tuple[str, ...]:
+    return tuple(_BY_SOURCE[source])
