@@ -1,12 +1,12 @@
-"""Runs rankrun's own code under the ranks' interpreter, where rankrun need not be installed."""
+"""Runs rankrun's own modules under the ranks' Python, where rankrun may not be installed."""
 
 import os
 
 import rankrun
 import rankrun_preflight
 
-# The working folder is kept off the path: a user's `json.py` there must not replace the library's.
-# A fork of the template would end without a traceback, so it is printed here.
+# The working directory is kept off the path, so that a user's `json.py` cannot shadow the standard one. An
+# exception is printed here, because a child of the forkserver would exit without a traceback.
 _BOOTSTRAP = """\
 import sys
 own = sys.path[:] = [entry for entry in sys.path if entry]

@@ -1,5 +1,6 @@
-"""The little that runs within a rank, where this package goes by the name `_rankrun`.
+"""The code that runs inside a rank's own process, where this package is imported as `_rankrun`.
 
-It is loaded before the script, so at first it imports only built-in modules: anything else would take
-the place of a user's module of the same name.
+It uses only the standard library, relative imports and Python 3.8 syntax, because the rank's Python may not
+have rankrun installed. The modules that `site/sitecustomize.py` loads before the script import only built-in
+modules: any other import would shadow a user's module of the same name.
 """

@@ -1,34 +1,50 @@
-"""Tells the user's frames from the libraries', and finds where a call came from."""
+"""Decides which source files are the user's own, and finds the user's line behind a call.
+
+This is the one definition of "the user's file" in the launcher. It looks only at the path, so it also serves
+for tracebacks and logs from other machines.
+"""
 
 import os
-import sys
-
-from . import hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
+# The kinds of source file:
+#   a framework (torch, JAX, torch-xla), the standard library, rankrun itself, or generated code;
+#   any other installed package;
+#   the user's own code;
+#   `rankrun.flags`, whose frames name the feature flag that gates a call.
 MACHINERY, LIBRARY, OWN, FLAGS = range(4)
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _RANKRUN = os.path.dirname(os.path.dirname(__file__))
-_STANDARD = os.path.dirname(os.__file__) + "/"
+# The parts of rankrun that appear in a rank's stack. Logs of older releases have `inside` and `spawning`.
+_RANKRUN_IN_A_RANK = ("/rankrun/inrank/", "/rankrun/_spawn/", "/rankrun/inside/", "/rankrun/spawning/")
 _FRAMEWORKS = ("torch", "jax", "jaxlib", "torch_xla", "rankrun", "typing_extensions.py")
-_NESTED = 0x10  # as a decorator's wrapper is
+# Tracebacks name Cython sources by relative paths, which do not show that they are installed.
+_CYTHON = (".pyx", ".pxi", ".pxd")
+_CO_NESTED = 0x10  # the code flag of a nested function, such as a decorator's wrapper
 _MAX_LINES = 6
 _MAX_FILES = 4096
 _kinds: "dict[str, int]" = {}
 
 
+def is_user_file(file: str) -> bool:
+    """Whether a source file is the user's own code, judged by its path, which may be from another machine."""
+    return kind_of(file) == OWN
+
+
 def kind_of(file: str) -> int:
+    """Classifies a source file as `MACHINERY`, `LIBRARY`, `OWN` or `FLAGS`."""
     if file not in _kinds:
-        if len(_kinds) > _MAX_FILES:  # generated code has ever new names
+        if len(_kinds) > _MAX_FILES:  # generated code keeps producing new file names
             _kinds.clear()
         _kinds[file] = _classify(file)
     return _kinds.get(file, MACHINERY)
 
 
 def package_of(file: str) -> str:
-    """The installed package that a file is in, or nothing."""
+    """The name of the installed package that contains a file, or an empty string."""
     _, installed, within = file.replace("/dist-packages/", "/site-packages/").rpartition("/site-packages/")
     return within.partition("/")[0] if installed else ""
 
@@ -38,15 +54,32 @@ def _classify(file: str) -> int:
         return FLAGS
     if package := package_of(file):
         return MACHINERY if package in _FRAMEWORKS else LIBRARY
-    built_here = any(f"/{name}/{part}/" in file for name in _FRAMEWORKS for part in ("_src", "distributed"))
-    generated = file.startswith("<") or "/torchinductor_" in file
-    return MACHINERY if built_here or generated or file.startswith((_STANDARD, f"{_RANKRUN}/")) else OWN
+    if file.startswith((STANDARD_LIBRARY, f"{_RANKRUN}/")) or _is_in_any_standard_library(file):
+        return MACHINERY
+    if any(directory in file for directory in _RANKRUN_IN_A_RANK):
+        return MACHINERY
+    is_checkout = any(f"/{name}/{part}/" in file for name in _FRAMEWORKS for part in ("_src", "distributed"))
+    is_generated = file.startswith("<") or "/torchinductor_" in file
+    if is_checkout or is_generated:
+        return MACHINERY
+    return LIBRARY if file.endswith(_CYTHON) else OWN
+
+
+def _is_in_any_standard_library(file: str) -> bool:
+    """Whether the path has a directory such as /lib/python3.11/ or /lib64/python3.13t/."""
+    for rest in file.replace("/lib64/", "/lib/").split("/lib/python")[1:]:
+        version, slash, _ = rest.partition("/")
+        major, _, minor = version.rstrip("t").partition(".")
+        if slash and major.isdecimal() and minor.isdecimal():
+            return True
+    return False
 
 
 def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str, str]":
-    """The user's lines, innermost first; the function that the first of them calls; and a gate's name.
+    """The call site of a frame: the user's lines, the library function called there, and the gating flag.
 
-    `flags.gated` is on the stack only while it runs code on the gated ranks alone.
+    The lines are innermost first, and the function is the one that the first of them calls. The flag is that
+    of an enclosing `flags.gated`, which is on the stack only while it runs code on the gated ranks alone.
     """
     own: list[tuple[str, int]] = []
     libraries: list[tuple[str, int]] = []
@@ -59,28 +92,27 @@ def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str
         if kind == OWN:
             own.append((code.co_filename, frame.f_lineno or 0))
         elif kind == FLAGS:
-            gate = gate or (str(frame.f_locals.get("name", "")) if code.co_name == "gated" else "")
+            if not gate and code.co_name == "gated":
+                gate = str(frame.f_locals.get("name", ""))
         elif not own:
-            if code.co_name[0] not in "_<" and not code.co_flags & _NESTED:
-                called = called if code.co_filename.startswith(_RANKRUN) else code.co_name
+            is_public = code.co_name[0] not in "_<" and not code.co_flags & _CO_NESTED
+            if is_public and not code.co_filename.startswith(_RANKRUN):
+                called = code.co_name
             if kind == LIBRARY:
                 libraries.append((code.co_filename, frame.f_lineno or 0))
         frame = frame.f_back
-    # An installed trainer, run with -m, has no lines that are the user's.
+    # An installed trainer that is run with -m has no user code, so the library's lines are used.
     return tuple((own or libraries)[:_MAX_LINES]), called if own else "", gate
 
 
 def is_called_by_the_script(frame: "FrameType") -> bool:
     """Whether the nearest caller outside the frameworks is the user's own code, and not a library."""
-    kinds = (kind_of(each.f_code.co_filename) for each in outwards(frame))
+    kinds = (kind_of(each.f_code.co_filename) for each in stack_from(frame))
     return next((kind for kind in kinds if kind != MACHINERY), OWN) == OWN
 
 
-def main_frame() -> "FrameType | None":
-    return sys._current_frames().get(hook.main_thread)
-
-
-def outwards(frame: "FrameType | None") -> "list[FrameType]":
+def stack_from(frame: "FrameType | None") -> "list[FrameType]":
+    """A frame and its callers, innermost first."""
     frames = []
     while frame is not None:
         frames.append(frame)
@@ -88,8 +120,11 @@ def outwards(frame: "FrameType | None") -> "list[FrameType]":
     return frames
 
 
-def waiting_frame(stack: "list[FrameType]", functions: "set[tuple[str, str]]") -> "FrameType | None":
-    """The call of one of the `functions` that the stack ends in, if that has no timeout."""
+def untimed_wait(stack: "list[FrameType]", functions: "set[tuple[str, str]]") -> "FrameType | None":
+    """The frame of one of `functions` in which the stack is blocked, if it was called without a timeout.
+
+    Each function is given as a file's base name and a function name.
+    """
     for frame in stack:
         if kind_of(frame.f_code.co_filename) != MACHINERY:
             break

@@ -1,4 +1,4 @@
-"""Says what the watch cannot see in this process, and is the guard against our own faults in a rank."""
+"""Reports gaps in what the watch sees of this process, and holds the guard against rankrun's own faults."""
 
 import os
 import sys
@@ -8,19 +8,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-# The hook sets this to tell the agent, which reports each gap once for the whole job.
+# The hook sets this to a function that sends to the agent, which reports each gap once per job.
 send: "Callable[..., None] | None" = None
-_known: "set[str]" = set()
+_reported: "set[str]" = set()
 _unsent: "list[dict[str, Any]]" = []
 
 
-def report(text: str, spoils_ledger: bool = False, code: str = "watch-limited") -> None:
-    """An exception that is being handled goes to the debug log with it."""
-    if text in _known:
+def report(text: str, invalidates_records: bool = False, code: str = "watch-limited") -> None:
+    """Reports a gap once. If an exception is being handled, its traceback goes to the debug log.
+
+    `invalidates_records` tells the agent that this process's recorded collectives can no longer be trusted.
+    """
+    if text in _reported:
         return
-    _known.add(text)
+    _reported.add(text)
     error = sys.exc_info()[1]
-    _unsent.append({"code": code, "text": text, "spoils_ledger": spoils_ledger, "traceback": ""})
+    _unsent.append({"code": code, "text": text, "invalidates_records": invalidates_records, "traceback": ""})
     if error and error.__traceback__ and "RANKRUN_DEBUG" in os.environ:
         import traceback
 
@@ -29,12 +32,16 @@ def report(text: str, spoils_ledger: bool = False, code: str = "watch-limited") 
         )
     if send:
         flush()
-    elif os.environ.get("LOCAL_RANK", "0") == "0":  # the ranks of a host all meet the same releases
+    elif os.environ.get("LOCAL_RANK", "0") == "0":  # all ranks of a host would print the same line
         sys.stderr.write(f"rankrun: {text}\n")
 
 
 def flush() -> None:
-    """A template has no agent yet, and a thread may have no room left on its stack. Both try again later."""
+    """Sends the queued reports.
+
+    Sending fails in the forkserver, which has no agent yet, and in a thread whose stack is nearly full. The
+    reports then stay queued for the next call.
+    """
     while send and _unsent:
         try:
             send(kind="gap", **_unsent[0])
@@ -43,11 +50,19 @@ def flush() -> None:
         del _unsent[:1]
 
 
-class Guard:
-    """A `with` block that reports and swallows our faults. `loss` says what the job then goes without."""
+class UnsupportedError(Exception):
+    """A known limit of rankrun. Its message is a whole explanation, so it is shown without the type."""
 
-    def __init__(self, loss: str, give_up: "Callable[[], None] | None" = None) -> None:
-        self._loss, self._give_up = loss, give_up
+
+class Guard:
+    """A `with` block that reports and swallows rankrun's own exceptions, and lets the script's through.
+
+    `consequence` says what the job loses by a fault. `give_up` is called if the guarded work cannot be
+    resumed.
+    """
+
+    def __init__(self, consequence: str, give_up: "Callable[[], None] | None" = None) -> None:
+        self._consequence, self._give_up = consequence, give_up
 
     def __enter__(self) -> None:
         pass
@@ -58,21 +73,30 @@ class Guard:
         is_ours = isinstance(error, Exception)
         try:
             is_ours = is_ours and not is_from_a_signal_handler(error)
-            if self._give_up:  # even for the script's own error, which has left our work half done
+            if self._give_up:  # also for the script's own exception, which left our work half done
                 self._give_up()
-            elif isinstance(error, RecursionError) or not is_ours:  # nothing is broken
+            elif isinstance(error, RecursionError) or not is_ours:  # nothing is broken, so there is no gap
                 return is_ours
-            why = (
-                f"{type(error).__name__}: {error}" if is_ours else "a signal's handler interrupted the watch"
-            )
-            report(f"{self._loss}: {why}", spoils_ledger=bool(self._give_up))
-        except Exception:  # such as a RecursionError again, which must stay the script's own
+            report(f"{self._consequence}: {_reason(error, is_ours)}", invalidates_records=bool(self._give_up))
+        except Exception:  # noqa: BLE001
+            # The guard must never raise. Reporting may itself fail, as with a second RecursionError.
             pass
         return is_ours
 
 
+def _reason(error: BaseException, is_ours: bool) -> str:
+    if not is_ours:
+        return "a signal handler interrupted the watch"
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
 def is_from_a_signal_handler(error: BaseException) -> bool:
-    """A handler runs in the midst of our code, and is known by being given the frame that it interrupted."""
+    """Whether the script's signal handler raised the exception while our code was running.
+
+    A handler is recognized by its arguments: it is given the frame that it interrupted.
+    """
     trace = error.__traceback__
     while trace := trace and trace.tb_next:
         frame = trace.tb_frame

@@ -1,6 +1,8 @@
-"""A process's line to its agent: it tells of an uncaught exception, and answers questions from a thread.
+"""The hook: a rank's connection to its agent, which listens in ranks/hook_listener.py.
 
-It changes nothing that the rank prints or returns.
+It reports uncaught exceptions, and a background thread answers the agent's requests. It changes nothing that
+the rank prints or returns. `RANKRUN_HOOK` holds `<local rank>:<pid>:<socket path>`, where the pid is empty
+until the rank's first Python process claims it.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -16,60 +18,73 @@ from . import gaps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 _ANSWER_SECONDS = 2
-_LAST_TURN_SECONDS = 0.02
+_EXIT_PAUSE_SECONDS = 0.02
 _MAX_TRACEBACK = 60_000
-# A real-time signal, which the agent aims at our own thread alone when the GIL keeps it from answering.
+# A real-time signal that makes faulthandler dump the stacks. The agent sends it only to the hook's thread,
+# when that thread cannot answer because another one holds the GIL.
 STACK_SIGNAL = 61
-GLIMPSE, WAITS, POSE = b"?", b"w", b"p"
+# The agent's requests, of one byte each.
+ASK_TRACEBACK = b"?"  # the main thread's stack as text, with the exception that it is handling
+WAITS = b"w"  # the collectives that this process is waiting for
+POSE = b"p"  # those waits, with the stack and the state of the other threads
 
 main_thread = _thread.get_ident()
-# By words of an error that the script may yet meet: the line that is to blame, and what that line did.
+# Maps the text of an error that the script may hit later to the line that caused it, and what that line did.
 earlier_causes: "dict[str, tuple[str, str]]" = {}
+# Functions to call at exit, before the interpreter is finalized.
 before_python_ends: "list[Any]" = []
 _hook: "Hook | None" = None
 
 
 class Hook:
-    """A child of a rank's Python is not `primary`: it is silent unless it joins a world."""
+    """The connection of one process to the agent.
+
+    The rank's own Python process is the primary one. A Python process that it starts stays silent unless it
+    joins a distributed world.
+    """
 
     def __init__(self) -> None:
         self.address, self._local_rank, self._primary = "", "", False
         self._previous_hook = sys.excepthook
         self._reported = False
-        self._line: _socket.socket | None = None
-        self._line_file: os.stat_result | None = None
-        self._stacks = -1
+        self._connection: _socket.socket | None = None
+        self._connection_file: os.stat_result | None = None
+        self._stack_file = -1
 
     def attach(self, agent: str) -> None:
         self._local_rank, _, self.address = agent.split(":", 2)
         self._primary = _is_primary(agent)
         if self._primary:
             os.environ["RANKRUN_HOOK"] = f"{self._local_rank}:{os.getpid()}:{self.address}"
-            self.begin()
+            self.start_thread()
             gaps.flush()
 
-    def begin(self) -> None:
-        if self._line:
+    def start_thread(self) -> None:
+        if self._connection:
             return
-        self._line = _socket.socket(_socket.AF_UNIX)
-        self._line_file = os.fstat(self._line.fileno())
+        self._connection = _socket.socket(_socket.AF_UNIX)
+        self._connection_file = os.fstat(self._connection.fileno())
         if sys.platform == "linux" and _signal.getsignal(STACK_SIGNAL) == _signal.SIG_DFL:
-            self._stacks = nameless_file(0)
-            faulthandler.register(STACK_SIGNAL, self._stacks, all_threads=True)
-            _signal.signal = self._yielding(_signal.signal)
-        # The thread inherits this mask, so it never takes a signal meant for the script.
+            self._stack_file = anonymous_file(0)
+            faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=True)
+            _signal.signal = self._wrap_set_handler(_signal.signal)
+        # The thread inherits this mask, so it never receives a signal meant for the script.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            _thread.start_new_thread(self._answer, (self._line,))
+            _thread.start_new_thread(self._answer, (self._connection,))
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
-    def _yielding(self, set_handler: "Any") -> "Any":
-        """A script may take our signal: the agent sends it only while our file for stacks is open."""
-        stacks, file = self._stacks, os.fstat(self._stacks)
+    def _wrap_set_handler(self, set_handler: "Any") -> "Any":
+        """Wraps `signal.signal` so that the script can take over `STACK_SIGNAL`.
+
+        Closing the stack file tells the agent to stop sending the signal.
+        """
+        stacks, file = self._stack_file, os.fstat(self._stack_file)
 
         def signal(signum: int, handler: object) -> object:
             if signum == STACK_SIGNAL and _is_open(stacks, file):
@@ -80,13 +95,15 @@ class Hook:
         signal.__doc__ = set_handler.__doc__
         return signal
 
-    def start_afresh(self) -> None:
-        """In a forked child, which has none of our threads."""
+    def after_fork(self) -> None:
+        """Resets the hook in a forked child, which inherits none of our threads."""
         global main_thread
         main_thread = _thread.get_ident()
-        if self._line:
-            self._line.close() if self._owns(self._line) else self._line.detach()
-        self._line, self._primary = None, False
+        if self._connection and self._owns(self._connection):
+            self._connection.close()
+        elif self._connection:
+            self._connection.detach()
+        self._connection, self._primary = None, False
 
     def at_exit(self) -> None:
         self.report_uncaught()
@@ -94,86 +111,95 @@ class Hook:
             with gaps.Guard("the watch could not be removed at exit"):
                 before_python_ends.pop()()
         gaps.flush()
-        ledger = sys.modules.get(f"{__package__}.recorder")
-        if ledger and ledger.current:
-            with ledger.guard:
-                ledger.current.note("exiting", handling=ledger.in_flight(getattr(sys, "last_value", None)))
-            # gloo's threads take the GIL to free a tensor that we have seen, and abort if Python is ending.
-            time.sleep(_LAST_TURN_SECONDS)
+        recorder = sys.modules.get(f"{__package__}.recorder")
+        if recorder and recorder.current:
+            with recorder.guard:
+                recorder.current.note(
+                    "exiting", handling=recorder.describe_exception(getattr(sys, "last_value", None))
+                )
+            # gloo's threads need the GIL to free a tensor that we recorded, and abort during finalization.
+            time.sleep(_EXIT_PAUSE_SECONDS)
 
     def excepthook(self, kind: "type[BaseException]", error: BaseException, trace: object) -> None:
         self.report_uncaught(about_to_print=True)
         self._previous_hook(kind, error, trace)  # type: ignore[arg-type]
 
     def report_uncaught(self, about_to_print: bool = False) -> None:
-        """Also runs at exit, for scripts that replace `sys.excepthook`."""
+        """Reports an uncaught exception. It also runs at exit, for scripts that replace `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
         if self._reported or error is None or not self._primary:
             return
         trace = error.__traceback__
-        if trace is not None and trace.tb_frame.f_back is not None:  # shown by a prompt; the script goes on
+        # An interactive prompt printed it, and the script goes on.
+        if trace is not None and trace.tb_frame.f_back is not None:
             return
         self._reported = True
         with gaps.Guard("an uncaught exception could not be reported"):
             text = _as_printed(error)
             self.send(kind="raised", about_to_print=about_to_print, **_describe(error, text))
 
-    def _answer(self, line: _socket.socket) -> None:
+    def _answer(self, connection: _socket.socket) -> None:
+        """The hook's thread, which answers requests until the connection closes."""
         try:
             thread = _thread.get_native_id()
-            self._connect(line, f"watch {int(self._primary)} {thread} {main_thread} {self._stacks}", None)
-            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [STACK_SIGNAL] * (self._stacks >= 0))
-            while (question := line.recv(1)) and self._owns(line):
+            self._connect(
+                connection, f"watch {int(self._primary)} {thread} {main_thread} {self._stack_file}", None
+            )
+            if self._stack_file >= 0:
+                _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [STACK_SIGNAL])
+            while (request := connection.recv(1)) and self._owns(connection):
                 gaps.flush()
-                if question == GLIMPSE:
-                    with gaps.Guard("the stack could not be taken"):
-                        self.send(kind="glimpse", **self._glimpse())
+                if request == ASK_TRACEBACK:
+                    with gaps.Guard("the stack could not be sampled"):
+                        self.send(kind="stack", **self._traceback())
                 else:
-                    line.sendall(_pose(with_stack=question == POSE))
-        except BaseException:  # the agent has gone, or the script has closed our socket
+                    connection.sendall(_snapshot(with_stack=request == POSE))
+        except BaseException:  # noqa: BLE001
+            # The agent has gone, or the script has closed our socket. Nobody is left to tell, and an
+            # exception that ended this thread would be printed in the script's output.
             pass
-        line.detach()
+        connection.detach()
 
-    def _owns(self, line: _socket.socket) -> bool:
-        return _is_open(line.fileno(), self._line_file)
+    def _owns(self, connection: _socket.socket) -> bool:
+        return _is_open(connection.fileno(), self._connection_file)
 
-    def _glimpse(self) -> "dict[str, object]":
+    def _traceback(self) -> "dict[str, object]":
         import traceback
 
-        frame = sys._current_frames().get(main_thread)
-        glimpse: dict[str, object] = {"stack": "".join(traceback.format_stack(frame, 200)) if frame else ""}
+        frame = main_frame()
+        answer: dict[str, object] = {"stack": "".join(traceback.format_stack(frame, 200)) if frame else ""}
         by_thread = sys._current_exceptions() if hasattr(sys, "_current_exceptions") else {}  # since 3.10
         handled = by_thread.get(main_thread)
         error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
         if error is not None:
             text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-            glimpse.update(_describe(error, text))
-        return glimpse
+            answer.update(_describe(error, text))
+        return answer
 
     def _connect(self, connection: _socket.socket, purpose: str, timeout: "float | None") -> None:
         connection.settimeout(timeout)
         connection.connect(self.address)
         connection.sendall(f"{self._local_rank} {os.getpid()} {purpose}\n".encode())
 
-    def send(self, **news: object) -> None:
+    def send(self, **message: object) -> None:
         import json
 
         connection = _socket.socket(_socket.AF_UNIX)
         try:
             self._connect(connection, "tell", _ANSWER_SECONDS)
-            connection.sendall(json.dumps(news).encode() + b"\n")
-            connection.recv(1)  # the agent must know of a traceback before it is printed
+            connection.sendall(json.dumps(message).encode() + b"\n")
+            connection.recv(1)  # wait, because the agent must know of a traceback before it is printed
         finally:
             connection.close()
 
 
 def install(agent: str) -> None:
-    """A template has no `agent`: each of its forks is attached to one."""
+    """Installs the hook. In the forkserver `agent` is empty, and each forked rank calls `attach`."""
     global _hook
     _hook = Hook()
     gaps.send = _hook.send
     atexit.register(_hook.at_exit)
-    os.register_at_fork(after_in_child=_hook.start_afresh)
+    os.register_at_fork(after_in_child=_hook.after_fork)
     if not agent or _is_primary(agent):
         sys.excepthook = _hook.excepthook
     if agent:
@@ -186,22 +212,30 @@ def attach(agent: str) -> None:
 
 
 def is_the_rank() -> bool:
-    """False in a process that the rank's Python has started."""
+    """Whether this is the rank's own Python process, and not one that it started."""
     return bool(_hook and _hook._primary)
+
+
+def main_frame() -> "FrameType | None":
+    return sys._current_frames().get(main_thread)
 
 
 def _is_primary(agent: str) -> bool:
     return agent.split(":", 2)[1] in ("", str(os.getpid()))
 
 
-def share_ledger(descriptor: int) -> None:
+def share_ring_buffer(descriptor: int) -> None:
+    """Tells the agent which file descriptor holds this process's recorded collectives."""
     if _hook:
-        _hook.begin()
-        _hook.send(kind="ledger", descriptor=descriptor)
+        _hook.start_thread()
+        _hook.send(kind="ring_buffer", descriptor=descriptor)
 
 
-def nameless_file(size: int) -> int:
-    """In memory, where untouched pages cost nothing. Some builds of Python cannot make one there."""
+def anonymous_file(size: int) -> int:
+    """Opens a file with no name, in memory if possible, where untouched pages cost nothing.
+
+    Some builds of Python have no `memfd_create`, so they get an unlinked file beside the agent's socket.
+    """
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("rankrun")
         os.ftruncate(descriptor, size)
@@ -209,20 +243,23 @@ def nameless_file(size: int) -> int:
     path = f"{_hook and _hook.address}.{os.urandom(8).hex()}"
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     os.unlink(path)
-    if size:  # a mapped page with no room on the disk would kill the rank
+    if size:  # on a full disk, writing to an unallocated mapped page would kill the rank
         os.posix_fallocate(descriptor, 0, size)
     return descriptor
 
 
 def _is_open(descriptor: int, file: "os.stat_result | None") -> bool:
-    """The script may have closed our descriptor, and used its number again."""
+    """Whether the descriptor still refers to our file.
+
+    The script may have closed it and reused the number.
+    """
     try:
         return file is not None and os.path.samestat(os.fstat(descriptor), file)
     except OSError:
         return False
 
 
-def _pose(with_stack: bool) -> bytes:
+def _snapshot(with_stack: bool) -> bytes:
     import json
 
     with gaps.Guard("stacks and waits are not seen"):
@@ -248,12 +285,12 @@ def _describe(error: BaseException, text: str) -> "dict[str, object]":
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         exit_code = (error.code or 0) % 256
     whole = len(text) <= _MAX_TRACEBACK
-    caused_at, deed = next((cause for words, cause in earlier_causes.items() if words in text), ("", ""))
+    caused_at, action = next((cause for words, cause in earlier_causes.items() if words in text), ("", ""))
     return {
         "type": type(error).__name__,
         "traceback": text if whole else f"{text[: _MAX_TRACEBACK // 2]}\n...\n{text[-_MAX_TRACEBACK // 2 :]}",
         "whole": whole,
         "exit_code": exit_code,
         "caused_at": caused_at,
-        "text": deed,
+        "text": action,
     }

@@ -1,4 +1,7 @@
-"""Fits a framework to the job when the script imports it. A script that never does pays nothing."""
+"""Runs a callback when a module is imported, and uses that to load each framework's adapters.
+
+A script that never imports a framework pays nothing for its adapters.
+"""
 
 import os
 import sys
@@ -7,43 +10,97 @@ from . import gaps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType
+    from collections.abc import Callable
     from typing import Any
 
-# A framework's module, and the module of ours with the function that takes it.
+# Maps a framework's module to the module in `compat`, and the function there, that patches it. The tables are
+# not in `compat`, so that nothing of that package is imported before the script.
 ADAPTERS = {
-    "jax._src.distributed": ("jax.cluster", "adapt"),
-    "torch.distributed.rendezvous": ("torch.store", "adapt"),
-    "torch_xla._internal.pjrt": ("xla.spawn", "adapt"),
-    "torch_xla.torch_xla": ("xla.spawn", "adapt_launch"),
+    "jax._src.distributed": ("jax", "adapt"),
+    "torch.distributed.rendezvous": ("torch", "adapt"),
+    "torch_xla._internal.pjrt": ("xla", "adapt"),
+    "torch_xla.torch_xla": ("xla", "adapt_launch"),
 }
-# The same for the watch.
+# The same for the patches that record collectives, which `--no-watch` leaves out.
 WATCHERS = {
-    "jax._src.distributed": ("jax.worlds", "adapt_distributed"),
+    "jax._src.distributed": ("jax.recorder", "adapt_distributed"),
     "jax._src.interpreters.pxla": ("jax.recorder", "adapt"),
-    "jax._src.xla_bridge": ("jax.worlds", "adapt_backends"),
+    "jax._src.xla_bridge": ("jax.recorder", "adapt_backends"),
     "torch.distributed.distributed_c10d": ("torch.recorder", "adapt"),
     "torch_xla._internal.pjrt": ("xla.recorder", "adapt_runtime"),
     "torch_xla.core.xla_model": ("xla.recorder", "adapt"),
 }
 
-# The script and its framework may change these.
+# The environment variables that the rank started with. The script and its framework may change them later.
 AT_START = dict(os.environ)
-_watched: "dict[str, tuple[str, str]]" = {}
+_callbacks: "dict[str, list[Callable[[Any], None]]]" = {}
+
+
+def install(watch: bool) -> None:
+    """Makes later imports of a framework run its adapters."""
+    # The watch wraps first, so that it sees the arguments that an adapter fills in.
+    for table in (WATCHERS, ADAPTERS) if watch else (ADAPTERS,):
+        for name, (module, function) in table.items():
+            _register(name, _lazy_adapter(module, function))
+
+
+def uninstall() -> None:
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+
+
+def after_import(name: str, callback: "Callable[[Any], None]") -> None:
+    """Calls `callback(module)` now if the module is imported, and otherwise whenever it has been executed.
+
+    An exception from the callback fails the import, so the callback must guard itself.
+    """
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        _register(name, callback)
+
+
+def find_spec_after(finder: object, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+    """The module spec that an import would get from the finders after `finder` in `sys.meta_path`."""
+    finders: list[Any] = sys.meta_path
+    if finder in finders:  # another tool may have replaced it with a wrapper
+        finders = finders[finders.index(finder) + 1 :]
+    for other in finders:
+        if hasattr(other, "find_spec") and (spec := other.find_spec(name, path, target)):
+            return spec
+    return None
+
+
+def _register(name: str, callback: "Callable[[Any], None]") -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+    _callbacks.setdefault(name, []).append(callback)
+
+
+def _lazy_adapter(adapter: str, function: str) -> "Callable[[Any], None]":
+    """A callback that imports a module of `compat`, and calls its function."""
+
+    def adapt(module: "Any") -> None:
+        with gaps.Guard(
+            f"rankrun does not support this release of {module.__name__}, and leaves it unchanged"
+        ):
+            getattr(__import__(f"compat.{adapter}", globals(), None, [function], 1), function)(module)
+
+    return adapt
 
 
 class _Finder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in ADAPTERS and name not in _watched:
+        if name not in _callbacks:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        spec = find_spec_after(self, name, path, target)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader)
         return spec
 
 
 class _Loader:
+    """Wraps a module's real loader, and puts that back before the module runs."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -53,22 +110,5 @@ class _Loader:
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _adapt(module)
-
-
-def install(watch: bool) -> None:
-    _watched.update(WATCHERS if watch else {})
-    sys.meta_path.insert(0, _Finder())
-
-
-def uninstall() -> None:
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
-
-
-def _adapt(module: "ModuleType") -> None:
-    name = module.__name__
-    # The watch comes first, so that it sees the arguments that an adapter fills in.
-    steps = [table[name] for table in (_watched, ADAPTERS) if name in table]
-    for ours, function in steps:
-        with gaps.Guard(f"rankrun does not know this release's {name}, and leaves it as it is"):
-            getattr(__import__(f"compat.{ours}", globals(), None, [function], 1), function)(module)
+        for callback in _callbacks.get(module.__name__, ()):
+            callback(module)

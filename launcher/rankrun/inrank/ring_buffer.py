@@ -1,4 +1,8 @@
-"""Lines in a ring of shared memory. The agent reads them even if the writer is stopped or has crashed."""
+"""Ring buffers of text lines in shared memory, which a rank writes and its agent reads.
+
+The agent can read them even if the rank is stopped or has crashed. One file holds two rings: one for events
+(such as a new process group) and one for entries (one per collective).
+"""
 
 import mmap
 import os
@@ -9,18 +13,23 @@ SIZE, SMALLEST = 8 << 20, 64 << 10
 
 
 def rings(descriptor: int) -> "tuple[tuple[int, int], tuple[int, int]]":
-    """The start and size of the ring of facts, and of entries. Each begins with a count of its bytes."""
+    """The start and size of the event ring and the entry ring.
+
+    Each begins with the count of bytes written.
+    """
     half = os.fstat(descriptor).st_size // 16 * 8
     return (0, half), (half, half)
 
 
 def create(descriptor: int) -> "tuple[Writer, Writer]":
-    """The writers of facts and of entries."""
-    memory, (facts, entries) = mmap.mmap(descriptor, 0), rings(descriptor)
-    return Writer(memory, *facts), Writer(memory, *entries)
+    """The writers of the event ring and the entry ring."""
+    memory, (events, entries) = mmap.mmap(descriptor, 0), rings(descriptor)
+    return Writer(memory, *events), Writer(memory, *entries)
 
 
 class Writer:
+    """Appends lines to one ring, overwriting the oldest."""
+
     def __init__(self, memory: mmap.mmap, start: int, size: int) -> None:
         self._memory, self._start = memory, start
         self._data, self._size = start + _COUNT.size, size - _COUNT.size
@@ -34,12 +43,13 @@ class Writer:
         else:
             self._memory[self._data + offset : self._data + offset + len(line)] = line
         self._written += len(line)
-        # In one store: `pack_into` clears the bytes first, and the reader might see that.
+        # The count is written in one store: `pack_into` clears the bytes first, and the reader might see
+        # that.
         self._memory[self._start : self._data] = _COUNT.pack(self._written)
 
 
 class Reader:
-    """If the writer has lapped it, `overrun` is set and the oldest lines are lost."""
+    """Reads one ring. If unread lines were overwritten, they are lost and `overrun` is set."""
 
     def __init__(self, descriptor: int, start: int, size: int) -> None:
         self._descriptor, self._start = descriptor, start

@@ -1,7 +1,8 @@
-"""Lets `os.fsync` succeed on a rank's standard output and error, as it does on the file that torchrun gives.
+"""Lets `os.fsync` succeed on a rank's standard output and error, as it does under torchrun with a file.
 
-Here they are pipes, which have nothing to sync. A file that the launcher follows would lose output whenever
-something opens /dev/stdout anew and so truncates it, and would grow for as long as the launcher lags.
+Under rankrun these streams are pipes, on which fsync fails. Giving the rank a file for the launcher to tail
+is no solution: output would be lost whenever something reopens /dev/stdout and so truncates it, and the file
+would grow for as long as the launcher lags.
 """
 
 import errno
@@ -14,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class _Sync:
-    """Like the built-in function, it can be pickled, and does not become a method in a class."""
+    """A wrapper of `os.fsync` or `os.fdatasync`.
+
+    It is a class so that, like the built-in function, it can be pickled and does not become a method when it
+    is stored in a class.
+    """
 
     def __init__(self, sync: "Any") -> None:
         self.__wrapped__, self.__name__, self.__doc__ = sync, sync.__name__, sync.__doc__

@@ -1,1 +1,1 @@
-"""Starting, signalling and reaping processes on one host."""
+"""Starts, signals and reaps the ranks of one node, and relays their output."""

@@ -1,4 +1,4 @@
-"""The agent's end of the hook that runs inside each Python rank (see inside/hook.py)."""
+"""The agent's end of the hook that runs inside each Python rank (see inrank/hook.py)."""
 
 import asyncio
 import contextlib
@@ -12,23 +12,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rankrun.inrank.hook import GLIMPSE
+from rankrun.inrank.hook import ASK_TRACEBACK
 from rankrun.watch.process import WatchedProcess
 from rankrun_preflight.guard import Guard
 
-_LONGEST_SOCKET_FOLDER = 70
-_MAX_NEWS_BYTES = 4 << 20
+_LONGEST_SOCKET_DIRECTORY = 70
+_MAX_MESSAGE_BYTES = 4 << 20
 # A rank that holds the GIL in native code cannot answer at all.
-_INQUIRY_SECONDS = 1.0
+_ANSWER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class News:
-    """From one Python process, which is the rank itself or was started by its wrapper."""
+class HookMessage:
+    """A message from one Python process: the rank itself, or one that its shell wrapper started.
+
+    The kinds are: its hook connected or disconnected, it raised an uncaught exception, it answered
+    `collect_stacks`, it shares its ring buffers, or the watch has a gap in it.
+    """
 
     local_rank: int
     pid: int
-    kind: Literal["began", "raised", "glimpse", "ended", "ledger", "gap"]
+    kind: Literal["began", "raised", "stack", "ended", "ring_buffer", "gap"]
     type: str = ""
     traceback: str = ""
     whole: bool = True
@@ -39,54 +43,55 @@ class News:
     descriptor: int = -1
     code: str = "watch-limited"
     text: str = ""
-    spoils_ledger: bool = False
+    invalidates_records: bool = False
 
 
 class HookListener:
-    """`subject` finds or makes the watch's record of a process, from its local rank and its id.
+    """A Unix socket to which the hooks of one attempt's ranks connect.
 
-    Raises OSError if there is nowhere to put its socket.
+    `process` finds or creates the watch's record of a process, given its local rank and its pid. Raises
+    OSError if there is nowhere to put the socket.
     """
 
     def __init__(
-        self, on_news: Callable[[News], None], subject: Callable[[int, int], WatchedProcess]
+        self, on_message: Callable[[HookMessage], None], process: Callable[[int, int], WatchedProcess]
     ) -> None:
-        self._on_news, self._subject = on_news, subject
-        self._watchers: dict[int, asyncio.StreamWriter] = {}
+        self._on_message, self._process = on_message, process
+        self._primaries: dict[int, asyncio.StreamWriter] = {}
         self._awaited: set[int] = set()
         self._all_answered = asyncio.Event()
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
-        short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
-        self.folder = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
-        self._path = os.path.join(self.folder, "hook")
+        short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_DIRECTORY
+        self.directory = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
+        self._path = os.path.join(self.directory, "hook")
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self._path)
         listener.listen(socket.SOMAXCONN)
         self._server = asyncio.create_task(
             asyncio.start_unix_server(
-                self._accept, sock=listener, limit=_MAX_NEWS_BYTES, backlog=socket.SOMAXCONN
+                self._accept, sock=listener, limit=_MAX_MESSAGE_BYTES, backlog=socket.SOMAXCONN
             )
         )
 
     def variables(self, local_rank: int) -> dict[str, str]:
         return {"RANKRUN_HOOK": f"{local_rank}::{self._path}"}
 
-    async def inquire(self) -> None:
-        """Asks each living rank for a glimpse, and waits briefly for the answers."""
-        self._awaited = set(self._watchers)
+    async def collect_stacks(self) -> None:
+        """Asks each living rank for its stack and the exception that it is handling, and waits briefly."""
+        self._awaited = set(self._primaries)
         self._all_answered.clear()
-        for watcher in self._watchers.values():
-            watcher.write(GLIMPSE)
+        for writer in self._primaries.values():
+            writer.write(ASK_TRACEBACK)
         if self._awaited:
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._all_answered.wait(), _INQUIRY_SECONDS)
+                await asyncio.wait_for(self._all_answered.wait(), _ANSWER_SECONDS)
 
     async def close(self) -> None:
         (await self._server).close()
         for writer in self._connections.values():
             writer.close()
         await asyncio.gather(*self._connections)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.directory, ignore_errors=True)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._serve(reader, writer))
@@ -95,45 +100,46 @@ class HookListener:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), Guard("reading from a rank's hook"):
-            if not (greeting := (await reader.readline()).split()):  # it ended as it connected
+            if not (greeting := (await reader.readline()).split()):  # it exited while connecting
                 return
             local_rank, own_pid, purpose, *details = greeting
             pid = _pid_of(writer) or int(own_pid)
             if purpose == b"watch":
                 primary, thread, main_thread, stacks = map(int, details)
-                subject = self._subject(int(local_rank), pid)
-                # In another pid namespace, its thread's number means nothing here.
-                subject.connected(writer, thread * (pid == int(own_pid)), main_thread, stacks)
-                with self._watching(int(local_rank), pid, writer) if primary else contextlib.nullcontext():
-                    await subject.listen(reader)
+                process = self._process(int(local_rank), pid)
+                if pid != int(own_pid):  # it is in another pid namespace, so its thread id means nothing here
+                    thread = 0
+                process.connected(writer, thread, main_thread, stacks)
+                with self._registered(int(local_rank), pid, writer) if primary else contextlib.nullcontext():
+                    await process.listen(reader)
                 return
-            news = News(int(local_rank), pid, **json.loads(await reader.readline()))
-            if news.kind == "ledger":
-                self._open_ledger(news)
+            message = HookMessage(int(local_rank), pid, **json.loads(await reader.readline()))
+            if message.kind == "ring_buffer":
+                self._open_ring_buffer(message)
                 return
-            if news.spoils_ledger and (book := self._subject(news.local_rank, pid).book):
+            if message.invalidates_records and (book := self._process(message.local_rank, pid).book):
                 book.spoil()
-            self._on_news(news)
-            if news.kind != "gap":
-                self._stop_awaiting(news.local_rank)
+            self._on_message(message)
+            if message.kind != "gap":
+                self._stop_awaiting(message.local_rank)
 
-    def _open_ledger(self, news: News) -> None:
+    def _open_ring_buffer(self, message: HookMessage) -> None:
         try:
-            self._subject(news.local_rank, news.pid).open_ledger(news.descriptor)
+            self._process(message.local_rank, message.pid).open_ledger(message.descriptor)
         except OSError as error:  # such as a process of another user, or one that may not be inspected
-            text = f"collectives are not watched, since the ledger cannot be opened: {error.strerror}"
-            self._on_news(News(news.local_rank, news.pid, "gap", text=text))
+            text = f"collectives are not watched, since the rank's records cannot be opened: {error.strerror}"
+            self._on_message(HookMessage(message.local_rank, message.pid, "gap", text=text))
 
     @contextlib.contextmanager
-    def _watching(self, local_rank: int, pid: int, writer: asyncio.StreamWriter) -> Iterator[None]:
-        self._on_news(News(local_rank, pid, "began"))
-        self._watchers[local_rank] = writer
+    def _registered(self, local_rank: int, pid: int, writer: asyncio.StreamWriter) -> Iterator[None]:
+        self._on_message(HookMessage(local_rank, pid, "began"))
+        self._primaries[local_rank] = writer
         try:
             yield
         finally:
-            self._on_news(News(local_rank, pid, "ended"))
-            if self._watchers.get(local_rank) is writer:
-                del self._watchers[local_rank]
+            self._on_message(HookMessage(local_rank, pid, "ended"))
+            if self._primaries.get(local_rank) is writer:
+                del self._primaries[local_rank]
                 self._stop_awaiting(local_rank)
 
     def _stop_awaiting(self, local_rank: int) -> None:
@@ -143,7 +149,7 @@ class HookListener:
 
 
 def _pid_of(writer: asyncio.StreamWriter) -> int:
-    """As this host numbers it, also for a process in a container."""
+    """The peer's pid in our own pid namespace, even if it runs in a container, or 0 if that is unknown."""
     if not hasattr(socket, "SO_PEERCRED"):
         return 0
     credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

@@ -1,17 +1,19 @@
-"""One attempt's ranks on this node: starts them, follows them, and tells what becomes of each."""
+"""The ranks of one attempt on this node: starts them, tracks their state, and finds out why one died."""
 
 import asyncio
+import os
+import re
 import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rankrun.core.plan import Plan
-from rankrun.core.rank_state import Raised, RankState
+from rankrun.core.rank_state import OomEvidence, Raised, RankState
 from rankrun.core.report import signal_name
-from rankrun.ranks.forkserver import START, Forkserver
-from rankrun.ranks.hook_listener import HookListener, News
-from rankrun.ranks.oom import OomWitness
+from rankrun.ranks.forkserver import START_VARIABLE, Forkserver
+from rankrun.ranks.hook_listener import HookListener, HookMessage
 from rankrun.ranks.output import log_files
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.log_files import LogFolder
@@ -25,18 +27,19 @@ from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
-# How long a rank may stay suspended, or alive after an uncaught exception, before we mention it.
+# How long a rank may stay suspended, or alive after an uncaught exception, before we warn of it.
 _SUSPENDED_SECONDS = 2.0
 _LINGER_SECONDS = 5.0
-_FORGIVEN_SECONDS = 1.0
+# How long a shell wrapper may outlive a Python process that raised, before that exception is dismissed.
+_WRAPPER_EXIT_SECONDS = 1.0
 _STUCK_GRACE_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 0.2
-_MAX_GAP = 500
+_DRAIN_SECONDS = 0.2
+_MAX_GAP_LENGTH = 500
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What stays the same from one attempt to the next."""
+    """What the ranks need that stays the same from one attempt to the next. `tell` reports a rank's state."""
 
     plan: Plan
     setting: NodeContext
@@ -48,68 +51,82 @@ class Surroundings:
 
 
 class Ranks:
-    def __init__(self, around: Surroundings, store: Store, attempt: int, forkserver: Forkserver) -> None:
-        plan, node = around.plan, around.place.node
-        self._around, self._attempt = around, attempt
-        self._say = around.consoles.say
+    """Starts this node's ranks for one attempt, and keeps each one's `RankState` up to date."""
+
+    def __init__(self, context: Surroundings, store: Store, attempt: int, forkserver: Forkserver) -> None:
+        plan, node = context.plan, context.place.node
+        self._context, self._attempt = context, attempt
+        self._say = context.consoles.say
         self.states = [RankState(rank, node.host) for rank in node.ranks]
         self._raised_by: dict[int, int] = {}
         self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
         self._exits: list[asyncio.Task[None]] = []
         self._stopping = False
         self._verdict_is_coming = False
-        self._oom = OomWitness()
+        self._oom = _OomDetector()
         private_ports = {store.spare_port, store.port} - {plan.rendezvous.store_port}
         census = Census(node.host, set(map(str, private_ports)))
         self.collector = Collector(node, census, self._living, self._scrub)
         self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
-        self._error_files = [around.logs.error_file(attempt, local) for local in range(plan.nproc)]
-        self.output = AttemptOutput(plan, node.first_rank, attempt, around.logs, around.consoles)
+        self._error_files = [context.logs.error_file(attempt, local) for local in range(plan.nproc)]
+        self.output = AttemptOutput(plan, node.first_rank, attempt, context.logs, context.consoles)
         children = [self._child(store, local) for local in range(plan.nproc)]
-        temp_dirs = list(filter(None, (around.logs.scratch, self._hooks.folder if self._hooks else None)))
-        doubt = forkserver.doubt_about([child.env for child in children])
-        cold = {START: f"cold: {doubt or 'the template could not fork'}"}
+        temp_dirs = list(
+            filter(None, (context.logs.temp_dir, self._hooks.directory if self._hooks else None))
+        )
+        cold_reason = forkserver.why_cold([child.env for child in children])
+        cold = {START_VARIABLE: f"cold: {cold_reason or 'the forkserver could not fork'}"}
         children = [replace(child, env={**child.env, **cold}) for child in children]
         grace = plan.supervision.shutdown_timeout
-        self._scope = ProcessTree(children, grace, self._on_event, temp_dirs, None if doubt else forkserver)
-        self._gone = asyncio.create_task(self._clear_up())
+        self._tree = ProcessTree(
+            children, grace, self._on_event, temp_dirs, None if cold_reason else forkserver
+        )
+        self._gone = asyncio.create_task(self._clean_up())
 
     def forward(self, signum: int) -> None:
-        self._scope.forward(signum)
+        self._tree.forward(signum)
 
     def stop(self, signum: int) -> None:
         self._stopping = True
-        self._scope.stop(signum)
+        self._tree.stop(signum)
 
     def give_up_on(self, ranks: Collection[int]) -> None:
-        """Stuck in a collective, they never run a signal's handler, and have only lost peers to tell of."""
+        """Mutes and soon kills ranks that are stuck in a collective.
+
+        They would never run a signal handler, and all that they could still print is that they lost their
+        peers.
+        """
         stuck = [local for local, state in enumerate(self.states) if state.rank in ranks]
         for local in stuck:
-            self.output.ranks[local].stderr.hush()
-        self._after(_STUCK_GRACE_SECONDS, "stuck", 0, lambda: self._scope.cut_short(stuck))
+            self.output.ranks[local].stderr.mute()
+        self._after(_STUCK_GRACE_SECONDS, "stuck", 0, lambda: self._tree.kill_now(stuck))
 
     def kill(self) -> None:
         self._stopping = True
-        self._scope.kill()
+        self._tree.kill()
 
     async def inquire(self) -> None:
+        """Collects the ranks' stacks for the diagnosis of a failure."""
         self._verdict_is_coming = True
         if self._hooks:
-            await self._hooks.inquire()
+            await self._hooks.collect_stacks()
 
     async def gone(self) -> None:
-        """Returns when every process has ended and been told of. Their output may still be on its way."""
+        """Returns when every process has exited and been reported. Their output may still be in transit."""
         await asyncio.shield(self._gone)
 
     def release_tracebacks(self, with_echoes: bool) -> None:
-        """For when no verdict will show them. An echo says only that a peer has gone."""
+        """Prints the tracebacks that were held back, for when no diagnosis will show them.
+
+        `with_echoes` includes the secondary errors, which say only that a peer has gone.
+        """
         for state, rank in zip(self.states, self.output.ranks, strict=True):
             if with_echoes or not state.echo:
                 rank.stderr.release_traceback()
 
     def _listen_to_hooks(self) -> HookListener | None:
         try:
-            return HookListener(self._on_news, self.collector.subject)
+            return HookListener(self._on_hook_message, self.collector.subject)
         except OSError as error:
             self.collector.note_gap(f"collectives, stacks and exceptions are not watched: {error}")
             return None
@@ -118,10 +135,10 @@ class Ranks:
         return {state.rank: state.pid for state in self.states if state.returncode is None}
 
     def _child(self, store: Store, local: int) -> Child:
-        plan = self._around.plan
+        plan = self._context.plan
         changed = {
             **plan.environment,
-            **changes_for_rank(plan, self._around.setting, self._around.place, store, self._attempt, local),
+            **changes_for_rank(plan, self._context.setting, self._context.place, store, self._attempt, local),
             **(self._hooks.variables(local) if self._hooks else {}),
             "PYTHONPATH": path_with_hook(plan),
             "TORCHELASTIC_ERROR_FILE": self._error_files[local],
@@ -132,8 +149,8 @@ class Ranks:
         cpus = plan.cpus[local] if plan.cpus else frozenset()
         return Child(plan.command.argv(local), env, stdio, cpus, plan.inherited_descriptors)
 
-    async def _clear_up(self) -> None:
-        await self._scope.emptied()
+    async def _clean_up(self) -> None:
+        await self._tree.wait_until_empty()
         await asyncio.gather(*self._exits)
         for timer in self._timers.values():
             timer.cancel()
@@ -144,7 +161,7 @@ class Ranks:
 
     def _update(self, local: int, **changes: Any) -> None:
         self.states[local] = replace(self.states[local], **changes)
-        self._around.tell(self.states[local])
+        self._context.tell(self.states[local])
 
     def _after(self, seconds: float, topic: str, local: int, action: Callable[[], None]) -> None:
         self._cancel(topic, local)
@@ -165,105 +182,114 @@ class Ranks:
                 self._cancel("suspended", local)
                 self._exits.append(asyncio.create_task(self._on_exit(event)))
             case "suspended":
-                self._after(_SUSPENDED_SECONDS, "suspended", local, lambda: self._mention_suspended(event))
+                self._after(_SUSPENDED_SECONDS, "suspended", local, lambda: self._warn_suspended(event))
             case "resumed":
                 self._cancel("suspended", local)
-            case "unheard":
+            case "not_forwarded":
                 who = name_ranks(self.states[index].rank for index in event.indexes)
-                self._say(
-                    f"{signal_name(event.signum)} was kept from {who}: no handler is set, so it would kill"
-                )
-            case "swept":
-                self._say(f"ended processes that the ranks left behind: {event.text}")
+                name = signal_name(event.signum)
+                self._say(f"did not forward {name} to {who}: with no handler set, the signal would be fatal")
+            case "killed_leftovers":
+                self._say(f"terminated processes that the ranks left running: {event.text}")
             case "unkillable":
-                self._say(f"even SIGKILL did not end process {event.text}; it may be stuck in a driver")
+                self._say(f"process {event.text} survived SIGKILL; it may be stuck in a device driver")
 
     async def _on_exit(self, event: Event) -> None:
         local = event.index
-        state, stderr = self.states[local], self.output.ranks[local].stderr
+        state = self.states[local]
         changes: dict[str, Any] = {"returncode": event.returncode, "stopped_by_us": event.by_us}
         if event.returncode:
             self._cancel("linger", local)
-        elif state.raised and not self._verdict_is_coming:  # a wrapper swallowed the failure
-            self._release(local)
+        elif state.raised and not self._verdict_is_coming:  # a shell wrapper ignored the failure
+            self._show_traceback(local)
         if event.returncode and not event.by_us and not state.raised:
-            if event.returncode == -signal.SIGKILL:
-                changes["oom"] = self._oom.evidence(state.pid)
-            elif recorded := log_files.read_error_file(self._error_files[local]):
-                shown = recorded.shown and stderr.route.shown
-                changes["raised"] = replace(recorded, traceback=self._scrub(recorded.traceback), shown=shown)
-            for _ in range(20):
-                if stderr.drained:
-                    break
-                await asyncio.sleep(_LAST_WORDS_SECONDS / 20)
-            changes["last_words"] = self._scrub(stderr.last_words.decode(errors="replace"))
-            if not stderr.route.shown:
-                changes["hidden_in"] = stderr.route.log.path if stderr.route.log else "the filter"
+            changes.update(await self._failure_evidence(local, event.returncode))
         self._update(local, **changes)
         if event.returncode and state.raised:
             log_files.complete_error_file(self._error_files[local], state.raised)
-        if self._around.plan.output.log_events:
-            place = self._around.place
+        if self._context.plan.output.log_events:
+            place = self._context.place
             line = log_files.worker_event(
-                self._around.plan, place.node.node_rank, self._attempt, self.states[local]
+                self._context.plan, place.node.node_rank, self._attempt, self.states[local]
             )
-            self._around.consoles.show(line)
+            self._context.consoles.show(line)
 
-    def _on_news(self, news: News) -> None:
-        local = news.local_rank
-        if news.kind == "gap":
-            debug(f"rank {self._around.place.node.first_rank + local}: {news.text}\n{news.traceback}")
-            self.collector.note_gap(self._scrub(news.text)[:_MAX_GAP], local, news.code)
+    async def _failure_evidence(self, local: int, returncode: int) -> dict[str, Any]:
+        """The fields of `RankState` that may explain a failure for which the hook reported no exception."""
+        state, stderr = self.states[local], self.output.ranks[local].stderr
+        changes: dict[str, Any] = {}
+        if returncode == -signal.SIGKILL:
+            changes["oom"] = self._oom.evidence(state.pid)
+        elif recorded := log_files.read_error_file(self._error_files[local]):
+            shown = recorded.shown and stderr.route.shown
+            changes["raised"] = replace(recorded, traceback=self._scrub(recorded.traceback), shown=shown)
+        for _ in range(20):
+            if stderr.drained:
+                break
+            await asyncio.sleep(_DRAIN_SECONDS / 20)
+        changes["last_words"] = self._scrub(stderr.tail.decode(errors="replace"))
+        if not stderr.route.shown:
+            changes["hidden_in"] = stderr.route.log.path if stderr.route.log else "the filter"
+        return changes
+
+    def _on_hook_message(self, message: HookMessage) -> None:
+        local = message.local_rank
+        if message.kind == "gap":
+            debug(f"rank {self._context.place.node.first_rank + local}: {message.text}\n{message.traceback}")
+            self.collector.note_gap(self._scrub(message.text)[:_MAX_GAP_LENGTH], local, message.code)
             return
         if not 0 <= local < len(self.states) or self.states[local].returncode is not None:
             return
         raised = None
-        if news.type:
-            traceback = self._scrub(news.traceback)
-            raised = Raised(news.type, traceback, news.exit_code, caused_at=news.caused_at, deed=news.text)
-        if news.kind == "glimpse":
-            self._update(local, handling=raised, stack=self._scrub(news.stack))
+        if message.type:
+            traceback = self._scrub(message.traceback)
+            raised = Raised(
+                message.type, traceback, message.exit_code, caused_at=message.caused_at, deed=message.text
+            )
+        if message.kind == "stack":
+            self._update(local, handling=raised, stack=self._scrub(message.stack))
         elif raised:
             stderr = self.output.ranks[local].stderr
-            withheld = news.about_to_print and news.whole and news.type != "KeyboardInterrupt"
-            if withheld:
-                stderr.withholder.expect(news.traceback)
-            shown = stderr.route.shown and not withheld
-            self._raised_by[local] = news.pid
+            is_filtered = message.about_to_print and message.whole and message.type != "KeyboardInterrupt"
+            if is_filtered:
+                stderr.traceback_filter.expect(message.traceback)
+            shown = stderr.route.shown and not is_filtered
+            self._raised_by[local] = message.pid
             self._update(local, raised=replace(raised, shown=shown, after_stop=self._stopping))
-            self._after(_LINGER_SECONDS, "linger", local, lambda: self._mention_lingering(local))
+            self._after(_LINGER_SECONDS, "linger", local, lambda: self._warn_lingering(local))
         elif self.states[local].raised and self._raised_by[local] != self.states[local].pid:
-            if news.kind == "began":
-                self._forgive(local)
-            elif news.pid == self._raised_by[local]:
-                self._after(_FORGIVEN_SECONDS, "linger", local, lambda: self._forgive(local))
+            # The exception came from a Python process that the rank's shell wrapper started.
+            if message.kind == "began":
+                self._dismiss_exception(local)
+            elif message.pid == self._raised_by[local]:
+                self._after(_WRAPPER_EXIT_SECONDS, "linger", local, lambda: self._dismiss_exception(local))
 
-    def _forgive(self, local: int) -> None:
-        """A wrapper has gone on to its next command, so that exception was not the end."""
+    def _dismiss_exception(self, local: int) -> None:
+        """Forgets an exception that did not end the rank, since its shell wrapper carried on."""
         if not self._verdict_is_coming and self.states[local].returncode is None:
-            self._release(local)
+            self._show_traceback(local)
             self._update(local, raised=None)
 
-    def _release(self, local: int) -> None:
-        """Shows a traceback after all, since the rank is not failing of it just now."""
+    def _show_traceback(self, local: int) -> None:
+        """Prints a traceback that was held back, since the rank is not about to exit with it."""
         self._cancel("linger", local)
         stderr = self.output.ranks[local].stderr
         stderr.release_traceback()
         if raised := self.states[local].raised:
             self._update(local, raised=replace(raised, shown=stderr.route.shown))
 
-    def _mention_lingering(self, local: int) -> None:
-        state, grace = self.states[local], self._around.plan.supervision.shutdown_timeout
+    def _warn_lingering(self, local: int) -> None:
+        state, grace = self.states[local], self._context.plan.supervision.shutdown_timeout
         if state.raised and not self._verdict_is_coming:
-            self._release(local)
+            self._show_traceback(local)
             if self._raised_by[local] == state.pid and not self._stopping:
                 self._say(
                     f"rank {state.rank} raised {state.raised.type} but has not exited: "
-                    f"a thread, a child or an exit handler keeps it alive, and has {grace:g} s to finish"
+                    f"a thread, a child process or an exit handler keeps it alive. It has {grace:g} s left"
                 )
                 self._after(grace, "linger", local, lambda: self._update(local, overstayed=True))
 
-    def _mention_suspended(self, event: Event) -> None:
+    def _warn_suspended(self, event: Event) -> None:
         state = self.states[event.index]
         self._say(
             f"rank {state.rank} ({state.host}) is stopped by {signal_name(event.signum)}, and the others "
@@ -271,4 +297,89 @@ class Ranks:
         )
 
     def _scrub(self, text: str) -> str:
-        return self._around.redactor.scrub(text)
+        return self._context.redactor.scrub(text)
+
+
+# Whether it was the OOM killer that sent a SIGKILL
+
+_COUNTER = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
+_VICTIM = re.compile(rb"Killed process (\d+) ")
+_HOST_COUNTER = Path("/proc/vmstat")
+_ROOT_PID_NAMESPACE = "pid:[4026531836]"  # a constant of Linux
+
+
+class _OomDetector:
+    """Reads the kernel's log and OOM kill counters. Create it before the processes start."""
+
+    def __init__(self) -> None:
+        counters = [_HOST_COUNTER, *_cgroup_counters()]
+        self._baseline = {path: n for path in counters if (n := _kills(path)) is not None}
+        self._victims: set[int] = set()
+        self._kernel_log: int | None = None
+        try:
+            self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._kernel_log, 0, os.SEEK_END)
+        except OSError:  # most users may not read it
+            self.close()
+
+    def evidence(self, pid: int) -> OomEvidence:
+        """The evidence of an OOM kill, for a process that died of a SIGKILL that we did not send."""
+        self._read_kernel_log()
+        if pid in self._victims:
+            return "named"
+        if self._victims and _is_in_root_pid_namespace():  # the OOM killer chose another process
+            return "none"
+        increased = [path for path, before in self._baseline.items() if (_kills(path) or 0) > before]
+        if any(path != _HOST_COUNTER for path in increased):
+            return "in-cgroup"
+        # A cgroup counts every OOM kill of its processes, whichever limit was hit. So the host's counter is
+        # evidence only if no cgroup's can be read.
+        return "on-host" if increased and len(self._baseline) == 1 else "none"
+
+    def close(self) -> None:
+        if self._kernel_log is not None:
+            os.close(self._kernel_log)
+            self._kernel_log = None
+
+    def _read_kernel_log(self) -> None:
+        while self._kernel_log is not None:
+            try:
+                record = os.read(self._kernel_log, 8192)
+            except BrokenPipeError:  # the log wrapped; reading resumes at its oldest record
+                continue
+            except OSError:
+                return
+            if not record:
+                return
+            self._victims.update(int(pid) for pid in _VICTIM.findall(record))
+
+
+def _kills(counter: Path) -> int | None:
+    try:
+        match = _COUNTER.search(counter.read_text())
+    except OSError:
+        return None
+    return int(match[1]) if match else None
+
+
+def _is_in_root_pid_namespace() -> bool:
+    """Whether our pids are those of the kernel's log, which they are not in a container."""
+    try:
+        return os.readlink("/proc/self/ns/pid") == _ROOT_PID_NAMESPACE
+    except OSError:
+        return False
+
+
+def _cgroup_counters() -> list[Path]:
+    try:
+        memberships = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    counters = []
+    for _, controllers, group in (line.split(":", 2) for line in memberships):
+        if not controllers:
+            counters.append(Path(f"/sys/fs/cgroup{group}/memory.events"))
+        elif "memory" in controllers.split(","):
+            # In a container, the cgroup's own directory is mounted as the root.
+            counters += [Path(f"/sys/fs/cgroup/memory{place}/memory.oom_control") for place in (group, "")]
+    return counters

@@ -11,7 +11,7 @@ MODES = ("node", "socket", "exclusive", "core-complex")
 def cpus_by_gpu(
     mode: str, bus_ids: Sequence[str], allowed: set[int], sysfs: Path = Path("/sys")
 ) -> list[frozenset[int]]:
-    """Raises ValueError or OSError if the machine does not allow the binding."""
+    """The CPUs to bind each GPU's rank to. Raises ValueError or OSError if the machine does not allow it."""
     topology = _Topology(sysfs)
     nodes = [topology.node_of(bus_id) for bus_id in bus_ids]
     bindings = []
@@ -24,17 +24,18 @@ def cpus_by_gpu(
         elif mode == "exclusive":
             cores = _partition(near, topology.core_of)
             if len(cores) < sharers:
-                raise ValueError(f"NUMA node {node} has {len(cores)} usable cores for {sharers} GPUs")
+                raise ValueError(f"NUMA node {node} has {len(cores)} usable CPU cores for {sharers} GPUs")
             each, spare = divmod(len(cores), sharers)
             start = position * each + min(position, spare)
-            cpus = set().union(*cores[start : start + each + (position < spare)])
+            count = each + 1 if position < spare else each
+            cpus = set().union(*cores[start : start + count])
         elif mode == "core-complex" and near:
             complexes = sorted(_partition(near, topology.last_cache_of), key=len, reverse=True)
             cpus = complexes[position % len(complexes)]
         else:
             cpus = set(near)
         if not cpus:
-            raise ValueError(f"none of the CPUs near GPU {gpu} is allowed to this process")
+            raise ValueError(f"none of the CPUs near GPU {gpu} is in this process's CPU affinity")
         bindings.append(frozenset(cpus))
     return bindings
 
@@ -47,14 +48,14 @@ def _partition(cpus: frozenset[int], owner: Callable[[int], int]) -> list[set[in
 
 
 class _Topology:
-    """Cores and caches are known by their lowest CPU."""
+    """The machine's CPU topology. A core or a cache is identified by its lowest CPU."""
 
     def __init__(self, sysfs: Path) -> None:
         self._sysfs = sysfs
         self._cpus = sysfs / "devices/system/cpu"
 
     def node_of(self, bus_id: str) -> int:
-        # A machine with one node reports -1.
+        # A machine with one NUMA node reports -1.
         return max(0, int((self._sysfs / f"bus/pci/devices/{bus_id}/numa_node").read_text()))
 
     def cpus_of(self, node: int) -> frozenset[int]:

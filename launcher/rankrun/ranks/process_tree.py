@@ -1,4 +1,4 @@
-"""A set of processes that cannot outlive the launcher, held by a keeper (see keeper.py)."""
+"""A tree of processes that cannot outlive the launcher, because a reaper is their parent (see reaper.py)."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,19 @@ from typing import Any, Literal
 
 from rankrun.ranks.forkserver import Forkserver, Stdio
 
-_MARK = "RANKRUN_SCOPE"
-# Started by a name without "rankrun" in it, so that it can clean up after `pkill -9 -f rankrun`.
-# As a module it runs from cached bytecode: compiling would leave it a sixth larger.
+_MARK_VARIABLE = "RANKRUN_SCOPE"
+# The reaper's command line does not contain "rankrun", so that it can clean up after `pkill -9 -f rankrun`.
+# It runs as a module to use cached bytecode: compiling it would leave its memory a sixth larger.
 _REAPER = (sys.executable, "-ESs" + "B" * sys.dont_write_bytecode, "-m", "reaper")
-_REAPER_FOLDER = os.path.dirname(__file__)
+_REAPER_DIRECTORY = os.path.dirname(__file__)
 
 
 @dataclass(frozen=True)
 class Child:
-    """The scope takes over the descriptors in `stdio`; None inherits the launcher's.
+    """A process to start. The tree takes ownership of the descriptors in `stdio`; None inherits the
+    launcher's.
 
-    It also `inherits` these of the launcher's descriptors, under their own numbers, if it starts cold.
+    If it starts cold, it also `inherits` these descriptors of the launcher, under the same numbers.
     """
 
     argv: Sequence[str]
@@ -37,8 +38,17 @@ class Child:
 
 @dataclass(frozen=True)
 class Event:
+    """A report from the reaper. `index` is the child's position in the list that the tree was given."""
+
     event: Literal[
-        "started", "unstartable", "exited", "suspended", "resumed", "unheard", "swept", "unkillable"
+        "started",
+        "unstartable",
+        "exited",
+        "suspended",
+        "resumed",
+        "not_forwarded",
+        "killed_leftovers",
+        "unkillable",
     ]
     index: int = 0
     indexes: list[int] = field(default_factory=list)
@@ -50,9 +60,9 @@ class Event:
 
 
 class ProcessTree:
-    """`litter` names temporary folders, to be removed if the launcher does not live to do it.
+    """Starts the children under a reaper, as forks of the `forkserver` if one is given and can fork.
 
-    With a `template` the children are forks of it, if it can make them.
+    The reaper removes `temp_dirs` if the launcher dies before it can do so.
     """
 
     def __init__(
@@ -66,13 +76,14 @@ class ProcessTree:
         self._on_event = on_event
         self._mark = os.urandom(8).hex()
         self._unreported = set(range(len(children)))
-        folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
-        handed_over = [folder, *{d for child in children for d in child.stdio if d is not None}]
-        marked = [(child.argv, {**child.env, _MARK: self._mark}, child.stdio) for child in children]
+        directory = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        handed_over = [directory, *{d for child in children for d in child.stdio if d is not None}]
+        marked = [(child.argv, {**child.env, _MARK_VARIABLE: self._mark}, child.stdio) for child in children]
         try:
-            there = (forkserver and self._fork_reaper(forkserver, folder, marked)) or self._start_reaper(
-                [*handed_over, *(number for child in children for number in child.inherits)]
-            )
+            in_reaper = self._fork_reaper(forkserver, directory, marked) if forkserver else None
+            if not in_reaper:
+                inherited = [number for child in children for number in child.inherits]
+                in_reaper = self._start_reaper([*handed_over, *inherited])
         finally:
             for descriptor in handed_over:
                 os.close(descriptor)
@@ -80,47 +91,48 @@ class ProcessTree:
             {
                 "argv": argv,
                 "env": env,
-                "stdio": [d and there[d] for d in stdio],
+                "stdio": [d and in_reaper[d] for d in stdio],
                 "cpus": sorted(child.cpus),
                 "inherits": child.inherits,
             }
             for child, (argv, env, stdio) in zip(children, marked, strict=True)
         ]
-        self._ask("start", children=specs, grace=grace, folder=there[folder], temp_dirs=temp_dirs)
+        self._ask("start", children=specs, grace=grace, directory=in_reaper[directory], temp_dirs=temp_dirs)
         self._following = asyncio.create_task(self._follow())
 
     def stop(self, signum: int) -> None:
         """Signals each child's process group, and kills what remains after the grace period."""
         self._ask("stop", signum=signum)
 
-    def cut_short(self, indexes: Sequence[int]) -> None:
-        """Ends the grace period of some children."""
-        self._ask("cut_short", indexes=indexes)
+    def kill_now(self, indexes: Sequence[int]) -> None:
+        """Kills some children without waiting for the rest of the grace period."""
+        self._ask("kill_now", indexes=indexes)
 
     def forward(self, signum: int) -> None:
-        """Passes a signal to those that handle it."""
+        """Sends a signal to the children that have a handler for it."""
         self._ask("forward", signum=signum)
 
     def kill(self) -> None:
+        """Kills everything, by closing our side of the reaper's channel."""
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
 
-    async def emptied(self) -> None:
+    async def wait_until_empty(self) -> None:
         """Returns when the children and all their descendants are gone."""
         await asyncio.shield(self._following)
 
     def _fork_reaper(
         self,
         forkserver: Forkserver,
-        folder: int,
+        directory: int,
         children: Sequence[tuple[Sequence[str], Mapping[str, str], Stdio]],
     ) -> Mapping[int, int] | None:
-        """Returns the keeper's own number for each descriptor."""
+        """Returns the reaper's own number for each descriptor, or None if the forkserver cannot fork."""
         self._channel, theirs = socket.socketpair()
         with theirs:
-            forked = forkserver.fork(_REAPER, _REAPER_FOLDER, (theirs.fileno(), folder), children)
+            forked = forkserver.fork(_REAPER, _REAPER_DIRECTORY, (theirs.fileno(), directory), children)
         if forked is None:
-            self._channel.close()  # a keeper that came too late then ends, with its children
+            self._channel.close()  # a reaper that was forked too late then exits, with its children
             return None
         self._wait_for_reaper: Callable[[], int] = partial(_exit_status, forked.pid)
         return forked.descriptors
@@ -129,12 +141,12 @@ class ProcessTree:
         self._channel, theirs = socket.socketpair()
         with theirs:
             argv, given = [*_REAPER, str(theirs.fileno())], [theirs.fileno(), *descriptors]
-            reaper = subprocess.Popen(argv, cwd=_REAPER_FOLDER, pass_fds=given, start_new_session=True)
+            reaper = subprocess.Popen(argv, cwd=_REAPER_DIRECTORY, pass_fds=given, start_new_session=True)
         self._wait_for_reaper = reaper.wait
         return {number: number for number in descriptors}
 
     def _ask(self, request: str, **fields: Any) -> None:
-        with contextlib.suppress(OSError):  # the keeper has finished
+        with contextlib.suppress(OSError):  # the reaper has exited
             self._channel.sendall(json.dumps({"do": request, **fields}).encode() + b"\n")
 
     async def _follow(self) -> None:
@@ -178,11 +190,15 @@ def _exit_status(pid: int) -> int:
 
 
 def _kill_marked(mark: str) -> None:
-    """The fallback without a keeper: our processes are those that inherited this scope's variable."""
+    """Kills every process that inherited this tree's mark, for when the reaper could not."""
     import psutil
 
     for _ in range(10):  # they may fork while we look
-        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) == mark]
+        marked = [
+            p
+            for p in psutil.process_iter(["environ"])
+            if (p.info["environ"] or {}).get(_MARK_VARIABLE) == mark
+        ]
         if not marked:
             return
         for process in marked:

@@ -1,11 +1,11 @@
-"""The parent of a scope's processes: it starts them, signals them, and outlives them all.
+"""The reaper: the parent of a process tree, which starts its processes, signals them, and outlives them all.
 
-It runs in its own session, on the standard library alone. As a subreaper it inherits every
-orphan, even one that called setsid. It ends a process only through a child that it has not yet reaped,
-so a recycled process id is never hit. When the launcher's end of the channel closes, for any reason,
-it kills everything.
+It runs in its own session, and uses only the standard library. As a subreaper it adopts every orphan, even
+one that called setsid. It kills a process only through a child that it has not yet reaped, so it never hits a
+recycled pid. When the launcher's end of the channel closes, for any reason, it kills everything.
 
-After a warm start it has children from the outset, each waiting at a gate (see inside/warm/template.py).
+After a warm start it has children from the outset, each waiting on a socket, its gate (see
+inrank/forkserver.py).
 """
 
 import contextlib
@@ -24,22 +24,23 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# Leftovers such as a wrapper's `tee` get a moment to finish, and then a short grace of their own.
+# Leftover processes, such as a wrapper's `tee`, get a moment to finish, then SIGTERM and a short grace
+# period.
 _SETTLE_SECONDS = 3.0
 _LEFTOVER_GRACE_SECONDS = 3.0
 # A process stuck in a driver ignores even SIGKILL.
 _GIVE_UP_SECONDS = 30.0
 _POLL_SECONDS = 0.05
-_REQUESTS = ("start", "stop", "cut_short", "forward")
+_REQUESTS = ("start", "stop", "kill_now", "forward")
 
 
 class Reaper:
     def __init__(self, channel: int, waiting: list[tuple[int, int]]) -> None:
-        """`waiting` has the process id and the gate of the first children, if they have been forked."""
+        """`waiting` has the pid and the gate of each child that the forkserver has already forked."""
         self._channel, self._waiting = channel, waiting
         self._unread = b""
         self._wakeup = _wake_on_signals()
-        # Held so that their destructors do not reap behind our back.
+        # The handles are kept so that their destructors do not reap behind our back.
         self._handles: list[Popen[bytes]] = []
         self._running: dict[int, int] = {}
         self._indexes: dict[int, int] = {}
@@ -57,12 +58,12 @@ class Reaper:
                 self._wait(None if self._deadline is None else _POLL_SECONDS)
             self._end_leftovers()
         finally:
-            temp_dirs = self._temp_dirs if self._abandoned else []  # else the launcher clears it up
+            temp_dirs = self._temp_dirs if self._abandoned else []  # otherwise the launcher removes them
             self._kill_everything()
-            for folder in temp_dirs:
+            for directory in temp_dirs:
                 import shutil
 
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(directory, ignore_errors=True)
 
     def _busy(self) -> bool:
         if self._deadline is None:
@@ -96,14 +97,14 @@ class Reaper:
             os.write(self._channel, json.dumps({"event": event, **fields}).encode() + b"\n")
 
     def _start(
-        self, children: "list[dict[str, Any]]", grace: float, folder: int, temp_dirs: list[str]
+        self, children: "list[dict[str, Any]]", grace: float, directory: int, temp_dirs: list[str]
     ) -> None:
         self._started, self._grace, self._temp_dirs = True, grace, temp_dirs
-        os.fchdir(folder)
+        os.fchdir(directory)
         for index, child in enumerate(children):
             try:
-                pid = self._let_go() or self._spawn(**child)
-            except Exception as error:
+                pid = self._release_forked() or self._spawn(**child)
+            except Exception as error:  # noqa: BLE001  (the launcher reports it)
                 code = 127 if isinstance(error, FileNotFoundError) else 126
                 self._tell("unstartable", index=index, returncode=code, text=str(error))
             else:
@@ -112,8 +113,8 @@ class Reaper:
             for descriptor in set(child["stdio"]) - {None}:
                 os.close(descriptor)
 
-    def _let_go(self) -> int | None:
-        """Opens the next gate, and returns who was waiting there, unless that has died."""
+    def _release_forked(self) -> int | None:
+        """Opens the next gate, and returns the pid of the child that waited there, unless it has died."""
         if not self._waiting:
             return None
         pid, gate = self._waiting.pop(0)
@@ -162,23 +163,23 @@ class Reaper:
                 _signal_group(group, signum)
                 _signal_group(group, signal.SIGCONT)
 
-    def _cut_short(self, indexes: list[int]) -> None:
+    def _kill_now(self, indexes: list[int]) -> None:
         pids = {pid for pid, index in self._indexes.items() if index in indexes}
         for group in pids.intersection(self._live_groups()):
             _signal_group(group, signal.SIGKILL)
 
     def _forward(self, signum: int) -> None:
         family = _children_by_parent()
-        deaf = []
+        unhandled = []
         for pid, index in self._running.items():
-            listeners = _listeners(pid, signum, family) if family else [pid]
-            for listener in listeners:
+            receivers = _handlers_of(pid, signum, family) if family else [pid]
+            for receiver in receivers:
                 with contextlib.suppress(OSError):
-                    os.kill(listener, signum)
-            if not listeners:
-                deaf.append(index)
-        if deaf:
-            self._tell("unheard", indexes=deaf, signum=signum)
+                    os.kill(receiver, signum)
+            if not receivers:
+                unhandled.append(index)
+        if unhandled:
+            self._tell("not_forwarded", indexes=unhandled, signum=signum)
 
     def _reap(self) -> None:
         while True:
@@ -210,7 +211,7 @@ class Reaper:
         return list({*adopted, *self._running})
 
     def _end_leftovers(self) -> None:
-        if self._abandoned or self._running:  # the time for asking is over
+        if self._abandoned or self._running:  # it is too late for SIGTERM
             return
         settled = time.monotonic() + (_SETTLE_SECONDS if self._deadline is None and not self._failed else 0)
         deadline = settled + min(self._grace, _LEFTOVER_GRACE_SECONDS)
@@ -224,7 +225,7 @@ class Reaper:
                 break
             self._wait(_POLL_SECONDS)
         if asked and self._deadline is None and not self._failed:
-            self._tell("swept", text=", ".join(sorted(set(asked.values()))))
+            self._tell("killed_leftovers", text=", ".join(sorted(set(asked.values()))))
 
     def _kill_everything(self) -> None:
         self._abandoned = True
@@ -241,11 +242,12 @@ def _wake_on_signals() -> int:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    # A scheduler may signal every process of the job. Handlers, unlike SIG_IGN, end with exec.
+    # A scheduler may signal every process of the job. We use handlers because `exec` resets them, unlike
+    # SIG_IGN.
     for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGHUP"):
         if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [getattr(signal, name)])  # a template blocks them
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [getattr(signal, name)])  # the forkserver blocks them
     return reader
 
 
@@ -268,7 +270,7 @@ def _signal_group(group: int, signum: int) -> None:
 
 
 def _signal_child(pid: int, signum: int) -> None:
-    """With its group, which holds only our descendants: a group cannot be joined from another session."""
+    """Signals a child's process group. It holds only our descendants, since no other session can join it."""
     with contextlib.suppress(OSError):
         os.killpg(os.getpgid(pid), signum)
 
@@ -289,15 +291,15 @@ def _children_by_parent() -> dict[int, list[int]]:
     return family
 
 
-def _listeners(pid: int, signum: int, family: dict[int, list[int]]) -> list[int]:
-    """The topmost processes that handle a signal, which by default would kill them."""
+def _handlers_of(pid: int, signum: int, family: dict[int, list[int]]) -> list[int]:
+    """The topmost processes from `pid` down that handle a signal, which would kill the others."""
     status = _status(pid)
     handled = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
     handles = handled >> (signum - 1) & 1
-    # A shell with an EXIT trap catches every fatal signal, even this one, only to die of it.
+    # A shell with an EXIT trap catches every fatal signal, even SIGVTALRM, and then dies of it.
     if handles and not handled >> (signal.SIGVTALRM - 1) & 1:
         return [pid]
-    below = [listener for child in family.get(pid, []) for listener in _listeners(child, signum, family)]
+    below = [receiver for child in family.get(pid, []) for receiver in _handlers_of(child, signum, family)]
     return below or ([pid] if handles else [])
 
 

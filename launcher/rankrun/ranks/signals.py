@@ -1,4 +1,4 @@
-"""Which signals the launcher takes, and what each means."""
+"""The signals that the launcher handles: which end the job, and which are forwarded to the ranks."""
 
 import asyncio
 import signal
@@ -10,11 +10,16 @@ _ALWAYS_ENDING = {signal.SIGTERM, signal.SIGINT}
 
 
 def outlast_termination() -> None:
-    """For when the verdict stands: srun may end all tasks once one exits, and would report that instead."""
+    """Ignores SIGTERM once the outcome is decided.
+
+    srun may terminate all tasks as soon as one exits, and would then report that signal instead of our exit
+    code.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def listen(names: Iterable[str], end: Callable[[int], None], forward: Callable[[int], None]) -> None:
+    """Calls `end` for the signals in `names`, SIGTERM and SIGINT, and `forward` for SIGUSR1 and SIGUSR2."""
     ending = ({signal.Signals[name] for name in names} | _ALWAYS_ENDING) - _FORWARDED
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
         ending.discard(signal.SIGHUP)
@@ -26,5 +31,6 @@ def listen(names: Iterable[str], end: Callable[[int], None], forward: Callable[[
         if not loop.is_closed():
             loop.call_soon_threadsafe(end, signum)
 
-    # Not through the loop, which cannot let go of a signal without making it fatal for a moment.
+    # SIGTERM bypasses the event loop, which cannot remove a handler without making the signal fatal for a
+    # moment.
     signal.signal(signal.SIGTERM, on_sigterm)

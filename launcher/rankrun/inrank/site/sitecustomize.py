@@ -1,6 +1,7 @@
-"""Loads rankrun's hook into a rank, then steps aside for the user's own `sitecustomize`.
+"""Loads rankrun's hook into a rank, and then runs the user's own `sitecustomize`.
 
-A shell wrapper may start any Python with this on its path, so the syntax here suits them all.
+The launcher puts this directory first in PYTHONPATH. A shell wrapper may start any version of Python with
+that path, so this file uses only syntax that they all accept.
 """
 
 import os
@@ -9,9 +10,10 @@ import sys
 _here = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 
-# The watch follows a rank into its children. Without it, they get the environment that they would have had.
+# With the watch on, this directory stays in PYTHONPATH so that a rank's child processes load the hook too.
+# With it off, they get the environment that they would have had without rankrun.
 _agent = os.environ.get("RANKRUN_HOOK", "")
-_forkserver = os.environ.get("RANKRUN_TEMPLATE", "").split()
+_forkserver = os.environ.get("RANKRUN_FORKSERVER", "").split()
 _watched = bool(_agent) or _forkserver[1:2] == ["watched"]
 if not _watched:
     _others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
@@ -25,16 +27,18 @@ if sys.version_info[:2] >= (3, 8) and "_rankrun" not in sys.modules:
     try:
         __import__("_rankrun.gaps")
         if _forkserver:
-            __import__("_rankrun.forkserver.server").forkserver.server.prepare()
+            __import__("_rankrun.forkserver").forkserver.prepare()
         __import__("_rankrun.stream_sync").stream_sync.install()
         __import__("_rankrun.import_hooks").import_hooks.install(watch=_watched and sys.platform == "linux")
         if _watched:
             __import__("_rankrun.hook").hook.install(_agent)
-    except Exception as _fault:  # a fault of ours must not cost the job
-        if _forkserver:
+    except Exception as _fault:  # noqa: BLE001  (it must not fail the job, and the guard may not have loaded)
+        if _forkserver:  # the launcher then starts the ranks cold
             os._exit(1)
         if "_rankrun.gaps" in sys.modules:
-            sys.modules["_rankrun.gaps"].report("the hook could not be loaded: " + repr(_fault))
+            sys.modules["_rankrun.gaps"].report(
+                "rankrun's hook could not be loaded in the rank: " + repr(_fault)
+            )
 
 _self = sys.modules.pop("sitecustomize")
 try:
@@ -45,4 +49,4 @@ except ImportError as error:
         raise
 finally:
     if _forkserver:
-        sys.modules["_rankrun.forkserver.server"].serve()
+        sys.modules["_rankrun.forkserver"].serve()

@@ -13,10 +13,10 @@ _LONGEST_REPEATED = 1 << 16
 
 
 class Console:
-    """One open file. A writer may leave a line open, as a prompt or a progress bar does.
+    """One output stream, on which a writer may leave a line unfinished, as a progress bar does.
 
-    When another writer cuts in, a terminal erases the open line and draws it again below. In a file the
-    line is ended, and written again from its start when it goes on.
+    If another writer then writes to a terminal, the unfinished line is erased and drawn again below. In a
+    file the line is ended, and is written again from its start when it continues.
     """
 
     def __init__(self, descriptor: int, on_error: Callable[[OSError], None]) -> None:
@@ -48,7 +48,7 @@ class Console:
             self._emit(lead + text)
 
     def finish(self, writer: object) -> None:
-        """The writer is gone; its last line stays as it is, ended or not."""
+        """Forgets a writer that has gone. Its last line stays as it is, with or without a newline."""
         if self.is_terminal and writer in self._open_lines and self._owner is not writer:
             self.write(writer, b"\n")
         with self._lock:
@@ -71,7 +71,7 @@ class Console:
             except BlockingIOError:
                 select.select([], [self.descriptor], [])
             except OSError as error:
-                # Later writes still try: a full disk may get room again.
+                # Later writes are still tried, because a full disk may get space again.
                 if self._on_error:
                     self._on_error(error)
                     self._on_error = None
@@ -79,14 +79,14 @@ class Console:
 
 
 class Consoles:
-    """Both consoles, and rankrun's own voice, which never blocks on a slow reader."""
+    """Standard output and error, and rankrun's own messages, which never block on a slow reader."""
 
     def __init__(self) -> None:
         self.stderr = Console(2, lambda _: None)
         shared = os.path.sameopenfile(1, 2)
         self.stdout = self.stderr if shared else Console(1, self._stdout_failed)
         self._messages: queue.Queue[str] = queue.Queue()
-        threading.Thread(target=self._speak, daemon=True).start()
+        threading.Thread(target=self._write_messages, daemon=True).start()
 
     def say(self, text: str) -> None:
         self.show(f"rankrun: {text}")
@@ -98,14 +98,14 @@ class Consoles:
         while self._messages.unfinished_tasks:
             await asyncio.sleep(0.002)
 
-    def _speak(self) -> None:
+    def _write_messages(self) -> None:
         while True:
             self.stderr.write(self, f"{self._messages.get()}\n".encode(errors="backslashreplace"))
             self._messages.task_done()
 
     def _stdout_failed(self, error: OSError) -> None:
         cause = "was closed by its reader" if error.errno == errno.EPIPE else f"failed ({error.strerror})"
-        self.say(f"standard output {cause}; the job goes on without it")
+        self.say(f"standard output {cause}; the job continues without it")
 
 
 def _visible_end(text: bytes) -> bytes:

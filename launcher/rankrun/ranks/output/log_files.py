@@ -1,4 +1,4 @@
-"""Log files in torchrun's layout. A disk that fails is reported, and never ends the job."""
+"""Log files, error files and the event log, in torchrun's formats. A disk failure never ends the job."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ class LogFile:
             on_error(path, error)
 
     def write(self, data: bytes) -> bool:
-        """Whether all of it was written."""
+        """Returns whether all of `data` was written."""
         with self._lock:
             if self._descriptor is None:
                 return False
@@ -49,23 +49,26 @@ class LogFile:
 
 
 class LogFolder:
-    """`<log-dir>/<rendezvous id>_<random>/attempt_<n>/<local rank>/`, for all attempts of one launcher."""
+    """The logs of one launcher's attempts: `<log-dir>/<rendezvous id>_<random>/attempt_<n>/<local rank>/`.
+
+    `temp_dir` is set if the directory holds only error files, and is to be removed at the end.
+    """
 
     def __init__(self, output: Output, rendezvous_id: str, say: Callable[[str], None]) -> None:
         self._say = say
-        self._complained = False
-        self.scratch: str | None = None
+        self._has_warned = False
+        self.temp_dir: str | None = None
         self._root: str | None = None
         if output.log_dir == os.devnull:
             return
         writes_logs = output.redirects != StreamChoice() or output.tee != StreamChoice() or output.filters
         try:
             base = output.log_dir or tempfile.mkdtemp(prefix="torchelastic_")
-            self.scratch = None if output.log_dir or writes_logs else base
+            self.temp_dir = None if output.log_dir or writes_logs else base
             os.makedirs(base, exist_ok=True)
             self._root = tempfile.mkdtemp(prefix=f"{rendezvous_id.replace(os.sep, '_')[:200]}_", dir=base)
         except OSError as error:
-            self._complain(output.log_dir or "a temporary folder", error)
+            self._warn_once(output.log_dir or "a temporary directory", error)
         if self._root and writes_logs and not output.log_dir:
             say(f"logs are in {self._root}")
 
@@ -79,12 +82,12 @@ class LogFolder:
         return self._path(attempt, str(local_rank), "error.json")
 
     def close(self) -> None:
-        if self.scratch:
+        if self.temp_dir:
             with contextlib.suppress(OSError):
-                shutil.rmtree(self.scratch)
+                shutil.rmtree(self.temp_dir)
 
     def _open(self, path: str) -> LogFile | None:
-        return LogFile(path, self._complain) if path else None
+        return LogFile(path, self._warn_once) if path else None
 
     def _path(self, attempt: int, *parts: str) -> str:
         if self._root is None:
@@ -93,14 +96,16 @@ class LogFolder:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
         except OSError as error:
-            self._complain(path, error)
+            self._warn_once(path, error)
             return ""
         return path
 
-    def _complain(self, path: str, error: OSError) -> None:
-        if not self._complained:
-            self._complained = True
-            self._say(f"cannot write {path}: {error.strerror}. The job goes on; unlogged output comes here")
+    def _warn_once(self, path: str, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._say(
+                f"cannot write {path}: {error.strerror}. The job continues, with that output on the console"
+            )
 
 
 def _name(stream: int) -> str:
@@ -133,7 +138,13 @@ def complete_error_file(path: str, raised: Raised) -> None:
 
 
 def worker_event(plan: Plan, node_rank: int, attempt: int, state: RankState) -> str:
-    status = "TERMINATED" if state.stopped_by_us else "FAILED" if state.failed else "SUCCEEDED"
+    """One line of torchelastic's event log, for a rank that has exited."""
+    if state.stopped_by_us:
+        status = "TERMINATED"
+    elif state.failed:
+        status = "FAILED"
+    else:
+        status = "SUCCEEDED"
     metadata = {
         "run_id": plan.rendezvous.id,
         "global_rank": state.rank,

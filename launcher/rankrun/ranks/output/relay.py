@@ -1,6 +1,7 @@
-"""Carries one stream of one rank to its log file and, in whole lines, to the console.
+"""Relays each rank's output to its log files and, in whole lines, to the console.
 
-Each relay has a thread, so a slow disk or reader holds up the rank that writes to it, never the launcher.
+Each relay has its own thread, so a slow disk or reader blocks the rank that writes to it, and never the
+launcher.
 """
 
 import asyncio
@@ -23,11 +24,26 @@ from rankrun.core.tracebacks import plain
 from rankrun.ranks.output.console import Console, Consoles
 from rankrun.ranks.output.log_files import LogFile, LogFolder
 
-# Keeps an announced traceback off the console, so that the verdict can show it once for all ranks.
+# How long an unfinished line is held back. Someone may be waiting to see a prompt or a progress bar, but any
+# other line is better late than split.
+_INTERACTIVE_HOLD_SECONDS = 0.1
+_FILE_HOLD_SECONDS = 10.0
+_LONGEST_HELD = 64 << 20
+_PROMPT = re.compile(rb"(\(Pdb\+*\)|pdb>|>>>|\?|\[[yY]/[nN]\]:?) $")
+_QUESTION = re.compile(rb"[?:>\])] ?$")
+_REDRAW = re.compile(rb"\r(?=[^\r\n])")
+_TAIL_BYTES = 8192
+_IDLE_SECONDS = 0.5
+# A rank that floods its output is read in batches, because waking for each write would use a whole CPU core.
+_FLOOD_READS, _FLOOD_GAP_SECONDS, _BATCH_SECONDS, _BATCH_BYTES = 200, 0.002, 0.002, 1 << 15
+_DEFAULT_PREFIX = "[${role_name}${local_rank}]:"
 
 
-class Withholder:
-    """Only lines that match the announced text, in order, are held; anything else passes."""
+class TracebackFilter:
+    """Keeps a rank's traceback off the console, so that the diagnosis can show it once for all ranks.
+
+    The hook announces the text before Python prints it. Only lines that match it, in order, are held back.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -38,12 +54,12 @@ class Withholder:
         with self._lock:
             self._expected = deque(line for line in traceback.split("\n") if line.strip())
 
-    def sift(self, lines: bytes) -> bytes:
-        """The whole `lines` that are not part of the traceback."""
+    def filter(self, lines: bytes) -> bytes:
+        """Returns those of the complete `lines` that are not part of the traceback."""
         with self._lock:
             if not self._expected:
                 return lines
-            return b"".join(self._sift_line(line + b"\n") for line in lines.split(b"\n")[:-1])
+            return b"".join(self._filter_line(line + b"\n") for line in lines.split(b"\n")[:-1])
 
     def release(self) -> bytes:
         with self._lock:
@@ -51,7 +67,7 @@ class Withholder:
             self._expected.clear()
             return b"".join(held)
 
-    def _sift_line(self, line: bytes) -> bytes:
+    def _filter_line(self, line: bytes) -> bytes:
         if not self._expected:
             return line
         text = plain(line.decode(errors="replace"))[:-1]
@@ -66,23 +82,12 @@ class Withholder:
         return b""
 
 
-# How long an unfinished line is held back. Someone may be waiting to see a prompt or a progress bar;
-# anything else is better late than in pieces.
-_INTERACTIVE_PATIENCE = 0.1
-_FILE_PATIENCE = 10.0
-_LONGEST_HELD = 64 << 20
-_PROMPT = re.compile(rb"(\(Pdb\+*\)|pdb>|>>>|\?|\[[yY]/[nN]\]:?) $")
-_QUESTION = re.compile(rb"[?:>\])] ?$")
-_REDRAW = re.compile(rb"\r(?=[^\r\n])")
-_LAST_WORDS_BYTES = 8192
-_IDLE_SECONDS = 0.5
-# A rank that floods is read in batches: waking for each of its writes takes a core.
-_FLOOD_READS, _FLOOD_GAP_SECONDS, _BATCH_SECONDS, _BATCH_BYTES = 200, 0.002, 0.002, 1 << 15
-
-
 @dataclass(frozen=True)
 class Route:
-    """Unless `shown`, the stream reaches the console only when its `log` fails."""
+    """Where one stream goes.
+
+    If it is not `shown`, it reaches the console only when its `log` cannot be written.
+    """
 
     console: Console
     shown: bool = True
@@ -93,20 +98,26 @@ class Route:
 
 
 class Relay:
+    """Copies one stream from a pipe or a pseudo-terminal, whose other side is `rank_end`, along its route.
+
+    `tail` holds the last bytes that the rank wrote.
+    """
+
     def __init__(self, route: Route) -> None:
         self.route = route
-        self.withholder = Withholder()
-        self.last_words = b""
+        self.traceback_filter = TracebackFilter()
+        self.tail = b""
         self._held = bytearray()
         self._held_since = 0.0
         self._line_is_open = False
         self._last_shown = b"\n"
         self._ending = False
-        # A rank that would have had the terminal to itself still sees one, for colours and bar widths.
+        # A rank that would have written to a terminal still sees one, for colors and the width of progress
+        # bars.
         self._is_terminal = route.console.is_terminal and route.shown and route.log is None
         self._source, self.rank_end = self._open_channel()
         self.copy_window_size()
-        self._hushed = False
+        self._muted = False
         self._quick_reads, self._last_read = 0, 0.0
         self._threads: list[threading.Thread] = []
         self._in_thread(self._run)
@@ -118,22 +129,22 @@ class Relay:
                 fcntl.ioctl(self._source, termios.TIOCSWINSZ, size)
 
     def end_when_drained(self) -> None:
-        """All writers are gone, unless one could not be killed."""
+        """Stops once nothing is left to read, without waiting for a writer that could not be killed."""
         self._ending = True
 
-    def hush(self) -> None:
+    def mute(self) -> None:
         """Keeps what the rank writes from now on off the console, unless earlier output is still unread."""
         with contextlib.suppress(OSError):
-            self._hushed = not self._ending and not any(fcntl.ioctl(self._source, termios.FIONREAD, bytes(4)))
+            self._muted = not self._ending and not any(fcntl.ioctl(self._source, termios.FIONREAD, bytes(4)))
 
     @property
     def drained(self) -> bool:
         return not any(thread.is_alive() for thread in self._threads)
 
     def release_traceback(self) -> None:
-        if held := self.withholder.release():
+        if held := self.traceback_filter.release():
             text = _prefix_lines(held, self.route.prefix)
-            self._in_thread(lambda: self.route.console.write(self.withholder, text))
+            self._in_thread(lambda: self.route.console.write(self.traceback_filter, text))
 
     def _in_thread(self, work: Callable[[], None]) -> None:
         self._threads.append(threading.Thread(target=work, daemon=True))
@@ -151,18 +162,18 @@ class Relay:
         poller = select.poll()
         poller.register(self._source, select.POLLIN)
         while True:
-            due = self._held_since + self._patience() - time.monotonic() if self._held else _IDLE_SECONDS
+            due = self._held_since + self._hold_seconds() - time.monotonic() if self._held else _IDLE_SECONDS
             ending = self._ending
             if poller.poll(1000 * max(0, min(due, _IDLE_SECONDS))):
-                hushed = self._hushed
+                muted = self._muted
                 try:
                     chunk = os.read(self._source, 1 << 16)
-                except OSError:  # a terminal's way to say end of file
+                except OSError:  # this is how a pseudo-terminal signals end of file
                     break
                 if not chunk:
                     break
-                self._take(chunk, hushed)
-                self._let_a_flood_gather(len(chunk))
+                self._take(chunk, muted)
+                self._batch_if_flooded(len(chunk))
             elif ending:
                 break
             elif due <= 0:
@@ -174,24 +185,24 @@ class Relay:
         if self.route.log:
             self.route.log.close()
 
-    def _let_a_flood_gather(self, size: int) -> None:
+    def _batch_if_flooded(self, size: int) -> None:
         is_quick = time.monotonic() - self._last_read < _FLOOD_GAP_SECONDS
         self._quick_reads = self._quick_reads + 1 if is_quick else 0
         if self._quick_reads > _FLOOD_READS and size < _BATCH_BYTES and not self._is_terminal:
             time.sleep(_BATCH_SECONDS)
         self._last_read = time.monotonic()
 
-    def _patience(self) -> float:
+    def _hold_seconds(self) -> float:
         if self.route.console.is_terminal:
-            return 0 if self._line_is_open else _INTERACTIVE_PATIENCE
+            return 0 if self._line_is_open else _INTERACTIVE_HOLD_SECONDS
         end = self._held[-4096:]
         awaited = b"\r" in end or _PROMPT.search(end) or (_QUESTION.search(end) and os.isatty(0))
-        return _INTERACTIVE_PATIENCE if awaited else _FILE_PATIENCE
+        return _INTERACTIVE_HOLD_SECONDS if awaited else _FILE_HOLD_SECONDS
 
-    def _take(self, chunk: bytes, hushed: bool) -> None:
-        self.last_words = (self.last_words + chunk[-_LAST_WORDS_BYTES:])[-_LAST_WORDS_BYTES:]
+    def _take(self, chunk: bytes, muted: bool) -> None:
+        self.tail = (self.tail + chunk[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         log_failed = self.route.log is not None and not self.route.log.write(chunk)
-        if hushed or not (self.route.shown or log_failed):
+        if muted or not (self.route.shown or log_failed):
             self._show_held()
             return
         end = chunk.rfind(b"\n") + 1
@@ -199,7 +210,7 @@ class Relay:
             lines = bytes(self._held) + chunk[:end]
             self._held.clear()
             self._copy_matches(lines)
-            self._show(self.withholder.sift(lines))
+            self._show(self.traceback_filter.filter(lines))
         if not self._held:
             self._held_since = time.monotonic()
         self._held += chunk[end:]
@@ -216,7 +227,9 @@ class Relay:
         if prefix := self.route.prefix:
             continues = self._line_is_open and (self._last_shown != b"\r" or text[:1] in b"\r\n")
             self._last_shown = text[-1:]
-            text = _prefix_lines(text, prefix)[len(prefix) if continues else 0 :]
+            text = _prefix_lines(text, prefix)
+            if continues:
+                text = text[len(prefix) :]
         self._line_is_open = not text.endswith(b"\n")
         self.route.console.write(self, text)
 
@@ -228,15 +241,10 @@ class Relay:
 
 
 def _prefix_lines(text: bytes, prefix: bytes) -> bytes:
-    """Each line gets the prefix, and so does each redraw of a progress bar."""
+    """Adds the prefix to each line, and to each redraw of a progress bar."""
     if b"\r" in text:
         text = _REDRAW.sub(lambda _: b"\r" + prefix, text)
     return prefix + text[:-1].replace(b"\n", b"\n" + prefix) + text[-1:]
-
-
-# Turns `--redirects`, `--tee` and the filters into relays for one attempt's ranks.
-
-_DEFAULT_PREFIX = "[${role_name}${local_rank}]:"
 
 
 @dataclass(frozen=True)
@@ -250,6 +258,8 @@ class RankOutput:
 
 
 class AttemptOutput:
+    """The relays of one attempt's ranks, as `--redirects`, `--tee` and the filters ask for."""
+
     def __init__(
         self, plan: Plan, first_rank: int, attempt: int, logs: LogFolder, consoles: Consoles
     ) -> None:

@@ -1,4 +1,4 @@
-"""What rankrun itself says about a job, each thing once."""
+"""Prints rankrun's own messages about a job: its start, its findings and its outcome."""
 
 from collections.abc import Collection, Iterable
 
@@ -9,10 +9,13 @@ from rankrun.ranks.output.console import Consoles
 from rankrun.runtimes.environment import NodePosition
 from rankrun.runtimes.stale_variables import REPLACED
 from rankrun_preflight.findings import CheckResult, Finding
+from rankrun_preflight.guard import DEBUG_VARIABLE
 from rankrun_preflight.ranksets import name_ranks
 
 
 class Reporter:
+    """Prints what this launcher's `ReportMode` allows, and each finding only once."""
+
     def __init__(
         self,
         consoles: Consoles,
@@ -30,28 +33,31 @@ class Reporter:
             self.consoles.say(text)
 
     def assigned(self, place: NodePosition, stale: Collection[str]) -> None:
+        """Notes this node's position in the job, and warns of settings that do not fit the job."""
         self._place = place
         if stale:
-            hint = "; keep one with --env NAME" * bool(set(stale) - REPLACED)
-            self.say(
-                f"dropped stale rank variables, which do not fit this job: {', '.join(sorted(stale))}{hint}"
-            )
+            hint = "; keep one with --env NAME" if set(stale) - REPLACED else ""
+            names = ", ".join(sorted(stale))
+            self.say(f"dropped stale environment variables that do not match this job's ranks: {names}{hint}")
         for flag in self._flags:
             if beyond := {rank for rank in flag.gate or () if rank >= place.run.world_size}:
-                self.say(f"the gate of {flag.name} names {name_ranks(beyond)}, which this job does not have")
+                self.say(
+                    f"the flag {flag.name} is gated to {name_ranks(beyond)}, which this job does not have"
+                )
 
     def progress(self, report: Report) -> None:
+        """Prints the findings so far and, before the first attempt, the line that announces the job."""
         if self._report_mode not in QUIET:
             self._show_new(report.findings)
         if not report.restarts:
-            self.say(f"starting {self._job(report)}: {_checks(report)}")
+            self.say(f"starting {self._job(report)}. {_summary(report)}")
 
     def remark(self, finding: Finding) -> None:
         if self._report_mode not in QUIET:
             self._show_new([finding])
 
     def conclude(self, report: Report, run_id: str) -> None:
-        """`run_id` is empty if no run folder was left here."""
+        """Prints the outcome. `run_id` is empty if this node kept no run directory."""
         if self._report_mode == "deputy" and self._is_without_coordinator(report):
             self.consoles.show(report.ending.findings[0].render())
         if self._report_mode not in ("node", "job"):
@@ -60,9 +66,9 @@ class Reporter:
         if report.ending.outcome == "diverged" and run_id:
             self.say(f"for the ranks' stacks and last collectives: rankrun explain {run_id}")
         elif report.ending.outcome == "refused":
-            self.say(f"refused, and no rank was started: {_checks(report)}")
+            self.say(f"refused, and no rank was started: {_details(report)}")
         elif report.ending.outcome == "ok" and self._check_only:
-            self.say(f"checked {self._job(report)}: {_checks(report)}")
+            self.say(f"checked {self._job(report)}: {_details(report)}")
 
     def _is_without_coordinator(self, report: Report) -> bool:
         if report.ending.outcome != "host-lost":
@@ -83,15 +89,48 @@ class Reporter:
         if self._place and self._report_mode == "node" and run.nnodes > 1:
             node = self._place.node
             here = f" (node {node.node_rank} of {run.nnodes} here: {name_ranks(node.ranks)})"
-        return f"{run.world_size} rank{'s' * (run.world_size != 1)} on {run.hosts}{here}"
+        ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
+        return f"{ranks} on {run.hosts}{here}"
 
 
-def _checks(report: Report) -> str:
-    """On one line: what was never reached or asked for is in the report."""
-    made = [check for check in report.checks if check.status != "skipped" and check.note != NOT_REACHED]
-    return ", ".join(f"{check.name} {check.status}{_aside(check)}" for check in made) or "no checks were made"
+def _summary(report: Report) -> str:
+    """The checks in a few words, for the line that a launch prints. Their notes are in the report."""
+    checks = _attempted(report)
+    if not checks:
+        return "No checks were run."
+    sentences = []
+    if passed := [check for check in checks if check.status == "pass"]:
+        sentences.append(f"Checks passed: {len(passed)}.")
+    for status, label in (("fail", "Failed"), ("warn", "Warnings")):
+        if names := [check.name for check in checks if check.status == status]:
+            sentences.append(f"{label}: {', '.join(names)}.")
+    if unchecked := [check for check in checks if check.status == "unchecked"]:
+        names = [f"{check.name} ({hint})" if (hint := _hint(check)) else check.name for check in unchecked]
+        sentences.append(f"Not checked: {', '.join(names)}.")
+        if not all(map(_hint, unchecked)):
+            sentences.append("See rankrun check.")
+    return " ".join(sentences)
 
 
-def _aside(check: CheckResult) -> str:
-    says_little = check.status == "pass" and check.name == "known-issues"
-    return f" ({check.note})" if check.note and not says_little else ""
+def _hint(check: CheckResult) -> str:
+    """What a launch says about why a check did not run, if anything."""
+    if DEBUG_VARIABLE in check.note:  # a fault in rankrun, which `rankrun check` might not reproduce
+        return check.note
+    if check.name == "memory" and check.note.endswith("--model"):
+        return "pass --model"
+    return ""
+
+
+def _details(report: Report) -> str:
+    """Each check with its status and its note, for `rankrun check` and for a refusal."""
+    parts = []
+    for check in _attempted(report):
+        is_routine = check.status == "pass" and check.name == "known-issues"  # its note only counts entries
+        note = f" ({check.note})" if check.note and not is_routine else ""
+        parts.append(f"{check.name} {check.status}{note}")
+    return ", ".join(parts) or "no checks were run"
+
+
+def _attempted(report: Report) -> list[CheckResult]:
+    """Leaves out the checks that were skipped or never reached, which only the report lists."""
+    return [check for check in report.checks if check.status != "skipped" and check.note != NOT_REACHED]

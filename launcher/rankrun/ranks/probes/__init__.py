@@ -1,6 +1,8 @@
-"""The helpers that import the job's framework, so that the launcher never has to.
+"""The probe, a test collective among all ranks before the job starts, and torch's store.
 
-Each framework has a module here that follows `Framework`. Only the sidecar imports those.
+Both need the job's framework, so they run in a child process, the probe server, and the launcher never
+imports it. Each framework has a module here that implements `Framework`, and only the probe server imports
+those.
 """
 
 from collections.abc import Callable, Collection
@@ -9,34 +11,39 @@ from typing import Protocol
 
 from rankrun_preflight.reachability.probe import Stage
 
-# The variable that gives a trial rank the lowest rank of its node, and the number of ranks there.
+# This environment variable gives a probe rank the lowest rank of its node, and the number of ranks there.
 NODE_RANKS = "RANKRUN_PROBE_NODE_RANKS"
 
 Progress = Callable[[Stage, str], None]
 
 
-class Unprobeable(Exception):
+class CannotProbeError(Exception):
     """The probe cannot run here, which says nothing about the job."""
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What one rank found: whether its sum was right, among how many processes, and whether on the CPU."""
+class ProbeResult:
+    """What one rank found: whether its sum was correct, the world size, and whether it ran on the CPU."""
 
-    right: bool
+    is_correct: bool
     world: int
     on_cpu: bool
 
 
 class Framework(Protocol):
-    def check_usable(self) -> None:
-        """Raises `Unprobeable`. It must not open a device, since the sidecar forks afterwards."""
+    """The functions of a framework's module."""
 
-    def probe(self, traits: Collection[str], progress: Progress) -> Trial:
-        """Sums across all ranks, as the one that the environment describes."""
+    def check_usable(self) -> None:
+        """Raises `CannotProbeError` if unusable.
+
+        It must not open a device, because the server forks later.
+        """
+
+    def probe(self, traits: Collection[str], progress: Progress) -> ProbeResult:
+        """Computes a sum across all ranks, as the rank that the environment variables describe."""
 
     def release(self) -> None:
-        """Gives the devices back as a job that ends would, after a probe that all its ranks have finished."""
+        """Releases the devices as an exiting job would, after all ranks have finished the probe."""
 
     def serve_store(self, port: int) -> tuple[object, int]:
-        """Returns the store, to be kept alive, and its port."""
+        """Starts a store. Returns it, for the caller to keep alive, and its port."""

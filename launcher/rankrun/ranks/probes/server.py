@@ -1,4 +1,4 @@
-"""The agent's handle on its sidecar (see sidecar_main.py)."""
+"""The agent's handles on its helper processes: the probe server (server_main.py) and the store."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,17 @@ from rankrun.runtimes.setting import NodeContext
 from rankrun_preflight.guard import Guard, debug, quote, sparing_the_job
 from rankrun_preflight.reachability.probe import ProbeState
 
-# A child process that serves the launcher until it is closed: the sidecar, or the store.
+# A first import from a network file system can take minutes.
+_IMPORT_SECONDS = 300
+_ANSWER_SECONDS = 60
 
 
-class Server:
-    """It takes over the descriptor `stdin`. `on_death` is told how it ended, unless it was closed."""
+class _HelperProcess:
+    """A child process that serves the launcher until it is closed.
+
+    It takes ownership of the descriptor `stdin`. If it ends before it is closed, `on_death` is called with a
+    description.
+    """
 
     def __init__(
         self,
@@ -37,16 +43,16 @@ class Server:
         self.errors = ErrorPipe(name)
         self._name, self._on_death, self._is_closed = name, on_death, False
         child = Child(argv, environment, (stdin, os.open(os.devnull, os.O_WRONLY), self.errors.sink))
-        self._scope = ProcessTree([child], grace=0, on_event=self._note, forkserver=forkserver)
+        self._tree = ProcessTree([child], grace=0, on_event=self._on_event, forkserver=forkserver)
         self.errors.listen()
 
     async def close(self) -> None:
         self._is_closed = True
-        self._scope.kill()
-        await self._scope.emptied()
+        self._tree.kill()
+        await self._tree.wait_until_empty()
         self.errors.close()
 
-    def _note(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         match event.event:
             case "started":
                 debug(f"{self._name} is process {event.pid}")
@@ -56,17 +62,15 @@ class Server:
                 self._on_death(self.errors.describe_death(event.returncode))
 
 
-# A first import from a network file system can take minutes.
-_IMPORT_SECONDS = 300
-_ANSWER_SECONDS = 60
-
-
 class ProbeServerError(Exception):
-    """The sidecar cannot do what was asked. The job goes on without it."""
+    """The probe server cannot do what was asked. The job continues without it."""
 
 
 class ProbeServer:
-    """`on_death` is told when it or its store dies. `death` says how it ended, once it has."""
+    """The process that imports the framework, hosts the store and forks the probe's ranks.
+
+    `on_death` is called if it or its store dies. Once it has died, `death` says how.
+    """
 
     def __init__(
         self,
@@ -83,30 +87,38 @@ class ProbeServer:
         self._is_awaited = False
         ours, theirs = socket.socketpair()
         argv = argv_for(plan.command.python, "rankrun.ranks.probes.server_main", module, script_folder(plan))
-        self._server = Server("the sidecar", argv, plan.environment, theirs.detach(), forkserver, self._died)
+        self._helper = _HelperProcess(
+            "the probe server", argv, plan.environment, theirs.detach(), forkserver, self._died
+        )
         self._reading = asyncio.create_task(self._read(ours))
 
     async def loaded(self) -> None:
-        """Call it once, before anything else."""
+        """Waits until the framework is imported. Call it once, before anything else."""
         await self._answer(_IMPORT_SECONDS)
 
     async def host_store(self, port: int, is_last: bool) -> int:
-        """Replaces any earlier store with an empty one, and returns its port. The last needs no process."""
+        """Replaces any earlier store with an empty one, and returns its port.
+
+        If it `is_last`, the server hosts it without forking another process.
+        """
         self._ask("store", port=port, is_last=is_last)
         return int((await self._answer(_ANSWER_SECONDS))["port"])
 
     def start_probe(self, ranks: Sequence[Mapping[str, str | None]], setting: NodeContext) -> None:
-        """`ranks` has each one's changes to the environment."""
+        """Forks the probe's ranks. `ranks` has each one's changes to the environment variables."""
         self._ask("probe", ranks=ranks, traits=setting.traits, wants_accelerator=setting.wants_accelerator)
 
     async def rest(self, release: bool = False) -> None:
-        """Returns when the store and the probe's ranks are gone. With `release`, those end by themselves."""
+        """Stops the store and the probe's ranks.
+
+        With `release`, the ranks get to release their devices first.
+        """
         self._ask("rest", release=release)
         await self._answer(_ANSWER_SECONDS)
 
     async def close(self) -> None:
         self._reading.cancel()
-        await self._server.close()
+        await self._helper.close()
         if self._writer:
             self._writer.close()
 
@@ -129,9 +141,9 @@ class ProbeServer:
         return answer
 
     async def _read(self, channel: socket.socket) -> None:
-        with Guard("the channel to the sidecar") as guard:
+        with Guard("the channel to the probe server") as guard:
             reader, self._writer = await asyncio.open_unix_connection(sock=channel)
-            with contextlib.suppress(ConnectionError):  # its keeper tells how it ended
+            with contextlib.suppress(ConnectionError):  # its reaper reports how it ended
                 async for line in reader:
                     self._take(json.loads(line))
         if guard.fault:
@@ -143,12 +155,12 @@ class ProbeServer:
                 state = ProbeState(**fields)
                 self._on_probe(replace(state, error=quote(state.error)))
             case {"died": {"rank": None, "returncode": returncode}}:
-                death = self._server.errors.describe_death(returncode, "the store")
+                death = self._helper.errors.describe_death(returncode, "the store")
                 if self._is_awaited:
                     self._answers.put_nowait({"error": death})
                 self._on_death(death)
             case {"died": {"rank": rank, "returncode": returncode}}:
-                death = self._server.errors.describe_death(returncode, f"rank {rank} of the probe")
+                death = self._helper.errors.describe_death(returncode, f"rank {rank} of the probe")
                 self._on_probe(ProbeState(rank, error=death, broken=True))
             case _:
                 self._answers.put_nowait(message)
@@ -159,12 +171,13 @@ class ProbeServer:
         self._on_death(death)
 
 
-# torch's store for a job that has no sidecar to host it, such as one behind a shell wrapper.
-#
-# Importing torch takes seconds, so the port is opened at once and torch is started at the first connection.
-
-
 class StoreOnDemand:
+    """torch's store for a job that has no probe server to host it, such as one behind a shell wrapper.
+
+    Importing torch takes seconds, so the port is opened at once and the store is started at the first
+    connection.
+    """
+
     def __init__(
         self,
         listener: socket.socket,
@@ -175,23 +188,23 @@ class StoreOnDemand:
         self.port: int = listener.getsockname()[1]
         self._listener, self._environment, self._on_death = listener, environment, on_death
         self._argv = argv_for(python, "rankrun.ranks.probes.store_main", str(self.port))
-        self._server: Server | None = None
+        self._helper: _HelperProcess | None = None
         asyncio.get_running_loop().add_reader(listener, self._answer_first_connection)
 
     def start(self, forkserver: Forkserver | None = None) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)
         listener = self._listener.detach()
-        self._server = Server(
+        self._helper = _HelperProcess(
             "the store", self._argv, self._environment, listener, forkserver, self._on_death
         )
 
     async def close(self) -> None:
-        if self._server:
-            await self._server.close()
+        if self._helper:
+            await self._helper.close()
         elif self._listener.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._listener)
             self._listener.close()
 
     def _answer_first_connection(self) -> None:
-        with sparing_the_job("the store's start", self._on_death):
+        with sparing_the_job("starting the store", self._on_death):
             self.start()

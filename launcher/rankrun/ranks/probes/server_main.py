@@ -1,6 +1,7 @@
-"""The sidecar process: imports the job's framework once, and forks the probe's ranks and the store.
+"""The probe server: it imports the job's framework once, and forks the probe's ranks and the store.
 
-It speaks JSON lines on its standard input, which is a socket. Only its forks ever open a device.
+It exchanges JSON lines with the agent over its standard input, which is a socket. Only its forks ever open a
+device.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from rankrun.ranks.probes import Framework, Unprobeable
+from rankrun.ranks.probes import CannotProbeError, Framework
 from rankrun_preflight.guard import Guard, debug, quote
 from rankrun_preflight.reachability.probe import Stage
 
@@ -32,9 +33,9 @@ _SOURCE_POSITION = re.compile(r"\[(enforce fail at )?\S+\.(cc|cpp|h):\d+\]\s*")
 
 @dataclass(frozen=True)
 class _Fork:
-    """A rank of the probe, or the store if `rank` is None. The pipe `alive` closes when it dies.
+    """A rank of the probe, or the store if `rank` is None.
 
-    A byte written to `opener` lets it end by itself.
+    The pipe `alive` closes when it dies. Writing a byte to `opener` lets it release its devices and exit.
     """
 
     pid: int
@@ -43,13 +44,13 @@ class _Fork:
     rank: int | None
 
 
-def main(module: str, script_folder: str) -> None:
+def main(module: str, script_directory: str) -> None:
     ignore_job_signals()
-    sys.path.insert(0, script_folder)
+    sys.path.insert(0, script_directory)
     with Guard("the probe's import") as guard:
         framework = cast(Framework, importlib.import_module(module))
         framework.check_usable()
-    if isinstance(guard.error, Unprobeable):
+    if isinstance(guard.error, CannotProbeError):
         _tell(error=str(guard.error))
     elif guard.error:
         _tell(error=f"cannot import {module.rpartition('.')[2]}: {_one_line(guard.error)}")
@@ -59,7 +60,7 @@ def main(module: str, script_folder: str) -> None:
 
 
 def ignore_job_signals() -> None:
-    """A scheduler signals every process of the job, and ranks need the store while they save."""
+    """Ignores what a scheduler sends to all of a job's processes. Ranks need the store while they save."""
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         signal.signal(signal.Signals[name], signal.SIG_IGN)
 
@@ -70,13 +71,13 @@ def _serve(framework: Framework) -> None:
     for request in _requests(forks):
         own_store.clear()
         if request.get("release"):
-            _let_release(forks)
+            _release_devices(forks)
         _end(forks, keep_store=request["do"] == "probe")
         if request["do"] == "probe":
             for variables in request["ranks"]:
                 work = partial(_probe, framework, variables, request["traits"], request["wants_accelerator"])
                 forks.append(_fork(work, int(variables["RANK"]), framework.release))
-        elif request["do"] == "store" and request["is_last"]:  # its thread would be in a fork's way
+        elif request["do"] == "store" and request["is_last"]:  # no fork follows, so its thread does no harm
             own_store.append(_host_store(framework, request["port"]))
         elif request["do"] == "store":
             forks.append(_fork(partial(_host_store, framework, request["port"]), None))
@@ -85,7 +86,7 @@ def _serve(framework: Framework) -> None:
 
 
 def _requests(forks: list[_Fork]) -> Iterator[dict[str, Any]]:
-    """Between requests, it reports the forks that die."""
+    """Yields the agent's requests, and between them reports the forks that die."""
     unread = b""
     while True:
         waiting = select.poll()
@@ -116,14 +117,14 @@ def _probe(
         state.update(stage=stage, backend=backend)
         _tell(probe=state)
 
-    _await_the_name(os.environ["MASTER_ADDR"])
+    _wait_until_resolvable(os.environ["MASTER_ADDR"])
     with Guard("the probe") as guard:
-        trial = framework.probe(traits, progress)
-        state.update(world=trial.world, fell_back=wants_accelerator and trial.on_cpu)
+        result = framework.probe(traits, progress)
+        state.update(world=result.world, fell_back=wants_accelerator and result.on_cpu)
         state.update(
-            {"stage": "done"} if trial.right else {"error": "the sum is wrong", "wrong_result": True}
+            {"stage": "done"} if result.is_correct else {"error": "the sum is wrong", "wrong_result": True}
         )
-    if isinstance(guard.error, Unprobeable):
+    if isinstance(guard.error, CannotProbeError):
         state.update(error=_one_line(guard.error), broken=True)
     elif isinstance(guard.error, RuntimeError | OSError) and "stage" in state:
         state.update(error=_one_line(guard.error))
@@ -132,8 +133,11 @@ def _probe(
     _tell(probe=state)
 
 
-def _await_the_name(host: str) -> None:
-    """A new pod's name may not resolve for half a minute. A probe that has not started refuses no job."""
+def _wait_until_resolvable(host: str) -> None:
+    """Waits for a host name to resolve, which can take half a minute for a new pod.
+
+    It has no timeout, because a probe that has not started never causes a refusal.
+    """
     while True:
         with contextlib.suppress(OSError):
             socket.getaddrinfo(host, None)
@@ -151,7 +155,10 @@ def _host_store(framework: Framework, port: int) -> object:
 
 
 def _fork(work: Callable[[], object], rank: int | None, release: Callable[[], None] = lambda: None) -> _Fork:
-    """The child stays until it is ended or released: a rank that left early would fail the slower ones."""
+    """Runs `work` in a child.
+
+    The child then waits, because a rank that exited early would fail slower ones.
+    """
     alive, held = os.pipe()
     gate, opener = os.pipe()
     if pid := os.fork():
@@ -162,14 +169,14 @@ def _fork(work: Callable[[], object], rank: int | None, release: Callable[[], No
         _kept_alive = work()
         os.read(gate, 1)
         release()
-        ctypes.CDLL(None).exit(0)  # native libraries close their devices as a process exits in this way
+        ctypes.CDLL(None).exit(0)  # C's `exit` lets native libraries close their devices
     finally:
         traceback.print_exc()
         os._exit(1)
 
 
-def _let_release(forks: list[_Fork]) -> None:
-    """A device whose process is killed may stay busy for a while, so the probe's ranks end by themselves."""
+def _release_devices(forks: list[_Fork]) -> None:
+    """Lets the probe's ranks exit by themselves, because a killed process can leave its device busy."""
     ranks = [fork for fork in forks if fork.rank is not None]
     for fork in ranks:
         with contextlib.suppress(BrokenPipeError):

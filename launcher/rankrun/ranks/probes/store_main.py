@@ -1,11 +1,11 @@
-"""The process behind `StoreOnDemand`. Its standard input is the listening socket."""
+"""The process that hosts torch's store for `StoreOnDemand`. Its standard input is the listening socket."""
 
 import os
 import signal
 
 from rankrun.ranks.probes.server_main import ignore_job_signals
 
-# Before this release only torch's older server can be given a socket. That server has no queues.
+# Before this release of torch, only the older store server, which has no queues, accepts an open socket.
 _LIBUV_TAKES_A_SOCKET = "2.8"
 
 

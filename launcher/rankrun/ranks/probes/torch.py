@@ -1,4 +1,4 @@
-"""torch.distributed, over NCCL where every rank has a GPU and over gloo elsewhere."""
+"""The probe for torch.distributed: over NCCL if every rank has a GPU, and otherwise over gloo."""
 
 import os
 import socket
@@ -10,21 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankrun.ranks.probes import NODE_RANKS, Progress, Trial, Unprobeable
+from rankrun.ranks.probes import NODE_RANKS, CannotProbeError, ProbeResult, Progress
 
-# The coordinator holds the real deadline.
-_PATIENCE = timedelta(hours=1)
-# A one-element sum gets through a network that drops large packets; one MiB does not.
+# The coordinator enforces the real deadline.
+_TIMEOUT = timedelta(hours=1)
+# The tensor is 1 MiB, because a tiny one would get through a network that drops large packets.
 _ELEMENTS = 1 << 17
-# These come of how the probe picks its GPU, which the script may do differently.
-_OUR_OWN_FAULTS = ("Duplicate GPU", "using the same GPU", "out of memory", "busy or unavailable")
-# Kept open: a rank that closed its group would fail the slower ones.
+# These errors come from how the probe picks its GPU, which the script may do differently.
+_GPU_CHOICE_ERRORS = ("Duplicate GPU", "using the same GPU", "out of memory", "busy or unavailable")
+# The groups are kept open, because a rank that closed its group would make the slower ones fail.
 _groups: list[Any] = []
 
 
 def check_usable() -> None:
     if not dist.is_available() or not dist.is_gloo_available():
-        raise Unprobeable("this build of torch has no torch.distributed")
+        raise CannotProbeError("this build of torch has no torch.distributed")
 
 
 def serve_store(port: int) -> tuple[object, int]:
@@ -32,17 +32,17 @@ def serve_store(port: int) -> tuple[object, int]:
     return store, store.port
 
 
-def probe(traits: Collection[str], progress: Progress) -> Trial:
+def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
     rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     if (accelerator := _accelerator()) not in ("", "cuda", "mps") and "gloo" not in traits:
-        raise Unprobeable(f"there is no probe for torch on {accelerator}")
+        raise CannotProbeError(f"there is no probe for torch on {accelerator}")
     progress("store", "")
     hosts_store = rank == 0 and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
     store = dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         is_master=hosts_store,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         wait_for_workers=False,
     )
     progress("connecting", "")
@@ -58,24 +58,27 @@ def probe(traits: Collection[str], progress: Progress) -> Trial:
         first, count = map(int, os.environ[NODE_RANKS].split())
         here = range(first, first + count)
         in_two_steps = 1 < len(here) < size
-        right = True
-        if in_two_steps and backend == "gloo":  # whose world connects all hosts as soon as it is made
+        is_correct = True
+        # gloo connects all hosts at init, so test within the node first.
+        if in_two_steps and backend == "gloo":
             progress("within", backend)
             own_store = dist.PrefixStore(f"probe/node{first}", store)
-            _groups.append(dist.ProcessGroupGloo(own_store, rank - first, len(here), _PATIENCE))
-            right = _sums(lambda total: _groups[-1].allreduce([total]).wait(), rank, here, device)
+            _groups.append(dist.ProcessGroupGloo(own_store, rank - first, len(here), _TIMEOUT))
+            is_correct = _sums(lambda total: _groups[-1].allreduce([total]).wait(), rank, here, device)
             progress("connecting", backend)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         if in_two_steps and backend == "nccl":
             progress("within", backend)
-            group = dist.new_group(list(here), timeout=_PATIENCE, use_local_synchronization=True)
-            right = _sums(partial(dist.all_reduce, group=group), rank, here, device)
+            group = dist.new_group(list(here), timeout=_TIMEOUT, use_local_synchronization=True)
+            is_correct = _sums(partial(dist.all_reduce, group=group), rank, here, device)
         progress("collective", backend)
-        right &= _sums(dist.all_reduce, rank, range(size), device)
-        return Trial(right, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count()))
+        is_correct = _sums(dist.all_reduce, rank, range(size), device) and is_correct
+        return ProbeResult(
+            is_correct, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count())
+        )
     except RuntimeError as error:
-        if fault := next((fault for fault in _OUR_OWN_FAULTS if fault in str(error)), None):
-            raise Unprobeable(f"the probe could not use GPU {gpu}: {fault}") from error
+        if fault := next((fault for fault in _GPU_CHOICE_ERRORS if fault in str(error)), None):
+            raise CannotProbeError(f"the probe could not use GPU {gpu}: {fault}") from error
         raise
 
 
@@ -85,14 +88,17 @@ def release() -> None:
 
 
 def _accelerator() -> str:
-    """`torch.accelerator` came with torch 2.6, where asking for a missing accelerator raises."""
+    """The type of torch's accelerator, or an empty string.
+
+    `torch.accelerator` came with torch 2.6, where asking for a missing accelerator raises.
+    """
     if hasattr(torch, "accelerator") and torch.accelerator.is_available():
         return str(torch.accelerator.current_accelerator().type)
     return ""
 
 
 def _claim_gpu(store: Any, preferred: int) -> int:
-    """A GPU that no other rank has. Nodes that share a host have the same local ranks."""
+    """Claims a GPU that no other rank has. Nodes that share a host have the same local ranks."""
     count = torch.cuda.device_count()
     for gpu in (*range(preferred, count), *range(preferred)):
         identity = getattr(torch.cuda.get_device_properties(gpu), "uuid", gpu)  # older releases have none
@@ -102,6 +108,7 @@ def _claim_gpu(store: Any, preferred: int) -> int:
 
 
 def _sums(all_reduce: Callable[[Any], object], rank: int, ranks: range, device: Any) -> bool:
+    """Whether an all-reduce among `ranks` gives the expected result."""
     pattern = torch.arange(1, _ELEMENTS + 1, dtype=torch.int64, device=device)
     total = pattern * (rank + 1)
     all_reduce(total)

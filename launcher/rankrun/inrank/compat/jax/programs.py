@@ -1,6 +1,7 @@
-"""Reads from a compiled program which processes it exchanges data with, and what.
+"""Reads from a compiled program's HLO which processes it exchanges data with, and in which collectives.
 
-A computation over global arrays often exchanges nothing, and one process may then rightly run it alone.
+A computation over global arrays often exchanges nothing, and it is then correct for one process to run it
+alone.
 """
 
 import ast
@@ -27,30 +28,17 @@ _EVERY_DEVICE = "every device"
 _ACROSS_PARTITIONS = ("all-reduce", "all-gather", "reduce-scatter")
 
 
-def exchanges(name: str, hlo: str, processes: "Sequence[int]", me: int) -> "tuple[list[int], Call] | None":
-    """The processes that are connected to `me`, and their call. `processes` is by device.
+def exchanges(
+    name: str, hlo: str, processes: "Sequence[int]", process: int
+) -> "tuple[list[int], Call] | None":
+    """The processes that the program connects to `process`, and its collectives as one call, or None.
 
-    Raises ValueError for a form of replica groups that we do not know.
+    `processes` gives the process of each device. Raises ValueError for an unknown form of replica groups.
     """
-    partners = {_EVERY_DEVICE: [set(processes)] if len(set(processes)) > 1 else []}
-    found: Counter[tuple[str, str, str]] = Counter()
     if "xla_megascale_runtime" in hlo:  # transfers between TPU slices, whose peers we cannot read
         return sorted(set(processes)), Call(f"`{name}`", "multislice", "", name, "an exchange between slices")
-    for line in hlo.splitlines():
-        if ("replica_groups=" in line or "source_target_pairs=" in line) and (op := _COLLECTIVE.search(line)):
-            if not (groups := _GROUPS.search(line)):
-                raise ValueError(f"unknown replica groups in {op[2]}")
-            # With a channel and without global ids, the one group of replicas stands for all its partitions.
-            is_of_replicas = "channel_id=" in line and "use_global_device_ids=true" not in line
-            has_all = is_of_replicas and groups[0] == "replica_groups={{0}}" and op[2] in _ACROSS_PARTITIONS
-            key = _EVERY_DEVICE if has_all else groups[0]
-            if key not in partners:
-                of_groups = (
-                    {processes[device] for device in each} for each in _devices(groups, len(processes))
-                )
-                partners[key] = [each for each in of_groups if len(each) > 1]
-            found[key, op[2], " ".join(_TYPE.findall(op[1]))] += 1
-    members = _connected(me, [each for key in {key for key, _, _ in found} for each in partners[key]])
+    found, partners = _find_collectives(hlo, processes)
+    members = _connected_to(process, [each for key in {key for key, _, _ in found} for each in partners[key]])
     ours = sorted(
         (kind, types, count)
         for (groups_text, kind, types), count in found.items()
@@ -62,13 +50,45 @@ def exchanges(name: str, hlo: str, processes: "Sequence[int]", me: int) -> "tupl
     for kind, types, count in ours:
         totals[kind, types] += count
     family = " ".join(sorted(kind for kind, _ in totals.elements()))
-    terms = [f"{f'{count} x ' * (count > 1)}{kind} {types}" for (kind, types), count in totals.items()]
-    detail = ", ".join(terms[:_KINDS_SHOWN]) + ", ..." * (len(terms) > _KINDS_SHOWN)
+    terms = [
+        f"{count} x {kind} {types}" if count > 1 else f"{kind} {types}"
+        for (kind, types), count in totals.items()
+    ]
+    detail = ", ".join(terms[:_KINDS_SHOWN])
+    if len(terms) > _KINDS_SHOWN:
+        detail += ", ..."
     return sorted(members), Call(f"`{name}`", family, ", ".join(terms), name, detail)
 
 
-def _connected(me: int, sets: "list[set[int]]") -> "set[int]":
-    members, size = {me}, 0
+def _find_collectives(
+    hlo: str, processes: "Sequence[int]"
+) -> "tuple[Counter[tuple[str, str, str]], dict[str, list[set[int]]]]":
+    """Counts the collectives by replica groups, kind and result types, and maps replica groups to processes.
+
+    The replica groups are keyed by their text. Groups that lie within one process are left out of the map.
+    """
+    partners = {_EVERY_DEVICE: [set(processes)] if len(set(processes)) > 1 else []}
+    found: Counter[tuple[str, str, str]] = Counter()
+    for line in hlo.splitlines():
+        if ("replica_groups=" in line or "source_target_pairs=" in line) and (op := _COLLECTIVE.search(line)):
+            if not (groups := _GROUPS.search(line)):
+                raise ValueError(f"unknown replica groups in {op[2]}")
+            # With a channel id and without global device ids, the single replica group spans all partitions.
+            is_of_replicas = "channel_id=" in line and "use_global_device_ids=true" not in line
+            has_all = is_of_replicas and groups[0] == "replica_groups={{0}}" and op[2] in _ACROSS_PARTITIONS
+            key = _EVERY_DEVICE if has_all else groups[0]
+            if key not in partners:
+                of_groups = (
+                    {processes[device] for device in each} for each in _device_groups(groups, len(processes))
+                )
+                partners[key] = [each for each in of_groups if len(each) > 1]
+            found[key, op[2], " ".join(_TYPE.findall(op[1]))] += 1
+    return found, partners
+
+
+def _connected_to(process: int, sets: "list[set[int]]") -> "set[int]":
+    """The processes that are linked to `process` through any chain of overlapping sets."""
+    members, size = {process}, 0
     while size < len(members):
         size = len(members)
         for each in sets:
@@ -77,7 +97,8 @@ def _connected(me: int, sets: "list[set[int]]") -> "set[int]":
     return members
 
 
-def _devices(groups: "re.Match[str]", count: int) -> "list[list[int]]":
+def _device_groups(groups: "re.Match[str]", count: int) -> "list[list[int]]":
+    """The device ids of each replica group, which HLO spells as a list, an iota or mesh axes."""
     if groups["listed"]:
         listed: list[list[int]] = ast.literal_eval(groups["listed"].replace("{", "[").replace("}", "]"))
         return listed or [list(range(count))]
@@ -87,7 +108,7 @@ def _devices(groups: "re.Match[str]", count: int) -> "list[list[int]]":
     sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", groups["mesh"])}
     ids = groups["ids"] or f"[{numpy.prod(list(sizes.values()))}]"
     order = _iota(ids) if ids.startswith("[") else numpy.array(ids.split(","), int)
-    # Devices are in one group if they differ only along its axes. 'x':(2)4 is a part of one axis.
+    # Devices are in one group if they differ only along the named axes. 'x':(2)4 names a part of one axis.
     places = dict(zip(sizes, numpy.unravel_index(numpy.arange(order.size), list(sizes.values()))))  # noqa: B905
     for name, before, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", groups["axes"]):
         length = int(size or sizes[name])
@@ -100,9 +121,9 @@ def _devices(groups: "re.Match[str]", count: int) -> "list[list[int]]":
 
 
 def _iota(text: str) -> Any:
-    """Such as [2,4]T(1,0)."""
+    """The array of device ids for an iota such as [2,4]T(1,0)."""
     numpy = sys.modules["numpy"]
-    shape, _, turn = text.partition("T")
+    shape, _, transposition = text.partition("T")
     lengths = [int(length) for length in re.findall(r"\d+", shape)]
     ids = numpy.arange(numpy.prod(lengths)).reshape(lengths)
-    return ids.transpose([int(axis) for axis in re.findall(r"\d+", turn)]) if turn else ids
+    return ids.transpose([int(axis) for axis in re.findall(r"\d+", transposition)]) if transposition else ids

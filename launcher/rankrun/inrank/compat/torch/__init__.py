@@ -1,1 +1,56 @@
-"""Adapts torch.distributed to the job, and records its collectives."""
+"""Lets a torch script choose its own store port, and tells the forkserver which imports are unsafe."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # the forkserver imports this module before torch
+    from typing import Any
+
+_HOSTED = "TORCHELASTIC_USE_AGENT_STORE"
+
+
+def adapt(rendezvous: "Any") -> None:
+    """Makes rank 0 host the store if the script picks another port than the launcher's.
+
+    Under torchrun such a script waits forever, because all ranks connect to a store that nobody hosts.
+    """
+    create_store = rendezvous._create_c10d_store
+
+    def create_own_store_too(hostname: str, port: int, *more: "Any", **options: "Any") -> "Any":
+        if os.environ.get(_HOSTED) == "True" and str(port) != os.environ.get("RANKRUN_STORE_PORT", str(port)):
+            os.environ[_HOSTED] = "False"
+            try:
+                return create_store(hostname, port, *more, **options)
+            except RuntimeError as error:
+                if "in use" not in str(error):  # if it is in use, the script hosts that store itself
+                    raise
+            finally:
+                os.environ[_HOSTED] = "True"
+        return create_store(hostname, port, *more, **options)
+
+    rendezvous._create_c10d_store = create_own_store_too
+
+
+def import_may_make_a_temp_dir(torch: "Any", module: str, names: "list[str]") -> bool:
+    """Whether importing `names` from a module of torch might create a temporary directory.
+
+    In older releases, many modules that `import torch` leaves out create one, which ranks must not share.
+    """
+    if module in sys.modules and vars(sys.modules[module]).keys() >= set(names):
+        return False
+    try:
+        with open(f"{torch.__path__[0]}/distributed/nn/jit/instantiator.py", "rb") as file:
+            return b"TemporaryDirectory" in file.read()
+    except OSError:
+        return False
+
+
+def is_loading_a_device_backend() -> bool:
+    """Whether the running import is torch's autoload of an out-of-tree device backend."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "_import_device_backends":
+        frame = frame.f_back
+    if frame is None:
+        return False
+    return "backend_extension" in frame.f_locals  # until that is set, torch is only looking for backends

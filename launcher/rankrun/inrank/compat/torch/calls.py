@@ -1,4 +1,4 @@
-"""What ranks must agree on in each of torch's collectives, by the arguments of its operator."""
+"""What the ranks must agree on in each of torch's collectives, read from its c10d operator's arguments."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from ...recorder import Call
 
 
 class Operator(NamedTuple):
-    """`data` is the index of the argument whose tensors are compared, and `root` that of the root's rank."""
+    """A c10d operator.
+
+    `data` is the index of the argument whose tensors are compared, `root` of the root rank.
+    """
 
     operation: str
     data: int = 0
@@ -16,7 +19,7 @@ class Operator(NamedTuple):
 
 
 FROM_ANY = "recv from any rank"
-# A list with a tensor for each rank is compared where there is one, since its sizes may be uneven.
+# Where an operator has a list with one tensor per rank, that list is compared, since its sizes may be uneven.
 OPERATORS = {
     "allreduce_": Operator("all_reduce"),
     "allreduce_coalesced_": Operator("all_reduce"),
@@ -42,37 +45,39 @@ OPERATORS = {
 }
 # Operators of the same namespace that involve no other rank.
 LOCAL_OPERATORS = ("check_for_nan",)
-# By the number of a ReduceOp. A sum with a factor may stand for a sum or an average, so it is left open.
+# Indexed by the value of a ReduceOp. PREMUL_SUM may act as a sum or an average, so it matches anything.
 REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "")
 _SHAPES_SHOWN = 3
 
 
 def tensors_in(data: Any) -> "list[Any]":
+    """Flattens an argument that is a tensor, a list of tensors or a list of such lists."""
     if type(data) is not list:
         return [data]
     return [tensor for part in data for tensor in part] if data and type(data[0]) is list else data
 
 
-def describe(facts: "tuple[str, int | None, Any, tuple[Any, ...]]", reduction: str = "") -> Call:
-    """From the operation, its root, the first tensor's dtype, and all shapes."""
-    operation, root, dtype, shapes = facts
+def describe(arguments: "tuple[str, int | None, Any, tuple[Any, ...]]", reduction: str = "") -> Call:
+    """The call for `arguments`: the operation, its root rank, the first tensor's dtype, and all shapes."""
+    operation, root, dtype, shapes = arguments
     if operation.endswith("barrier"):
         return Call(operation, operation)
     dtype = str(dtype).rpartition(".")[2]
     sizes = [math.prod(shape) for shape in shapes]
-    # A length that differs on each rank would make every ledger unlike the others, and costly to compare.
+    # all_to_all's first dimension may differ on each rank. Showing it would make every rank's record unique,
+    # and costly to compare.
     detail = _detail(dtype, [("*", *shape[1:]) for shape in shapes] if operation == "all_to_all" else shapes)
-    if operation in ("send", "recv"):  # a receiver may rightly offer more room, or another type
+    if operation in ("send", "recv"):  # a receiver may use a larger buffer, or another dtype
         return Call(operation, "transfer", detail=detail)
     family = operation
     if root is not None:
         operation = family = f"{operation} {'to' if operation in ('reduce', 'gather') else 'from'} {root}"
     if operation == "all_to_all":  # its parts may be ragged
         return Call(operation, family, dtype if any(sizes) else "", detail=detail)
-    # Elements are added up by their place in memory, so that [2, 3] with [3, 2] gives nonsense.
+    # Reductions combine elements by their position in memory, so shapes [2, 3] and [3, 2] give nonsense.
     axes = [length for length in shapes[0] if length != 1]
     form = str(axes) if operation.partition(" ")[0].endswith("reduce") and len(axes) > 1 else ""
-    # For booleans, several reductions are one and the same.
+    # For booleans, several reductions give the same result, so the reduction is not compared.
     return Call(
         operation, family, f"{dtype} {sum(sizes)}", form, detail, "" if dtype == "bool" else reduction
     )
@@ -80,6 +85,7 @@ def describe(facts: "tuple[str, int | None, Any, tuple[Any, ...]]", reduction: s
 
 def _detail(dtype: str, shapes: "Sequence[Sequence[object]]") -> str:
     texts = [f"{dtype}[{', '.join(map(str, shape))}]" for shape in shapes]
-    if len(set(texts)) == 1 < len(texts):
+    if len(texts) > 1 and len(set(texts)) == 1:
         return f"{len(texts)} x {texts[0]}"
-    return ", ".join(texts[:_SHAPES_SHOWN]) + ", ..." * (len(texts) > _SHAPES_SHOWN)
+    shown = ", ".join(texts[:_SHAPES_SHOWN])
+    return f"{shown}, ..." if len(texts) > _SHAPES_SHOWN else shown

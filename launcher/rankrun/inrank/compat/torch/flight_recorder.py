@@ -1,7 +1,7 @@
 """Reads torch's Flight Recorder, which knows which collectives have not finished.
 
-Its counters are cheap, and reading them makes no CUDA call. Its entries take 30 ms with the GIL held, and
-reading them queries the CUDA event of each unfinished collective, so that is done only where it is safe.
+Its counters are cheap to read, and need no CUDA call. Reading its entries holds the GIL for 30 ms and queries
+the CUDA event of each unfinished collective, so that is done only where it is safe.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from ...releases import release_of
+from .. import release_of
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _BLOCKING_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
@@ -22,14 +22,15 @@ _FIRST_ON_BY_DEFAULT = (2, 8)
 _THREAD_LOCAL_CAPTURE = 1
 _TRANSFER = re.compile(r"nccl:(send|recv) \d+(?:->|<-)(\d+)")
 
-# A transfer in a CUDA graph leaves an entry whose event must not be queried.
+# Whether a CUDA graph has captured a call. A captured send or recv leaves an event that must not be queried.
 has_captured = False
 
 
 class Unfinished(NamedTuple):
-    """A call in a process group. `transfer` is whether it sends, and its peer's rank in the group.
+    """An unfinished call in a process group.
 
-    It is `queued` if it was issued after the earliest unfinished call, and not in one batch with it.
+    For a send or recv, `transfer` holds whether it sends, and the peer's rank in the group. A call is
+    `queued` if it was issued after the earliest unfinished one, and not in the same batch.
     """
 
     group: str
@@ -38,16 +39,19 @@ class Unfinished(NamedTuple):
 
 
 def turn_on(version: str) -> None:
-    """Where it is off only by default. The variable is kept out of the script's `os.environ`."""
+    """Turns the Flight Recorder on in releases where it is off by default, unless the user has set its size.
+
+    `putenv` keeps the environment variable out of the script's `os.environ`.
+    """
     is_chosen = any(name in os.environ for name in _SIZE_VARIABLES)
     if _FIRST_WITH_COUNTERS <= release_of(version) < _FIRST_ON_BY_DEFAULT and not is_chosen:
         os.putenv(_SIZE_VARIABLES[1], _DEFAULT_SIZE)
 
 
 def why_off(backend: str, version: str) -> str:
-    """Why it does not follow a device's backend, or nothing."""
+    """Why the Flight Recorder does not record a device backend, or an empty string if it does."""
     if backend != "nccl":
-        return f"it does not follow the {backend} backend"
+        return f"it does not record the {backend} backend"
     if release_of(version) < _FIRST_WITH_COUNTERS:
         return f"it has no counters in torch {version}"
     for names, values in ((_SIZE_VARIABLES, "0"), (_BLOCKING_VARIABLES, "1 y yes t true")):
@@ -58,13 +62,16 @@ def why_off(backend: str, version: str) -> str:
 
 
 def counters(on_device: bool) -> "dict[str, dict[str, int]]":
-    """By the number of each process group that it has seen."""
+    """The counters of each process group that it has seen, by the group's id."""
     dump = _dump(on_device)
     return dict(pickle.loads(dump(False, False, True)).get("pg_status", {})) if dump else {}
 
 
-def behind_on_the_host() -> "dict[str, int]":
-    """By group: how many calls follow its earliest unfinished one. gloo's threads finish in any order."""
+def calls_behind_on_cpu() -> "dict[str, int]":
+    """For each gloo group, how many calls follow its earliest unfinished one.
+
+    This needs the entries, because gloo's threads finish calls in any order.
+    """
     newest: dict[str, int] = {}
     behind = {}
     for entry in reversed(_entries(on_device=False)):
@@ -75,8 +82,8 @@ def behind_on_the_host() -> "dict[str, int]":
     return behind
 
 
-def unfinished_on_the_device() -> "list[Unfinished] | None":
-    """In the order in which they were issued. None where they cannot be read."""
+def unfinished_on_device() -> "list[Unfinished] | None":
+    """The unfinished NCCL calls in the order of issue, or None if they cannot be read safely."""
     if has_captured or not _ignores_captures():
         return None
     calls = _unfinished_calls(_entries(on_device=True))
@@ -92,7 +99,11 @@ def unfinished_on_the_device() -> "list[Unfinished] | None":
 
 
 def _unfinished_calls(entries: "list[dict[str, Any]]") -> "list[list[dict[str, Any]]]":
-    """A batch has an entry for each transfer, which never finishes, and then one with the batch's state."""
+    """Groups the entries into calls, and returns the unfinished ones.
+
+    A batch has one entry for each send or recv, which is never marked as finished, and then one that holds
+    the state of the whole batch.
+    """
     calls: list[tuple[list[dict[str, Any]], dict[str, Any]]] = []
     for entry in entries:
         last = calls[-1][1] if calls else {}
@@ -110,7 +121,8 @@ def _unfinished_calls(entries: "list[dict[str, Any]]") -> "list[list[dict[str, A
 def _ignores_captures() -> bool:
     """Lets this thread query events while another captures a CUDA graph, as torch's watchdog does.
 
-    In the default mode such a query would ruin the capture. On ROCm it does so in every mode.
+    Returns whether that worked. In the default mode such a query would invalidate the capture, and on ROCm it
+    does so in every mode.
     """
     if sys.modules["torch"].version.hip:
         return False

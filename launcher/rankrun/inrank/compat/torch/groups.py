@@ -1,4 +1,4 @@
-"""Follows torch's worlds and process groups as they are made and destroyed."""
+"""Tracks torch's worlds and process groups as they are created and destroyed."""
 
 import functools
 import inspect
@@ -10,38 +10,40 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ... import call_sites, gaps, job_size, recorder
+from ... import call_sites, gaps, recorder
 from ...import_hooks import AT_START
 from ...recorder import Call, Group, World
 from . import flight_recorder
 
-_ON_THE_HOST = ("gloo", "mpi")
+_CPU_BACKENDS = ("gloo", "mpi")
 
 
 class GroupSequence:
-    """A process group's collectives through one backend, and its channels between two ranks.
+    """The recorded calls of one process group on one backend: its collectives and its send/recv channels.
 
-    `recorder_id` is its number in the Flight Recorder, if that follows it on a device.
+    `recorder_id` is its id in the Flight Recorder, if that records it on a device.
     """
 
     def __init__(self, world: World, name: str, members: "list[int]", implementation: Any) -> None:
         backend = implementation.name().lower()
-        self.name, self.members, self.on_device = name, members, backend not in _ON_THE_HOST
-        self.world, self.channels = world, dict[tuple[int, int, int], "Group | None"]()
+        self.name, self.members, self.on_device = name, members, backend not in _CPU_BACKENDS
+        self.world = world
+        self.channels: dict[tuple[int, int, int], Group | None] = {}  # by source, destination and tag
         self.recorder_id = _recorder_id(implementation, backend) if self.on_device else ""
         self.is_destroyed = False
-        self._label = f"{name}:{backend}:{_made[world.number, name, backend]}"
-        _made[world.number, name, backend] += 1  # a destroyed group's name may be given again
+        self._label = f"{name}:{backend}:{_times_created[world.number, name, backend]}"
+        _times_created[world.number, name, backend] += 1  # torch may reuse a destroyed group's name
         timeout = getattr(getattr(implementation, "options", None), "_timeout", None)
-        self._brief = recorder.is_brief(timeout, recorder.RECOVERABLE_MILLISECONDS)
+        self._has_short_timeout = recorder.is_short_timeout(timeout, recorder.RECOVERABLE_MILLISECONDS)
         self.group = self._group(self._label, members, "device" if self.on_device else "host")
 
     @property
     def groups(self) -> "list[Group]":
-        """Its own and its channels, if they have carried a call."""
+        """The group of collectives and the channels, leaving out those that have had no call."""
         return [each for each in (self.group, *list(self.channels.values())) if each and each.position]
 
     def channel(self, sends: bool, peer: int, tag: int) -> "Group | None":
+        """The channel to or from `peer`, which is a rank within the process group."""
         ends = (self.world.rank, self.members[peer])
         key = (*(ends if sends else ends[::-1]), 0 if self.on_device else tag)  # NCCL ignores tags
         if key not in self.channels and ends[0] != ends[1]:
@@ -51,13 +53,17 @@ class GroupSequence:
         return self.channels.get(key)
 
     @functools.cached_property
-    def inbox(self) -> "Group | None":
-        """For what this rank receives from any source."""
+    def any_source(self) -> "Group | None":
+        """The channel for what this rank receives from any source."""
         return self._group(f"{self._label}:any>{self.world.rank}#0", self.members, "channel")
 
     def _group(self, name: str, members: "Sequence[int]", pace: str) -> "Group | None":
-        book = recorder.current
-        return book.group(self.world, name, members, pace, self._brief, self.on_device) if book else None
+        records = recorder.current
+        return (
+            records.group(self.world, name, members, pace, self._has_short_timeout, self.on_device)
+            if records
+            else None
+        )
 
 
 def _recorder_id(implementation: Any, backend: str) -> str:
@@ -71,16 +77,18 @@ def _recorder_id(implementation: Any, backend: str) -> str:
     return str(getattr(getattr(implementation, "wrapped_pg", implementation), "uid", ""))
 
 
-_made: "Counter[tuple[int, str, str]]" = Counter()
+_times_created: "Counter[tuple[int, str, str]]" = Counter()
 _world: "World | None" = None
-# Groups with a rendezvous of their own, as from a trainer to an inference server. Their ranks are not ours.
+# Groups with their own rendezvous, such as between a trainer and an inference server. Their ranks are not
+# this job's.
 _foreign: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# Weak, since a group closes its connections when it is freed. Then by device type, or by backend.
+# The keys are weak because a process group closes its connections only when it is freed. The inner keys are
+# device types and backend names.
 sequences: "weakref.WeakKeyDictionary[Any, dict[str, GroupSequence | None]]" = weakref.WeakKeyDictionary()
 
 
 def sequence_of(process_group: Any, device: Any) -> "GroupSequence | None":
-    """None for a group that torch does not list, or that nobody else is in."""
+    """The sequence for a call on `device`, or None if torch does not list the group or it has one member."""
     known = sequences.setdefault(process_group, {})
     if device.type not in known:
         known[device.type] = None
@@ -90,7 +98,7 @@ def sequence_of(process_group: Any, device: Any) -> "GroupSequence | None":
             return None
         try:
             implementation = process_group._get_backend(device)
-        except RuntimeError:  # torch refuses the call too, and says why
+        except RuntimeError:  # torch will reject the call too, with its own message
             return None
         if (backend := implementation.name().lower()) != "fake":
             if backend not in known:
@@ -100,48 +108,76 @@ def sequence_of(process_group: Any, device: Any) -> "GroupSequence | None":
     return known[device.type]
 
 
-def adapt(c10d: Any, on_first_world: Any) -> None:
-    initialise, make, destroy = (
-        c10d.init_process_group,
-        c10d._new_process_group_helper,
-        c10d.destroy_process_group,
+def adapt(c10d: Any, start_recording: Any) -> None:
+    """Wraps the functions that create and destroy process groups.
+
+    `start_recording` is called before each world is recorded.
+    """
+    c10d.init_process_group, c10d._new_process_group_helper, c10d.destroy_process_group = (
+        _wrap_init(c10d, start_recording),
+        _wrap_new_group(c10d),
+        _wrap_destroy(c10d),
     )
 
-    @functools.wraps(initialise)
+
+def _wrap_init(c10d: Any, start_recording: Any) -> Any:
+    initialize = c10d.init_process_group
+
+    @functools.wraps(initialize)
     def _join(*arguments: Any, **options: Any) -> Any:
         global _world
-        if c10d.is_initialized():  # it will refuse
-            return initialise(*arguments, **options)
-        _world, given = None, _bound(initialise, arguments, options)
+        if c10d.is_initialized():  # torch will raise
+            return initialize(*arguments, **options)
+        _world, given = None, _bind_arguments(initialize, arguments, options)
         with recorder.guard:
-            _world = _claim(given, on_first_world)
-        join = functools.partial(initialise, *arguments, **options)
-        brief = recorder.is_brief(given.get("timeout"), recorder.RECOVERABLE_MILLISECONDS)
-        book = recorder.current
-        result = book.rendezvous(_world, "init_process_group", join, brief) if _world and book else join()
-        with gaps.Guard("the world is not compared with the plan"):
-            is_chosen = given.get("world_size", -1) != -1 and call_sites.is_called_by_the_script(
-                sys._getframe()
-            )
-            if is_chosen or "world_size=" in str(given.get("init_method")) or given.get("backend") == "fake":
-                job_size.excuse()
+            _world = _add_world(given, start_recording)
+        join = functools.partial(initialize, *arguments, **options)
+        brief = recorder.is_short_timeout(given.get("timeout"), recorder.RECOVERABLE_MILLISECONDS)
+        records = recorder.current
+        result = (
+            records.rendezvous(_world, "init_process_group", join, brief) if _world and records else join()
+        )
+        with gaps.Guard("the world size is not compared with the job's"):
+            if _chooses_its_world_size(given):
+                recorder.skip_job_size_check()
             elif AT_START.get("RANKRUN_RANK_RUNTIME") != "jax":
-                job_size.compare("torch", c10d.get_world_size())
+                recorder.check_job_size("torch", c10d.get_world_size())
         return result
+
+    return _join
+
+
+def _chooses_its_world_size(given: "dict[str, Any]") -> bool:
+    """Whether the script, and not a library or the environment, has decided the world size."""
+    if given.get("world_size", -1) != -1 and call_sites.is_called_by_the_script(sys._getframe()):
+        return True
+    return "world_size=" in str(given.get("init_method")) or given.get("backend") == "fake"
+
+
+def _wrap_new_group(c10d: Any) -> Any:
+    make = c10d._new_process_group_helper
 
     @functools.wraps(make)
     def _make(*arguments: Any, **options: Any) -> Any:
-        given = _bound(make, arguments, options)
-        members, book = given.get("global_ranks_in_group"), recorder.current
+        given = _bind_arguments(make, arguments, options)
+        members, records = given.get("global_ranks_in_group"), recorder.current
         if not members and sys._getframe(1).f_globals is not vars(c10d):
             made = make(*arguments, **options)
             _foreign.add(made[0])
             return made
-        if not (_world and book and members and _world.rank in members and len(members) > 1):
+        if not (_world and records and members and _world.rank in members and len(members) > 1):
             return make(*arguments, **options)
         name, call = f"new_group {given.get('group_name')}", Call("new_group", "new_group")
-        brief = recorder.is_brief(given.get("timeout"), recorder.RECOVERABLE_MILLISECONDS)
-        return book.connect(_world, name, sorted(members), call, lambda: make(*arguments, **options), brief)
+        brief = recorder.is_short_timeout(given.get("timeout"), recorder.RECOVERABLE_MILLISECONDS)
+        return records.connect(
+            _world, name, sorted(members), call, lambda: make(*arguments, **options), brief
+        )
+
+    return _make
+
+
+def _wrap_destroy(c10d: Any) -> Any:
+    destroy = c10d.destroy_process_group
 
     @functools.wraps(destroy)
     def _leave(group: Any = None) -> Any:
@@ -152,47 +188,49 @@ def adapt(c10d: Any, on_first_world: Any) -> None:
         # Whatever was unfinished on the device has now been aborted.
         for each, known in list(sequences.items()):
             for sequence in filter(None, known.values()):
-                sequence.is_destroyed |= is_all or each is group
+                if is_all or each is group:
+                    sequence.is_destroyed = True
         return result
 
-    c10d.init_process_group, c10d._new_process_group_helper, c10d.destroy_process_group = _join, _make, _leave
+    return _leave
 
 
-def _bound(function: Any, arguments: Any, options: Any) -> "dict[str, Any]":
+def _bind_arguments(function: Any, arguments: Any, options: Any) -> "dict[str, Any]":
     try:
         return dict(inspect.signature(function).bind(*arguments, **options).arguments)
-    except TypeError:  # the function itself says so better
+    except TypeError:  # the function will raise a clearer error
         return {}
 
 
-def _claim(given: "dict[str, Any]", on_first_world: Any) -> "World | None":
-    """None where we cannot tell which processes are meant to meet."""
+def _add_world(given: "dict[str, Any]", start_recording: Any) -> "World | None":
+    """Records the world that `init_process_group` is about to join, or returns None if that is unknown."""
     try:
         url = urllib.parse.urlparse(given.get("init_method") or "env://")
         query = dict(urllib.parse.parse_qsl(url.query))
         stated = {name: query.get(name, given.get(name, -1)) for name in ("world_size", "rank")}
         size, rank = (int(os.environ[name.upper()] if n == -1 else n) for name, n in stated.items())
-    except (LookupError, ValueError, TypeError, AttributeError):  # torch refuses such arguments too
+    except (LookupError, ValueError, TypeError, AttributeError):  # torch rejects such arguments too
         return None
     if size < 2 or str(given.get("backend")) in ("fake", "mpi", "xla") or url.scheme == "xla":
         return None
     try:
-        host, place = _meeting_place(given.get("store"), url)
+        host, place = _rendezvous_endpoint(given.get("store"), url)
     except (LookupError, ValueError):
         return None
     except AttributeError:
-        gaps.report(
-            "a process group that meets through a store with neither a port nor a file is not watched"
-        )
+        gaps.report("a process group whose store has neither a port nor a file is not watched")
         return None
-    if (book := recorder.begin()) is None:
+    if (records := recorder.begin()) is None:
         return None
-    on_first_world()
-    return book.claim("torch", place, size, rank, host=host)
+    start_recording()
+    return records.add_world("torch", place, size, rank, host=host)
 
 
-def _meeting_place(store: Any, url: urllib.parse.ParseResult) -> "tuple[str, str]":
-    """Hosts may spell one address in several ways, so a world is known by its port, or by its file."""
+def _rendezvous_endpoint(store: Any, url: urllib.parse.ParseResult) -> "tuple[str, str]":
+    """The store's host, and its port or file.
+
+    Only the port or file identifies a world, because hosts may spell one address in several ways.
+    """
     if store is not None:
         while hasattr(store, "underlying_store"):
             store = store.underlying_store

@@ -1,6 +1,6 @@
-"""Records torch's collectives at the dispatcher, which those from DDP, FSDP and compiled code pass too.
+"""Records torch's collectives at the dispatcher, where those of DDP, FSDP and compiled code also pass.
 
-`torch.distributed`'s collectives stay the functions that they are, so `torch.compile` sees no change.
+The functions of `torch.distributed` are not replaced, so `torch.compile` sees no change.
 """
 
 import functools
@@ -9,8 +9,8 @@ import weakref
 from _thread import get_ident
 from typing import Any
 
-from ... import call_sites, gaps, hook, recorder, stack_sample, threads
-from ...releases import untested
+from ... import call_sites, gaps, hook, recorder, stack_sample
+from .. import untested
 from . import flight_recorder, groups, waits
 from .calls import FROM_ANY, LOCAL_OPERATORS, OPERATORS, REDUCTIONS, Operator, describe, tensors_in
 
@@ -24,47 +24,52 @@ def adapt(c10d: Any) -> None:
 
 @functools.cache
 def _install() -> None:
-    """Not at import: most of torch is missing then, and a script that forms no world pays nothing."""
+    """Registers the kernels, when the first world is created.
+
+    At import most of torch is still missing, and a script that never initializes a process group should pay
+    nothing.
+    """
     torch = sys.modules["torch"]
     c10d, hide = torch._C._distributed_c10d, functools.partial(_hidden_from_dynamo, torch)
     try:
         library = torch.library.Library("c10d", "IMPL")
-        # torch cannot call a Python kernel while Python ends, and a destructor may issue a collective then.
+        # torch cannot call a Python kernel during finalization, when a destructor may issue a collective.
         hook.before_python_ends.append(library._destroy)
         for name, operator in OPERATORS.items():
             if hasattr(torch.ops.c10d, name):
                 kernel = _kernel(torch, getattr(torch.ops.c10d, name).default, operator)
                 library.impl(name, hide(kernel), "BackendSelect", with_keyset=True)
     except Exception as error:
-        raise RuntimeError(untested("torch", torch.__version__) or repr(error)) from error
-    c10d.Work.wait = hide(_noting_wait(c10d.Work.wait))
-    c10d.Work.get_future = hide(_noting_future(c10d.Work.get_future))
+        raise gaps.UnsupportedError(untested("torch", torch.__version__) or repr(error)) from error
+    c10d.Work.wait = hide(_wrap_wait(c10d.Work.wait))
+    c10d.Work.get_future = hide(_wrap_get_future(c10d.Work.get_future))
     for name in ("send", "recv", "recv_anysource"):
-        setattr(c10d.ProcessGroup, name, hide(_noting_transfer(getattr(c10d.ProcessGroup, name))))
+        setattr(c10d.ProcessGroup, name, hide(_wrap_transfer(getattr(c10d.ProcessGroup, name))))
     flight_recorder.turn_on(torch.__version__)
-    stack_sample.finders.append(waits.find)
-    recorder.listen(hide)
-    recorder.follow(torch.cuda.OutOfMemoryError, hide)
+    stack_sample.wait_finders.append(waits.find)
+    recorder.record_caught_exceptions(hide)
+    recorder.record_exception_class(torch.cuda.OutOfMemoryError, hide)
     if unknown := unknown_operators(torch):
         gaps.report(f"these operators of torch {torch.__version__} are not watched: {', '.join(unknown)}")
 
 
 def unknown_operators(torch: Any) -> "list[str]":
+    """The c10d operators of this release that rankrun does not know."""
     names = (name.partition("::") for name in torch._C._dispatch_get_all_op_names())
     return sorted({name for space, _, name in names if space == "c10d"} - {*OPERATORS, *LOCAL_OPERATORS})
 
 
-def _kernel(torch: Any, overload: Any, operator: Operator) -> Any:
-    redispatch = overload._handle.redispatch_boxed
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+def _recorder_for(torch: Any, overload: Any, operator: Operator) -> Any:
+    """The function that records one call of an operator. It returns the step, or None if there is none."""
     places = {argument.name: index for index, argument in enumerate(overload._schema.arguments)}
     group_at, reduction_at = places["process_group"], places.get("reduce_op")
     async_at = places.get("async_op")
-    unbox, unseen_by_the_script = torch._C._distributed_c10d.ProcessGroup.unbox, torch._C.DisableTorchFunction
+    unbox = torch._C._distributed_c10d.ProcessGroup.unbox
     operation, data_at, root_at = operator
-    is_transfer, is_monitored = operation in ("send", "recv"), operation == "monitored_barrier"
+    is_transfer = operation in ("send", "recv")
+    peer_at = 2 if is_transfer else root_at
 
-    def _record(book: recorder.CallRecorder, arguments: Any) -> Any:
+    def _record(records: recorder.CallRecorder, arguments: Any) -> Any:
         if not (tensors := tensors_in(arguments[data_at])):
             return None
         sequence = groups.sequence_of(unbox(arguments[group_at]), tensors[0].device)
@@ -72,63 +77,75 @@ def _kernel(torch: Any, overload: Any, operator: Operator) -> Any:
             return None
         if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
             flight_recorder.has_captured = True
-            return None  # it is not issued now, and its replays do not come this way
-        peer = arguments[2] if is_transfer else 0 if root_at is None else arguments[root_at]
-        if not 0 <= peer < len(sequence.members):  # torch refuses it, and says why
+            return None  # it is only captured, and replays bypass the dispatcher
+        peer = 0 if peer_at is None else arguments[peer_at]
+        if not 0 <= peer < len(sequence.members):  # torch will reject it, with its own message
             return None
-        group = sequence.inbox if operation == FROM_ANY else sequence.group
+        group = sequence.any_source if operation == FROM_ANY else sequence.group
         if is_transfer:
             group = sequence.channel(operation == "send", peer, arguments[3])
         if group is None:
             return None
         root = None if root_at is None else sequence.members[peer]
-        facts = (operation, root, tensors[0].dtype, tuple([tensor.shape for tensor in tensors]))
+        summary = (operation, root, tensors[0].dtype, tuple([tensor.shape for tensor in tensors]))
         reduction = "" if reduction_at is None else _reduction(arguments[reduction_at])
-        step = book.record(group, (facts, reduction), _describe)
+        step = records.record(group, (summary, reduction), _describe)
         # Before torch 2.8 every call is asynchronous, and a synchronous function then waits for it.
         is_async = async_at is None or async_at >= len(arguments) or arguments[async_at]
-        if is_async and _hands_out_a_handle():
-            book.unawaited.setdefault(group, step[1])
+        if is_async and _returns_work_to_the_script():
+            records.unawaited.setdefault(group, step[1])
         else:
-            book.unawaited.pop(group, None)
+            records.unawaited.pop(group, None)
         return step
 
+    return _record
+
+
+def _kernel(torch: Any, overload: Any, operator: Operator) -> Any:
+    """The dispatcher kernel for an operator, which records each call and then passes it on."""
+    redispatch = overload._handle.redispatch_boxed
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    without_torch_function = torch._C.DisableTorchFunction  # the script's tensor subclasses must not see us
+    record = _recorder_for(torch, overload, operator)
+    is_monitored = operator.operation == "monitored_barrier"
+
     def _collective(keys: Any, *arguments: Any) -> Any:
-        if (book := recorder.current) is None:
+        if (records := recorder.current) is None:
             return redispatch(keys & below, *arguments)
         thread, step = get_ident(), None
-        book.latest.pop(thread, None)
-        with recorder.guard, unseen_by_the_script():
-            step = _record(book, arguments)
+        records.latest.pop(thread, None)
+        with recorder.guard, without_torch_function():
+            step = record(records, arguments)
         if (
             not step
-            or thread in book.inside
-            or (is_monitored and arguments[3] < recorder.PROBING_MILLISECONDS)
+            or thread in records.inside
+            or (is_monitored and arguments[3] < recorder.POLLING_MILLISECONDS)
         ):
             return redispatch(keys & below, *arguments)
-        book.inside[thread] = step
+        records.inside[thread] = step
         try:
             if step[1] > 1:
                 return redispatch(keys & below, *arguments)
-            # NCCL connects at a group's first call, and blocks until all have come.
-            with threads.Connecting():
+            # NCCL connects at a group's first call, and blocks until all members have made it.
+            with stack_sample.Connecting():
                 return redispatch(keys & below, *arguments)
         except Exception as error:
             with recorder.guard:
-                if not gaps.is_from_a_signal_handler(error):  # that runs once the call has been issued
-                    book.retract(*step)
+                if not gaps.is_from_a_signal_handler(error):  # a handler runs only after the call was issued
+                    records.retract(*step)
             raise
         finally:
-            book.inside.pop(thread, None)
+            records.inside.pop(thread, None)
 
     return _collective
 
 
-def _describe(facts: Any) -> recorder.Call:
-    return describe(*facts)
+def _describe(summary: Any) -> recorder.Call:
+    return describe(*summary)
 
 
 def _calling_frame() -> Any:
+    """The nearest frame outside this module."""
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename == __file__:
         frame = frame.f_back
@@ -140,21 +157,28 @@ def _calling_file() -> str:
 
 
 def _reduction(boxed: Any) -> str:
-    """Older releases give no way into a boxed ReduceOp. There it is read from the function that boxed it."""
+    """The name of a boxed ReduceOp.
+
+    Older releases cannot unbox one, so it is read from the caller's locals.
+    """
     if boxed._has_method("op"):
         return str(REDUCTIONS[boxed.op()])
     options = _calling_frame().f_locals.get("opts") if _calling_file().endswith(_TORCH_FUNCTIONS) else None
     return REDUCTIONS[int(options.reduceOp.op)] if options and hasattr(options, "reduceOp") else ""
 
 
-def _hands_out_a_handle() -> bool:
-    """DDP's reducer and the functional collectives keep theirs, and wait on it out of our sight."""
+def _returns_work_to_the_script() -> bool:
+    """Whether the script gets the call's `Work` handle, so that we see it being waited on.
+
+    DDP's reducer and the functional collectives keep theirs, and wait on them in C++.
+    """
     file = _calling_file()
     return file.endswith(_TORCH_FUNCTIONS) or call_sites.kind_of(file) != call_sites.MACHINERY
 
 
-# Each wrapper has its method's name, and `self`. By those pybind11 knows that it is no subclass's override.
-def _noting_transfer(native: Any) -> Any:
+# Each wrapper has the name of its method and a `self` argument. pybind11 checks both to tell that the wrapper
+# is not a subclass's override.
+def _wrap_transfer(native: Any) -> Any:
     @functools.wraps(native)
     def transfer(self: Any, *arguments: Any, **options: Any) -> Any:
         work = native(self, *arguments, **options)
@@ -167,44 +191,44 @@ def _noting_transfer(native: Any) -> Any:
     return transfer
 
 
-def _noting_wait(native: Any) -> Any:
+def _wrap_wait(native: Any) -> Any:
     @functools.wraps(native)
     def wait(self: Any, *limit: Any, **options: Any) -> Any:
         thread, step = get_ident(), None
-        if (book := recorder.current) is None or thread in book.inside:
+        if (records := recorder.current) is None or thread in records.inside:
             return native(self, *limit, **options)
-        if any(map(recorder.is_brief, (*limit, *options.values()))):
+        if any(map(recorder.is_short_timeout, (*limit, *options.values()))):
             return native(self, *limit, **options)
         with recorder.guard:
-            # A synchronous call waits for what it has just issued. Another handle's collective is not known.
+            # A synchronous call waits for what it has just issued. For other handles the step is unknown.
             is_synchronous = _calling_file().endswith(_TORCH_FUNCTIONS)
-            step = _transfers.get(self) or (book.latest.pop(thread, None) if is_synchronous else None)
+            step = _transfers.get(self) or (records.latest.pop(thread, None) if is_synchronous else None)
             if step:
-                book.unawaited.pop(step[0], None)
+                records.unawaited.pop(step[0], None)
             else:
-                book.unawaited.clear()
-        book.inside[thread] = step
+                records.unawaited.clear()
+        records.inside[thread] = step
         try:
             return native(self, *limit, **options)
         finally:
-            book.inside.pop(thread, None)
+            records.inside.pop(thread, None)
 
     return wait
 
 
-def _noting_future(native: Any) -> Any:
+def _wrap_get_future(native: Any) -> Any:
     @functools.wraps(native)
     def get_future(self: Any) -> Any:
-        threads.has_callbacks = True
-        if book := recorder.current:
-            book.unawaited.clear()
+        stack_sample.has_callbacks = True
+        if records := recorder.current:
+            records.unawaited.clear()
         return native(self)
 
     return get_future
 
 
 def _hidden_from_dynamo(torch: Any, function: Any) -> Any:
-    """Within a compiled region, dynamo would take each Python frame that it meets for more to compile."""
+    """Makes dynamo skip a function and its callees, which it would compile inside a compiled region."""
     frames = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
