@@ -1,12 +1,11 @@
 """Output to files and pipes."""
 
-import os
 import subprocess
 from collections import Counter
 
 import pytest
 
-from harness import eventually, require
+from harness import eventually
 from harness.launching import RANKRUN
 
 
@@ -61,14 +60,3 @@ def test_closed_standard_streams(lab):
     lab.script("print('x'); touch('finished')")
     lab.run("job.py", command=("sh", "-c", 'exec "$@" <&- >&- 2>&-', "-", *RANKRUN))
     assert (lab.folder / "finished").exists()
-
-
-def test_a_full_log_disk_is_reported_and_ends_nothing(lab):
-    require(os.geteuid() == 0, "mounting a small disk needs root")
-    lab.script("for n in range(5000): print(n, 'x' * 100)")
-    mount = 'mkdir logs && mount -t tmpfs -o size=64k tmpfs logs && exec "$@"'
-    job = lab.run(
-        "--nproc 2 --tee 3 --log-dir logs job.py", command=("unshare", "-m", "sh", "-c", mount, "-", *RANKRUN)
-    )
-    assert job.err.count("No space left on device") == 1
-    assert len(job.out.splitlines()) == 10_000

@@ -1,4 +1,4 @@
-"""Nothing of ours survives, and nothing else is touched."""
+"""No process of the job survives it, and no other process is touched."""
 
 import signal
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 
 from harness import eventually
 
-BREEDS = """
+STARTS_CHILDREN = """
     stubborn = "trap '' TERM INT HUP; touch child$RANK; while :; do sleep 1; done"
     subprocess.Popen(["sh", "-c", stubborn])
     daemon = stubborn.replace("child", "daemon")
@@ -18,14 +18,14 @@ BREEDS = """
 
 @pytest.mark.parametrize(("ending", "code"), [("", 0), ("sys.exit(3)", 3)])
 def test_when_the_ranks_end(lab, ending, code):
-    lab.script(f"{BREEDS}    {ending}")
+    lab.script(f"{STARTS_CHILDREN}    {ending}")
     lab.run("--nproc 2 --shutdown-timeout 1 job.py", exits=code)
     assert not lab.processes()
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
 def test_when_the_launcher_is_ended(lab, signum):
-    lab.script(f"{BREEDS}    idle()")
+    lab.script(f"{STARTS_CHILDREN}    idle()")
     (temporary := lab.folder / "tmp").mkdir()
     job = lab.start("--nproc 2 --shutdown-timeout 1 job.py", env={"TMPDIR": str(temporary)})
     lab.wait_until_idle(2)
@@ -48,7 +48,7 @@ def test_when_the_launcher_is_killed_during_preflight(lab):
 
 
 def test_when_the_reaper_itself_is_killed(lab):
-    lab.script(f"{BREEDS}    idle()")
+    lab.script(f"{STARTS_CHILDREN}    idle()")
     job = lab.start("job.py")
     lab.wait_until_idle(1)
     (reaper,) = [process for process in lab.processes() if process.ppid() == job.process.pid]

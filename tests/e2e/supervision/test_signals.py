@@ -1,3 +1,5 @@
+"""How signals to the launcher reach the ranks."""
+
 import signal
 
 import pytest
@@ -13,7 +15,7 @@ SAVES = """
         signal.signal(getattr(signal, name), save)
     idle()
 """
-DEAF = (
+IGNORES_SIGNALS = (
     "signal.signal(signal.SIGTERM, signal.SIG_IGN); signal.signal(signal.SIGINT, lambda *_: touch('heard'))\n"
 )
 
@@ -51,7 +53,7 @@ def test_a_warning_signal_is_forwarded_and_ends_nothing(lab, signum, words):
     lab.wait_until_idle(2)
     job.signal(signum)
     lab.wait_for("warned")
-    job.says("kept from rank 1")
+    job.says(f"did not forward {signum.name} to rank 1")
     lab.write("go", "")
     job.ends()
 
@@ -67,7 +69,7 @@ def test_nohup(lab):
 
 @pytest.mark.parametrize("trigger", ["failure", "signal"])
 def test_the_grace_period_is_honoured(lab, trigger):
-    lab.script(f"""{DEAF}
+    lab.script(f"""{IGNORES_SIGNALS}
 if rank == 1 and sys.argv[1] == "failure":
     wait_for("idle0")
     sys.exit(4)
@@ -84,7 +86,7 @@ touch("outlived")
 
 
 def test_a_second_interrupt_kills(lab):
-    lab.script(f"{DEAF}idle()")
+    lab.script(f"{IGNORES_SIGNALS}idle()")
     job = lab.start("--shutdown-timeout 9999 job.py")
     lab.wait_until_idle(1)
     job.signal(signal.SIGINT)

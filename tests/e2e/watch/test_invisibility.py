@@ -1,4 +1,4 @@
-"""A watched rank behaves as one that is not."""
+"""A watched rank behaves exactly like an unwatched one."""
 
 from harness import eventually
 
@@ -86,8 +86,8 @@ def test_children_keep_the_users_sitecustomize(lab):
     assert lab.run("--no-preflight job.py", env={"PYTHONPATH": "own"}).out == "mine\nmine\n"
 
 
-def test_the_variables_of_a_function_are_freed_as_it_returns_while_the_watch_looks(lab):
-    """With its last result dropped, a JAX process is looked at closely in every poll."""
+def test_the_variables_of_a_function_are_freed_as_it_returns_while_stacks_are_sampled(lab):
+    """With its last result dropped, a JAX process has its frames inspected in every poll."""
     lab.script("""
         import jax, weakref
         from jax.experimental import multihost_utils
@@ -114,7 +114,7 @@ def test_a_subclass_of_the_process_group_can_send(lab, gloo):
     assert lab.run(f"{TWO} job.py").printed == [1, 1]
 
 
-def test_an_exception_from_a_signals_handler_reaches_the_script(lab, gloo):
+def test_an_exception_from_a_signal_handler_reaches_the_script(lab, gloo):
     """The signal is raised from within the watch's own code, where a timer would land only now and then."""
     gloo("""
         def preempt(*_): raise TimeoutError

@@ -1,4 +1,4 @@
-"""When the Flight Recorder of torch is on, and which releases are tested. tests/gpusim reads a real one."""
+"""When torch's Flight Recorder is on, and which releases are tested. tests/gpusim reads a real one."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rankrun.inrank.compat import TESTED, untested
 from rankrun.inrank.compat.torch import flight_recorder
-from rankrun.inrank.releases import TESTED, untested
 
 SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
 

@@ -1,4 +1,4 @@
-"""A rank may sync its output, which under torchrun is a file."""
+"""A rank may call fsync on its output, which under torchrun is a file."""
 
 import pytest
 
@@ -37,6 +37,6 @@ def test_other_uses_are_unchanged(lab):
     assert lab.run("job.py").out == "EINVAL\nEBADF\n"
 
 
-def test_opening_a_stream_anew_loses_nothing(lab):
+def test_reopening_a_stream_loses_nothing(lab):
     job = lab.run("--no-python sh -c 'for n in 1 2 3; do echo $n > /dev/stdout; done'")
     assert job.out == "1\n2\n3\n"

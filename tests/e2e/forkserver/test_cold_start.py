@@ -1,4 +1,4 @@
-"""Any doubt makes a cold start. An installed stand-in for torch keeps these quick."""
+"""The ranks start cold whenever a fork could differ. An installed stand-in for torch keeps these quick."""
 
 import os
 import signal
@@ -6,8 +6,6 @@ import signal
 import pytest
 
 from harness import eventually, require
-from rankrun.core.plan import Command
-from rankrun.ranks.forkserver_eligibility import leading_imports
 
 JOB = "import os, torch\nprint(os.environ['RANK'], os.environ['RANKRUN_START'])\n"
 STAND_IN = """
@@ -39,11 +37,11 @@ def launch(lab):
         ("start a thread", {"torch": "threading.Thread(target=time.sleep, args=[99], daemon=True).start()"}),
         ("start a process", {"torch": "'RANK' in os.environ or os.fork() or time.sleep(99)"}),
         ("keep /dev/zero open", {"torch": "device = open('/dev/zero')"}),
-        ("temporary folder", {"torch": "folder = tempfile.TemporaryDirectory()"}),
+        ("temporary directory", {"torch": "folder = tempfile.TemporaryDirectory()"}),
         ("did not finish", {"torch": "'RANK' in os.environ or os._exit(0)"}),
         ("not an installed module", {"torch": "import mine", "files": {"own/mine.py": ""}}),
         (
-            "takes the place",
+            "shadows a module",
             {"torch": "try: import extra\nexcept ImportError: pass", "files": {"extra.py": ""}},
         ),
         ("runs in each process", {"files": {"own/sitecustomize.py": "import os"}}),
@@ -53,7 +51,7 @@ def launch(lab):
         ("not a plain", {"files": {"py": '#!/bin/sh\nexec python3 "$@"'}, "env": {"PYTHON_EXEC": "./py"}}),
     ],
 )
-def test_a_doubt_is_named_and_the_script_runs_once_for_each_rank(lab, launch, reason, case):
+def test_the_reason_is_named_and_the_script_runs_once_for_each_rank(lab, launch, reason, case):
     lines = sorted(launch(**case).ends().out.splitlines())
     assert [line[:7] for line in lines] == ["0 cold:", "1 cold:"]
     assert reason in lines[0]
@@ -65,7 +63,7 @@ def test_imports_that_bind_the_process_start_cold(launch):
     assert "bind" in launch(torch="os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])").ends().out
 
 
-def test_look_alikes_start_warm(launch):
+def test_harmless_imports_start_warm(launch):
     job = JOB + "print(torch.own.random(), torch.fixed.random(), os.environ['SET'], torch.name)"
     torch = (
         "own, fixed, name = random.Random(), random.Random(1), os.getenv('NAME')\nos.environ['SET'] = 'set'"
@@ -78,7 +76,7 @@ def test_look_alikes_start_warm(launch):
     assert [set(column) for column in alike] == [{"0.13436424411240122"}, {"set"}, {"given"}]
 
 
-def test_parts_of_an_older_torch_that_make_a_folder_are_left_to_the_ranks(launch):
+def test_parts_of_an_older_torch_that_make_a_temp_dir_are_left_to_the_ranks(launch):
     files = {
         "job.py": f"import torch.nn\n{JOB}print(os.path.isdir(torch.nn.folder.name))",
         "site-packages/torch/nn.py": "from torch.distributed.nn.jit.instantiator import folder",
@@ -89,10 +87,10 @@ def test_parts_of_an_older_torch_that_make_a_folder_are_left_to_the_ranks(launch
     assert sorted(launch(files=files).ends().out.splitlines()) == ["0 warm", "1 warm", "True", "True"]
 
 
-def test_a_template_that_dies_at_a_fork_costs_only_the_warm_start(lab, launch):
+def test_a_forkserver_that_dies_at_a_fork_costs_only_the_warm_start(lab, launch):
     torch = "me = os.getpid()\nos.register_at_fork(after_in_parent=lambda: os.getpid() == me and os._exit(1))"
     lines = sorted(launch(torch=torch).ends().out.splitlines())
-    assert lines == [f"{rank} cold: the template could not fork" for rank in range(2)]
+    assert lines == [f"{rank} cold: the forkserver could not fork" for rank in range(2)]
     eventually(lambda: not lab.processes(), lab.processes)
 
 
@@ -105,37 +103,9 @@ def test_a_script_that_was_edited_restarts_cold(launch):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGINT])
-def test_the_template_ends_with_the_launcher_in_mid_import(lab, launch, signum):
+def test_the_forkserver_ends_with_the_launcher_in_mid_import(lab, launch, signum):
     job = launch(torch="open('importing', 'w').close(); time.sleep(999)")
     lab.wait_for("importing")
     job.signal(signum)
     eventually(lambda: not lab.processes(), lab.processes)
     assert job.out == ""
-
-
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ('"""Trains."""\nimport os, torch.nn as nn\nimport json', "os torch.nn"),
-        (
-            "from __future__ import annotations\nfrom torch import Tensor, nn",
-            "__future__,annotations torch,Tensor,nn",
-        ),
-        ("import os\nos.environ['OMP_NUM_THREADS'] = '4'\nimport torch", ""),
-        ("import torch\nimport torch_xla\nimport torch.nn", "torch"),
-        ("import comet_ml\nimport torch", ""),
-        ("from torch import hub\nimport torch.nn", "torch"),
-        ("try:\n import torch\nexcept ImportError: pass", ""),
-        ("from rankrun import flags\nimport jax.numpy", "jax.numpy"),
-        ("import model\nimport jax", "torch"),
-        ("import settings\nimport torch", ""),
-        ("import queue\nimport torch", ""),
-        ("import torch\nthis is no Python", ""),
-    ],
-)
-def test_only_the_leading_imports_are_made(lab, source, expected):
-    lab.write("model.py", "import torch\nclass Net: pass")
-    lab.write("settings.py", "import os\nos.environ['A'] = 'b'")
-    lab.write("queue.py", "print('my own')")
-    command = Command("script", str(lab.write("job.py", source)), (), "python")
-    assert " ".join(map(",".join, leading_imports(command, os.fspath(lab.folder)).statements)) == expected

@@ -1,11 +1,11 @@
-"""A rank that was forked from the template behaves as a new process."""
+"""A rank that was forked from the forkserver behaves as a new process."""
 
 import signal
 
 from harness import eventually
 
 TWO = "--no-preflight --nproc 2"
-PORTRAIT = """
+DESCRIBES_ITSELF = """
     import atexit, faulthandler, gc, multiprocessing, random, threading
     import numpy.random, torch, torch.distributed as dist
 
@@ -25,7 +25,7 @@ PORTRAIT = """
             "argv": [sys.argv, sys.orig_argv, kernel("cmdline")], "path": sys.path, "flags": str(sys.flags),
             "modules": sorted(name for name in sys.modules if not name.startswith("_rankrun")),
             "finders": [getattr(finder, "__name__", type(finder).__name__) for finder in sys.meta_path],
-            "depth": sys._getframe().f_back, "hash": hash("text"), "folder": os.getcwd(),
+            "depth": sys._getframe().f_back, "hash": hash("text"), "directory": os.getcwd(),
             "signals": [status[name] for name in ("SigBlk", "SigIgn", "SigCgt", "SigPnd", "Threads")],
             "leader": os.getsid(0) == os.getpid() == threading.main_thread().native_id,
             "descriptors": sorted(os.listdir("/proc/self/fd")),
@@ -37,30 +37,30 @@ PORTRAIT = """
             "python": [gc.isenabled(), gc.get_threshold(), faulthandler.is_enabled()],
             "threads": torch.get_num_threads(), "parent": multiprocessing.parent_process(),
         }
-        chance = [random.random(), numpy.random.rand(), torch.rand(1).item(), torch.initial_seed()]
-        chance.append(numpy.random.get_bit_generator().spawn(1)[0].random_raw())
-        chance.append(multiprocessing.current_process().authkey.hex())
+        random_values = [random.random(), numpy.random.rand(), torch.rand(1).item(), torch.initial_seed()]
+        random_values.append(numpy.random.get_bit_generator().spawn(1)[0].random_raw())
+        random_values.append(multiprocessing.current_process().authkey.hex())
         method = sys.argv[1 + rank]
         loader = torch.utils.data.DataLoader(Numbers(), num_workers=1, multiprocessing_context=method)
         same["loaded"] = str(list(loader))
         dist.init_process_group("gloo")
         dist.all_reduce(torch.ones(1))
         dist.destroy_process_group()
-        atexit.register(lambda: print(json.dumps([rank, os.environ["RANKRUN_START"], same, chance])))
+        atexit.register(lambda: print(json.dumps([rank, os.environ["RANKRUN_START"], same, random_values])))
 """
 
 
-def test_a_script_sees_no_difference_and_has_its_own_chance(lab):
-    lab.script(PORTRAIT)
+def test_a_script_sees_no_difference_and_has_its_own_random_state(lab):
+    lab.script(DESCRIBES_ITSELF)
     # The harness's own `sitecustomize` skips the last collection, which flushes a file that was left open.
     env = {"PYTHONHASHSEED": "7", "PYTHONPATH": "", "PYTHONFAULTHANDLER": "1", "LANG": "C"}
     warm = lab.run(f"{TWO} job.py fork spawn", env=env).printed
     cold = lab.run(f"{TWO} job.py fork spawn", env={**env, "RANKRUN_COLD_START": "1"}).printed
-    for (_, start, portrait, _), (_, cold_start, expected, _) in zip(warm, cold, strict=True):
+    for (_, start, description, _), (_, cold_start, expected, _) in zip(warm, cold, strict=True):
         assert (start, cold_start) == ("warm", "cold: --cold-start is set")
         for names in (expected["variables"], expected["shown"]):
             names.remove("RANKRUN_COLD_START")
-        assert portrait == expected
+        assert description == expected
     assert all(one != other for one, other in zip(warm[0][3], warm[1][3], strict=True))
     assert (lab.folder / "unclosed0").read_text() == "flushed at exit\n" * 2
 
@@ -80,15 +80,15 @@ def test_each_attempt_is_forked_anew_and_ends_in_its_own_way(lab):
     job = lab.run("--max-restarts 3 -m trainer", exits=42)
     assert [line[:3] for line in job.printed] == [[n, "warm", "trainer.__main__"] for n in range(4)]
     assert len({line[3] for line in job.printed}) == 4
-    told = {each["message"][:9]: each["message"] for each in job.report["findings"]}
-    assert "3" in told["attempt 0"]
-    assert "SIGTERM" in told["attempt 1"]
-    assert "ZeroDivisionError" in told["attempt 2"]
-    assert "rankrun" not in told["attempt 2"].replace(str(lab.folder), "")
+    messages = {each["message"][:9]: each["message"] for each in job.report["findings"]}
+    assert "3" in messages["attempt 0"]
+    assert "SIGTERM" in messages["attempt 1"]
+    assert "ZeroDivisionError" in messages["attempt 2"]
+    assert "rankrun" not in messages["attempt 2"].replace(str(lab.folder), "")
     assert not lab.processes()
 
 
-def test_ranks_outlive_the_template_but_not_the_launcher(lab):
+def test_ranks_outlive_the_forkserver_but_not_the_launcher(lab):
     lab.script("""
         import torch
         assert os.environ["RANKRUN_START"] == "warm"
@@ -98,8 +98,8 @@ def test_ranks_outlive_the_template_but_not_the_launcher(lab):
     """)
     job = lab.start(f"{TWO} --max-restarts 1 job.py")
     lab.wait_until_idle(2)
-    (template,) = [p for p in lab.processes() if p.ppid() == job.process.pid and "job.py" in p.cmdline()]
-    template.kill()
+    (forkserver,) = [p for p in lab.processes() if p.ppid() == job.process.pid and "job.py" in p.cmdline()]
+    forkserver.kill()
     job.signal(signal.SIGUSR1)
     lab.wait_for("heard0", "heard1")
     job.signal(signal.SIGKILL)

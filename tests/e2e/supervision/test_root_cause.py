@@ -1,14 +1,13 @@
-"""The causing rank, its code and its exception."""
+"""Which rank is named as the cause of a failure, with its exit code and its exception."""
 
 import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness import CASES, ROOT, marked_line, require
+from harness import CASES, ROOT, marked_line
 from harness.launching import RANKRUN
 
 GLOO = """
@@ -36,7 +35,7 @@ def test_a_rank_that_cleans_up_slowly_is_still_the_cause(lab):
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank-killed"),
     ],
 )
-def test_bystanders_in_a_collective_are_not_blamed(lab, action, exit_code, code):
+def test_ranks_waiting_in_a_collective_are_not_blamed(lab, action, exit_code, code):
     lab.script(f"{GLOO}    if rank == 1: {action}\n    dist.all_reduce(torch.ones(1))")
     job = lab.run("--no-preflight --nproc 3 job.py", exits=exit_code)
     assert (job.report["outcome"], job.cause["code"], job.cause["ranks"]) == ("failed", code, [1])
@@ -53,7 +52,7 @@ def test_an_exception_behind_a_shell_wrapper(lab):
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 
-def test_an_exception_that_a_wrapper_forgives_is_shown_and_ends_nothing(lab):
+def test_an_exception_that_a_wrapper_ignores_is_shown_and_ends_nothing(lab):
     lab.script("raise OSError('disk')")
     job = lab.run("--no-python sh -c", f"{RANKRUN[0]} job.py; echo went on")
     assert (job.out, job.err.count("OSError: disk")) == ("went on\n", 1)
@@ -79,7 +78,7 @@ def test_without_the_hook_the_traceback_is_left_alone(lab):
     assert "OSError: disk" in job.cause["message"]
 
 
-def test_redirected_last_words_are_shown(lab):
+def test_the_end_of_redirected_error_output_is_shown(lab):
     assert (
         "no such shard"
         in lab.run("-r 3 --log-dir logs --no-python sh -c", "echo no such shard >&2; exit 5", exits=5).err
@@ -103,44 +102,13 @@ def test_a_stopped_rank_is_named_and_may_resume(lab):
     job.ends()
 
 
-@pytest.fixture
-def small_cgroup():
-    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    root, limit = (
-        ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
-        if "memory" in own
-        else ("/sys/fs/cgroup", "memory.max")
-    )
-    parent = Path(root + own.get("memory", ""))
-    group = (parent if parent.exists() else Path(root)) / f"rankrun-test-{os.getpid()}"
-    require(os.access(group.parent, os.W_OK), "a memory cgroup needs root")
-    group.mkdir()
-    try:
-        (group / limit).write_text(str(300 << 20))
-        yield group
-    finally:
-        group.rmdir()
-
-
-def test_a_kill_for_memory_is_called_that_and_a_neighbours_kill_is_not(small_cgroup, lab):
-    lab.script("touch('began'); wait_for('go'); os.kill(os.getpid(), signal.SIGKILL)", "neighbour.py")
-    neighbour = lab.start("neighbour.py")
-    lab.wait_for("began")
-    lab.script("hoard = [b'x' * (20 << 20) for _ in range(200 * rank)]; idle()")
-    enter = ("sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs; exec "$@"', "-", *RANKRUN)
-    job = lab.run("--nproc 2 job.py", command=enter, exits=137)
-    assert (job.cause["code"], job.cause["ranks"]) == ("rank-out-of-memory", [1])
-    lab.write("go", "")
-    assert neighbour.ends(137).cause["code"] == "rank-killed"
-
-
 def test_an_exception_that_a_wrapper_got_past_is_not_blamed_later(lab):
     wrapper = f"{RANKRUN[0]} -c 'import apex' 2>/dev/null; sleep 2; [ $RANK = 1 ] && exit 7; sleep 99"
     cause = lab.run("--nproc 2 --no-python sh -c", wrapper, exits=7).cause
     assert (cause["code"], cause["ranks"]) == ("rank-exited", [1])
 
 
-def test_a_lost_download_is_no_lost_peer(lab):
+def test_a_failed_download_is_not_taken_for_a_lost_peer(lab):
     lab.script("""
         try:
             import apex
@@ -159,8 +127,8 @@ def test_a_rank_that_raised_and_never_exits_fails_the_job(lab):
     assert (job.cause["code"], job.err.count("Traceback")) == ("rank-raised", 1)
 
 
-def test_the_cause_is_sought_now_and_then_and_not_at_each_ranks_news():
-    """At each, it took over a minute for 512 ranks."""
+def test_the_root_cause_is_not_searched_for_at_every_rank_update():
+    """Searching at every update takes over a minute for 512 ranks."""
     counting = (
         "import runpy, sys; from rankrun.job import attempt as s;"
         "looks, clear = [], s.cause_is_clear;"

@@ -1,0 +1,49 @@
+"""Which processes a compiled JAX program exchanges data with."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rankrun.inrank.compat.jax.programs import exchanges
+
+
+def partners(groups, processes, me):
+    hlo = f"  %sum = f32[4]{{0}} all-reduce(%x), channel_id=1, replica_groups={groups}, to_apply=%add"
+    found = exchanges("step", hlo, processes, me)
+    return found and found[0]
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.data())
+def test_all_spellings_of_replica_groups_agree(rows, columns, along_rows, data):
+    grid = np.arange(rows * columns).reshape(rows, columns)
+    groups = (grid if along_rows else grid.T).tolist()
+    me = data.draw(st.integers(0, grid.size - 1))
+    spellings = [
+        str(groups).replace("[", "{").replace("]", "}").replace(" ", ""),
+        f"[{len(groups)},{len(groups[0])}]<=[{rows},{columns}]" + ("" if along_rows else "T(1,0)"),
+        f"mesh['a'={rows},'b'={columns}] {{'{'b' if along_rows else 'a'}'}}",
+    ]
+    mine = next(group for group in groups if me in group)
+    for spelling in spellings:
+        assert partners(spelling, list(range(grid.size)), me) == (mine if mine[1:] else None)
+
+
+def test_a_collective_among_one_process_devices_needs_no_peer():
+    assert partners("{{0,1},{2,3}}", [0, 0, 1, 1], 0) is None
+    assert partners("{}", [0, 0, 1, 1], 0) == [0, 1]
+
+
+def test_a_group_of_one_replica_with_a_channel_spans_its_partitions():
+    assert partners("{{0}}, channel_id=1", [0, 1], 0) == [0, 1]
+    assert partners("{{0}}, channel_id=1, use_global_device_ids=true", [0, 1], 0) is None
+
+
+def test_an_exchange_between_slices_needs_all_the_programs_processes():
+    line = 'send(%x), frontend_attributes={_xla_host_transfer_handler_name="xla_megascale_runtime"}'
+    assert exchanges("step", line, [0, 0, 1, 2], 1)[0] == [0, 1, 2]
+
+
+def test_an_unknown_spelling_is_not_guessed_at():
+    with pytest.raises(ValueError, match="unknown replica groups"):
+        partners("ring(4)", [0, 1], 0)
