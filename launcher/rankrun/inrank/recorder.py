@@ -263,7 +263,7 @@ def _buffer_size() -> int:
 
 
 def entry_fields(call: Call, where: Any, handling: "tuple[str, str] | None" = None) -> "dict[str, Any]":
-    """The JSON fields of an entry, as in `core.snapshots.Call`. `where` is from `call_sites.origin`."""
+    """The JSON fields of an entry, as in `core.snapshots.Call`. `where` is the call site."""
     lines, called, gate = where
     fields = {name: _shortened(text) for name, text in call._asdict().items()}
     site = [f"{file}:{line}" for file, line in lines]
