@@ -58,12 +58,9 @@ class GroupSequence:
         return self._group(f"{self._label}:any>{self.world.rank}#0", self.members, "channel")
 
     def _group(self, name: str, members: "Sequence[int]", pace: str) -> "Group | None":
-        records = recorder.current
-        return (
-            records.group(self.world, name, members, pace, self._has_short_timeout, self.on_device)
-            if records
-            else None
-        )
+        if (records := recorder.current) is None:
+            return None
+        return records.group(self.world, name, members, pace, self._has_short_timeout, self.on_device)
 
 
 def _recorder_id(implementation: Any, backend: str) -> str:
@@ -133,10 +130,10 @@ def _wrap_init(c10d: Any, start_recording: Any) -> Any:
             _world = _add_world(given, start_recording)
         join = functools.partial(initialize, *arguments, **options)
         brief = recorder.is_short_timeout(given.get("timeout"), recorder.RECOVERABLE_MILLISECONDS)
-        records = recorder.current
-        result = (
-            records.rendezvous(_world, "init_process_group", join, brief) if _world and records else join()
-        )
+        if _world and recorder.current:
+            result = recorder.current.rendezvous(_world, "init_process_group", join, brief)
+        else:
+            result = join()
         with gaps.Guard("the world size is not compared with the job's"):
             if _chooses_its_world_size(given):
                 recorder.skip_job_size_check()

@@ -97,9 +97,8 @@ def _record(name: str, data: Any, groups: Any) -> "tuple[Group, int] | None":
     if members and len(members) == world.size:
         members = None
     if members not in _groups:
-        _groups[members] = (
-            records.group(world, "", members, "device") if not members or len(members) > 1 else None
-        )
+        is_alone = members is not None and len(members) == 1
+        _groups[members] = None if is_alone else records.group(world, "", members, "device")
     if (group := _groups[members]) is None:
         return None
     if data is None:
@@ -137,12 +136,9 @@ def _describe(facts: Any) -> Call:
 
 def _find_waits(main: MainThread) -> "list[Wait]":
     groups = [group for group in list(_groups.values()) if group and group.position]
-    if (
-        main.step
-        or not groups
-        or _SYNCHRONIZING.isdisjoint(called_by(main.position))
-        or not main.has_not_moved
-    ):
+    if main.step or not groups:
+        return []
+    if _SYNCHRONIZING.isdisjoint(called_by(main.position)) or not main.has_not_moved:
         return []
     # The same calls also compile, which takes minutes, and Neuron's compiler runs as a child process.
     with open(f"/proc/self/task/{os.getpid()}/children") as children:
