@@ -1,4 +1,4 @@
-"""Scores rehearsals against real runs of the same script on CPU, and times those of large models.
+"""Compares rehearsed memory peaks with real CPU runs of the same script, and times large rehearsals.
 
 python benchmarks/rehearsal.py [STYLE...]
 python benchmarks/rehearsal.py --large
@@ -31,8 +31,8 @@ def rehearse(*words):
 def compare(style):
     """The rehearsed and the real peak, in bytes."""
     job, ranks = (WORKLOADS / "small_training.py", style), 2 if style in ("ddp", "fsdp2") else 1
-    with tempfile.TemporaryDirectory() as folder:
-        counter = f"{folder}/counter.so"
+    with tempfile.TemporaryDirectory() as directory:
+        counter = f"{directory}/counter.so"
         subprocess.run(
             ["cc", "-shared", "-fPIC", "-o", counter, WORKLOADS / "counting_allocator.c"], check=True
         )
@@ -47,9 +47,8 @@ def main(arguments):
             job = (ROOT / "examples/fsdp_llama.py", "--model", ROOT / model)
             result = rehearse("--world-size", ranks, "--device", "h100", *job)
             seconds, gib = result["seconds"], result["ram"] / 2**30
-            print(
-                f"{Path(model).stem} on {ranks} H100s: {seconds:.0f} s (target 60), {gib:.1f} GiB of RAM (4)"
-            )
+            cost = f"{seconds:.0f} s (target 60), {gib:.1f} GiB of RAM (target 4)"
+            print(f"{Path(model).stem} on {ranks} H100s: {cost}")
         return
     for style in arguments or STYLES:
         rehearsed, real = compare(style)

@@ -30,11 +30,11 @@ def test_the_oldest_jax_is_named_as_the_reason(lab):
 def test_what_a_later_jax_may_lack_is_not_blamed_on_the_script(lab):
     use_stack(lab, "torch2.7").script("""
         import jax
-        from rankrun.rehearsal.worker.jax import traits
-        traits.core = os
+        from rankrun.rehearsal.worker.jax import compilation
+        compilation.core = os
         jax.jit(lambda x: x + 1)(1.0)
     """)
     note = rehearse(lab, "--device v4-16 job.py")["check_notes"]["symmetry"]
-    assert "met a fault in rankrun's own rehearsal" in note
+    assert "hit a bug in rankrun's rehearsal" in note
     lab.script("import jax; jax.devices()[0].colour")
     assert "raised AttributeError" in rehearse(lab, "--device v4-16 job.py")["check_notes"]["symmetry"]

@@ -1,4 +1,4 @@
-"""What a rehearsal has shown, as check results, as text and as JSON."""
+"""The results of a rehearsal, as check results, text and JSON."""
 
 import os
 import re
@@ -9,101 +9,48 @@ from typing import Any
 
 from rankrun.core.snapshots import Excerpt
 from rankrun.diagnose.activity import locations, short
-from rankrun.rehearsal import memory as charts
 from rankrun.rehearsal import symmetry
-from rankrun.rehearsal.memory import Fitting, fit
+from rankrun.rehearsal.memory import MemoryFit, fit, peak_details, phase_overview
 from rankrun.rehearsal.request import Request
-from rankrun.rehearsal.runner import Performance
-from rankrun.rehearsal.trace import Cut, Trace
+from rankrun.rehearsal.runner import Rehearsal
+from rankrun.rehearsal.trace import LoopCut, Trace
 from rankrun.watch.source import Sources
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.memory.text import gib
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
-# How a rehearsal has differed from a real run, a sentence for each way.
-
-_LISTED = 4
+_MAX_LISTED = 4
 _SITE = re.compile(r"/\S*/([^/\s]+:\d+)")
-
-
-def remarks_on(performance: Performance, excerpt: Callable[[str], Excerpt]) -> Iterator[str]:
-    def said(kind: str) -> list[str]:
-        return list(dict.fromkeys(text for each in performance.traces for text in each.of(kind)))
-
-    yield from map(_about, _first_cuts(performance.traces)[:_LISTED])
-    for site in filter(None, said("branch")[:_LISTED]):
-        yield (
-            f"The script branched on an imaginary value at {short(site)}, so what follows is less certain: "
-            f"{excerpt(site).text}"
-        )
-    if paths := _outermost(said("diverted")):
-        more = f" and {len(paths) - _LISTED} more" if len(paths) > _LISTED else ""
-        yield f"Writes were diverted, and are gone: {', '.join(paths[:_LISTED])}{more}."
-    if performance.left_out:
-        yield f"Not rehearsed, although they play other parts: {name_ranks(performance.left_out)}."
-    for text in (
-        *said("spread"),
-        *said("lighter"),
-        *said("note"),
-        *map(with_short_sites, said("caught")[:1]),
-    ):
-        yield f"Note: {text}."
-    if stopped := performance.first_to_stop:
-        yield f"Not reached: all that follows {short(stopped.site[0]) if stopped.site else 'that point'}."
-
-
-def with_short_sites(text: str) -> str:
-    return _SITE.sub(r"\1", text)
-
-
-def _first_cuts(traces: list[Trace]) -> list[Cut]:
-    """One for each loop, however often and on however many ranks it was cut."""
-    by_site: dict[str, Cut] = {}
-    for trace in traces:
-        for cut in trace.cuts:
-            by_site.setdefault(cut.site, cut)
-    return list(by_site.values())
-
-
-def _about(cut: Cut) -> str:
-    whole = f" of its {cut.of}" if cut.of else ""
-    turns = "turn" if (cut.of or cut.made) == 1 else "turns"
-    return f"The loop at {short(cut.site)} was cut to {cut.made}{whole} {turns}."
-
-
-def _outermost(paths: list[str]) -> list[str]:
-    outermost = (path for path in paths if os.path.dirname(path) not in paths)
-    return [path.removeprefix(os.path.join(os.getcwd(), "")) for path in outermost]
-
-
-_SMALLER = (
+_MEMORY_FIX = (
     "use a smaller batch, activation checkpointing, or more sharding; rankrun memory can search for a layout."
 )
 
 
 class Review:
-    def __init__(self, request: Request, performance: Performance) -> None:
-        self._request, self._performance, self._traces = request, performance, performance.traces
+    """The symmetry and memory checks of a finished rehearsal, with the report that goes with them."""
+
+    def __init__(self, request: Request, rehearsal: Rehearsal) -> None:
+        self._request, self._rehearsal, self._traces = request, rehearsal, rehearsal.traces
         self._scrub = Redactor(request.environment, request.command.arguments).scrub
         self._excerpt = Sources(self._scrub).excerpt
-        self._fitting = fit(request, self._traces)
+        self._memory_fit = fit(request, self._traces)
 
     @cached_property
     def checks(self) -> tuple[CheckResult, CheckResult]:
         return self._symmetry(), self._memory()
 
     def text(self, fill: str = "#") -> str:
-        """The charts, what was not as in a real run, and the verdicts."""
+        """The memory charts, the notes on how this differed from a real run, and the verdicts."""
         request = self._request
         ranks = name_ranks(each.rank for each in self._traces)
         target = f"{request.world_size} on {request.device_name}"
-        paragraphs = [f"Rehearsed {ranks} of {target} in {self._performance.seconds:.0f} s."]
-        if fitting := self._fitting:
-            paragraphs += charts.overview(fitting, self._request.device)
-            paragraphs += charts.at_the_peak(fitting, request.device, self._excerpt, fill)
-        if self._remarks:
-            paragraphs.append("\n".join(self._remarks))
+        paragraphs = [f"Rehearsed {ranks} of {target} in {self._rehearsal.seconds:.0f} s."]
+        if memory_fit := self._memory_fit:
+            paragraphs += phase_overview(memory_fit, self._request.device)
+            paragraphs += peak_details(memory_fit, request.device, self._excerpt, fill)
+        if self._notes:
+            paragraphs.append("\n".join(self._notes))
         for result in self.checks:
             for finding in result.findings:
                 headline = replace(finding, message=finding.message.partition("\n")[0])
@@ -114,52 +61,42 @@ class Review:
         return "\n\n".join(paragraphs)
 
     def to_json(self) -> dict[str, Any]:
-        fitting, traces = self._fitting, self._traces
-        memory = fitting and {
-            "verdict": fitting.verdict,
-            "rank": fitting.rank,
-            "peak": fitting.worst.terms.total,
-            "reserved": fitting.reserved or None,
-            "method": fitting.peak.method,
-            "phases": [
-                asdict(phase) | {"terms": phase.terms._asdict(), "lines": fitting.peaks[phase.name].holders}
-                for phase in fitting.phases
-            ],
-        }
         return {
             "device": asdict(self._request.device),
             "world_size": self._request.world_size,
-            "seconds": round(self._performance.seconds, 1),
-            "ram": self._performance.most_bytes,
-            "memory": memory,
-            "remarks": self._remarks,
+            "seconds": round(self._rehearsal.seconds, 1),
+            "ram": self._rehearsal.peak_ram,
+            "memory": _memory_json(self._memory_fit) if self._memory_fit else None,
+            "remarks": self._notes,
             "ranks": [
                 {
                     "rank": each.rank,
                     "steps": each.steps,
                     "collectives": each.collectives,
                     "stopped": self._why_stopped(each) or None,
-                    "imaginary_branches": list(each.of("branch")),
+                    "imaginary_branches": list(each.messages_of("branch")),
                 }
-                for each in traces
+                for each in self._traces
             ],
         }
 
     @cached_property
-    def _remarks(self) -> list[str]:
-        return [self._scrub(remark) for remark in remarks_on(self._performance, self._excerpt)]
+    def _notes(self) -> list[str]:
+        return [self._scrub(note) for note in _notes_on(self._rehearsal, self._excerpt)]
 
     @cached_property
-    def _gap(self) -> str:
-        """Why the script may not have shown all that it does."""
-        if not (stopped := self._performance.first_to_stop):
-            return self._shown(next((each.unanswered for each in self._traces if each.unanswered), ""))
+    def _why_incomplete(self) -> str:
+        """Why the rehearsal may not have covered the whole script, or empty if it did."""
+        if not (stopped := self._rehearsal.first_to_stop):
+            return self._for_display(
+                next((each.last_caught_error for each in self._traces if each.last_caught_error), "")
+            )
         if stopped.cuts and stopped.reason.startswith("raised"):
-            return f"{self._why_stopped(stopped)} (a loop had been cut short, which may be why)"
+            return f"{self._why_stopped(stopped)} (a loop had been cut short, which may be the cause)"
         return self._why_stopped(stopped)
 
-    def _shown(self, text: str) -> str:
-        return self._scrub(with_short_sites(text))
+    def _for_display(self, text: str) -> str:
+        return self._scrub(_with_short_sites(text))
 
     def _why_stopped(self, trace: Trace) -> str:
         if not trace.reason:
@@ -168,62 +105,141 @@ class Review:
         verb, colon, detail = trace.reason.partition(": ")
         return self._scrub(f"rank {trace.rank} {verb}{place}{colon}{detail}")
 
-    def _less_certain(self) -> str:
-        sites = [site for each in self._traces for site in each.of("branch") if site]
+    def _branch_caveat(self) -> str:
+        sites = [site for each in self._traces for site in each.messages_of("branch") if site]
         return f"; less certain after {short(sites[0])}" if sites else ""
 
     def _symmetry(self) -> CheckResult:
         per_host = self._request.ranks_per_host
         hosts = {each.rank: f"host{each.rank // per_host}" for each in self._traces}
-        if parting := symmetry.first_parting(self._traces):
-            if (finding := symmetry.explain(parting, hosts, self._excerpt)) is None:
-                return CheckResult.unchecked("symmetry", "the ranks run programs of different names")
-            if doubt := self._shown(symmetry.doubt_about(parting, self._excerpt)):
-                message = f"{finding.message}\n\nThis is not certain: {doubt}."
+        if divergence := symmetry.first_divergence(self._traces):
+            if (finding := symmetry.explain(divergence, hosts, self._excerpt)) is None:
+                return CheckResult.unchecked(
+                    "symmetry", "the ranks run compiled programs with different names"
+                )
+            if caveat := self._for_display(symmetry.caveat_for(divergence, self._excerpt)):
+                message = f"{finding.message}\n\nThis is not certain: {caveat}."
                 finding = replace(finding, severity="warning", message=message)
             return CheckResult.of("symmetry", [finding])
-        if gap := self._gap or self._shown(symmetry.uneven_loop(self._traces)):
-            return CheckResult.unchecked("symmetry", gap)
+        if reason := self._why_incomplete or self._for_display(symmetry.uneven_loop(self._traces)):
+            return CheckResult.unchecked("symmetry", reason)
         count = self._traces[0].collectives
         if self._request.world_size == 1 or not any(each.calls for each in self._traces):
-            return CheckResult.unchecked("symmetry", "no collective was issued among several ranks")
-        return CheckResult.of(
-            "symmetry", [], f"the ranks agree on {count} collective{'s' * (count != 1)}{self._less_certain()}"
-        )
+            return CheckResult.unchecked(
+                "symmetry", "the script called no collective with more than one rank"
+            )
+        noun = "collective" if count == 1 else "collectives"
+        return CheckResult.of("symmetry", [], f"the ranks agree on {count} {noun}{self._branch_caveat()}")
 
     def _memory(self) -> CheckResult:
-        fitting, device = self._fitting, self._request.device
+        memory_fit, device = self._memory_fit, self._request.device
         for each in self._traces:
-            if refusal := each.out_of_memory:
-                message = f"the compiler for {device.name} refuses the program: {refusal.message}"
-                return CheckResult.of("memory", [_shortage(each.failed_for_memory, message, refusal.site)])
-        if fitting is None:
+            if oom := each.out_of_memory:
+                message = f"the compiler for {device.name} ran out of HBM: {oom.message}"
+                return CheckResult.of("memory", [_memory_finding(each.failed_with_oom, message, oom.site)])
+        if memory_fit is None:
             idle = "the script put nothing on the device; if it is meant for CPUs, give --device cpu"
-            return CheckResult.unchecked("memory", self._gap or idle)
-        worst = fitting.worst
-        note = f"{gib(worst.expected)} of {gib(device.usable_bytes)} GiB a {device.noun}, in {worst.name}"
-        if fitting.verdict != "fits":
-            return CheckResult.of("memory", [self._too_full(fitting, note)], note)
-        if self._gap:
-            return CheckResult.unchecked("memory", f"{note} so far, but {self._gap}")
-        return CheckResult.of("memory", [], f"it fits, at {note}{self._less_certain()}")
+            return CheckResult.unchecked("memory", self._why_incomplete or idle)
+        worst = memory_fit.worst
+        note = f"{gib(worst.expected)} of {gib(device.usable_bytes)} GiB per {device.noun}, in {worst.name}"
+        if memory_fit.verdict != "fits":
+            return CheckResult.of("memory", [self._over_budget(memory_fit, note)], note)
+        if self._why_incomplete:
+            return CheckResult.unchecked("memory", f"{note} so far, but {self._why_incomplete}")
+        return CheckResult.of("memory", [], f"it fits, at {note}{self._branch_caveat()}")
 
-    def _too_full(self, fitting: Fitting, expected: str) -> Finding:
+    def _over_budget(self, memory_fit: MemoryFit, expected: str) -> Finding:
         device = self._request.device
-        if is_certain := fitting.verdict == "will-not-fit":
-            least = max(phase.low for phase in fitting.phases)
+        if is_certain := memory_fit.verdict == "will-not-fit":
+            least = max(phase.low for phase in memory_fit.phases)
             headline = (
-                f"a {device.noun} needs at least {gib(least)} GiB "
-                f"and {device.name} has {gib(device.most_bytes)}"
+                f"each {device.noun} needs at least {gib(least)} GiB "
+                f"and {device.name} has {gib(device.most_bytes)} GiB"
             )
         else:
-            doubt = f"; but {self._shown(fitting.doubt)}" if fitting.doubt else ""
-            headline = f"memory may run out: expect {expected}{doubt}"
-        details = "\n\n".join(charts.at_the_peak(fitting, device, self._excerpt))
-        return _shortage(is_certain, f"{headline}\n{details}", fitting.peak.holders, (fitting.rank,))
+            caveat = f", but {self._for_display(memory_fit.caveat)}" if memory_fit.caveat else ""
+            headline = f"memory may run out: expect {expected}{caveat}"
+        details = "\n\n".join(peak_details(memory_fit, device, self._excerpt))
+        return _memory_finding(
+            is_certain, f"{headline}\n{details}", memory_fit.peak.bytes_by_line, (memory_fit.rank,)
+        )
 
 
-def _shortage(is_certain: bool, message: str, sites: Iterable[str], ranks: tuple[int, ...] = ()) -> Finding:
+def _memory_json(memory_fit: MemoryFit) -> dict[str, Any]:
+    phases = []
+    for phase in memory_fit.phases:
+        lines = memory_fit.peaks[phase.name].bytes_by_line
+        phases.append(asdict(phase) | {"terms": phase.terms._asdict(), "lines": lines})
+    return {
+        "verdict": memory_fit.verdict,
+        "rank": memory_fit.rank,
+        "peak": memory_fit.worst.terms.total,
+        "reserved": memory_fit.reserved or None,
+        "method": memory_fit.peak.method,
+        "phases": phases,
+    }
+
+
+def _memory_finding(
+    is_certain: bool, message: str, sites: Iterable[str], ranks: tuple[int, ...] = ()
+) -> Finding:
     if is_certain:
-        return Finding("memory-exceeded", "error", message, _SMALLER, ranks, locations=locations(sites))
-    return Finding("memory-tight", "warning", message, _SMALLER, ranks, locations=locations(sites))
+        return Finding("memory-exceeded", "error", message, _MEMORY_FIX, ranks, locations=locations(sites))
+    return Finding("memory-tight", "warning", message, _MEMORY_FIX, ranks, locations=locations(sites))
+
+
+def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], Excerpt]) -> Iterator[str]:
+    """One sentence for each way in which the rehearsal differed from a real run."""
+
+    def messages(kind: str) -> list[str]:
+        return list(dict.fromkeys(text for each in rehearsal.traces for text in each.messages_of(kind)))
+
+    yield from map(_describe_cut, _first_cuts(rehearsal.traces)[:_MAX_LISTED])
+    for site in filter(None, messages("branch")[:_MAX_LISTED]):
+        yield (
+            f"The script branched on a simulated value at {short(site)}, so what follows is less certain: "
+            f"{excerpt(site).text}"
+        )
+    if paths := _outermost(messages("redirected")):
+        listed = ", ".join(paths[:_MAX_LISTED])
+        if len(paths) > _MAX_LISTED:
+            listed += f" and {len(paths) - _MAX_LISTED} more"
+        yield f"Writes went to a temporary overlay and were discarded: {listed}."
+    if rehearsal.left_out:
+        yield f"These ranks may run different code, but were not rehearsed: {name_ranks(rehearsal.left_out)}."
+    for text in (
+        *messages("merged-devices"),
+        *messages("overestimate"),
+        *messages("note"),
+        *map(_with_short_sites, messages("caught")[:1]),
+    ):
+        yield f"Note: {text}."
+    if stopped := rehearsal.first_to_stop:
+        place = short(stopped.site[0]) if stopped.site else "the point where the script stopped"
+        yield f"The code after {place} was not reached."
+
+
+def _with_short_sites(text: str) -> str:
+    """Removes the directory from each file:line in a text."""
+    return _SITE.sub(r"\1", text)
+
+
+def _first_cuts(traces: list[Trace]) -> list[LoopCut]:
+    """The first cut of each loop, however often and on however many ranks it was cut short."""
+    by_site: dict[str, LoopCut] = {}
+    for trace in traces:
+        for cut in trace.cuts:
+            by_site.setdefault(cut.site, cut)
+    return list(by_site.values())
+
+
+def _describe_cut(cut: LoopCut) -> str:
+    count = f"{cut.iterations} of its {cut.length}" if cut.length else str(cut.iterations)
+    noun = "iteration" if (cut.length or cut.iterations) == 1 else "iterations"
+    return f"The loop at {short(cut.site)} was cut short to {count} {noun}."
+
+
+def _outermost(paths: list[str]) -> list[str]:
+    """The paths whose parent is not listed too, relative to the working directory if they are in it."""
+    outermost = (path for path in paths if os.path.dirname(path) not in paths)
+    return [path.removeprefix(os.path.join(os.getcwd(), "")) for path in outermost]

@@ -1,4 +1,4 @@
-"""Starts the rehearsed ranks, holds them to the limits of time and memory, and collects their journals."""
+"""Starts a worker for each sampled rank, enforces the time and RAM limits, and collects the traces."""
 
 import contextlib
 import json
@@ -18,203 +18,211 @@ from rankrun.core.flags import variables_for
 from rankrun.core.interpreter import argv_for
 from rankrun.core.report import signal_name
 from rankrun.inrank.call_sites import OWN, kind_of
-from rankrun.rehearsal.request import MAX_CAST, MAX_STAGES, Request
-from rankrun.rehearsal.role import STOP_SIGNAL, Role
+from rankrun.rehearsal.request import MAX_PIPELINE_STAGES, MAX_SAMPLED_RANKS, Request
 from rankrun.rehearsal.trace import Trace
+from rankrun.rehearsal.worker_config import STOP_SIGNAL, WorkerConfig
 from rankrun_preflight.memory.device import GIB
 
-# Says how far a rehearsal has come.
-
-Progress = Callable[[float, list[Trace]], None]
-
-LINE_SECONDS = 10
-
-
-def told_to(say: Callable[[str], None], every: float = LINE_SECONDS) -> Progress:
-    told = 0.0
-
-    def show(seconds: float, traces: list[Trace]) -> None:
-        nonlocal told
-        if seconds >= told + every:
-            told, first = seconds, traces[0]
-            steps = f"{first.steps} step{'s' * (first.steps != 1)}"
-            say(f"rehearsing for {seconds:.0f} s: {steps} and {first.collectives} collectives on rank 0")
-
-    return show
-
-
 _POLL_SECONDS = 0.05
-_WEIGHING_SECONDS = 0.25
+_RAM_POLL_SECONDS = 0.25
 _GRACE_SECONDS = 2
+_PROGRESS_SECONDS = 10
 _OUTPUT_BYTES = 16 << 10
+# The events by which a worker asks for another rank, and how many ranks may run as a result of each.
+_RANK_LIMITS = {"pipeline-stage": MAX_PIPELINE_STAGES + 1, "rank-request": MAX_SAMPLED_RANKS}
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+# Called with the elapsed seconds and the traces so far.
+Progress = Callable[[float, list[Trace]], None]
 
 
 @dataclass(frozen=True)
-class Performance:
-    """`left_out` are ranks with other parts, for which there was no room. `output` is each rank's last."""
+class Rehearsal:
+    """A finished rehearsal.
+
+    `left_out` holds the ranks that a worker asked for after the limit on sampled ranks was reached. `output`
+    is the end of each rank's stdout and stderr.
+    """
 
     traces: list[Trace]
     left_out: frozenset[int]
     output: dict[int, str]
     seconds: float
-    most_bytes: int
+    peak_ram: int
 
     @property
     def first_to_stop(self) -> Trace | None:
-        """Of those that did not finish. Its peers may have stopped only for want of it."""
+        """The first rank that ended early. The others may have stopped only because it did."""
         stopped = [each for each in self.traces if not each.finished]
         return min(stopped, key=lambda each: each.ended_at, default=None)
 
 
-def perform(request: Request, progress: Progress, cancelled: threading.Event | None = None) -> Performance:
-    with tempfile.TemporaryDirectory(prefix="rankrun-rehearsal-", ignore_cleanup_errors=True) as folder:
-        company = _Company(request, os.path.realpath(folder))
+def perform(request: Request, progress: Progress, cancelled: threading.Event | None = None) -> Rehearsal:
+    """Runs the sampled ranks until they end, reach a limit or are cancelled. No worker outlives the call."""
+    with tempfile.TemporaryDirectory(prefix="rankrun-rehearsal-", ignore_cleanup_errors=True) as directory:
+        pool = _WorkerPool(request, os.path.realpath(directory))
         try:
-            return company.run(progress, cancelled or threading.Event())
+            return pool.run(progress, cancelled or threading.Event())
         finally:
-            company.dismiss()
+            pool.kill_all()
 
 
-class _Company:
-    """The rehearsed ranks. It grows when one of them asks for a peer."""
+def told_to(say: Callable[[str], None], every: float = _PROGRESS_SECONDS) -> Progress:
+    """A progress callback that passes one line to `say`, at most once in `every` seconds."""
+    last_shown = 0.0
 
-    def __init__(self, request: Request, folder: str) -> None:
-        self._request, self._folder = request, folder
+    def show(seconds: float, traces: list[Trace]) -> None:
+        nonlocal last_shown
+        if seconds >= last_shown + every:
+            last_shown, first = seconds, traces[0]
+            steps = "1 step" if first.steps == 1 else f"{first.steps} steps"
+            say(f"rehearsing for {seconds:.0f} s: {steps} and {first.collectives} collectives on rank 0")
+
+    return show
+
+
+class _WorkerPool:
+    """The worker processes. A worker can ask for another rank to be added."""
+
+    def __init__(self, request: Request, directory: str) -> None:
+        self._request, self._directory = request, directory
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._traces: dict[int, Trace] = {}
         self._left_out: set[int] = set()
-        self._most_bytes, self._weighed_at = 0, 0.0
+        self._peak_ram, self._ram_polled_at = 0, 0.0
 
-    def run(self, progress: Progress, cancelled: threading.Event) -> Performance:
+    def run(self, progress: Progress, cancelled: threading.Event) -> Rehearsal:
         start = time.monotonic()
-        for rank in self._request.cast():
+        for rank in self._request.sampled_ranks():
             self._start(rank)
-        while self._follow() and not cancelled.wait(_POLL_SECONDS):
+        while self._poll() and not cancelled.wait(_POLL_SECONDS):
             progress(time.monotonic() - start, list(self._traces.values()))
             if limit := self._limit_reached(time.monotonic() - start):
                 self._stop(limit)
         traces = [self._traces[rank] for rank in sorted(self._traces)]
-        output = {rank: _tail(self._output_of(rank)) for rank in self._traces}
-        return Performance(
-            traces, frozenset(self._left_out), output, time.monotonic() - start, self._most_bytes
-        )
+        output = {rank: _tail(self._output_path(rank)) for rank in self._traces}
+        return Rehearsal(traces, frozenset(self._left_out), output, time.monotonic() - start, self._peak_ram)
 
-    def dismiss(self) -> None:
-        """No rank has been reaped yet, so its group's number is still its own."""
+    def kill_all(self) -> None:
+        """Kills each worker's process group. No worker was reaped yet, so no group id has been reused."""
         for process in self._processes.values():
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError):  # the group is already gone
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
     def _start(self, rank: int) -> None:
-        request, role = self._request, self._role(rank)
+        request, config = self._request, self._config_for(rank)
         command = request.command
-        words = (json.dumps(asdict(role)), command.kind, command.target or "", *command.arguments)
-        with open(self._output_of(rank), "ab") as output:
+        arguments = (json.dumps(asdict(config)), command.kind, command.target or "", *command.arguments)
+        with open(self._output_path(rank), "ab") as output:
             self._processes[rank] = subprocess.Popen(
-                argv_for(command.python, "rankrun.rehearsal.worker.main", *words),
-                env={**request.environment, **_variables(role), **variables_for(request.flags, rank)},
+                argv_for(command.python, "rankrun.rehearsal.worker.main", *arguments),
+                env={
+                    **request.environment,
+                    **_rank_environment(config),
+                    **variables_for(request.flags, rank),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-        self._traces[rank] = Trace(rank, role.journal_of(rank))
+        self._traces[rank] = Trace(rank, config.trace_path(rank))
 
-    def _role(self, rank: int) -> Role:
+    def _config_for(self, rank: int) -> WorkerConfig:
         request, device = self._request, self._request.device
-        return Role(
+        return WorkerConfig(
             rank=rank,
             world_size=request.world_size,
             ranks_per_host=request.ranks_per_host,
-            cores=request.cores,
+            device_count=request.cores,
             device=request.device_name,
             chip=device.name,
             kind=device.kind,
             usable_bytes=device.usable_bytes,
             steps=request.limits.steps,
             allows_network=request.limits.allows_network,
-            folder=self._folder,
+            directory=self._directory,
         )
 
-    def _follow(self) -> bool:
-        """Whether any rank is still running."""
+    def _poll(self) -> bool:
+        """Reads new events and starts the ranks that they ask for. Returns whether any rank still runs."""
         for rank, trace in list(self._traces.items()):
-            death = _death_of(self._processes[rank].pid)
+            exit_reason = _exit_reason(self._processes[rank].pid)
             trace.read()
-            if death and not trace.has_ended:
-                trace.append("end", reason=death, site=[])
+            if exit_reason and not trace.has_ended:
+                trace.append("end", reason=exit_reason, site=[])
                 trace.read()
-            for kind, room in (("stage", MAX_STAGES + 1), ("wants", MAX_CAST)):
-                for wanted in map(int, trace.of(kind)):
-                    self._cast(wanted, room)
+            for kind, max_ranks in _RANK_LIMITS.items():
+                for wanted in map(int, trace.messages_of(kind)):
+                    self._add_rank(wanted, max_ranks)
         running = self._running()
-        # When all wait for each other, the last of them goes on without an answer.
-        if running and all(map(self._waits_in_vain, running)) and (awaited := running[-1].waits_for):
-            self._traces[awaited[0]].append("nothing", key=awaited[1])
+        # If all ranks wait for each other, the last one is released without an answer.
+        if running and all(map(self._is_blocked_on_peer, running)) and (awaited := running[-1].waits_for):
+            self._traces[awaited[0]].append("no-answer", key=awaited[1])
         return bool(running)
 
     def _running(self) -> list[Trace]:
         return [each for each in self._traces.values() if not each.has_ended]
 
-    def _waits_in_vain(self, trace: Trace) -> bool:
-        """A rank that has its answer may not have run since."""
+    def _is_blocked_on_peer(self, trace: Trace) -> bool:
+        """Whether the event that a rank waits for is still missing. It may have come in the meantime."""
         rank, key = trace.waits_for or (None, "")
         peer = None if rank is None else self._traces.get(rank)
         return peer is not None and not peer.has_ended and key not in peer.keys
 
-    def _cast(self, rank: int, room: int) -> None:
+    def _add_rank(self, rank: int, max_ranks: int) -> None:
         if rank in self._traces or rank in self._left_out:
             return
-        if len(self._traces) < room and 0 <= rank < self._request.world_size:
+        if len(self._traces) < max_ranks and 0 <= rank < self._request.world_size:
             self._start(rank)
         else:
             self._left_out.add(rank)
-            Trace(rank, self._role(rank).journal_of(rank)).append("end", reason="is not rehearsed", site=[])
+            trace = Trace(rank, self._config_for(rank).trace_path(rank))
+            trace.append("end", reason="is not rehearsed", site=[])
 
     def _limit_reached(self, seconds: float) -> str:
         limits = self._request.limits
         if seconds > limits.seconds:
             return f"was stopped at the limit of {limits.seconds:g} s (--rehearsal-seconds)"
-        if seconds > self._weighed_at + _WEIGHING_SECONDS:
+        if seconds > self._ram_polled_at + _RAM_POLL_SECONDS:
             held = sum(_private_bytes(each.pid) for each in self._processes.values())
-            self._weighed_at, self._most_bytes = seconds, max(self._most_bytes, held)
+            self._ram_polled_at, self._peak_ram = seconds, max(self._peak_ram, held)
             if held > limits.gib * GIB:
                 return f"was stopped at the limit of {limits.gib:g} GiB of RAM (--rehearsal-ram)"
         return ""
 
     def _stop(self, limit: str) -> None:
-        """Each gets a moment to say where it is."""
+        """Stops the running workers, and gives each a moment to record its current line."""
         running = self._running()
         pids = [self._processes[trace.rank].pid for trace in running]
         for pid in pids:
             os.kill(pid, STOP_SIGNAL)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while time.monotonic() < deadline and not all(map(_death_of, pids)):
+        while time.monotonic() < deadline and not all(map(_exit_reason, pids)):
             time.sleep(_POLL_SECONDS)
         for trace in running:
             trace.read()
             trace.has_ended, trace.reason, trace.ended_at = True, limit, deadline
-            trace.site = trace.site or _own_lines(self._role(trace.rank).last_stack)
+            trace.site = trace.site or _user_sites(self._config_for(trace.rank).stack_path)
 
-    def _output_of(self, rank: int) -> str:
-        return os.path.join(self._folder, f"{rank}.output")
+    def _output_path(self, rank: int) -> str:
+        return os.path.join(self._directory, f"{rank}.output")
 
 
-def _variables(role: Role) -> dict[str, str]:
-    """Those of a launch. A real GPU stays out of reach."""
-    hosts = -(-role.world_size // role.ranks_per_host)
+def _rank_environment(config: WorkerConfig) -> dict[str, str]:
+    """The environment variables that a launch would set. Real GPUs are hidden."""
+    hosts = -(-config.world_size // config.ranks_per_host)
     numbers = {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), role.rank),
-        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), role.world_size),
-        "LOCAL_RANK": role.local_rank,
-        "LOCAL_WORLD_SIZE": role.ranks_per_host,
-        "GROUP_RANK": role.rank // role.ranks_per_host,
+        **dict.fromkeys(("RANK", "ROLE_RANK"), config.rank),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), config.world_size),
+        "LOCAL_RANK": config.local_rank,
+        "LOCAL_WORLD_SIZE": config.ranks_per_host,
+        "GROUP_RANK": config.rank // config.ranks_per_host,
         "GROUP_WORLD_SIZE": hosts,
         "MASTER_PORT": 29500,
         "OMP_NUM_THREADS": 1,
-        "PYTHONHASHSEED": 0,  # at a launch too, all ranks have one seed
+        "PYTHONHASHSEED": 0,  # a launch also gives all ranks the same seed
         "PYTHONUNBUFFERED": 1,
         "RANKRUN_REHEARSAL": 1,
         "TORCHELASTIC_RESTART_COUNT": 0,
@@ -228,27 +236,27 @@ def _variables(role: Role) -> dict[str, str]:
     return {name: str(number) for name, number in numbers.items()} | texts
 
 
-def _death_of(pid: int) -> str:
-    """Empty while it runs. It is left unreaped."""
+def _exit_reason(pid: int) -> str:
+    """How a process ended, or empty while it runs. The process is not reaped."""
     if (status := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
         return ""
     if status.si_code == os.CLD_EXITED:
-        return f"exited with {status.si_status} before the script's end"
+        return f"exited with {status.si_status} before the end of the script"
     return f"was killed by {signal_name(status.si_status)}"
 
 
 def _private_bytes(pid: int) -> int:
-    """Of a rank and its children, without the libraries and files that they have mapped."""
+    """The RAM used by a worker and its children, without mapped libraries and files."""
     held = 0
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error):  # a process may exit while it is measured
         for process in [rank := psutil.Process(pid), *rank.children(recursive=True)]:
             memory = process.memory_info()
             held += memory.rss - memory.shared
     return held
 
 
-def _own_lines(stack: str) -> tuple[str, ...]:
-    """faulthandler lists the main thread last."""
+def _user_sites(stack: str) -> tuple[str, ...]:
+    """The user's lines in the main thread's stack, which faulthandler dumps last."""
     main_thread = _tail(stack).rpartition("(most recent call first)")[2] if os.path.exists(stack) else ""
     return tuple(f"{file}:{line}" for file, line in _FRAME.findall(main_thread) if kind_of(file) == OWN)
 

@@ -1,4 +1,4 @@
-"""A rehearsed rank's journal, as the launcher reads it."""
+"""The runner's reader of a worker's trace file, which `worker/recorder.py` writes."""
 
 import json
 import os
@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from rankrun.core.snapshots import Call
 
 
-class Issued(NamedTuple):
-    """`at` counts the rank's events, and so orders this among its other collectives and its doubts."""
+class RecordedCall(NamedTuple):
+    """A collective that a rank called. `event_number` orders it among all of the rank's events."""
 
     call: Call
-    at: int
+    event_number: int
 
 
 class Peak(NamedTuple):
+    """The most memory that a device held in one phase. `worker.recorder.peak` describes the fields."""
+
     terms: dict[str, int]
-    holders: dict[str, int]
+    bytes_by_line: dict[str, int]
     method: str
     exact: bool
 
@@ -27,50 +29,58 @@ class Peak(NamedTuple):
         return sum(self.terms.values())
 
 
-class Cut(NamedTuple):
+class LoopCut(NamedTuple):
+    """A loop that was cut short. `name` identifies the same run of the loop on every rank."""
+
     name: str
     site: str
-    made: int
-    of: int | None
-    shared: bool  # it issues collectives
-    at: int
+    iterations: int  # how many ran
+    length: int | None  # how many a real run would have, if that is known
+    has_collectives: bool
+    event_number: int
 
     @property
     def skipped(self) -> int | None:
-        return None if self.of is None else self.of - self.made
+        return None if self.length is None else self.length - self.iterations
 
 
 class OutOfMemory(NamedTuple):
-    """The target's own compiler has refused a program, after so many `steps`."""
+    """An OOM error from the target device's own compiler, raised after `steps` optimizer steps."""
 
     message: str
     site: list[str]
     steps: int
-    is_on_the_real_path: bool
+    is_on_real_path: bool
 
 
 @dataclass
 class Trace:
+    """What one rank has recorded so far.
+
+    A rank is on the real path until it branches on a simulated value, or catches an error that the simulation
+    may have caused. After that it may run code that the real job would not.
+    """
+
     rank: int
     path: str
     events: int = 0
     steps: int = 0
-    reserved: int = 0
-    members: dict[str, str] = field(default_factory=dict)
-    brief_groups: set[str] = field(default_factory=set)  # they time out within a minute
-    calls: dict[str, list[Issued]] = field(default_factory=dict)
+    reserved: int = 0  # the bytes that PyTorch's caching allocator would hold
+    members: dict[str, str] = field(default_factory=dict)  # each process group's ranks, such as "0-7"
+    short_timeout_groups: set[str] = field(default_factory=set)  # they time out within a minute
+    calls: dict[str, list[RecordedCall]] = field(default_factory=dict)
     peaks: dict[str, Peak] = field(default_factory=dict)
-    certain_peaks: dict[str, Peak] = field(default_factory=dict)  # from before it may have left the real path
-    cuts: list[Cut] = field(default_factory=list)
-    # By kind, such as branch, note or lighter: each text, and when it was first said.
-    said: dict[str, dict[str, int]] = field(default_factory=dict)
-    unanswered: str = ""  # an error that may be the rehearsal's, which was caught after the last step
+    certain_peaks: dict[str, Peak] = field(default_factory=dict)  # those recorded on the real path
+    cuts: list[LoopCut] = field(default_factory=list)
+    # For each kind, such as "branch" or "note": each text, and the number of the event that first had it.
+    messages: dict[str, dict[str, int]] = field(default_factory=dict)
+    last_caught_error: str = ""  # an error that the simulation may have caused, if no step has followed it
     out_of_memory: OutOfMemory | None = None
-    waits_for: tuple[int, str] | None = None
+    waits_for: tuple[int, str] | None = None  # a peer's rank, and the key of its event
     keys: set[str] = field(default_factory=set)  # of the events that peers may wait for
     has_ended: bool = False
     ended_at: float = 0.0
-    reason: str = ""  # why it ended early
+    reason: str = ""  # why the rank ended early, or empty if it did not
     site: tuple[str, ...] = ()
     _offset: int = 0
 
@@ -83,20 +93,20 @@ class Trace:
         return sum(map(len, self.calls.values()))
 
     @property
-    def failed_for_memory(self) -> bool:
-        """A script may instead catch the compiler's refusal, and go on with a smaller batch."""
-        refusal, has_failed = self.out_of_memory, self.reason.startswith(("raised", "exited"))
-        return bool(refusal and refusal.is_on_the_real_path and has_failed and self.steps == refusal.steps)
+    def failed_with_oom(self) -> bool:
+        """Whether the OOM ended the script, which might instead have retried with a smaller batch."""
+        oom, has_failed = self.out_of_memory, self.reason.startswith(("raised", "exited"))
+        return bool(oom and oom.is_on_real_path and has_failed and self.steps == oom.steps)
 
     @property
-    def _is_on_the_real_path(self) -> bool:
-        return not (self.of("branch") or self.of("caught"))
+    def _is_on_real_path(self) -> bool:
+        return not (self.messages_of("branch") or self.messages_of("caught"))
 
-    def of(self, kind: str) -> dict[str, int]:
-        return self.said.get(kind, {})
+    def messages_of(self, kind: str) -> dict[str, int]:
+        return self.messages.get(kind, {})
 
     def read(self) -> None:
-        """What has been written since the last time."""
+        """Reads the events that were written since the last call."""
         if not os.path.exists(self.path):
             return
         with open(self.path, "rb") as file:
@@ -104,49 +114,63 @@ class Trace:
             lines = file.read().split(b"\n")[:-1]
         for line in lines:
             self._offset += len(line) + 1
-            self._take(json.loads(line))
+            self._apply(json.loads(line))
 
-    def append(self, kind: str, **facts: Any) -> None:
-        """On the rank's behalf, for peers that wait for it."""
+    def append(self, kind: str, **fields: Any) -> None:
+        """Writes an event on the rank's behalf, to release peers that are waiting for it."""
         with open(self.path, "a", encoding="utf-8") as file:
-            file.write(json.dumps({"kind": kind, **facts}) + "\n")
+            file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
-    def _take(self, event: dict[str, Any]) -> None:
+    def _apply(self, event: dict[str, Any]) -> None:
         self.keys.add(event.get("key", ""))
-        if self.has_ended or event["kind"] == "nothing":
+        if self.has_ended or event["kind"] == "no-answer":
             return
-        self.events, self.waits_for = self.events + 1, None
-        match event:
-            case {"kind": "group"}:
-                self.members[event["group"]] = event["members"]
-                if event["is_brief"]:
-                    self.brief_groups.add(event["group"])
-            case {"kind": "call", "call": call}:
-                issued = Issued(Call(**call | {"site": tuple(call["site"])}), self.events)
-                self.calls.setdefault(event["group"], []).append(issued)
-            case {"kind": "step"}:
-                self.steps, self.unanswered = self.steps + 1, ""
-            case {"kind": "peak", "phase": phase}:
-                self._take_peak(phase, Peak(*(event[name] for name in Peak._fields)))
-            case {"kind": "reserved"}:
-                self.reserved = event["size"]
-            case {"kind": "cut", "name": name, "site": site}:
-                self.cuts.append(Cut(name, site, event["made"], event["of"], event["shared"], self.events))
-            case {"kind": "out-of-memory", "message": message, "site": site}:
-                refusal = OutOfMemory(message, site, self.steps, self._is_on_the_real_path)
-                self.out_of_memory = self.out_of_memory or refusal
-            case {"kind": "waiting"}:
+        self.events += 1
+        self.waits_for = None
+        match event["kind"]:
+            case "group" | "call":
+                self._apply_collective(event)
+            case "peak" | "reserved" | "out-of-memory":
+                self._apply_memory(event)
+            case "step":
+                self.steps += 1
+                self.last_caught_error = ""
+            case "cut":
+                loop = (event[name] for name in ("name", "site", "iterations", "length", "has_collectives"))
+                self.cuts.append(LoopCut._make([*loop, self.events]))
+            case "waiting":
                 self.waits_for = event["rank"], event["for_key"]
-            case {"kind": "end"}:
+            case "end":
                 self.has_ended, self.reason, self.site = True, event["reason"], tuple(event["site"])
                 self.ended_at = event.get("when", time.monotonic())
-            case {"kind": kind, "text": text}:
-                self.unanswered = text if kind == "caught" else self.unanswered
-                self.said.setdefault(kind, {}).setdefault(text, self.events)
+            case kind if "text" in event:
+                self.messages.setdefault(kind, {}).setdefault(event["text"], self.events)
+                if kind == "caught":
+                    self.last_caught_error = event["text"]
 
-    def _take_peak(self, phase: str, peak: Peak) -> None:
+    def _apply_collective(self, event: dict[str, Any]) -> None:
+        group = event["group"]
+        if event["kind"] == "call":
+            call = Call(**event["call"] | {"site": tuple(event["call"]["site"])})
+            self.calls.setdefault(group, []).append(RecordedCall(call, self.events))
+        else:
+            self.members[group] = event["members"]
+            if event["has_short_timeout"]:
+                self.short_timeout_groups.add(group)
+
+    def _apply_memory(self, event: dict[str, Any]) -> None:
+        if event["kind"] == "peak":
+            self._apply_peak(event["phase"], Peak(*(event[name] for name in Peak._fields)))
+        elif event["kind"] == "reserved":
+            self.reserved = event["size"]
+        elif self.out_of_memory is None:
+            self.out_of_memory = OutOfMemory(
+                event["message"], event["site"], self.steps, self._is_on_real_path
+            )
+
+    def _apply_peak(self, phase: str, peak: Peak) -> None:
         self.peaks[phase] = peak
-        # A later report of the same peak only knows better what it holds.
+        # A later report with the same total is the same peak, with a better breakdown.
         is_the_same = phase in self.certain_peaks and self.certain_peaks[phase].total == peak.total
-        if self._is_on_the_real_path or is_the_same:
+        if self._is_on_real_path or is_the_same:
             self.certain_peaks[phase] = peak

@@ -1,4 +1,4 @@
-"""JAX scripts under `rankrun rehearse`, on CPUs, on GPUs and on TPU slices that are not there."""
+"""JAX scripts under `rankrun rehearse`, on simulated CPUs, GPUs and TPU slices."""
 
 import json
 import subprocess
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from harness import CASES, marked_line
-from rankrun.rehearsal.worker.jax import slices
 
 TRAINING = CASES / "rehearsal/jax_training.py"
 LIBTPU = Path(sys.prefix, "libtpu/libtpu/libtpu.so")
@@ -18,7 +17,7 @@ GIB = 2**30
 
 @pytest.fixture
 def libtpu():
-    """It is kept out of the import path, where every other test of JAX would find it."""
+    """The environment for libtpu, which is kept off the import path so that other JAX tests miss it."""
     if not LIBTPU.exists():  # the one skip that CI allows
         pytest.skip("needs libtpu, which `make test` could not install: pip finds no build of it here")
     return {"TPU_LIBRARY_PATH": str(LIBTPU)}
@@ -32,7 +31,7 @@ def phase_of(report, name):
     return next(phase for phase in report["rehearsal"]["memory"]["phases"] if phase["name"] == name)
 
 
-def test_a_step_has_the_figure_of_compiling_it_by_hand(lab, libtpu):
+def test_a_step_needs_the_same_hbm_as_when_compiled_by_hand(lab, libtpu):
     without_a_tpu = {
         "JAX_PLATFORMS": "cpu",
         "TPU_SKIP_MDS_QUERY": "1",
@@ -84,24 +83,15 @@ def test_a_gated_program_is_refused_at_its_lines(lab, target):
         assert f"{script.name}:{marked_line(script, mark)}" in launch.out
 
 
-def test_small_values_are_true_across_processes(lab):
+def test_small_values_are_real_across_processes(lab):
     report = rehearse(lab, "--world-size 2 --device cpu", CASES / "healthy/profile_everywhere_jax.py")
     assert report["checks"] == {"symmetry": "pass", "memory": "pass"}, report["check_notes"]
 
 
-def test_checkpoints_are_stood_in_for_and_count_as_collectives(lab):
+def test_checkpoints_are_skipped_and_count_as_collectives(lab):
     script = CASES / "rehearsal/jax_checkpoints.py"
     launch = lab.run("rehearse --device h200 --world-size 16", script, exits=REFUSED)
     assert f"{script.name}:{marked_line(script)}" in launch.out
     assert "Orbax checkpoints were not written" in launch.out
     assert "At the peak of train_step," in launch.out
     assert not (lab.folder / "checkpoints").exists()
-
-
-@pytest.mark.parametrize(
-    ("chip", "chips", "shape"),
-    [("v5e", 16, (4, 4, 1)), ("v6e", 128, (8, 16, 1)), ("v5p", 256, (4, 8, 8)), ("v5e", 24, None)],
-)
-def test_slices_have_their_usual_shapes_and_a_place_for_every_chip(chip, chips, shape):
-    assert slices.shape_of(chip, chips) == shape
-    assert len(set(slices.places(chip, chips))) == chips

@@ -1,4 +1,4 @@
-"""What cannot be rehearsed is unchecked, with its line and its reason."""
+"""The limits of a rehearsal: a script that cannot be rehearsed is unchecked, with its line and the reason."""
 
 import signal
 
@@ -14,7 +14,7 @@ UNCHECKED = {"symmetry": "unchecked", "memory": "unchecked"}
     [
         ("", "open('corpus.bin')", "FileNotFoundError"),
         ("", "sys.exit(3)", "exited with 3"),
-        ("--rehearsal-seconds 4", "sum(range(10**15))", "limit of 4 s"),  # deaf to signals
+        ("--rehearsal-seconds 4", "sum(range(10**15))", "limit of 4 s"),  # runs no signal handler
         ("--rehearsal-ram 1", "kept = b'x' * 1200_000_000; signal.pause()", "limit of 1 GiB"),
     ],
 )
@@ -25,7 +25,7 @@ def test_a_script_that_stops_is_unchecked(lab, options, code, reason):
     for note in launch.report["check_notes"].values():
         assert reason in note
         assert f"job.py:{marked_line(script)}" in note
-    assert "Not reached: all that follows" in launch.out
+    assert f"The code after job.py:{marked_line(script)} was not reached" in launch.out
 
 
 def test_a_rank_that_dies_is_unchecked(lab):
@@ -39,7 +39,7 @@ def test_a_rank_that_dies_is_unchecked(lab):
 def test_the_ranks_end_with_the_command(lab, signum):
     lab.script("signal.pause()")
     launch = lab.start("rehearse --world-size 2 job.py", env={"TMPDIR": str(lab.folder)})
-    eventually(lambda: len(list(lab.folder.glob("rankrun-rehearsal-*/*.journal"))) == 2)
+    eventually(lambda: len(list(lab.folder.glob("rankrun-rehearsal-*/*.trace"))) == 2)
     launch.signal(signum)
     assert launch.code in (128 + signum, -signal.SIGKILL)
     eventually(lambda: not lab.processes())
@@ -47,7 +47,7 @@ def test_the_ranks_end_with_the_command(lab, signum):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "expected"),
     [
         ("--device h100 job.py", "--world-size"),
         ("--world-size 2 --device h10 job.py", "h100"),
@@ -56,9 +56,9 @@ def test_the_ranks_end_with_the_command(lab, signum):
         ("--world-size 2", "rankrun rehearse --world-size"),
     ],
 )
-def test_wrong_usage_names_its_cause(lab, words, said):
+def test_wrong_usage_names_its_cause(lab, words, expected):
     lab.script("pass")
-    assert said in lab.run(f"rehearse {words}", exits=2).err
+    assert expected in lab.run(f"rehearse {words}", exits=2).err
 
 
 def test_at_a_launch_a_script_that_cannot_be_rehearsed_still_runs(lab):
@@ -70,34 +70,34 @@ def test_at_a_launch_a_script_that_cannot_be_rehearsed_still_runs(lab):
 
 
 @pytest.mark.parametrize(
-    ("more", "leaves", "status"),
+    ("extra", "may_break", "status"),
     [(0, True, "pass"), (3, False, "fail"), (900, False, "fail"), (3, True, "unchecked")],
 )
-def test_a_cut_hides_no_difference_in_a_loops_length(lab, more, leaves, status):
+def test_cutting_a_loop_short_hides_no_difference_in_its_length(lab, extra, may_break, status):
     lab.script(
         f"""
         from rankrun.inrank.recorder import Call
-        from rankrun.rehearsal.worker import journal, loops
-        loops._SECONDS_WITH_STEPS = 0
-        for _ in range(1000 + {more} * rank):
-            journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
-            journal.step()
-            {"if False: break" * leaves}
+        from rankrun.rehearsal.worker import recorder, rewriting
+        rewriting._SECONDS_WITH_STEPS = 0
+        for _ in range(1000 + {extra} * rank):
+            recorder.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
+            recorder.step()
+            {"if False: break" if may_break else ""}
         """
     )
     assert lab.start("rehearse --world-size 2 job.py").report["checks"]["symmetry"] == status
 
 
-@pytest.mark.parametrize(("attempt", "status"), [("pass", "fail"), ("journal.peak(0, 0, 0, 0)", "warn")])
-def test_a_peak_after_a_caught_error_of_a_stand_in_only_warns(lab, attempt, status):
+@pytest.mark.parametrize(("attempt", "status"), [("pass", "fail"), ("recorder.peak(0, 0, 0, 0)", "warn")])
+def test_a_peak_after_a_caught_simulation_error_only_warns(lab, attempt, status):
     lab.script(
         f"""
-        from rankrun.rehearsal.worker import journal
+        from rankrun.rehearsal.worker import recorder
         try:
             {attempt}
         except TypeError:
             pass
-        journal.peak("forward", dict(activations=10**12), dict(), "tensors")
+        recorder.peak("forward", dict(activations=10**12), dict(), "tensors")
         """
     )
     assert lab.start("rehearse --world-size 1 --device h100 job.py").report["checks"]["memory"] == status
@@ -105,25 +105,25 @@ def test_a_peak_after_a_caught_error_of_a_stand_in_only_warns(lab, attempt, stat
 
 @pytest.mark.parametrize(
     ("then", "status"),
-    [("raise RuntimeError", "fail"), ("pass", "warn"), ("journal.step(); sys.exit(1)", "warn")],
+    [("raise RuntimeError", "fail"), ("pass", "warn"), ("recorder.step(); sys.exit(1)", "warn")],
     ids=["fails", "finishes", "trains on"],
 )
-def test_a_script_that_gets_over_the_compilers_refusal_only_warns(lab, then, status):
+def test_a_script_that_recovers_from_the_compilers_oom_only_warns(lab, then, status):
     lab.script(
         f"""
-        from rankrun.rehearsal.worker import journal
-        journal.out_of_memory("RESOURCE_EXHAUSTED")
+        from rankrun.rehearsal.worker import recorder
+        recorder.out_of_memory("RESOURCE_EXHAUSTED")
         {then}
         """
     )
     assert lab.start("rehearse --world-size 1 --device v5e job.py").report["checks"]["memory"] == status
 
 
-def test_an_uneven_loop_is_told_to_even_its_steps(lab):
+def test_the_fix_for_an_uneven_loop_is_the_same_number_of_steps(lab):
     lab.script("""
         from rankrun.inrank.recorder import Call
-        from rankrun.rehearsal.worker import journal
+        from rankrun.rehearsal.worker import recorder
         for _ in range(1 + rank):
-            journal.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
+            recorder.collective("world", [0, 1], Call("all_reduce", "all_reduce"))
     """)
     assert "the same number of steps" in lab.run("rehearse --world-size 2 job.py", exits=78).cause["fix"]

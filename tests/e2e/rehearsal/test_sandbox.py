@@ -1,4 +1,4 @@
-"""Scripts under `confine`, in real processes, against files and loopback servers of the test's own."""
+"""Scripts in the sandbox, in real processes, against the test's own files and loopback servers."""
 
 import json
 import os
@@ -14,19 +14,19 @@ from textwrap import dedent
 
 import pytest
 
-from rankrun.rehearsal.worker.sandbox import landlock
+from rankrun.rehearsal.worker.sandbox import kernel
 
 DRIVER = """
 import json, os, runpy, sys, tempfile
-from rankrun.rehearsal.role import Role
-from rankrun.rehearsal.worker import journal
-from rankrun.rehearsal.worker.sandbox import confine, landlock, quota, seccomp, writing
+from rankrun.rehearsal.worker import recorder, sandbox
+from rankrun.rehearsal.worker.sandbox import kernel, overlay
+from rankrun.rehearsal.worker_config import WorkerConfig
 
-script, folder, rank, allows_network, before = json.loads(sys.argv[1])
+script, directory, rank, allows_network, before = json.loads(sys.argv[1])
 exec(before)
-role = Role(rank, 2, 2, 2, "cpu", "cpu", "cpu", 2**30, 2, allows_network, folder)
-journal.begin(role)
-confine(role)
+config = WorkerConfig(rank, 2, 2, 2, "cpu", "cpu", "cpu", 2**30, 2, allows_network, directory)
+recorder.start(config)
+sandbox.enter(config)
 runpy.run_path(script, run_name="__main__")
 """
 PRELUDE = """
@@ -40,20 +40,20 @@ def fails(function, *arguments, **options):
         return error
     raise AssertionError(f"{function} went through with {arguments}")
 """
-NO_KERNEL = "landlock.version = lambda: 0; seccomp.deny = lambda **_: False"
-FIRST_LANDLOCK = "landlock.version = lambda: 1"
+NO_KERNEL = "kernel.landlock_version = lambda: 0; kernel.install_seccomp_filter = lambda **_: False"
+FIRST_LANDLOCK = "kernel.landlock_version = lambda: 1"
 NOBODY = "import pkgutil; os.setgroups([]); os.setgid(65534); os.setuid(65534)"
 
-needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
+needs_landlock = pytest.mark.skipif(not kernel.landlock_version(), reason="this kernel has no Landlock")
 with_and_without_kernel = pytest.mark.parametrize("before", ["", NO_KERNEL], ids=["kernel", "python"])
 
 
-class Stage:
-    """A working folder with real files in it, which no rehearsal may change."""
+class Workspace:
+    """A working directory with real files in it, which no rehearsal may change."""
 
     def __init__(self, top):
-        self.top, self.work, self.folder = top, top / "work", top / "private"
-        self.folder.mkdir()
+        self.top, self.work, self.directory = top, top / "work", top / "private"
+        self.directory.mkdir()
         (self.work / "ckpt/old").mkdir(parents=True)
         for name in ("ckpt/model.pt", "ckpt/old/model.pt", "log"):
             (self.work / name).write_text(f"real {name}")
@@ -62,7 +62,7 @@ class Stage:
     def start(self, code, before="", rank=0, allows_network=False, **environment):
         script = self.top / f"script{rank}.py"
         script.write_text(PRELUDE + dedent(code))
-        settings = json.dumps([str(script), str(self.folder), rank, allows_network, before])
+        settings = json.dumps([str(script), str(self.directory), rank, allows_network, before])
         return subprocess.Popen(
             [sys.executable, "-c", DRIVER, settings],
             cwd=self.work,
@@ -82,8 +82,8 @@ class Stage:
         found = {path: path.lstat() for path in [self.work, *self.work.rglob("*")]}
         return {path: (one.st_mode, one.st_size, one.st_ctime_ns) for path, one in found.items()}
 
-    def said(self, kind):
-        events = map(json.loads, (self.folder / "0.journal").read_text().splitlines())
+    def messages(self, kind):
+        events = map(json.loads, (self.directory / "0.trace").read_text().splitlines())
         return [event["text"] for event in events if event["kind"] == kind]
 
 
@@ -97,10 +97,10 @@ def finish(process):
 
 
 @pytest.fixture
-def stage():
-    # Not pytest's folder, which another user cannot enter and whose name is too long for a socket.
-    with tempfile.TemporaryDirectory(prefix="stage-") as top:
-        yield Stage(Path(top).resolve())
+def workspace():
+    # Not pytest's directory, which another user cannot enter and whose name is too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="sandbox-") as top:
+        yield Workspace(Path(top).resolve())
 
 
 @pytest.fixture
@@ -127,14 +127,14 @@ RANDOM_CHANGES = """
         with open(path, mode) as file:
             file.write(str(step))
 
-    def tree(folder):
-        return [(one.path, content(one)) for one in sorted(os.scandir(folder), key=os.fspath)]
+    def tree(directory):
+        return [(one.path, content(one)) for one in sorted(os.scandir(directory), key=os.fspath)]
 
     def content(one):
         return os.readlink(one) if one.is_symlink() else tree(one) if one.is_dir() else Path(one).read_text()
 
-    def from_within(folder):
-        os.chdir(folder)
+    def from_within(directory):
+        os.chdir(directory)
         try:
             write("new", "a")
             return os.path.relpath(os.getcwd(), home), sorted(os.listdir("..")), sorted(os.listdir())
@@ -175,23 +175,25 @@ RANDOM_CHANGES = """
     ["", NO_KERNEL, pytest.param(FIRST_LANDLOCK, marks=needs_landlock)],
     ids=["kernel", "python", "first-landlock"],
 )
-def test_random_changes_look_as_they_do_on_real_files(stage, before):
-    model = shutil.copytree(stage.work, stage.top / "model", symlinks=True)
+def test_random_changes_look_as_they_do_on_real_files(workspace, before):
+    model = shutil.copytree(workspace.work, workspace.top / "model", symlinks=True)
     for number in range(15):
-        shutil.copytree(model, stage.work / f"copy{number}/work", symlinks=True)
-    rehearsed = stage.run(RANDOM_CHANGES, before)
-    real = subprocess.check_output([sys.executable, stage.top / "script0.py"], cwd=stage.work, text=True)
+        shutil.copytree(model, workspace.work / f"copy{number}/work", symlinks=True)
+    rehearsed = workspace.run(RANDOM_CHANGES, before)
+    real = subprocess.check_output(
+        [sys.executable, workspace.top / "script0.py"], cwd=workspace.work, text=True
+    )
     assert rehearsed.splitlines() == real.splitlines()
 
 
 @pytest.mark.parametrize("before", ["", NO_KERNEL, NOBODY], ids=["kernel", "python", "unprivileged"])
-def test_a_script_reads_back_what_it_wrote(stage, before):
+def test_a_script_reads_back_what_it_wrote(workspace, before):
     if before == NOBODY:
-        if os.getuid() or not all(folder.stat().st_mode & 1 for folder in Path(os.__file__).parents):
+        if os.getuid() or not all(directory.stat().st_mode & 1 for directory in Path(os.__file__).parents):
             pytest.skip("there is no other user to run Python as")
-        for path in [stage.top, *stage.top.rglob("*")]:
+        for path in [workspace.top, *workspace.top.rglob("*")]:
             os.chown(path, 65534, 65534)
-    stage.run(
+    workspace.run(
         """
         import fcntl, io, sqlite3, tarfile, tempfile
         Path("latest/model.pt").write_text("new")
@@ -224,13 +226,13 @@ def test_a_script_reads_back_what_it_wrote(stage, before):
         """,
         before,
     )
-    told = {os.path.relpath(path, stage.work) for path in stage.said("diverted")}
-    assert told == set(
+    listed = {os.path.relpath(path, workspace.work) for path in workspace.messages("redirected")}
+    assert listed == set(
         "ckpt/model.pt ckpt/old log best out out/deep out/all.tar out/runs.db generated.py".split()
     )
 
 
-def test_ranks_share_files_and_locks(stage):
+def test_ranks_share_files_and_locks(workspace):
     code = """
         import time
         os.makedirs("out", exist_ok=True)
@@ -248,17 +250,17 @@ def test_ranks_share_files_and_locks(stage):
         while os.path.exists("ckpt/old/model.pt") or Path("log").read_text().count(".") < 100:
             time.sleep(0.01)
     """
-    real = stage.contents()
-    for process in [stage.start(code, rank=rank, RANK=str(rank)) for rank in (0, 1)]:
+    real = workspace.contents()
+    for process in [workspace.start(code, rank=rank, RANK=str(rank)) for rank in (0, 1)]:
         finish(process)
-    assert stage.contents() == real
+    assert workspace.contents() == real
 
 
-def test_large_files_are_not_copied_and_writes_are_capped(stage):
+def test_large_files_are_not_copied_and_writes_are_capped(workspace):
     for name in ("overwritten", "renamed", "appended", "updated"):
-        with open(stage.work / name, "wb") as file:
+        with open(workspace.work / name, "wb") as file:
             file.truncate(2**32)
-    stage.run(
+    workspace.run(
         """
         Path("overwritten").write_text("small")
         os.rename("renamed", "previous")
@@ -268,22 +270,22 @@ def test_large_files_are_not_copied_and_writes_are_capped(stage):
         assert os.path.getsize("previous") == os.path.getsize("updated") == 2**32
         assert fails(Path("huge").write_bytes, bytes(2**21)).errno == errno.EFBIG
 
-        from rankrun.rehearsal.worker.sandbox import quota
-        quota._free_bytes = lambda: 0  # the disk is shared with other tests
+        from rankrun.rehearsal.worker.sandbox import overlay
+        overlay._free_bytes = lambda: 0  # the disk is shared with other tests
         assert "a rehearsal writes at most" in str(fails(open, "another", "w"))
         """,
-        "quota.MOST_BYTES = 2**20",
+        "overlay.QUOTA_BYTES = 2**20",
     )
-    assert sum(path.stat().st_blocks * 512 for path in stage.folder.rglob("*")) < 2**21
-    notes = " ".join(stage.said("note"))
+    assert sum(path.stat().st_blocks * 512 for path in workspace.directory.rglob("*")) < 2**21
+    notes = " ".join(workspace.messages("note"))
     assert "updated is too large to copy" in notes
-    assert "a write failed, as a rehearsal writes at most" in notes
+    assert "a write failed because a rehearsal writes at most" in notes
 
 
 @needs_landlock
 @pytest.mark.parametrize("before", ["", FIRST_LANDLOCK], ids=["kernel", "first-landlock"])
-def test_native_code_and_child_processes_cannot_change_real_files(stage, before):
-    stage.run(
+def test_native_code_and_child_processes_cannot_change_real_files(workspace, before):
+    workspace.run(
         """
         import ctypes, subprocess
         libc = ctypes.CDLL(None)
@@ -298,8 +300,8 @@ def test_native_code_and_child_processes_cannot_change_real_files(stage, before)
     )
 
 
-def test_without_landlock_what_cannot_be_diverted_is_refused(stage):
-    stage.run(
+def test_without_landlock_what_cannot_be_redirected_is_refused(workspace):
+    workspace.run(
         """
         import _io, posix, subprocess
         assert "Without Landlock" in str(fails(subprocess.run, ["rm", "log"]))
@@ -311,15 +313,15 @@ def test_without_landlock_what_cannot_be_diverted_is_refused(stage):
         """,
         NO_KERNEL,
     )
-    assert [note.split(",")[0] for note in stage.said("note")] == [
+    assert [note.split(",")[0] for note in workspace.messages("note")] == [
         "this kernel has no Landlock",
-        "this kernel takes no seccomp filter",
+        "this kernel accepts no seccomp filter",
     ]
 
 
 @with_and_without_kernel
-def test_workers_of_multiprocessing_share_the_shadow(stage, before):
-    stage.run(
+def test_workers_of_multiprocessing_share_the_overlay(workspace, before):
+    workspace.run(
         """
         import multiprocessing
 
@@ -339,8 +341,8 @@ def test_workers_of_multiprocessing_share_the_shadow(stage, before):
 
 
 @with_and_without_kernel
-def test_only_the_rehearsals_own_ports_are_in_reach(stage, server, before):
-    stage.run(
+def test_only_the_rehearsals_own_ports_are_reachable(workspace, server, before):
+    workspace.run(
         f"""
         import _socket, socket, urllib.request
         error = fails(urllib.request.urlopen, "http://127.0.0.1:{server.server_port}")
@@ -369,22 +371,22 @@ def test_only_the_rehearsals_own_ports_are_in_reach(stage, server, before):
     assert not server.methods
 
 
-def test_child_processes_get_no_internet_socket(stage):
+def test_child_processes_get_no_internet_socket(workspace):
     probe = f"import _socket; _socket.socket({socket.AF_INET:d})"
-    stage.run(
+    workspace.run(
         f"""
         import _socket, subprocess
         fails(_socket.socket, _socket.AF_INET6, _socket.SOCK_DGRAM)
-        if {landlock.version()}:
+        if {kernel.landlock_version()}:
             child = subprocess.run([sys.executable, "-S", "-c", {probe!r}], capture_output=True)
             assert b"PermissionError" in child.stderr
         """
     )
 
 
-def test_an_allowed_network_is_for_downloads_and_trackers_stay_off(stage, server):
-    (stage.work / "wandb.py").write_text("def init(**options): return options")
-    stage.run(
+def test_an_allowed_network_is_for_downloads_and_trackers_stay_off(workspace, server):
+    (workspace.work / "wandb.py").write_text("def init(**options): return options")
+    workspace.run(
         f"""
         import urllib.request, wandb
         address = "http://127.0.0.1:{server.server_port}/api/models/mine/commit/main"
@@ -403,23 +405,23 @@ def test_an_allowed_network_is_for_downloads_and_trackers_stay_off(stage, server
     assert server.methods == ["GET"]
 
 
-@pytest.mark.skipif(landlock.version() < 6, reason="this kernel does not scope signals")
-def test_jobs_and_other_processes_are_out_of_reach(stage):
-    (stage.work / "scontrol").write_text("#!/bin/sh\necho requeued")
-    (stage.work / "scontrol").chmod(0o755)
-    output = stage.run(
+@pytest.mark.skipif(kernel.landlock_version() < 6, reason="this kernel does not scope signals")
+def test_jobs_and_other_processes_are_unreachable(workspace):
+    (workspace.work / "scontrol").write_text("#!/bin/sh\necho requeued")
+    (workspace.work / "scontrol").chmod(0o755)
+    output = workspace.run(
         """
         assert os.system("scontrol requeue 7") and os.system("scontrol requeue $SLURM_JOB_ID")
         assert fails(os.kill, os.getppid(), 0).errno == errno.EPERM
         """,
-        PATH=f"{stage.work}:{os.environ['PATH']}",
+        PATH=f"{workspace.work}:{os.environ['PATH']}",
     )
     assert not output
-    assert stage.said("note") == ["scontrol was not run"]
+    assert workspace.messages("note") == ["scontrol was not run"]
 
 
-def test_native_writers_reach_the_shadow(stage):
-    stage.run(
+def test_native_writers_reach_the_overlay(workspace):
+    workspace.run(
         """
         import numpy, safetensors.torch, torch
         weights = {"w": torch.ones(3)}
@@ -432,4 +434,4 @@ def test_native_writers_reach_the_shadow(stage):
         assert list(numpy.fromfile("log", int)) == [0, 1, 2]
         """
     )
-    assert not [note for note in stage.said("note") if "adapted" in note]
+    assert not [note for note in workspace.messages("note") if "adapted" in note]

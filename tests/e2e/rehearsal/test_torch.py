@@ -13,31 +13,27 @@ PASSED = {"symmetry": "pass", "memory": "pass"}
 
 
 @pytest.mark.parametrize(
-    ("name", "odd"), [("one_rank_reduces", 0), ("uneven_batches", 0), ("mixed_dtypes", 1)]
+    ("name", "rank_at_fault"), [("one_rank_reduces", 0), ("uneven_batches", 0), ("mixed_dtypes", 1)]
 )
-def test_a_divergence_is_refused_at_its_line(lab, name, odd):
+def test_a_divergence_is_refused_at_its_line(lab, name, rank_at_fault):
     case = CASES / f"faulty/{name}.py"
     cause = lab.run("rehearse --world-size 3", case, exits=REFUSED).cause
-    assert cause["ranks"] == [odd]
+    assert cause["ranks"] == [rank_at_fault]
     lines = case.read_text().splitlines()
     assert any("# cause" in lines[place["line"] - 1] for place in cause["locations"])
 
 
 def test_uneven_inputs_pass_under_ddps_join(lab):
-    assert (
-        lab.run("rehearse --world-size 2", CASES / "healthy/uneven_inputs_join.py").report["checks"][
-            "symmetry"
-        ]
-        == "pass"
-    )
+    report = lab.run("rehearse --world-size 2", CASES / "healthy/uneven_inputs_join.py").report
+    assert report["checks"]["symmetry"] == "pass"
 
 
-def test_a_wait_that_times_out_into_a_handler_is_only_a_warning(lab):
+def test_a_timeout_that_the_script_catches_is_only_a_warning(lab):
     launch = lab.run("rehearse --world-size 2", CASES / "healthy/recovers_from_timeouts.py")
-    assert "into the handler at recovers_from_timeouts.py:" in launch.cause["message"]
+    assert "the handler at recovers_from_timeouts.py:" in launch.cause["message"]
 
 
-def test_what_rightly_differs_by_rank_passes(lab):
+def test_legitimate_differences_between_ranks_pass(lab):
     lab.script(
         """
         import torch, torch.distributed as dist, tqdm
@@ -62,7 +58,7 @@ def test_what_rightly_differs_by_rank_passes(lab):
     assert lab.run("rehearse --world-size 2 --device h100 job.py").report["checks"] == PASSED
 
 
-def test_neither_a_caught_error_of_a_stand_in_nor_a_second_gpu_refuses(lab):
+def test_neither_a_caught_simulation_error_nor_a_second_gpu_refuses(lab):
     lab.script(
         """
         import torch, torch.distributed as dist
@@ -77,10 +73,10 @@ def test_neither_a_caught_error_of_a_stand_in_nor_a_second_gpu_refuses(lab):
     )
     launch = lab.run("rehearse --world-size 2 --device h200 job.py")
     assert launch.report["checks"] == {"symmetry": "warn", "memory": "warn"}
-    assert "may be the rehearsal's (AttributeError" in launch.out
+    assert "the rehearsal may have caused (AttributeError" in launch.out
 
 
-def test_autocast_widens_a_layer_norm_as_on_a_gpu(lab):
+def test_autocast_runs_layer_norm_in_fp32_as_on_a_gpu(lab):
     lab.script(
         """
         import torch
@@ -97,7 +93,7 @@ def test_the_peak_is_that_of_a_real_run():
     assert rehearsed == pytest.approx(real, rel=0.02)
 
 
-def test_a_large_sharded_job_is_refused_with_the_lines_that_hold_the_most(lab):
+def test_a_large_sharded_job_is_refused_with_the_lines_that_allocate_the_most(lab):
     config = json.loads((ROOT / "examples/llama3_8b.json").read_text()) | {"num_hidden_layers": 2}
     lab.write("config.json", json.dumps(config))
     job = (ROOT / "examples/fsdp_llama.py", "--model", "config.json", "--batch", 16)
@@ -110,7 +106,7 @@ def test_a_large_sharded_job_is_refused_with_the_lines_that_hold_the_most(lab):
     assert phases["forward"]["activations"] > 2 * 16 * 8192 * config["vocab_size"] * 4  # logits, twice
     assert phases["optimizer step"]["optimizer"] == pytest.approx(2 * 1.487e9 * 4 / 512, rel=0.01)
     assert result["ram"] < 4 * GIB
-    assert "GiB held, by the line that made it" in launch.out
+    assert "GiB in use at the peak, by the line that allocated it" in launch.out
 
 
 def test_each_stage_of_a_pipeline_is_rehearsed(lab):
@@ -167,12 +163,12 @@ def test_the_code_after_a_long_loop_is_reached_and_a_checkpoint_is_kept(lab):
     launch = lab.run("rehearse --world-size 64 --device h100 job.py", exits=REFUSED)
     assert launch.cause["ranks"] == [37]
     assert launch.cause["locations"][0]["line"] == marked_line(script)
-    assert "of its 1000000000 turns" in launch.out
+    assert "of its 1000000000 iterations" in launch.out
     assert launch.out.count("was cut") == 1
     assert (lab.folder / "model.pt").read_text() == "the real one"
 
 
-def test_what_follows_a_branch_on_an_imaginary_value_is_only_a_warning(lab):
+def test_what_follows_a_branch_on_a_simulated_value_is_only_a_warning(lab):
     script = lab.script(
         """
         import torch, torch.distributed as dist

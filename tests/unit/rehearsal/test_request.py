@@ -1,4 +1,4 @@
-"""From the options of `rankrun rehearse` to the job's size."""
+"""How the options of `rankrun rehearse` give the job's device count, world size and ranks per host."""
 
 import pytest
 
@@ -33,11 +33,11 @@ def size(tmp_path, framework, **options):
         ("jax", {"device": "p5.48xlarge", "nnodes": 2, "nproc_per_node": 1}, (16, 2, 1)),
     ],
 )
-def test_devices_ranks_and_ranks_on_a_host(tmp_path, framework, options, expected):
+def test_device_count_world_size_and_ranks_per_host(tmp_path, framework, options, expected):
     assert size(tmp_path, framework, **options) == expected
 
 
 @pytest.mark.parametrize("device", ["v5e-0", "v4-0", "v6e-00"])
-def test_a_slice_has_chips(tmp_path, device):
+def test_a_slice_without_chips_is_a_usage_error(tmp_path, device):
     with pytest.raises(UsageError, match="--device"):
         size(tmp_path, "jax", device=device, world_size=4)

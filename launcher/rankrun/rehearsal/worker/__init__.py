@@ -1,1 +1,1 @@
-"""What runs within a rehearsed rank. Each part adapts a library only once the script imports it."""
+"""The code that runs inside a rehearsed rank. A library is patched only once the script imports it."""

@@ -1,4 +1,4 @@
-"""The modules of JAX that the rehearsal changes or leans on. Most are private."""
+"""The JAX modules that the rehearsal patches or uses. Most of them are private."""
 
 from importlib import import_module
 from typing import Any
@@ -16,6 +16,6 @@ shardings: Any = import_module("jax._src.sharding_impls")
 xla: Any = import_module("jax._src.lib").xla_client
 
 KeyArray: Any = next(kind for kind in core.pytype_aval_mappings if kind.__name__ == "PRNGKeyArray")
-# Before they are replaced.
+# The originals, saved before they are patched.
 RealArray: Any = xla.ArrayImpl
-really_put: Any = xla.batched_device_put
+real_device_put: Any = xla.batched_device_put

@@ -1,32 +1,23 @@
-"""Keeps a rehearsed script from changing real files and from reaching the network.
+"""The sandbox, which keeps a rehearsed script from changing real files and from reaching the network.
 
-Python's own functions are replaced so that the script works as usual. The kernel refuses what gets past them.
+It has two layers. Python's own functions are patched, so that the script works as usual against an overlay
+and a private network. The kernel, through Landlock and seccomp, denies whatever gets past the patches. This
+guards against accidents, not against hostile code.
+
+When the sandbox denies something, its error must say "rehearsal": `rewriting.note_caught` looks for that.
 """
 
 import os
 import sys
 from typing import Any
 
-from rankrun.rehearsal.role import Role
-from rankrun.rehearsal.worker import journal
+from rankrun.rehearsal.worker import recorder
 from rankrun.rehearsal.worker.imports import after_import
-from rankrun.rehearsal.worker.sandbox import (
-    backstop,
-    diversion,
-    landlock,
-    libraries,
-    network,
-    overlay,
-    programs,
-    quota,
-    seccomp,
-    stores,
-    trackers,
-    uploads,
-)
+from rankrun.rehearsal.worker.sandbox import kernel, network, overlay, patches, subprocesses
+from rankrun.rehearsal.worker_config import WorkerConfig
 
-# What compilers and other native code write to, where Python cannot divert them.
-_CACHES = (
+# Compilers and other native code write to these directories, where Python cannot redirect them.
+_CACHE_VARIABLES = (
     "TORCHINDUCTOR_CACHE_DIR",
     "TORCH_EXTENSIONS_DIR",
     "TRITON_CACHE_DIR",
@@ -35,64 +26,67 @@ _CACHES = (
 )
 
 
-def confine(role: Role) -> None:
-    """For a process with one thread: the kernel restricts the calling thread, and all that it starts."""
-    folder = os.path.realpath(role.folder)
-    _move_temporary_files(os.path.join(folder, "tmp"))
-    trackers.switch_off_by_environment(os.path.join(folder, "trackers"), role.allows_network)
-    programs.mask_job_commands(os.path.join(folder, f"{role.rank}.bin"))
+def enter(config: WorkerConfig) -> None:
+    """Enters the sandbox. No other thread may exist yet, since the kernel would not restrict it."""
+    directory = os.path.realpath(config.directory)
+    _move_temporary_files(os.path.join(directory, "tmp"))
+    network.disable_trackers_by_environment(os.path.join(directory, "trackers"), config.allows_network)
+    subprocesses.mask_job_commands(os.path.join(directory, f"{config.rank}.bin"))
 
-    version = landlock.restrict_writes_to(folder)
-    denies_truncate = 0 < version < landlock.GUARDS_TRUNCATE
-    is_filtered = seccomp.deny(network=not role.allows_network, truncate=denies_truncate)
+    version = kernel.restrict_writes_to(directory)
+    needs_truncate_filter = 0 < version < kernel.LANDLOCK_WITH_TRUNCATE
+    is_filtered = kernel.install_seccomp_filter(
+        network=not config.allows_network, truncate=needs_truncate_filter
+    )
     if not version:
-        journal.note(
-            "this kernel has no Landlock, so native code is not kept from real files, "
+        recorder.note(
+            "this kernel has no Landlock, so native code can change real files, "
             "and child processes are refused"
         )
-    elif denies_truncate and not is_filtered:
-        journal.note("this kernel does not keep native code from truncating a real file")
-    if not is_filtered and not role.allows_network:
-        journal.note("this kernel takes no seccomp filter, so only Python code is kept off the network")
-    _confine_python(folder, role.allows_network, bool(version))
+    elif needs_truncate_filter and not is_filtered:
+        recorder.note("this kernel cannot stop native code from truncating a real file")
+    if not is_filtered and not config.allows_network:
+        recorder.note("this kernel accepts no seccomp filter, so only Python code is kept off the network")
+    _patch_python(directory, config.allows_network, bool(version))
 
 
-def _move_temporary_files(folder: str) -> None:
-    os.makedirs(folder, exist_ok=True)
-    os.environ["TMPDIR"] = folder
-    os.environ.update({name: os.path.join(folder, name.lower()) for name in _CACHES})
+def _move_temporary_files(directory: str) -> None:
+    os.makedirs(directory, exist_ok=True)
+    os.environ["TMPDIR"] = directory
+    os.environ.update({name: os.path.join(directory, name.lower()) for name in _CACHE_VARIABLES})
     if "tempfile" in sys.modules:
         vars(sys.modules["tempfile"])["tempdir"] = None
 
 
-def _confine_python(folder: str, allows_network: bool, has_landlock: bool) -> None:
-    overlay.begin(folder)
-    quota.begin(folder)
-    diversion.install()
-    libraries.install()
-    after_import("tensorstore", stores.divert)
-    programs.install(refuses_unknown=not has_landlock)
-    trackers.switch_off_on_import()
+def _patch_python(directory: str, allows_network: bool, has_landlock: bool) -> None:
+    overlay.start(directory)
+    patches.patch_standard_library()
+    patches.patch_native_libraries()
+    subprocesses.install(allowlist_only=not has_landlock)
+    network.disable_trackers_on_import()
     if allows_network:
-        uploads.refuse()
+        network.block_uploads()
     else:
         after_import("socket", network.block)
     if not has_landlock:
-        backstop.install()
-    heirloom = _Heirloom(folder, allows_network, has_landlock)
-    after_import("multiprocessing.spawn", heirloom.hand_down)
+        patches.deny_unpatched_writes()
+    setup = _SpawnSetup(directory, allows_network, has_landlock)
+    after_import("multiprocessing.spawn", setup.install)
 
 
-class _Heirloom:
-    """Confines a new interpreter of multiprocessing's, as it unpickles its instructions."""
+class _SpawnSetup:
+    """Patches an interpreter that multiprocessing has spawned, as that unpickles its preparation data.
+
+    The child inherits the kernel's restrictions, but not the Python patches.
+    """
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as own"
-        return exec, (f"{code}; own._confine_python{self._arguments!r}", {})
+        code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import {__name__} as sandbox"
+        return exec, (f"{code}; sandbox._patch_python{self._arguments!r}", {})
 
-    def hand_down(self, spawn: Any) -> None:
+    def install(self, spawn: Any) -> None:
         prepare = spawn.get_preparation_data
-        spawn.get_preparation_data = lambda name: prepare(name) | {"rankrun_confinement": self}
+        spawn.get_preparation_data = lambda name: prepare(name) | {"rankrun_sandbox": self}

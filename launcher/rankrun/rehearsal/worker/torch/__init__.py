@@ -1,25 +1,32 @@
-"""Rehearses torch: large tensors have no memory behind them, and collectives have no peers."""
+"""Simulates devices for torch. Large tensors have no memory behind them, and collectives have no peers.
+
+Every tensor is really a CPU tensor. `dispatch` decides which operators run, `memory` counts what would be on
+the device, `collectives` records communication, and `cuda` makes a CPU build of torch look like a GPU build.
+These modules import torch and use its private APIs, so they load only after the script has imported it.
+"""
 
 import os
 from typing import Any
 
-from rankrun.rehearsal.role import Role
 from rankrun.rehearsal.worker.imports import after_import
+from rankrun.rehearsal.worker_config import WorkerConfig
 
 
-def prepare(role: Role) -> None:
-    os.environ["PYTORCH_JIT"] = "0"  # TorchScript cannot compile our stand-ins, and changes no shape
-    after_import("torch", _adapt)
+def prepare(config: WorkerConfig) -> None:
+    os.environ["PYTORCH_JIT"] = "0"  # TorchScript cannot compile our patches, and it changes no shapes
+    after_import("torch", _patch)
 
 
-def _adapt(torch: Any) -> None:
-    from rankrun.rehearsal.worker.torch import collectives, cuda, dispatch, groups, libraries, phases, reading
+def _patch(torch: Any) -> None:
+    # All are imported before any patch is applied, because they keep references to torch's originals.
+    from rankrun.rehearsal.worker.torch import collectives, cuda, dispatch, libraries, memory
 
-    reading.adapt()
-    phases.adapt()
+    dispatch.patch_value_reads()
+    memory.track_phases()
     if torch.distributed.is_available():
-        groups.adapt()
-        collectives.adapt()
-    cuda.adapt()
-    libraries.adapt()
-    dispatch.begin()
+        collectives.patch_process_groups()
+        collectives.patch_work_wait()
+    cuda.patch_cuda()
+    libraries.patch_libraries()
+    memory.patch_storages()
+    dispatch.start()
