@@ -434,4 +434,4 @@ def test_native_writers_reach_the_overlay(workspace):
         assert list(numpy.fromfile("log", int)) == [0, 1, 2]
         """
     )
-    assert not [note for note in workspace.messages("note") if "adapted" in note]
+    assert not [note for note in workspace.messages("note") if "could not be patched" in note]
