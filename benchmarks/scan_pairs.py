@@ -12,8 +12,7 @@ import os
 import sys
 from pathlib import Path
 
-from rankrun_preflight.scan.knowledge import Knowledge
-from rankrun_preflight.scan.scanning import scan
+from rankrun_preflight.scan import Knowledge, scan
 
 
 def lines_named(path):

@@ -1,1 +1,1 @@
-"""The checks that rankrun makes before a job starts: facts in, findings out."""
+"""The checks that rankrun makes before a job starts. Each takes facts about the job and returns findings."""

@@ -1,4 +1,4 @@
-"""Reads XLA_FLAGS, LIBTPU_INIT_ARGS and NEURON_CC_FLAGS, each the way that its compiler does."""
+"""Parses XLA_FLAGS, LIBTPU_INIT_ARGS and NEURON_CC_FLAGS, each in the way that its compiler does."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _XLA_WORD = re.compile(
     re.DOTALL,
 )
 _NEURON_ALIASES = {"lnc": "logical-nc-config", "O": "optlevel"}
-# Each use adds to a list.
+# Each use of one of these flags adds to a list, where another flag's would replace the earlier value.
 _REPEATABLE = re.compile(
     r"xla_(disable_hlo_passes|enable_hlo_passes_only|backend_extra_options|fuel)"
     r"|xla_gpu_(ptx_file|llvm_ir_file)|vmodule|undefok|flagfile"
@@ -28,20 +28,20 @@ _ABSEIL_TRUTHS = {"t": "true", "y": "true", "yes": "true", "f": "false", "n": "f
 
 
 class Flag(NamedTuple):
-    """`name` has no leading dashes and one spelling. A switch has the value "true" or "false"."""
+    """One flag. `name` is normalised and has no leading dashes. A switch has the value "true" or "false"."""
 
     name: str
     value: str
 
 
 class Flags(NamedTuple):
-    """`faults` say what is wrong with the text, each as the end of a sentence about the variable."""
+    """The flags in one environment variable. Each of the `faults` is a sentence to follow its name."""
 
     given: tuple[Flag, ...] = ()
     faults: tuple[str, ...] = ()
 
     def final(self) -> dict[str, str]:
-        """The last value of each flag, or all values of one that collects them."""
+        """The last value of each flag, or all values of a repeatable one."""
         values: dict[str, str] = {}
         for flag in self.given:
             collects = flag.name in values and is_repeatable(*flag)
@@ -62,7 +62,7 @@ def flag_name(variable: str, written: str) -> str:
 
 
 def canonical(value: str) -> str:
-    """One spelling for true, True and 1, and for 8 and 08."""
+    """Normalises a value, so that true, True and 1 compare equal, as do 8 and 08."""
     folded = _TRUTHS.get(value.lower(), value)
     return re.sub(r"^\+?0*(?=[0-9]+$)", "", folded)
 
@@ -75,9 +75,8 @@ def is_repeatable(name: str, value: str) -> bool:
 def _read_xla(text: str) -> Flags:
     if not text.lstrip(_XLA_SPACE).startswith("-"):
         if not os.path.exists(text):
-            return Flags(
-                (), (f"does not begin with --, so XLA takes {_quoted(text)} for a file, and aborts",)
-            )
+            fault = f"does not begin with --, so XLA takes {_quoted(text)} for a file, and aborts"
+            return Flags((), (fault,))
         try:
             text = read_text(text) if os.path.isfile(text) else ""
         except UnreadableFileError:
@@ -85,22 +84,29 @@ def _read_xla(text: str) -> Flags:
     given, faults = [], []
     for word in _XLA_WORD.finditer(text):
         if not word[0].startswith("-"):
-            faults.append(f"holds {_quoted(word[0])}, which is no flag; XLA reads nothing from there on")
+            faults.append(f"contains {_quoted(word[0])}, which is not a flag; XLA ignores all that follows")
             break
         name, equals, value = word[0].partition("=")
-        if word["name"]:
-            value = word["single"] or re.sub(r"(?s)\\(.)", r"\1", word["double"] or "")
         if word["open"]:
             value = word["open"][1:]
-            faults.append(f"has an unclosed quote, which makes all that follows the value of {name}")
-        elif not re.match(r"--[A-Za-z]", name):
-            faults.append(f"holds {_quoted(name)}, on which XLA aborts; a flag begins with two dashes")
-        elif name.startswith("--noxla_"):
-            faults.append(f"holds {name}, on which XLA aborts; it knows only --{name[4:]}=false")
-        elif not word["name"] and "--xla_" in word[0][2:]:
-            faults.append(f"lacks a space between the flags in {_quoted(word[0])}")
+        elif word["name"]:
+            value = word["single"] or re.sub(r"(?s)\\(.)", r"\1", word["double"] or "")
+        if fault := _xla_fault(word, name):
+            faults.append(fault)
         given.append(Flag(flag_name(XLA, name), value if equals else "true"))
     return Flags(tuple(given), tuple(faults))
+
+
+def _xla_fault(word: re.Match[str], name: str) -> str:
+    if word["open"]:
+        return f"has an unclosed quote, which makes all that follows the value of {name}"
+    if not re.match(r"--[A-Za-z]", name):
+        return f"contains {_quoted(name)}, on which XLA aborts; a flag begins with two dashes"
+    if name.startswith("--noxla_"):
+        return f"contains {name}, on which XLA aborts; it knows only --{name[4:]}=false"
+    if not word["name"] and "--xla_" in word[0][2:]:
+        return f"lacks a space between the flags in {_quoted(word[0])}"
+    return ""
 
 
 def _read_command_line(text: str, variable: str) -> Flags:
@@ -124,7 +130,7 @@ def _read_command_line(text: str, variable: str) -> Flags:
             given[-1] = _flag(variable, given[-1].name, word)
             awaits_value = False
         else:
-            faults.append(f"holds {_quoted(word)}, which is no flag")
+            faults.append(f"contains {_quoted(word)}, which is not a flag")
     return Flags(tuple(given), tuple(faults))
 
 
@@ -140,5 +146,5 @@ def _flag(variable: str, written: str, value: str | None) -> Flag:
 
 
 def _quoted(text: str) -> str:
-    # Never shortened, since only a whole secret can be recognised and masked.
+    # The text is never shortened, since only a whole secret can be recognised and masked.
     return f'"{text}"'

@@ -1,7 +1,7 @@
-"""The one guard against rankrun's own faults, and the debug log that keeps them from hiding.
+"""The one guard against bugs in rankrun itself, and the debug log that shows them.
 
-A fault in a check, in the watch or in a record must not cost the job. The guard ends the part that broke,
-and its caller reports that part as unchecked or unwatched.
+A bug in a check, in the watch or in the run's record must not cost the job. The guard ends the part that
+broke, and its caller reports that part as unchecked or unwatched.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _redactor: Redactor | None = None
 
 
 def use_redactor(redactor: Redactor) -> None:
-    """Sets whose secrets are kept out of faults and the log. By default they are this process's own."""
+    """Sets the redactor for errors and the debug log. The default knows this process's own secrets."""
     global _redactor
     _redactor = redactor
 
@@ -34,19 +34,19 @@ def debug(text: str) -> None:
     """Writes to standard error if `RANKRUN_DEBUG` is set."""
     if is_debugging():
         prefix = f"{DEBUG_PREFIX}{time.strftime('%H:%M:%S')} [{os.uname().nodename}:{os.getpid()}] "
-        with contextlib.suppress(OSError):  # nobody is listening, which must not end the job
+        with contextlib.suppress(OSError):  # a closed stderr must not end the job
             sys.stderr.write("".join(f"{prefix}{line}\n" for line in _scrub(text).splitlines()))
 
 
 def quote(error: str) -> str:
-    """An error's text as a message may show it. It is cut last, since half a secret is not recognised."""
+    """An error's text on one line, without secrets. It is cut last, since half a secret is not recognised."""
     return " ".join(_scrub(error).split())[:_LONGEST_LINE]
 
 
 class Guard:
     """A `with` block that logs and swallows any exception, `unless` it is of that type.
 
-    `fault` then describes the `error`, and is else empty.
+    Afterwards `error` is the exception and `fault` describes it. They are None and empty if there was none.
     """
 
     def __init__(self, part: str, unless: type[Exception] | None = None) -> None:
@@ -56,7 +56,7 @@ class Guard:
 
     @property
     def note(self) -> str:
-        """The fault as a sentence that names the part, or nothing."""
+        """The fault as a sentence that names the part, or an empty string."""
         return self.fault and f"{self._part} broke: {self.fault}"
 
     def __enter__(self) -> "Guard":
@@ -67,7 +67,7 @@ class Guard:
             return False
         import traceback
 
-        # Not `repr`, whose escapes would disguise a secret.
+        # `repr` is avoided, because its escapes would hide a secret from the redactor.
         summary = quote(f"{type(error).__name__}: {error}").removesuffix(":")
         hint = f"; set {DEBUG_VARIABLE}=1 for the traceback"
         self.error, self.fault = error, summary.removesuffix(hint) + hint
@@ -87,5 +87,5 @@ def sparing_the_job(part: str, on_fault: Callable[[str], None]) -> Iterator[None
 def _scrub(text: str) -> str:
     try:
         return (_redactor or Redactor(os.environ, sys.argv)).scrub(text)
-    except Exception as error:  # the guard itself must not raise
+    except Exception as error:  # noqa: BLE001 (the guard itself must not raise)
         return f"(withheld, since the removal of secrets broke with {type(error).__name__})"

@@ -1,4 +1,4 @@
-"""Sets of ranks and hosts in their short forms: "0-3,7" and "gpu[01-04]"."""
+"""Ranks, nodes and hosts: the names that mean a rank, and short forms such as "0-3,7" and "gpu[01-04]"."""
 
 import itertools
 import re
@@ -8,12 +8,22 @@ from dataclasses import dataclass
 from rankrun_preflight.findings import Finding, Location, Severity
 
 MAX_RANK = (1 << 20) - 1
+HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
+
+# The environment variables that every rank gets. The scan's table lists those of other launchers too.
+RANK_VARIABLE, WORLD_SIZE_VARIABLE = "RANK", "WORLD_SIZE"
+LAUNCHER_VARIABLES = (RANK_VARIABLE, "LOCAL_RANK", WORLD_SIZE_VARIABLE)
+# Patterns for the two halves of a setting's name that means a rank, such as `node_rank` or `process_id`.
+RANK_NAME_PREFIXES = "node|machine|host|process|worker|local"
+RANK_NAME_SUFFIXES = "rank|id|index"
+
 _MAX_PARTS_SHOWN = 8
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _NUMBERED_HOST = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
 
 
 def parse_ranks(text: str) -> frozenset[int]:
+    """Parses a list such as "0-3,7". Raises ValueError with a message for the user."""
     spans = []
     for part in text.split(","):
         match = _RANGE.fullmatch(part)
@@ -34,11 +44,12 @@ def parse_ranks(text: str) -> frozenset[int]:
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
+    """The ranks in the form that `parse_ranks` reads. It is never shortened."""
     return ",".join(_spans(ranks))
 
 
 def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
-    """ "rank 2", "ranks 0-3,7" or "ranks 0,8,...,504", cut short so that it fits a line at any scale."""
+    """Names ranks in a message: "rank 2", "ranks 0-3,7" or "ranks 0,8,...,504". It always fits on a line."""
     unique = sorted(set(ranks))
     if len(unique) == 1:
         return f"{noun} {unique[0]}"
@@ -49,6 +60,7 @@ def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
 
 
 def name_hosts(hosts: Iterable[str]) -> str:
+    """Names hosts in a message, as in "gpu[01-04],login". A long list is shortened."""
     unique = sorted(set(hosts))
     families: dict[tuple[str, int, str], list[int]] = {}
     parts = []
@@ -77,12 +89,6 @@ def _shorten(parts: list[str], total: int) -> str:
     if len(parts) <= _MAX_PARTS_SHOWN:
         return ",".join(parts)
     return f"{','.join(parts[:_MAX_PARTS_SHOWN])},... ({total} in all)"
-
-
-# A host's place in a job, and the words for a group of hosts.
-
-
-HOST_NAME = re.compile(r"[\w.:%-]{1,255}")
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,6 @@ def finding_on(
     fix: str = "",
     locations: tuple[Location, ...] = (),
 ) -> Finding:
-    """A finding that lays the fault on whole nodes."""
+    """A finding for which all ranks of these nodes are at fault."""
     ranks = tuple(sorted(rank for node in nodes for rank in node.ranks))
     return Finding(code, severity, message, fix, ranks, host_names(n.host for n in nodes), locations)

@@ -1,7 +1,7 @@
 """Keeps secrets out of reports, records and messages, and off the network.
 
-A setting's value is shown only if the table of harmless settings lists it (`shown`). Free text, such as a
-traceback, cannot be listed, so it loses the secrets that are known by name or by shape (`scrub`).
+A setting's value is shown only if the allowlist below has it (`Redactor.shown`). Free text, such as a
+traceback, cannot be listed, so the secrets that are known by name or by format are masked in it (`scrub`).
 """
 
 import hashlib
@@ -10,24 +10,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 from urllib.parse import unquote
 
-# The table of settings whose values may be kept and shown. Any other value appears only as a hash.
-
-# A feature flag and a key of the script's YAML file count as arguments.
+# The kind of a setting. A feature flag and a key of the script's YAML file count as arguments.
 Kind = Literal["variable", "compiler flag", "argument"]
+
+# The allowlist: the settings whose values may be recorded and shown. Any other value appears only as a hash.
 
 _SWITCH = r"(?i:true|false|yes|no|on|off|none|auto|[0-9]|)"
 _NUMBER = r"[-+]?[0-9]{1,18}(\.[0-9]{0,18})?([eE][-+]?[0-9]{1,3})?[kKMG]?"
 _NUMBERS = rf"{_NUMBER}([ ,:x]{_NUMBER}){{0,255}}"
 # A longer whole number may be a one-time code.
 _SMALL_NUMBER = r"[-+]?([0-9]{1,5}|[0-9]{0,5}\.[0-9]{1,18})([eE][-+]?[0-9]{1,3})?"
-_GATE = r"( on ranks [0-9,-]+)?"
+# A feature flag's value may be limited to some ranks.
+_ON_RANKS = r"( on ranks [0-9,-]+)?"
 _PATH = (
     r"(\.{0,2}|~|(s3|gs):/)/[\w./-]*"
     r"|[\w./+-]+\.(py|sh|ya?ml|toml|jsonl?|gin|txt|csv|bin|pth?|ckpt|safetensors|parquet)"
 )
-# Words, lists and paths, but no web address, query or login.
+# This matches words, lists and paths, but not a URL, a query or a login.
 _TEXT = r"(?!.*(?<!s3)(?<!gs)://)[\w .,:;=+^~/*\"-]*"
-# A colon may number a device or begin a bucket, but not part a user from a password.
+# A colon is allowed as in cuda:0 and s3://bucket, but not as in user:password.
 _NO_LOGIN = r"(?!.*:(?![0-9]{1,2}\b|//))"
 _DIGEST = r"[0-9a-f]{7,64}"
 
@@ -65,13 +66,13 @@ _TEXT_ARGUMENT = (
     r"|implementation|level|report[-_]to|(run|job|exp|experiment)[-_]name)"
 )
 
-# Each row is a pattern of names, and the form of value that is harmless under them.
-_TABLE: dict[Kind, tuple[tuple[str, str], ...]] = {
+# Each row has a pattern for names, and one for the values that are harmless under those names.
+_ALLOWLIST: dict[Kind, tuple[tuple[str, str], ...]] = {
     "variable": ((r".*", _SWITCH), (_FRAMEWORK_VARIABLE, rf"{_NUMBERS}|\.[0-9]+"), (_TEXT_VARIABLE, _TEXT)),
     "compiler flag": ((r".*", rf"{_SWITCH}|{_NUMBERS}"), (_TEXT_COMPILER_FLAG, _TEXT)),
     "argument": (
-        (r".*", rf"({_SWITCH}|{_SMALL_NUMBER}([ ,]{_SMALL_NUMBER})*){_GATE}|{_PATH}"),
-        (_NUMBER_ARGUMENT, _NUMBERS + _GATE),
+        (r".*", rf"({_SWITCH}|{_SMALL_NUMBER}([ ,]{_SMALL_NUMBER})*){_ON_RANKS}|{_PATH}"),
+        (_NUMBER_ARGUMENT, _NUMBERS + _ON_RANKS),
         (_TEXT_ARGUMENT, _NO_LOGIN + _TEXT),
         (r"(.*[-_.])?(revision|commit|sha)", _DIGEST),
     ),
@@ -79,11 +80,13 @@ _TABLE: dict[Kind, tuple[tuple[str, str], ...]] = {
 
 
 def is_listed(kind: Kind, name: str, value: str) -> bool:
-    return any(re.fullmatch(names, name) and re.fullmatch(form, value) for names, form in _TABLE[kind])
+    return any(re.fullmatch(names, name) and re.fullmatch(form, value) for names, form in _ALLOWLIST[kind])
 
+
+# Recognising and masking secrets.
 
 MASK_PREFIX = "<secret "
-# For a value that shows no sign of a secret, but is not known to be harmless.
+# This marks a value that does not look like a secret, but is not on the allowlist either.
 HIDDEN_PREFIX = "<hidden "
 MASK = r"<(?:secret|hidden) [0-9a-f]{4,8}>"
 
@@ -94,7 +97,7 @@ _SECRET_NAME = re.compile(
     r"([-_]?\d+)?$",
     re.IGNORECASE,
 )
-# A tokenizer's tokens, a data set's keys and the shell's working directory.
+# These only look like names of secrets: a tokenizer's tokens, a dataset's keys and the working directory.
 _HARMLESS_NAME = re.compile(
     r"(^|[-_.])((pad|eos|bos|unk|sep|cls|mask|stop|start|end|image|special|per|max|next)[-_.]token"
     r"|(text|input|output|label|json|data|image|prompt|sort|metric|state)[-_.]key)$|^(?-i:(OLD)?PWD)$",
@@ -121,15 +124,16 @@ _SECRET_SHAPES = (
     r"""(?i)[?&;][\w-]{0,32}(?:token|key|secret|password|pwd|sig|signature|credential)="""
     r"""([^\s"'<>`&;{$]+)""",
 )
-# In a variable or an argument, but not in source code: `--token X`, `password=X`, `"token": "X"`.
+# These count in an environment variable or an argument, but not in source code:
+# `--token X`, `password=X`, `"token": "X"`.
 _NAMED_VALUE = (
     r"""(?<![\w./-])(?=(-[\w.-]{1,80}(?= +[^-])|[\w.-]{1,80}(?=["']?[=:]))(?:["']?[=:] ?| +)"""
     r"""(?:"([^"]{1,4096})"|'([^']{1,4096})'|([^\s,;&"']{1,4096})))"""
 )
 _RANDOM_WORD = r"(?<![A-Za-z0-9])(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}"
-# These hold long random words that are no secret, and that may be part of a path in a traceback.
+# These hold long random words that are not secret, and that may be part of a path in a traceback.
 _IDENTIFIER_NAME = r"(?i)(id|sha|sha256|commit|revision|hash|version|name|host|tag|devices|env|list|user)$"
-# A cut through a multi-byte character leaves a replacement character.
+# These show where a text was truncated. A cut through a multi-byte character leaves U+FFFD.
 _CUT_MARK = r"\.{3,}|\u2026|\ufffd+"
 _FILE_OF_A_FRAME = r'(?<=File ")[^"\n]{1,4096}\.py(?=", line [0-9])'
 # A shorter value, such as "1" or "none", would also match ordinary text.
@@ -143,7 +147,7 @@ def looks_secret(name: str) -> bool:
 
 
 def digest(value: str, salt: str = "") -> str:
-    """Without a salt, 16 bits: enough to see that two hosts differ, too few to identify the value."""
+    """A short hash. Unsalted it has 16 bits, enough to compare hosts but too few to reveal the value."""
     return hashlib.sha256((salt + value).encode(errors="backslashreplace")).hexdigest()[: 8 if salt else 4]
 
 
@@ -152,12 +156,15 @@ def mask(value: str) -> str:
 
 
 def mask_random_words(text: str) -> str:
-    """A long run of letters and digits may be a key, whatever it is called."""
+    """Masks each long run of letters and digits, since it may be a key, whatever it is called."""
     return re.sub(_RANDOM_WORD, lambda match: mask(match[0]), text)
 
 
 class Redactor:
-    """Knows the secrets among a job's variables and arguments. `arguments` are the latter without them."""
+    """Masks the secrets that it finds in a job's environment variables and arguments.
+
+    The attribute `arguments` has the job's arguments with their secrets masked.
+    """
 
     def __init__(self, variables: Mapping[str, str], arguments: Iterable[str] = ()) -> None:
         split = split_off_secrets(arguments)
@@ -172,20 +179,20 @@ class Redactor:
         )
 
     def shown(self, kind: Kind, name: str, value: str, salt: str = "") -> str:
-        """A setting's value if it is known to be harmless, and else a hash of it."""
+        """A setting's value if it is known to be harmless, and otherwise a hash of it."""
         is_secret = looks_secret(name) or self.scrub_value(value) != value or _holds_a_key(name, value)
         if not is_secret and is_listed(kind, name, value):
             return value
         return f"{MASK_PREFIX if is_secret else HIDDEN_PREFIX}{digest(value, salt)}>"
 
     def scrub(self, text: str) -> str:
-        """Free text without its secrets, and without the pieces of them that a cut has left."""
-        # A frame's file may be named like a secret. A mask there would betray it, and spoil the location.
+        """Masks the secrets in free text, including the pieces of them that truncation has left."""
+        # A file in a traceback may be named like a secret. A mask would reveal that, and hide the location.
         visible = re.sub(_FILE_OF_A_FRAME, lambda match: " " * len(match[0]), text)
         return _masked(text, [*self._known(visible), *_shapes(text), *self._cut_pieces(visible)])
 
     def scrub_value(self, text: str) -> str:
-        """The same for a whole argument or value, which was not cut but may hold options of its own."""
+        """Masks the secrets in a whole argument or value, which may hold options such as `token=X`."""
         return _masked(text, [*self._known(text), *_shapes(text), *_named_values(text)])
 
     def _known(self, text: str) -> Iterator[_Span]:
@@ -209,7 +216,7 @@ class Redactor:
 
 
 def split_off_secrets(arguments: Iterable[str]) -> list[tuple[str, str]]:
-    """Each argument as (its plain start, its secret end), for `--token X`, `--token=X` and `token=X`."""
+    """Splits each argument into a plain start and a secret end: `--token X`, `--token=X` and `token=X`."""
     split = []
     option = ""
     for argument in arguments:
@@ -243,7 +250,7 @@ def _holds_a_key(name: str, value: str) -> bool:
 
 
 def _forms(secret: str) -> set[str]:
-    """How a program may print a secret: as it is, in a repr, line by line, or only a login's password."""
+    """The forms in which a secret may be printed: as is, in a repr, by line, or as a login's password."""
     password = login[1] if (login := re.fullmatch(r"[^\s:/]*:(?!//)(\S+)", secret)) else secret
     lines = [line for line in map(str.strip, secret.splitlines()) if len(line) >= 16]
     return {secret, secret.strip(), repr(secret)[1:-1], password, unquote(password), *lines}
@@ -282,7 +289,7 @@ def _overlap(left: str, right: str) -> int:
 
 
 def _masked(text: str, spans: list[_Span]) -> str:
-    """Overlapping spans get one mask, and a mask that is already there is left alone."""
+    """Masks the spans. Overlapping ones get one mask, and a mask that is already there is left alone."""
     if not spans:
         return text
     of_masks = {position for match in re.finditer(MASK, text) for position in range(*match.span())}

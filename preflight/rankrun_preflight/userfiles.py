@@ -1,4 +1,4 @@
-"""Small text files as people really save them."""
+"""Reads the small text, JSON and TOML files that users write, with size limits and helpful errors."""
 
 import codecs
 import json
@@ -12,11 +12,11 @@ MAX_BYTES = 1 << 20
 
 
 class UnreadableFileError(ValueError):
-    """The message names the file and the cause."""
+    """A file cannot be read or parsed. The message names the file and the cause."""
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
-    """UTF-8 or marked UTF-16 text, without its byte-order mark and with plain newlines."""
+    """Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped, and all line endings become LF."""
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -34,7 +34,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> str:
 
 
 def stamp(path: str) -> str:
-    """It changes whenever the file does."""
+    """A string that changes whenever the file does, for cache keys. It is empty if the file is missing."""
     try:
         status = os.stat(path)
     except OSError:
@@ -42,17 +42,17 @@ def stamp(path: str) -> str:
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-# JSON as people really write it: comments and trailing commas read like clean JSON.
+# JSON, in which comments and trailing commas are tolerated.
 
-
-# Strings match first, so that their contents are left alone. Nothing here needs its closing mark: no rescans.
+# Strings match first, so that their contents are left alone. Closing marks are optional, so that an unclosed
+# string or comment does not make the search quadratic.
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 
 
 def parse_json(text: str, name: str, repair: bool = True) -> object:
-    """`name` stands for the text in errors. Without `repair`, only clean JSON is read."""
+    """Parses JSON. Errors call the text `name`. Without `repair`, only standard JSON is accepted."""
     if not text.strip():
         raise UnreadableFileError(f"{name} is empty")
     try:
@@ -72,18 +72,17 @@ def parse_json(text: str, name: str, repair: bool = True) -> object:
 
 
 def _blank(match: re.Match[str]) -> str:
-    """Spaces in place of anything but a string, so that errors keep their line and column."""
+    """Replaces anything but a string with spaces, so that errors keep their line and column."""
     return match[0] if match[0].startswith('"') else re.sub(r"[^\n]", " ", match[0])
 
 
-# TOML files as people really save them.
+# TOML.
 
-
-# What a web page or a word processor leaves in place of a space or a quote.
+# The characters that a web page or a word processor leaves in place of a space or a quote.
 PASTED = re.compile("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d]")
 MAX_KEY_PARTS = 16
 MAX_WORD = 1024
-# Strings and comments match as a whole, so that their contents are left alone. None needs its closing mark.
+# Strings and comments match as a whole, so that their contents are left alone. Closing marks are optional.
 _KEY_PART = r"""(?:[\w+-]+|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?)"""
 _TOKEN = (
     r'''(?s:"""(?:[^"\\]|\\.|"(?!""))*"{0,5})'''
@@ -94,7 +93,7 @@ _TOKEN = (
 
 
 def read_toml(path: str) -> dict[str, Any]:
-    """Raises `UnreadableFileError`."""
+    """Reads a TOML file. Raises `UnreadableFileError`."""
     return parse_toml(read_text(path), path)
 
 
@@ -114,7 +113,7 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
 
 
 def _check_limits(text: str, path: str) -> None:
-    """The parser's time and memory grow with the square of a key's depth and of a number's length."""
+    """Rejects deep keys and long numbers, because the parser's time and memory are quadratic in both."""
     for token in re.finditer(_TOKEN, text):
         words = token["words"] or ""
         if token["next"] == "." and words.count(".") >= MAX_KEY_PARTS - 1:

@@ -1,28 +1,61 @@
-"""Loads the packaged catalogue of known issues, and a site's own files on top of it."""
+"""The catalogue of known issues: its file format, and the language of its conditions.
 
+catalogue.toml is the packaged catalogue. A site's own files add entries to it, or override them by their id.
+"""
+
+import operator
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rankrun_preflight.known_issues import contradictions
-from rankrun_preflight.known_issues.conditions import Condition, parse_condition
+from rankrun_preflight.compiler_flags import VARIABLES, canonical
+from rankrun_preflight.known_issues.facts import (
+    DEVICES,
+    KINDS,
+    RUNTIMES,
+    VALUELESS,
+    VERSIONED,
+    Fact,
+    Facts,
+    Subject,
+)
 from rankrun_preflight.spelling import did_you_mean
 from rankrun_preflight.userfiles import PASTED, UnreadableFileError, read_toml
 
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "catalogue.toml")
+# The findings that check.py makes without an entry.
+BUILT_IN_CODES = (
+    "compiler-flags-malformed",
+    "compiler-flags-conflict",
+    "neuron-lnc-mismatch",
+    "neuron-target-mismatch",
+)
 _KEYS = ("id", "when", "refuse", "message", "fix", "source", "enabled")
 _REQUIRED = ("when", "message", "fix")
 
 
 class CatalogueError(ValueError):
-    """The message names the file, the entry, the key and the cause."""
+    """A catalogue file is invalid. The message names the file, the entry, the key and the cause."""
+
+
+class Clause(NamedTuple):
+    """One alternative of a condition. It holds if its subject is present and passes every comparison."""
+
+    negated: bool
+    subject: Subject
+    comparisons: tuple[tuple[str, str | Subject], ...]
+
+
+# The clauses that `or` joins.
+Condition = tuple[Clause, ...]
 
 
 class Entry(NamedTuple):
-    """A warning if all of `when` hold, and an error if `refuse` is not None and all of it holds too."""
+    """A known issue. It is a warning if `when` holds, and an error if `refuse` is given and holds too."""
 
     id: str
     when: tuple[Condition, ...]
@@ -38,8 +71,8 @@ class Catalogue(NamedTuple):
 
     @property
     def codes(self) -> tuple[str, ...]:
-        """With those of disabled entries, so that a job file that skips one works at every site."""
-        return (*contradictions.CODES, *(entry.id for entry in self.entries))
+        """All finding codes. Disabled entries count, so a job file that skips one works at every site."""
+        return (*BUILT_IN_CODES, *(entry.id for entry in self.entries))
 
 
 def load_catalogue(site_files: Sequence[str] = ()) -> Catalogue:
@@ -50,7 +83,7 @@ def load_catalogue(site_files: Sequence[str] = ()) -> Catalogue:
             try:
                 entry = _read_entry(table, entries)
                 if entry.id in seen:
-                    raise ValueError("id: this file has two entries with it")
+                    raise ValueError("id: this file has two entries with this id")
             except ValueError as error:
                 raise CatalogueError(f"{path}: issue {table.get('id') or number}: {error}") from error
             seen.add(entry.id)
@@ -112,7 +145,7 @@ def _read_value(key: str, value: Any) -> Any:
         raise ValueError("expected text in quotes")
     if key == "id" and not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", value):
         raise ValueError("expected lower-case words and numbers joined by dashes")
-    if key == "id" and value in contradictions.CODES:
+    if key == "id" and value in BUILT_IN_CODES:
         raise ValueError("this is the code of a built-in finding; silence that with --skip")
     return value.strip()
 
@@ -123,10 +156,153 @@ def _read_conditions(texts: Any) -> tuple[Condition, ...]:
     conditions = []
     for text in texts:
         try:
-            # Unnoticed, a curly quote would become part of a value that never matches.
+            # A curly quote would silently become part of a value, which would then never match.
             if pasted := PASTED.search(text.replace("\u00a0", " ").replace("\u202f", " ")):
                 raise ValueError(f"it holds a {unicodedata.name(pasted[0]).lower()}")
             conditions.append(parse_condition(text))
         except ValueError as error:
-            raise ValueError(f'"{text[:200]}{"..." * (len(text) > 200)}": {error}') from error
+            shown = text if len(text) <= 200 else f"{text[:200]}..."
+            raise ValueError(f'"{shown}": {error}') from error
     return tuple(conditions)
+
+
+# Conditions, such as `package torch >= 2.1 < 2.4 or not variable NCCL_ALGO`: their parser and evaluator.
+
+_WORD = re.compile(r"""'[^']*'|"[^"]*"|[<>=!]+|[^\s<>=!'"]+|\S""")
+_ORDERS: dict[str, Callable[[Any, Any], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_MAX_CONDITION_LENGTH = 2000
+_OPERATORS = ("==", "!=", *_ORDERS)
+_CHOICES = {"runtime": RUNTIMES, "device": DEVICES}
+_VERSION = re.compile(r"[0-9]{1,18}(\.[0-9]{1,18})*")
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
+
+
+def parse_condition(text: str) -> Condition:
+    """Parses one condition. Raises ValueError with the cause."""
+    if len(text) > _MAX_CONDITION_LENGTH:
+        raise ValueError(f"it is longer than the limit of {_MAX_CONDITION_LENGTH:,} characters")
+    groups: list[list[str]] = [[]]
+    for word in _WORD.findall(text):
+        if word in ("'", '"'):
+            raise ValueError("a quote is not closed")
+        if word == "or":
+            groups.append([])
+        else:
+            groups[-1].append(word)
+    return tuple(map(_parse_clause, groups))
+
+
+def evidence(conditions: Iterable[Condition], facts: Facts) -> list[Fact] | None:
+    """The facts that make all conditions hold, or None as soon as one condition does not hold."""
+    found: list[Fact] = []
+    for condition in conditions:
+        for clause in condition:
+            seen = _satisfying(clause, facts)
+            if bool(seen) != clause.negated:
+                found += seen
+                break
+        else:
+            return None
+    return found
+
+
+def _parse_clause(words: list[str]) -> Clause:
+    negated = words[:1] == ["not"]
+    if negated:
+        del words[0]
+    subject = _take_subject(words)
+    comparisons: list[tuple[str, str | Subject]] = []
+    while words:
+        sign = words.pop(0)
+        if subject.kind in VALUELESS:
+            raise ValueError(f"unexpected {sign}: {subject.kind} takes one word, or text in quotes")
+        if sign not in _OPERATORS:
+            hint = "; give each condition as its own item" if sign == "and" else ""
+            raise ValueError(f"expected one of {' '.join(_OPERATORS)}, not {sign}{hint}")
+        if not words:
+            raise ValueError(f"a value must follow {sign}")
+        if subject.kind in VERSIONED and words[0] in ("package", "release"):
+            comparisons.append((sign, _take_subject(words)))
+        else:
+            comparisons.append((sign, _valid_value(subject.kind, sign, _unquoted(words.pop(0)))))
+    return Clause(negated, subject, tuple(comparisons))
+
+
+def _take_subject(words: list[str]) -> Subject:
+    if not words:
+        raise ValueError("the condition is incomplete")
+    kind = words.pop(0)
+    _require(kind, KINDS, "subject")
+    count = len(KINDS[kind])
+    own = tuple(_unquoted(word) for word in words[:count] if word not in _OPERATORS)
+    if len(own) < count or not all(own):
+        raise ValueError(f"expected {kind} {' '.join(KINDS[kind])}")
+    del words[:count]
+    if kind == "flag":
+        _require(own[0], VARIABLES, "variable of flags")
+    return Subject(kind, own)
+
+
+def _valid_value(kind: str, sign: str, value: str) -> str:
+    if sign in _ORDERS and not (_VERSION if kind in VERSIONED else _NUMBER).fullmatch(value):
+        raise ValueError(f"{sign} needs a {'version' if kind in VERSIONED else 'number'}, not {value}")
+    if kind in _CHOICES:
+        for choice in value.split("|"):
+            _require(choice, _CHOICES[kind], kind)
+    return value
+
+
+def _require(word: str, names: Iterable[str], what: str) -> None:
+    if word not in names:
+        raise ValueError(f"unknown {what} {word}{did_you_mean(word, names) or '; use ' + ', '.join(names)}")
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if word[0] in "'\"" else word
+
+
+def _satisfying(clause: Clause, facts: Facts) -> list[Fact]:
+    seen, others = facts.about(clause.subject), []
+    versioned = clause.subject.kind in VERSIONED
+    for sign, wanted in clause.comparisons:
+        if isinstance(wanted, Subject):
+            other = next(iter(facts.about(wanted)), None)
+            release = _VERSION.match(other.value) if other else None
+            if not other or not release:
+                return []
+            others.append(other)
+            wanted = release[0]
+        seen = [fact for fact in seen if _compare(fact.value, sign, wanted, versioned)]
+    return seen + others if seen else []
+
+
+def _compare(value: str, sign: str, wanted: str, versioned: bool) -> bool:
+    if versioned and not _VERSION.match(value):
+        return False  # an unknown version passes no comparison
+    if sign not in _ORDERS:
+        return any(_equal(value, choice, versioned) for choice in wanted.split("|")) == (sign == "==")
+    if versioned:
+        return _ORDERS[sign](_version(value), _version(wanted))
+    return bool(_NUMBER.fullmatch(value)) and _ORDERS[sign](float(value), float(wanted))
+
+
+def _equal(value: str, wanted: str, versioned: bool) -> bool:
+    if "*" in wanted:
+        return fnmatchcase(value.lower(), wanted.lower())
+    if versioned and _VERSION.fullmatch(wanted):
+        return _version(value) == _version(wanted)
+    return canonical(value).lower() == canonical(wanted).lower()
+
+
+def _version(text: str) -> list[int]:
+    """A version's leading numbers, so that 2.9, 2.9.0 and 2.9.0rc1+cpu are one release."""
+    match = _VERSION.match(text)
+    numbers = [int(part) for part in match[0].split(".")] if match else []
+    while numbers and not numbers[-1]:
+        numbers.pop()
+    return numbers

@@ -1,9 +1,8 @@
-"""What a condition can ask about a job."""
+"""The facts about a job that a condition in the catalogue can test."""
 
 import ast
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -13,11 +12,8 @@ from typing import NamedTuple
 from rankrun_preflight import compiler_flags
 from rankrun_preflight.findings import Location
 from rankrun_preflight.redaction import Kind, Redactor
-from rankrun_preflight.script.arguments import grouped
-from rankrun_preflight.script.packages import normalise
+from rankrun_preflight.script import group_arguments, normalise_name, parse
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
-
-# What is known of a job on one host before it starts.
 
 RUNTIMES = ("torch", "jax", "xla", "neuron", "none")
 DEVICES = ("cpu", "nvidia", "amd", "tpu", "neuron")
@@ -25,7 +21,10 @@ DEVICES = ("cpu", "nvidia", "amd", "tpu", "neuron")
 
 @dataclass(frozen=True)
 class Job:
-    """`sources` holds the path of the script first, then those of its own modules."""
+    """What is known about a job on one host before it starts.
+
+    `sources` has the path of the script first, and then those of its own modules.
+    """
 
     packages: Mapping[str, str] = field(default_factory=dict)
     python: str = ""
@@ -43,7 +42,7 @@ class Job:
 
 # The script's settings by name, from its arguments and the YAML files that they name.
 
-# Only plain values at the top level, which is all that MaxText's settings need.
+# This matches only plain values at the top level, which is all that MaxText's settings need.
 _YAML_SETTING = re.compile(r"""^([A-Za-z_][\w.-]*):[^\S\n]+(?:"(.*?)"|'(.*?)'|([^\s#]+))""", re.MULTILINE)
 _MAX_BASE_CONFIGS = 8
 
@@ -53,12 +52,12 @@ def setting_name(written: str) -> str:
 
 
 def named_arguments(words: Sequence[str]) -> list[tuple[str, str]]:
-    """A switch is "true"; a bare word has no name."""
-    return [(name, " ".join(values) if values else "true") for name, values in grouped(words)]
+    """The script's arguments as names and values. A switch is "true", and a positional has an empty name."""
+    return [(name, " ".join(values) if values else "true") for name, values in group_arguments(words)]
 
 
 def settings(words: Sequence[str]) -> dict[str, str]:
-    """Arguments override files, as in MaxText, and a later argument an earlier one."""
+    """The script's settings. As in MaxText, arguments override files, and the last one given wins."""
     pairs = named_arguments(words)
     found: dict[str, str] = {}
     for _, value in pairs:
@@ -81,19 +80,18 @@ def _read_config(path: str, depth: int) -> dict[str, str]:
     return own
 
 
-# Signs in the job's own code, which is read only when an entry asks.
-
-
 class Sources:
+    """Searches the job's own code, which is read only when a condition asks for it."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
 
-    def find(self, sign: str) -> Location | None:
-        """The first line that holds `sign` before any comment."""
+    def find(self, wanted: str) -> Location | None:
+        """The first line that holds `wanted` before any comment."""
         for path, text in self._texts.items():
-            if sign in text:
+            if wanted in text:
                 for number, line in enumerate(text.split("\n"), 1):
-                    if sign in line.partition("#")[0]:
+                    if wanted in line.partition("#")[0]:
                         return Location(path, number)
         return None
 
@@ -104,9 +102,7 @@ class Sources:
             return None
         script = self._paths[0]
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                statements = ast.parse(self._texts.get(script, "")).body
+            statements = parse(self._texts.get(script, ""), script).body
         except (SyntaxError, ValueError, RecursionError):
             return None
         for statement in statements:
@@ -129,7 +125,7 @@ class Sources:
             try:
                 texts[path] = read_text(path)
             except UnreadableFileError:
-                continue
+                continue  # no condition can then find anything in it
         return texts
 
 
@@ -145,12 +141,14 @@ VALUELESS = ("import", "opening-import", "source")
 
 
 class Subject(NamedTuple):
+    """What a clause is about, such as `package torch`."""
+
     kind: str
     words: tuple[str, ...] = ()
 
 
 class Fact(NamedTuple):
-    """`shown` is how a finding names the fact, and is empty for one that goes without saying."""
+    """A subject's value. `shown` is how a finding names it, and is empty if it is not worth showing."""
 
     value: str
     shown: str = ""
@@ -158,6 +156,8 @@ class Fact(NamedTuple):
 
 
 class Facts:
+    """Looks up the subjects of conditions for one job."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self.redactor = Redactor(job.environ, job.arguments)
@@ -165,13 +165,13 @@ class Facts:
         self.flags = {name: compiler_flags.read_flags(name, job.environ) for name in compiler_flags.VARIABLES}
 
     def about(self, subject: Subject) -> list[Fact]:
-        """Nothing if the subject is absent, and several facts if its name has a wildcard."""
+        """The subject's facts: none if it is absent, and possibly several if its name has a wildcard."""
         job, kind = self._job, subject.kind
         name = subject.words[-1] if subject.words else ""
         if kind in ("package", "release"):
             return [
                 Fact(_release(version) if kind == "release" else version, f"{package} {version}")
-                for package, version in _matching(job.packages, normalise(name))
+                for package, version in _matching(job.packages, normalise_name(name))
             ]
         if kind == "variable":
             return [

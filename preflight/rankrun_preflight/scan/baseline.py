@@ -1,4 +1,4 @@
-"""A file of findings that a project has accepted, which holds while lines move."""
+"""Baselines: files of the findings that a project has accepted. An entry stays valid when its lines move."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ _KEYS = ("code", "file", "fingerprint")
 
 
 def fingerprint(finding: Finding) -> str:
-    """Of the source lines that it quotes, without their places."""
+    """A hash of the source lines that the finding quotes, without their locations and white space."""
     quoted = (
         line.strip().partition("  ")[2] for line in finding.message.splitlines() if line.startswith("  ")
     )
@@ -24,12 +24,16 @@ def fingerprint(finding: Finding) -> str:
 
 
 def baseline_of(findings: Iterable[Finding], path: str) -> dict[str, Any]:
+    """The baseline that accepts these findings, to be written to `path` as JSON."""
     entries = sorted(_entry(finding, path) for finding in findings)
     return {"format": FORMAT, "findings": [dict(zip(_KEYS, entry, strict=True)) for entry in entries]}
 
 
 def without_accepted(findings: Iterable[Finding], path: str) -> tuple[Finding, ...]:
-    """Raises `UnreadableFileError`. An entry stands for one finding, so a copy of it is new."""
+    """The findings that the baseline at `path` does not list. Raises `UnreadableFileError`.
+
+    Each entry accepts one finding, so a second copy of the same code is reported.
+    """
     accepted, new = _read(path), []
     for finding in findings:
         accepted[entry := _entry(finding, path)] -= 1

@@ -1,158 +1,212 @@
-"""Interprets expressions."""
+"""Interprets expressions, including calls and the decorators of the functions that are called."""
 
 import ast
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankrun_preflight.scan import calls, folding, names
-from rankrun_preflight.scan.events import Gate
+from rankrun_preflight.scan import library, names
+from rankrun_preflight.scan.collectives import FIRST_LANE, HIDDEN, Event, Gate
 from rankrun_preflight.scan.frame import Frame
-from rankrun_preflight.scan.syntax import last_name, place_of
-from rankrun_preflight.scan.things import Function
+from rankrun_preflight.scan.project import last_name, variable_key
 from rankrun_preflight.scan.values import (
-    AGREED,
     ANY,
     ARRAYS,
+    COMPILED,
+    COMPUTED,
     FALSE,
+    GROUP,
     NONE,
     OBJECT,
     RAGGED,
-    SETTLED,
     SHARDED,
+    SYNCED,
+    TRANSPARENT_DECORATORS,
     TRUE,
+    UNIFORM,
     UNKNOWN,
     UNORDERED,
+    Arguments,
+    BoundMethod,
+    Class,
+    Function,
+    Instance,
+    Referent,
+    Undecorated,
     Value,
     Variation,
-    blend,
     constant,
-    either,
+    join,
+    select,
 )
+from rankrun_preflight.scan.world import arithmetic, combine, compare, negate, truth
 
 _MAX_ITEMS = 16
-_MAX_TEXT = 40
+_MAX_STRING_LENGTH = 40
+# A function with such a name is assumed to make its arguments and its result the same on all ranks.
+_SYNCING_NAME = re.compile(
+    r"broadcast|bcast|reduce|gather|(?<!a)(?<!no_)sync|(global|dist)_(mean|sum|max|min)"
+)
+# These methods of a trainer return metrics that they have reduced.
+_EVALUATIONS = ("evaluate", "predict", "validate", "test")
+_SYNCED_VALUE = Value(flags=SYNCED | UNIFORM)
 
 
 def evaluate(frame: Frame, node: ast.expr) -> Value:
-    handler: Callable[[Frame, Any], Value] = _HANDLERS.get(type(node), _parts)
+    handler: Callable[[Frame, Any], Value] = _HANDLERS.get(type(node), _children)
     return handler(frame, node)
 
 
-def _parts(frame: Frame, node: ast.AST) -> Value:
-    """For what may hold a call, and is otherwise of no interest."""
-    marks = 0
+def _children(frame: Frame, node: ast.AST) -> Value:
+    """Evaluates the parts of an expression that is not modelled, since they may contain a call."""
+    flags = 0
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.expr):
-            marks |= evaluate(frame, child).marks & ARRAYS
-    return Value(marks=marks | SETTLED) if marks else OBJECT
+            flags |= evaluate(frame, child).flags & ARRAYS
+    return Value(flags=flags | UNIFORM) if flags else OBJECT
 
 
 def _constant(_: Frame, node: ast.Constant) -> Value:
     value = node.value
-    if value is None or type(value) is bool:
-        return NONE if value is None else TRUE if value else FALSE
-    is_followed = type(value) is int or (type(value) is str and len(value) < _MAX_TEXT)
-    return constant(value) if is_followed else OBJECT
+    if value is None:
+        return NONE
+    if type(value) is bool:
+        return TRUE if value else FALSE
+    is_tracked = type(value) is int or (type(value) is str and len(value) < _MAX_STRING_LENGTH)
+    return constant(value) if is_tracked else OBJECT
 
 
 def _attribute(frame: Frame, node: ast.Attribute) -> Value:
-    return calls.read_attribute(frame, node, evaluate(frame, node.value))
+    return _read_attribute(frame, node, evaluate(frame, node.value))
+
+
+def _read_attribute(frame: Frame, node: ast.Attribute, owner: Value, is_called: bool = False) -> Value:
+    name, key = node.attr, variable_key(node)
+    value = frame.variables.get(key) if key else None
+    if value is None:
+        value = frame.program.resolver.attribute(frame, owner, name, node)
+        if value.referents and not is_called:
+            value = names.library_attribute(frame, value, node)
+        if owner.variation and name == ("shape" if owner.flags & RAGGED else "data"):
+            return Value(variation=owner.variation, flags=owner.flags & RAGGED)
+        if owner.flags & (COMPUTED | SYNCED) and not value.referents:
+            return Value(flags=owner.flags & (COMPUTED | SYNCED))
+    return value if is_called else names.guess_from_name(frame, value, "?.", name, node)
 
 
 def _subscript(frame: Frame, node: ast.Subscript) -> Value:
     whole, site = evaluate(frame, node.value), frame.site(node)
     part = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
     if isinstance(part, ast.Slice):
-        start, stop = (evaluate(frame, each) if each else UNKNOWN for each in (part.lower, part.upper))
-        # `data[rank::size]` and `data[:rank]`. Shards between two bounds are mostly cut to one length.
-        bound = start if part.step or not part.upper else stop if not part.lower else UNKNOWN
-        if bound.variation and bound.variation.kind == "rank":
-            return Value(variation=bound.variation.doubted(), marks=RAGGED)
-        return Value(marks=whole.marks & (ARRAYS | AGREED))
+        return _slice(frame, whole, part)
     index = evaluate(frame, node.slice)
-    if "os.environ" in whole.things:
+    if "os.environ" in whole.referents:
         return names.environment_variable(frame, index, site)
     if whole.items and type(index.constant) is int and -len(whole.items) <= index.constant < len(whole.items):
         item: Value = whole.items[index.constant]
-        return item.loosened()
-    picker = part.func.value if isinstance(part, ast.Call) and isinstance(part.func, ast.Attribute) else part
-    is_masked = isinstance(picker, ast.Compare) or last_name(picker).endswith("mask")
-    if is_masked and not whole.marks & (ARRAYS | AGREED):
-        return Value(variation=Variation("data", (site,)), marks=RAGGED)
-    if whole.marks & RAGGED:
+        return item.widened()
+    if _is_boolean_mask(part) and not whole.flags & (ARRAYS | SYNCED):
+        return Value(variation=Variation("data", (site,)), flags=RAGGED)
+    if whole.flags & RAGGED:
         return whole if last_name(node.value) == "shape" and index.constant == 0 else UNKNOWN
     if whole.variation and whole.variation.kind == "data":
         return Value(variation=whole.variation)
-    return Value(marks=marks) if (marks := whole.marks & (ARRAYS | AGREED)) else UNKNOWN
+    return Value(flags=flags) if (flags := whole.flags & (ARRAYS | SYNCED)) else UNKNOWN
+
+
+def _slice(frame: Frame, whole: Value, node: ast.Slice) -> Value:
+    start, stop = (evaluate(frame, each) if each else UNKNOWN for each in (node.lower, node.upper))
+    if node.step or not node.upper:  # `data[rank::size]`
+        variation = start.variation
+    elif not node.lower:  # `data[:rank]`
+        variation = stop.variation
+    else:  # shards between two bounds usually have one length
+        variation = None
+    if variation and variation.kind == "rank":
+        return Value(variation=variation.weakened(), flags=RAGGED)
+    return Value(flags=whole.flags & (ARRAYS | SYNCED))
+
+
+def _is_boolean_mask(index: ast.expr) -> bool:
+    if isinstance(index, ast.Call) and isinstance(index.func, ast.Attribute):  # `mask.bool()`
+        index = index.func.value
+    return isinstance(index, ast.Compare) or last_name(index).endswith("mask")
 
 
 def _sequence(frame: Frame, node: ast.Tuple | ast.List | ast.Set) -> Value:
-    items = tuple(evaluate(frame, each) for each in node.elts)
-    marks = SETTLED | (SHARDED if any(item.marks & ARRAYS for item in items) else 0)
+    items, flags = tuple(evaluate(frame, each) for each in node.elts), UNIFORM
+    if any(item.flags & ARRAYS for item in items):
+        flags |= SHARDED
     if isinstance(node, ast.Set) and any(type(item.constant) is str for item in items[1:]):
-        marks |= UNORDERED
+        flags |= UNORDERED
     is_listed = 0 < len(items) <= _MAX_ITEMS and not any(isinstance(each, ast.Starred) for each in node.elts)
-    return Value(marks=marks, items=items if is_listed else None)
+    return Value(flags=flags, items=items if is_listed else None)
 
 
-def _logic(frame: Frame, node: ast.BoolOp) -> Value:
+def _boolean(frame: Frame, node: ast.BoolOp) -> Value:
+    """Evaluates `and` or `or`. Each operand runs only on the lanes that have not short-circuited."""
     is_and, values = isinstance(node.op, ast.And), [evaluate(frame, node.values[0])]
     for operand in node.values[1:]:
-        so_far = folding.combine(is_and, values) if values[1:] else values[0]
+        so_far = combine(is_and, values) if len(values) > 1 else values[0]
         if so_far.lanes or so_far.variation:
-            test = so_far if is_and else folding.negate(so_far)
-            value = frame.fork(test, node, lambda: evaluate(frame, operand), lambda: UNKNOWN)[0]  # noqa: B023
+            test = so_far if is_and else negate(so_far)
+            value, _ = frame.fork(test, node, functools.partial(evaluate, frame, operand), lambda: UNKNOWN)
             if value is None:
-                return _minding_guesses(frame, so_far, values)
+                return _noting_guesses(frame, so_far, values)
         else:
-            sure, frame.sure = frame.sure, False
-            value, frame.sure = evaluate(frame, operand), sure
+            certain, frame.certain = frame.certain, False
+            value = evaluate(frame, operand)
+            frame.certain = certain
         values.append(value)
-    return _minding_guesses(frame, folding.combine(is_and, values), values)
+    return _noting_guesses(frame, combine(is_and, values), values)
 
 
-def _choice(frame: Frame, node: ast.IfExp) -> Value:
+def _conditional(frame: Frame, node: ast.IfExp) -> Value:
     test = evaluate(frame, node.test)
     one, other = frame.fork(
         test, node, lambda: evaluate(frame, node.body), lambda: evaluate(frame, node.orelse)
     )
     if one is None or other is None:
         return one or other or UNKNOWN
-    holds, fails = folding.truth(test)
-    return blend(one, holds, other, fails, test.variation) if test.variation else either(one, other)
+    holds, fails = truth(test)
+    return select(one, holds, other, fails, test.variation) if test.variation else join(one, other)
 
 
-def _compare(frame: Frame, node: ast.Compare) -> Value:
+def _comparison(frame: Frame, node: ast.Compare) -> Value:
     operands = [evaluate(frame, each) for each in (node.left, *node.comparators)]
     if not any(operand.lanes or operand.variation for operand in operands):
         return OBJECT
     world = frame.program.world
-    results = [folding.compare(op, operands[n], operands[n + 1], world) for n, op in enumerate(node.ops)]
-    result = folding.combine(True, results) if results[1:] else results[0]
+    results = [compare(op, operands[n], operands[n + 1], world) for n, op in enumerate(node.ops)]
+    result = combine(True, results) if len(results) > 1 else results[0]
     if operands[-1].items and isinstance(node.comparators[-1], ast.Name):
-        result = result.loosened()  # another name for the list may have changed it
-    return _minding_guesses(frame, result._replace(marks=SETTLED), operands)
+        result = result.widened()  # the list may have been changed through another name
+    return _noting_guesses(frame, result._replace(flags=UNIFORM), operands)
 
 
-def _minding_guesses(frame: Frame, result: Value, operands: Sequence[Value]) -> Value:
-    """`args.local_rank != -1` holds on every lane, but only if the name means what it seems to."""
-    if result.constant is not ANY and any(each.variation and not each.variation.sure for each in operands):
-        frame.program.doubts.has_guessed = True
+def _noting_guesses(frame: Frame, result: Value, operands: Sequence[Value]) -> Value:
+    """Returns `result`, and records it as a guess if it is a constant that was folded from guessed lanes.
+
+    `args.local_rank != -1` holds on every lane, but only if the name means what it seems to mean.
+    """
+    if result.constant is not ANY and any(each.variation and not each.variation.certain for each in operands):
+        frame.program.uncertainty.has_guessed = True
     return result
 
 
 def _yield(frame: Frame, node: ast.Yield | ast.YieldFrom) -> Value:
-    frame.is_deferred = True
-    return _parts(frame, node)
+    frame.is_generator = True
+    return _children(frame, node)
 
 
 def _unary(frame: Frame, node: ast.UnaryOp) -> Value:
     value = evaluate(frame, node.operand)
     if isinstance(node.op, ast.Not):
-        return folding.negate(value)
+        return negate(value)
     if isinstance(node.op, ast.USub) and type(value.constant) is int:
         return constant(-value.constant)
-    return Value(variation=None if value.lanes else value.variation, marks=value.marks & ARRAYS)
+    return Value(variation=None if value.lanes else value.variation, flags=value.flags & ARRAYS)
 
 
 def _walrus(frame: Frame, node: ast.NamedExpr) -> Value:
@@ -161,52 +215,235 @@ def _walrus(frame: Frame, node: ast.NamedExpr) -> Value:
 
 
 def _comprehension(frame: Frame, node: Any) -> Value:
-    outer, count, sure = frame.variables, len(frame.events), frame.sure
-    frame.variables, frame.sure = dict(outer), False
-    sources = [_generator(frame, each) for each in node.generators]
+    outer, first_event, certain = frame.variables, len(frame.events), frame.certain
+    frame.variables, frame.certain = dict(outer), False
+    iterable, *_ = [_generator(frame, each) for each in node.generators]
     for part in (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,):
         evaluate(frame, part)
-    frame.variables, frame.sure = outer, sure
-    over = sources[0]
+    frame.variables, frame.certain = outer, certain
+    variation = iterable.variation if iterable.flags & RAGGED else None
     issued = [
         event
-        for event in frame.events[count:]
-        if not (event.gate or event.hunch) and event.trail[0].line >= node.lineno
+        for event in frame.events[first_event:]
+        if not (event.gate or event.heuristic) and event.trace[0].line >= node.lineno
     ]
-    if issued and over.variation and over.marks & RAGGED:
-        frame.suspect(issued[0]._replace(lanes=1, gate=Gate("loop", frame.site(node), over.variation)))
-    marks = SETTLED | over.marks & (UNORDERED | RAGGED) | UNORDERED * isinstance(node, ast.SetComp)
-    return Value(variation=over.variation if over.marks & RAGGED else None, marks=marks)
+    if issued and variation:
+        gate = Gate("loop", frame.site(node), variation)
+        frame.add_candidate(issued[0]._replace(lanes=FIRST_LANE, gate=gate))
+    flags = UNIFORM | iterable.flags & (UNORDERED | RAGGED)
+    if isinstance(node, ast.SetComp):
+        flags |= UNORDERED
+    return Value(variation=variation, flags=flags)
 
 
 def _generator(frame: Frame, generator: ast.comprehension) -> Value:
-    over = evaluate(frame, generator.iter)
+    """Interprets one `for` clause of a comprehension, and returns what it iterates over."""
+    iterable = evaluate(frame, generator.iter)
     targets: Sequence[ast.expr] = getattr(generator.target, "elts", [generator.target])
-    frame.variables.update({place_of(target): OBJECT for target in targets})
+    frame.variables.update({variable_key(target): OBJECT for target in targets})
     for condition in generator.ifs:
         evaluate(frame, condition)
-    return over
+    return iterable
+
+
+# Calls.
+
+
+def _call(frame: Frame, node: ast.Call) -> Value:
+    receiver = UNKNOWN
+    if isinstance(node.func, ast.Attribute):
+        receiver = evaluate(frame, node.func.value)
+        callee = _read_attribute(frame, node.func, receiver, is_called=True)
+    else:
+        callee = evaluate(frame, node.func)
+    positional = [evaluate(frame, each) for each in node.args]
+    named = {each.arg or "**": evaluate(frame, each.value) for each in node.keywords}
+    if not frame.lanes:
+        return UNKNOWN
+    arguments, first_event = Arguments(node, positional, named), len(frame.events)
+    if callee.flags & COMPILED:
+        return library.call_jitted(frame, callee, arguments)
+    results = [call_referent(frame, each, arguments, len(callee.referents) == 1) for each in callee.referents]
+    result = functools.reduce(join, results) if results else _call_unknown(frame, arguments)
+    is_interpreted = callee.referents and isinstance(callee.referents[0], Function | BoundMethod)
+    for value in arguments.all:
+        frame.program.note_escape(value)
+        if value.referents and not is_interpreted:
+            frame.note_opaque_call()  # a library may call the argument, or iterate over it
+    if receiver is not UNKNOWN and not (result.referents or result.lanes):
+        result = library.call_method(frame, receiver, arguments) or result
+    return _after_syncing(frame, node, callee, result, frame.events[first_event:])
+
+
+def call_referent(frame: Frame, referent: Referent, arguments: Arguments, certain: bool) -> Value:
+    """Interprets a call of one referent. It is `certain` if nothing else can be the callee."""
+    method = frame.program.resolver.method
+    match referent:
+        case "rankrun.flags.gated" if len(arguments.positional) > 1:
+            _enter_gated_context(frame, arguments.positional[1], arguments.node)
+        case str():
+            return library.call(frame, referent, arguments, certain)
+        case Instance():
+            found = method(referent, "__call__") or method(referent, "forward")
+            return call_referent(frame, found, arguments, False) if found else _call_unknown(frame, arguments)
+        case Class():
+            if found := method(Instance(referent), "__init__"):
+                call_referent(frame, found, arguments, certain)
+            frame.program.note_instantiation(referent)
+            return Value((Instance(referent),))
+        case BoundMethod(function, receiver):
+            return _call_decorated(frame, function, arguments.with_receiver(Value((receiver,))), certain)
+        case Function():
+            return _call_decorated(frame, referent, arguments, certain)
+        case Undecorated(function):
+            return _call_body(frame, function, arguments, certain)
+    return UNKNOWN
+
+
+def _enter_gated_context(frame: Frame, make_context: Value, node: ast.Call) -> None:
+    """Models `rankrun.flags.gated`, which makes and enters a context manager on only some ranks."""
+
+    def enter() -> None:
+        for referent in make_context.referents:
+            manager = call_referent(frame, referent, Arguments(node, [], {}), False)
+            frame.emit(frame.program.context_events(manager), node)
+
+    frame.fork(frame.program.world.query("is-first", frame.site(node), False), node, enter, lambda: None)
+
+
+def _call_decorated(frame: Frame, function: Function, arguments: Arguments, certain: bool) -> Value:
+    knowledge = frame.program.knowledge
+    if knowledge.has_user_entries and knowledge.is_listed_by_user(function.qualified_name):
+        return library.call(frame, function.qualified_name, arguments, certain)
+    wrapper = decorated(frame, function)
+    if wrapper.flags & COMPILED:
+        return library.call_jitted(frame, wrapper, arguments)
+    if wrapper.variation:
+        frame.fork(
+            wrapper, function.node, lambda: _call_body(frame, function, arguments, False), lambda: UNKNOWN
+        )
+        return UNKNOWN
+    if wrapper.referents and isinstance(wrapper.referents[0], Function):
+        return _call_body(frame, wrapper.referents[0], arguments, certain)
+    # A decorator that the scan does not understand may do anything with the function.
+    return _call_body(frame, function, arguments, certain and not function.has_unknown_decorator)
+
+
+def _call_body(frame: Frame, function: Function, arguments: Arguments, certain: bool) -> Value:
+    summary, node = frame.program.summary_for_call(function, arguments), arguments.node
+    frame.apply_summary(summary, node, certain)
+    return names.guess_from_name(frame, summary.result, "?.", function.name, node)
+
+
+def _call_unknown(frame: Frame, arguments: Arguments) -> Value:
+    node, name = arguments.node, last_name(arguments.node)
+    if isinstance(node.func, ast.Attribute):
+        if name == "backward" and frame.program.averages_gradients(frame.module):
+            frame.emit([Event(HIDDEN, name, ())], node)
+        return library.call(frame, f"?.{name}", arguments, False)
+    if frame.function and name in frame.variables:
+        frame.emit([Event(HIDDEN, name, (), heuristic=(frame.function, name))], node)
+    frame.effects.uses_arguments = True
+    frame.note_opaque_call()
+    return names.guess_from_name(frame, UNKNOWN, "?.", name, node)
+
+
+def _after_syncing(frame: Frame, node: ast.Call, callee: Value, result: Value, events: list[Event]) -> Value:
+    """Returns the call's result. That and its arguments stop varying if they went through a collective."""
+    exchanges_data = any(e.kind not in (HIDDEN, "barrier") or e.label in _EVALUATIONS for e in events)
+    # A reduction to one rank leaves the other ranks' values as they were.
+    is_named_so = _SYNCING_NAME.search(last_name(node)) and "torch.distributed.reduce" not in callee.referents
+    if is_named_so:
+        _mark_arguments_synced(frame, node)
+    # A function that broadcasts may still return the rank, as one that sets up the job does.
+    is_synced = (exchanges_data and is_named_so) if result.lanes else (exchanges_data or is_named_so)
+    if not is_synced or result.flags & GROUP:
+        return result
+    if result.items:
+        items = (each if each.lanes or each.referents else _SYNCED_VALUE for each in result.items)
+        return Value(items=tuple(items))
+    return Value(result.referents, flags=result.flags & ARRAYS | _SYNCED_VALUE.flags)
+
+
+def _mark_arguments_synced(frame: Frame, node: ast.Call) -> None:
+    given = (*node.args, *(each.value for each in node.keywords))
+    for part in (part for argument in given for part in getattr(argument, "elts", [argument])):
+        while isinstance(part, ast.Subscript) or (isinstance(part, ast.Attribute) and part.attr == "data"):
+            part = part.value
+        value = frame.variables.get(key := variable_key(part), UNKNOWN)
+        is_option = value.referents or value.flags & GROUP or "rank" in key or value.constant is not ANY
+        if key and not is_option:
+            frame.variables[key] = _SYNCED_VALUE
+
+
+# Decorators.
+
+
+def decorated(caller: Frame, function: Function) -> Value:
+    """What the function's decorators make of it.
+
+    That is a wrapper function, a jitted function, or a value with a variation, which is true on the ranks
+    that run the function. It is UNKNOWN if no decorator is understood.
+    """
+    if function.decorated is None:
+        function.decorated = UNKNOWN
+        for node in reversed(function.decorators):
+            if last_name(node) not in TRANSPARENT_DECORATORS:
+                frame = caller.program.frame_around(function)
+                function.decorated = _apply_decorator(frame, function, node) or function.decorated
+    return function.decorated
+
+
+def _apply_decorator(frame: Frame, function: Function, node: ast.expr) -> Value | None:
+    program, decorator = frame.program, evaluate(frame, node)
+    named = evaluate(frame, node.func) if isinstance(node, ast.Call) else decorator
+    for name in named.library_names:
+        if (role := program.knowledge.look_up("roles", name)) == "first-rank-only":
+            return program.world.query("is-first", frame.site(node), False)
+        if role == "compiles" and not decorator.flags:
+            decorator = library.jitted(name, {}, ())
+    if decorator.flags & COMPILED:
+        return decorator._replace(referents=(function,))
+    own = next(iter(decorator.referents), None)
+    return (
+        _apply_own_decorator(frame, function, own) if isinstance(own, Function) and own.parameters else None
+    )
+
+
+def _apply_own_decorator(frame: Frame, function: Function, decorator: Function) -> Value | None:
+    """Interprets one of the project's decorators, and returns the wrapper if that can be trusted."""
+    program, inner = frame.program, function.decorated
+    if not (inner and inner.referents):
+        inner = Value((Undecorated(function),))
+    result = program.interpret(decorator, {decorator.parameters[0].arg: inner}).result
+    if not isinstance(wrapper := next(iter(result.referents), None), Function):
+        return None
+    of_wrapper, of_function = program.summary_of(wrapper, {}), program.cached_summary(function)
+    # A wrapper that is not seen to call the function may still do so.
+    return result if of_function and (of_wrapper.events or not of_function.events) else None
 
 
 _HANDLERS: dict[type, Callable[[Frame, Any], Value]] = {
     ast.Constant: _constant,
     ast.Name: names.variable,
     ast.Attribute: _attribute,
-    ast.Call: lambda frame, node: calls.call(frame, node, evaluate),
+    ast.Call: _call,
     ast.Subscript: _subscript,
     ast.Tuple: _sequence,
     ast.List: _sequence,
     ast.Set: _sequence,
-    ast.BoolOp: _logic,
-    ast.IfExp: _choice,
-    ast.Compare: _compare,
+    ast.BoolOp: _boolean,
+    ast.IfExp: _conditional,
+    ast.Compare: _comparison,
     ast.UnaryOp: _unary,
-    ast.BinOp: lambda f, node: folding.arithmetic(node.op, evaluate(f, node.left), evaluate(f, node.right)),
+    ast.BinOp: lambda frame, node: arithmetic(
+        node.op, evaluate(frame, node.left), evaluate(frame, node.right)
+    ),
     ast.Yield: _yield,
     ast.YieldFrom: _yield,
     ast.NamedExpr: _walrus,
     ast.Await: lambda frame, node: evaluate(frame, node.value),
-    ast.Lambda: lambda f, node: Value((Function(node, f.module, f.scopes),)),
+    ast.Lambda: lambda frame, node: Value((Function(node, frame.module, frame.capture()),)),
     ast.ListComp: _comprehension,
     ast.SetComp: _comprehension,
     ast.DictComp: _comprehension,

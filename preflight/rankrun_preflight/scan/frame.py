@@ -1,19 +1,51 @@
-"""The state of one function as it is interpreted: its variables, its live lanes and its collectives."""
+"""The interpreter's state within one function, and how a branch forks and merges its lanes."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from rankrun_preflight.scan.events import Event, Form, Gate, out_of_step, unpaired
-from rankrun_preflight.scan.folding import truth
-from rankrun_preflight.scan.summary import Effects, Summary
-from rankrun_preflight.scan.things import Function, Module
-from rankrun_preflight.scan.values import EVERYONE, NONE, UNKNOWN, Site, Value, Variation, blend, either
+from rankrun_preflight.scan.collectives import Event, Form, Gate, first_out_of_order, unmatched
+from rankrun_preflight.scan.values import (
+    ALL_LANES,
+    NONE,
+    UNKNOWN,
+    Closure,
+    Function,
+    Module,
+    Site,
+    Value,
+    Variation,
+    join,
+    select,
+)
+from rankrun_preflight.scan.world import truth
 
 if TYPE_CHECKING:
     from rankrun_preflight.scan.program import Program
 
 _T = TypeVar("_T")
+
+
+@dataclass(slots=True)
+class Effects:
+    """What a function does besides its collectives."""
+
+    calls_opaque_code: bool = False  # code that the scan cannot see
+    may_exit: bool = False
+    destroyed_process_group: bool = False
+    # With either of these, what the function does may depend on its arguments.
+    uses_arguments: bool = False
+    reads_environment: bool = False
+
+
+class Summary(NamedTuple):
+    """What the callers of one of the project's functions need to know about it."""
+
+    events: tuple[Event, ...]
+    result: Value
+    effects: Effects
+    always_exits: bool = False
 
 
 class Jump(NamedTuple):
@@ -23,59 +55,79 @@ class Jump(NamedTuple):
     lanes: int
     site: Site
     gate: Gate | None = None
-    is_a_check: bool = False
+    is_validation: bool = False  # a raise that rejects a wrong argument or setting
+
+
+class Checkpoint(NamedTuple):
+    """A frame's state before a compound statement, with the lengths that its lists had."""
+
+    lanes: int
+    gate: Gate | None
+    certain: bool
+    events: int
+    jumps: int
+    partial_jumps: int
+    partial_failures: int
+
+
+class _Branch(NamedTuple):
+    """A branch of which both arms can be taken."""
+
+    entry: Checkpoint
+    variables: dict[str, Value]
+    site: Site
+    form: Form
+    cause: Variation | None  # None if all lanes take the same arm, whichever that is
+    is_decided: bool  # the lanes differ, and none of them can take both arms
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is certain which arm each rank takes."""
+        return self.is_decided and self.cause is not None and self.cause.certain
 
 
 class _Arm(NamedTuple):
+    """The lanes that entered an arm of a branch, and the frame's state at the arm's end."""
+
     entered: int
-    left: int
-    sure: bool
+    remaining: int
+    certain: bool
     gate: Gate | None
     variables: dict[str, Value]
     events: list[Event]
 
 
 class Frame:
-    """`lanes` are those that may be here, and `gate` is why that is not all of them.
-
-    `absences` are jumps that only some lanes took, and `failures` the raises and exits among them.
-    """
+    """The state of one function, or of a module's top level, while it is interpreted."""
 
     def __init__(
-        self,
-        program: "Program",
-        module: Module,
-        function: Function | None,
-        closure: tuple[dict[str, Value], ...],
+        self, program: "Program", module: Module, function: Function | None, closure: Closure
     ) -> None:
         self.program, self.module, self.function, self.closure = program, module, function, closure
         self.variables: dict[str, Value] = {}
-        self.lanes, self.sure = EVERYONE, True
-        self.is_decided = False  # by the rank alone, in the innermost branch
-        self.gate: Gate | None = None
-        self.events: list[Event] = []
-        self.jumps: list[Jump] = []
-        self.absences: list[Jump] = []
-        self.failures: list[Jump] = []
-        self.returns: list[tuple[Value, int, Gate | None]] = []
-        self.definitions: list[Function] = []
         self.globals: set[str] = set()
-        self.effects = Effects()
-        self.knows_its_setup = False  # it has asked whether it runs under DeepSpeed, FSDP or the like
-        self.is_muted = False  # within a context in which ranks may take different numbers of steps
-        self.has_own_world = False  # only some ranks have formed one
-        self.is_deferred = False  # a generator, whose body may never run
-        self._may_have_exited = False  # within a call; unlike `sure`, this outlasts the branch that it was in
-        # Each arm of a branch has a copy of the variables. Inner functions see them as they are in the end.
+        # Each arm of a branch works on a copy of the variables, so inner functions share this dictionary.
+        # It gets the final values when the function ends.
         self.captured: dict[str, Value] = {}
 
-    @property
-    def scopes(self) -> tuple[dict[str, Value], ...]:
-        """For a function that is defined here."""
-        if self.function is None:
-            return self.closure
-        self.captured.update(self.variables)
-        return (self.captured, *self.closure)
+        self.lanes = ALL_LANES  # the lanes that may reach the present statement
+        self.gate: Gate | None = None  # the reason why those are not all lanes
+        self.certain = True  # those lanes do reach it, whatever happens
+        self.is_decided = False  # the rank alone decides the innermost branch
+
+        self.events: list[Event] = []
+        self.jumps: list[Jump] = []
+        self.partial_jumps: list[Jump] = []  # those by which some lanes left while the others went on
+        self.partial_failures: list[Jump] = []  # raises and exits on some ranks, until the next collective
+        self.returns: list[tuple[Value, int, Gate | None]] = []
+        self.definitions: list[Function] = []
+        self.effects = Effects()
+
+        self.checked_setup = False  # the code has asked whether it runs under DeepSpeed, FSDP or the like
+        self.is_muted = False  # within a context in which ranks need not issue the same collectives
+        self.has_private_group = False  # it initialised a fake process group, or one on only some ranks
+        self.is_generator = False
+        self._may_have_exited = False  # within a call; unlike `certain`, this outlasts the branch it was in
 
     @property
     def is_gated(self) -> bool:
@@ -85,72 +137,91 @@ class Frame:
     def always_exits(self) -> bool:
         return not self.lanes and not self.returns and any(jump.kind == "exit" for jump in self.jumps)
 
-    def result(self) -> Value:
-        """What the function returns, once all of it has run."""
-        returns = [*self.returns, *([(NONE, self.lanes, self.gate)] if self.lanes else [])]
-        if not returns:
-            return UNKNOWN
-        result, lanes, gate = returns[0]
-        for value, more, later_gate in returns[1:]:
-            gate = gate or later_gate
-            if gate and (lanes != more):
-                result = blend(result, lanes, value, more, gate.why)
-            else:
-                result = either(result, value)
-            lanes |= more
-        # A placeholder or a generator returns nothing, which says nothing of what its callers get.
-        return UNKNOWN if result == NONE else result
+    def site(self, node: ast.AST) -> Site:
+        return Site(self.module.path, getattr(node, "lineno", 1))
 
     def source_of(self, node: ast.stmt | ast.expr | ast.excepthandler) -> str:
         return "".join(self.module.lines[node.lineno - 1 : node.end_lineno])
 
-    def lose_sight(self) -> None:
-        """It calls code that the scan cannot see."""
-        self.effects.is_blind = True
-        self.program.doubts.blind_lanes |= self.lanes if self.gate else 0
+    def capture(self) -> Closure:
+        """Returns the closure for a function or class that is defined here."""
+        if self.function is None:
+            return self.closure
+        self.captured.update(self.variables)
+        return (self.captured, *self.closure)
 
-    def site(self, node: ast.AST) -> Site:
-        return Site(self.module.path, getattr(node, "lineno", 1))
+    def checkpoint(self) -> Checkpoint:
+        lengths = len(self.events), len(self.jumps), len(self.partial_jumps), len(self.partial_failures)
+        return Checkpoint(self.lanes, self.gate, self.certain, *lengths)
 
-    def emit(self, events: Iterable[Event], node: ast.AST, sure: bool = True) -> None:
-        """Takes in a call's events, as its own lanes reach them."""
-        if self.effects.has_left_world:
+    def result(self) -> Value:
+        """The function's return value, once all of its body has been interpreted."""
+        returns = list(self.returns)
+        if self.lanes:  # these fall off the end
+            returns.append((NONE, self.lanes, self.gate))
+        if not returns:
+            return UNKNOWN
+        result, lanes, gate = returns[0]
+        for value, more_lanes, later_gate in returns[1:]:
+            gate = gate or later_gate
+            if gate and lanes != more_lanes:
+                result = select(result, lanes, value, more_lanes, gate.cause)
+            else:
+                result = join(result, value)
+            lanes |= more_lanes
+        # A stub or a generator returns nothing, which does not tell what its callers really get.
+        return UNKNOWN if result == NONE else result
+
+    def emit(self, events: Iterable[Event], node: ast.AST, certain: bool = True) -> None:
+        """Records the collectives of the call `node`, on the lanes that are active here."""
+        if self.effects.destroyed_process_group:
             return
-        site, sure = self.site(node), sure and self.sure and not self._may_have_exited
+        site, certain = self.site(node), certain and self.certain and not self._may_have_exited
         for event in events:
-            if not (lanes := event.lanes & self.lanes) or (event.when and self.knows_its_setup):
+            lanes = event.lanes & self.lanes
+            if not lanes or (event.when and self.checked_setup):
                 continue
+            event = event._replace(lanes=lanes, certain=event.certain and certain)
             if not event.is_gated:
-                trail = event.trail if event.trail[:1] == (site,) else (site, *event.trail)
-                event = event._replace(trail=trail, gate=self.gate or event.gate)
-            self.events.append(event._replace(lanes=lanes, sure=event.sure and sure))
-            if self.gate and not (self.events[-1].sure or event.hunch):
-                self.program.doubts.unsure_kinds.add(event.kind)
-            if self.failures and not self.events[-1].gate and not (event.when or event.hunch):
-                for failure in self.failures:
-                    self.suspect(event._replace(lanes=lanes & ~failure.lanes, gate=failure.gate, sure=False))
-                self.failures.clear()
+                trace = event.trace if event.trace[:1] == (site,) else (site, *event.trace)
+                event = event._replace(trace=trace, gate=self.gate or event.gate)
+            self.events.append(event)
+            if self.gate and not (event.certain or event.heuristic):
+                self.program.uncertainty.uncertain_kinds.add(event.kind)
+            if not (event.gate or event.when or event.heuristic):
+                for failure in self.partial_failures:  # the ranks that failed earlier miss this collective
+                    survivors = lanes & ~failure.lanes
+                    self.add_candidate(event._replace(lanes=survivors, gate=failure.gate, certain=False))
+                self.partial_failures.clear()
 
-    def take_in(self, summary: Summary, node: ast.AST, sure: bool) -> None:
-        """All that a call does. It is `sure` if that function is certain to be the one called."""
+    def apply_summary(self, summary: Summary, node: ast.AST, certain: bool) -> None:
+        """Records all that a call does. It is `certain` if no other function can be the callee."""
         own, called = self.effects, summary.effects
-        self.emit(summary.events, node, sure)
-        if called.is_blind:
-            self.lose_sight()
+        self.emit(summary.events, node, certain)
+        if called.calls_opaque_code:
+            self.note_opaque_call()
         own.uses_arguments |= called.uses_arguments
-        own.has_left_world |= called.has_left_world and sure
-        own.may_exit |= called.may_exit
-        self._may_have_exited |= called.may_exit
-        if summary.always_exits and sure:
+        if called.destroyed_process_group and certain:
+            own.destroyed_process_group = True
+        if called.may_exit:
+            own.may_exit = self._may_have_exited = True
+        if summary.always_exits and certain:
             self.jump("exit", node)
 
-    def suspect(self, event: Event) -> None:
-        if not (self.is_muted or self.has_own_world):
-            self.program.suspects.add(event)
+    def note_opaque_call(self) -> None:
+        """Records a call of code that the scan cannot see, which may issue any collective."""
+        self.effects.calls_opaque_code = True
+        if self.gate:
+            self.program.uncertainty.opaque_lanes |= self.lanes
 
-    def jump(self, kind: str, node: ast.AST, is_a_check: bool = False) -> None:
-        self.effects.may_exit |= kind == "exit"
-        self.jumps.append(Jump(kind, self.lanes, self.site(node), self.gate, is_a_check))
+    def add_candidate(self, event: Event) -> None:
+        if not (self.is_muted or self.has_private_group):
+            self.program.candidates.add(event)
+
+    def jump(self, kind: str, node: ast.AST, is_validation: bool = False) -> None:
+        if kind == "exit":
+            self.effects.may_exit = True
+        self.jumps.append(Jump(kind, self.lanes, self.site(node), self.gate, is_validation))
         self.lanes = 0
 
     def fork(
@@ -161,91 +232,132 @@ class Frame:
         otherwise: Callable[[], _T],
         form: Form = "branch",
     ) -> tuple[_T | None, _T | None]:
-        """Runs both arms on the lanes that may take them, and brings the lanes together again."""
-        entry, gate, sure = self.lanes, self.gate, self.sure
-        variables, events, first_jump = self.variables, self.events, len(self.jumps)
-        holds, fails = (mask & entry for mask in truth(test))
+        """Runs each arm of a branch on the lanes that may take it, and merges the lanes again.
+
+        Returns the results of the two arms, with None for an arm that no lane takes.
+        """
+        holds, fails = (mask & self.lanes for mask in truth(test))
         if not (holds and fails):
-            # An arm is left out, which rests on the test and on which lanes have come here.
-            if test.variation and not (test.variation.sure and (not self.gate or self.gate.why.sure)):
-                self.program.doubts.has_guessed = True
+            self._note_skipped_arm(test)
             return (then(), None) if holds else (None, otherwise())
-        why = test.variation if holds != entry or fails != entry else None
-        arms, results = [], []
-        for lanes, run in ((holds, then), (fails, otherwise)):
-            is_decided = why is not None and not lanes & holds & fails
-            self.lanes, self.variables, self.events = lanes, dict(variables), []
-            self.sure = sure and is_decided and bool(why and why.sure)
-            self.gate, self.is_decided = gate, is_decided
-            if why and not self.is_gated:
-                self.gate = Gate(form, self.site(node), why, why.sure and is_decided, soft=lanes == entry)
-            had_left = self.effects.has_left_world
-            results.append(run())
-            self.effects.has_left_world &= had_left or bool(self.lanes and not why)
-            arms.append(_Arm(lanes, self.lanes, self.sure, self.gate, self.variables, self.events))
-        self.gate, self.variables, self.events, self.is_decided = gate, variables, events, False
-        self._merge_variables(arms, why and why.through(self.site(node)))
-        taken = self._merge_events(arms, entry) if why else [event for arm in arms for event in arm.events]
-        events += taken
-        if not (why and why.sure):
-            self.program.doubts.unsure_kinds.update(event.kind for event in taken if not event.hunch)
-        jumps = self.jumps[first_jump:]
-        # A raise that all ranks share ends the job, and so makes nothing after it less sure.
-        is_exact = why and why.sure and not holds & fails and all(arm.sure for arm in arms if arm.left)
-        self.sure = sure and all(jump.kind == "raise" or is_exact for jump in jumps)
-        self._merge_lanes(
-            arms, entry, jumps, why and Gate("exit", self.site(node), why, why.sure and self.sure)
-        )
-        return results[0], results[1]
 
-    def _merge_variables(self, arms: list[_Arm], why: Variation | None) -> None:
-        one, other = arms
-        if not (one.left and other.left):
-            self.variables.update(one.variables if one.left else other.variables)
+        cause = None if holds == fails == self.lanes else test.variation
+        is_decided = cause is not None and not holds & fails
+        branch = _Branch(self.checkpoint(), self.variables, self.site(node), form, cause, is_decided)
+        earlier_events = self.events
+        then_result, then_arm = self._run_arm(branch, holds, then)
+        otherwise_result, otherwise_arm = self._run_arm(branch, fails, otherwise)
+
+        arms = (then_arm, otherwise_arm)
+        self.gate, self.is_decided = branch.entry.gate, False
+        self.variables = _merge_variables(branch, *arms)
+        earlier_events += self._merge_events(branch, arms)
+        self.events = earlier_events
+        self._merge_lanes(branch, arms)
+        return then_result, otherwise_result
+
+    def _note_skipped_arm(self, test: Value) -> None:
+        """Skipping an arm relies on the test and on the active lanes, so it is a guess if either is one."""
+        if not test.variation:
             return
-        ones, merged = one.variables, self.variables
-        merged.update(ones)
-        for name, value in other.variables.items():
-            if (first := ones.get(name, value)) is value:
-                merged[name] = value
-            else:
-                merged[name] = (
-                    blend(first, one.entered, value, other.entered, why) if why else either(first, value)
-                )
+        if not test.variation.certain or (self.gate and not self.gate.cause.certain):
+            self.program.uncertainty.has_guessed = True
 
-    def _merge_events(self, arms: list[_Arm], entry: int) -> list[Event]:
-        """Collectives that pair across the arms become one, which all the lanes issue."""
-        events = [event for arm in arms for event in arm.events]
-        if not all(arm.events for arm in arms) or unpaired(events, entry):
-            return events
-        if odd := out_of_step(events, entry):
-            self.suspect(odd)
-            self.program.doubts.note_leftovers(events)
-        return [event._replace(lanes=entry, gate=self.gate) for event in arms[0].events]
+    def _run_arm(self, branch: _Branch, lanes: int, run: Callable[[], _T]) -> tuple[_T, _Arm]:
+        self.lanes, self.variables, self.events = lanes, dict(branch.variables), []
+        self.certain = branch.entry.certain and branch.is_exact
+        self.gate, self.is_decided = branch.entry.gate, branch.is_decided
+        if branch.cause and not self.is_gated:  # the outermost gate is the one that is reported
+            is_soft = lanes == branch.entry.lanes
+            self.gate = Gate(branch.form, branch.site, branch.cause, branch.is_exact, is_soft)
+        was_destroyed = self.effects.destroyed_process_group
+        result = run()
+        # Destroying the process group outlasts the arm only if all lanes took the arm and go on after it.
+        if not was_destroyed and (branch.cause or not self.lanes):
+            self.effects.destroyed_process_group = False
+        return result, _Arm(lanes, self.lanes, self.certain, self.gate, self.variables, self.events)
 
-    def _merge_lanes(self, arms: list[_Arm], entry: int, jumps: list[Jump], gate: Gate | None) -> None:
-        alive = [arm for arm in arms if arm.left]
-        if gate is None:
-            # Lanes that one arm has lost stay lost.
-            narrowest = min(alive, key=lambda arm: arm.left.bit_count(), default=None)
-            self.lanes, self.gate = (narrowest.left, narrowest.gate) if narrowest else (0, self.gate)
+    def _merge_events(self, branch: _Branch, arms: Sequence[_Arm]) -> list[Event]:
+        """Returns the events of both arms. If all match, those of one arm stand for both, on all lanes."""
+        events, entry = [event for arm in arms for event in arm.events], branch.entry
+        uncertainty = self.program.uncertainty
+        if branch.cause and all(arm.events for arm in arms) and not unmatched(events, entry.lanes):
+            if odd := first_out_of_order(events, entry.lanes):
+                self.add_candidate(odd)
+                uncertainty.note_possible_matches(events)
+            events = [event._replace(lanes=entry.lanes, gate=entry.gate) for event in arms[0].events]
+        if not (branch.cause and branch.cause.certain):
+            uncertainty.note_possible_matches(event for event in events if not event.heuristic)
+        return events
+
+    def _merge_lanes(self, branch: _Branch, arms: Sequence[_Arm]) -> None:
+        """Sets `lanes`, `gate` and `certain` for the code after the branch."""
+        jumps = self.jumps[branch.entry.jumps :]
+        continuing = [arm for arm in arms if arm.remaining]
+        # The code after a jump is certain to run only if it is known who jumps. A raise does not count,
+        # because it ends the job.
+        knows_who_jumps = branch.is_exact and all(arm.certain for arm in continuing)
+        self.certain = branch.entry.certain and (knows_who_jumps or all(j.kind == "raise" for j in jumps))
+
+        self.lanes = branch.entry.lanes if continuing else 0
+        if branch.cause is None:
+            if continuing:  # lanes that a gate within one arm has removed stay removed
+                narrowest = min(continuing, key=lambda arm: arm.remaining.bit_count())
+                self.lanes, self.gate = narrowest.remaining, narrowest.gate
             return
-        self.lanes = entry if alive else 0
-        # Ranks that have done their part in a collective may well exit, as others return.
-        ends_badly = ("raise",) if any(arm.events and not arm.left for arm in arms) else ("raise", "exit")
-        self.program.doubts.has_guessed |= any(jump.kind in ("raise", "exit") for jump in jumps)
-        for failure in (jump for jump in jumps if jump.kind in ends_badly and jump.lanes != entry):
-            # An error on one rank's own data is meant to end the job, and does.
-            if gate.why.kind == "rank" and not failure.is_a_check and not self.is_gated:
-                self.failures.append(failure._replace(gate=gate._replace(jump=failure.site, sure=False)))
-        leaving, lost = [jump for jump in jumps if jump.kind not in ends_badly], 0
+
+        if any(jump.kind in ("raise", "exit") for jump in jumps):
+            self.program.uncertainty.has_guessed = True
+        # An exit after a collective is like a return: those ranks did their part. Any other is a failure.
+        exits_are_normal = any(arm.events and not arm.remaining for arm in arms)
+        failing = ("raise",) if exits_are_normal else ("raise", "exit")
+        gate = Gate("exit", branch.site, branch.cause, branch.cause.certain and self.certain)
+        self._note_failures([jump for jump in jumps if jump.kind in failing], branch.entry.lanes, gate)
+        self._remove_lanes([jump for jump in jumps if jump.kind not in failing], continuing, gate)
+
+    def _note_failures(self, failures: Iterable[Jump], entry_lanes: int, gate: Gate) -> None:
+        """Keeps the failures that depend on the rank, to be reported if the others go on to a collective."""
+        # An error about one rank's own data is meant to end the job, and it does.
+        if gate.cause.kind != "rank" or self.is_gated:
+            return
+        for failure in failures:
+            if failure.lanes != entry_lanes and not failure.is_validation:
+                own_gate = gate._replace(jump=failure.site, certain=False)
+                self.partial_failures.append(failure._replace(gate=own_gate))
+
+    def _remove_lanes(self, leaving: Sequence[Jump], continuing: Sequence[_Arm], gate: Gate) -> None:
+        """Deactivates the lanes that jumped away, and puts the code that follows behind `gate`."""
+        lost = 0
         for jump in leaving:
             lost |= jump.lanes
-        if alive and lost and lost != entry:
-            gate = gate._replace(jump=leaving[0].site)
-            self.absences += [jump._replace(gate=gate) for jump in leaving]
-            self.lanes, self.gate = entry & ~lost, self.gate if self.is_gated else gate
-        elif len(alive) == 1 and lost and not self.is_gated:
-            # All may leave, and some must, as in `if not is_main or not profiling: return`.
-            self.lanes = alive[0].left
-            self.gate = gate._replace(jump=leaving[0].site, soft=self.lanes == entry)
+        if not (continuing and lost):
+            return
+        entry_lanes, gate = self.lanes, gate._replace(jump=leaving[0].site)
+        if lost != entry_lanes:
+            self.partial_jumps += [jump._replace(gate=gate) for jump in leaving]
+            self.lanes = entry_lanes & ~lost
+            if not self.is_gated:
+                self.gate = gate
+        elif len(continuing) == 1 and not self.is_gated:
+            # All lanes may leave and some must, as in `if not is_main or not profiling: return`.
+            self.lanes = continuing[0].remaining
+            self.gate = gate._replace(soft=self.lanes == entry_lanes)
+
+
+def _merge_variables(branch: _Branch, one: _Arm, other: _Arm) -> dict[str, Value]:
+    """Updates the variables from before the branch in place, because a module shares that dictionary."""
+    merged = branch.variables
+    if not (one.remaining and other.remaining):
+        merged.update(one.variables if one.remaining else other.variables)
+        return merged
+    cause = branch.cause and branch.cause.through(branch.site)
+    merged.update(one.variables)
+    for name, value in other.variables.items():
+        first = one.variables.get(name, value)
+        if first is value:
+            merged[name] = value
+        elif cause:
+            merged[name] = select(first, one.entered, value, other.entered, cause)
+        else:
+            merged[name] = join(first, value)
+    return merged

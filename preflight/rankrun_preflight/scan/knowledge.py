@@ -1,4 +1,7 @@
-"""The table of what differs by rank and what synchronises, with a user's own on top."""
+"""The knowledge table: which library calls give a rank, and which are collectives.
+
+knowledge.toml is the packaged table, and explains the notation. A user's tables take precedence over it.
+"""
 
 import fnmatch
 import functools
@@ -12,6 +15,7 @@ from rankrun_preflight.userfiles import UnreadableFileError, read_toml
 
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "knowledge.toml")
+# A user's table may add keys of its own to these sections.
 _FREE_KEYS = ("sometimes", "usual-names")
 _ALIASES = re.compile(r"^(pytorch_lightning|lightning_fabric|lightning_utilities)\b")
 _CHOICE = re.compile(r"\{([^{}]*)\}")
@@ -21,20 +25,24 @@ _MAX_NAMES = 100_000
 
 
 class Knowledge:
-    """`look_up(section, name)` gives the key under which a name is listed, or nothing.
+    """The packaged table, merged with the user's. Raises `UnreadableFileError`.
 
-    Raises `UnreadableFileError`.
+    `look_up(section, name)` returns the key under which the name is listed, or an empty string.
     """
 
-    def __init__(self, own_files: Sequence[str] = ()) -> None:
+    def __init__(self, user_files: Sequence[str] = ()) -> None:
         packaged = _read(PACKAGED, None)
         self._patterns: dict[str, dict[str, list[tuple[str, str]]]] = {section: {} for section in packaged}
-        own = [_read(path, packaged) for path in reversed(own_files)]
-        self._own = [
-            name for tables in own for table in tables.values() for names in table.values() for name in names
+        of_user = [_read(path, packaged) for path in reversed(user_files)]
+        self._user_patterns = [
+            name
+            for tables in of_user
+            for table in tables.values()
+            for names in table.values()
+            for name in names
         ]
-        self.has_own = bool(self._own)
-        for tables in (*own, packaged):
+        self.has_user_entries = bool(self._user_patterns)
+        for tables in (*of_user, packaged):
             for section, table in tables.items():
                 for key, patterns in table.items():
                     for pattern in patterns:
@@ -42,11 +50,12 @@ class Knowledge:
         self.look_up: Callable[[str, str], str] = functools.cache(self._look_up)
         self.by_spelling = functools.cache(self._by_spelling)
 
-    def is_own(self, name: str) -> bool:
-        """The user's word on a function of the project counts for more than its source."""
-        return any(_matches(name, pattern) for pattern in self._own)
+    def is_listed_by_user(self, name: str) -> bool:
+        """Whether a user's table lists this function, in which case the entry overrides its source."""
+        return any(_matches(name, pattern) for pattern in self._user_patterns)
 
     def _by_spelling(self, prefix: str, name: str) -> tuple[str, str]:
+        """What a bare name suggests: a key of `[ranks]`, and a class from `[usual-names]`."""
         return self._look_up("ranks", prefix + name), self._look_up("usual-names", name)
 
     def _look_up(self, section: str, name: str) -> str:
@@ -59,20 +68,19 @@ class Knowledge:
 
 def _matches(name: str, pattern: str) -> bool:
     start, star, _ = pattern.partition("*")
-    return (
-        name.startswith(start) and fnmatch.fnmatchcase(name, pattern.replace("?", "[?]"))
-        if star
-        else name == pattern
-    )
+    if not star:
+        return name == pattern
+    return name.startswith(start) and fnmatch.fnmatchcase(name, pattern.replace("?", "[?]"))
 
 
 def _ending(name: str) -> str:
-    """The last part, by which patterns are indexed; empty if it has a wildcard."""
+    """The last part of a name, by which the patterns are indexed. It is empty if it has a wildcard."""
     last = name.rpartition(".")[2]
     return "" if "*" in last else last
 
 
 def _read(path: str, known: dict[str, Any] | None) -> dict[str, dict[str, list[str]]]:
+    """Reads a table. A user's may have only the sections and keys of the `known` one."""
     document = read_toml(path)
     if str(found := document.pop("format", FORMAT)) != str(FORMAT):
         raise UnreadableFileError(f"{path}: format: this rankrun reads format {FORMAT}, not {found!r}")
@@ -89,16 +97,17 @@ def _read(path: str, known: dict[str, Any] | None) -> dict[str, dict[str, list[s
                     did_you_mean(key, list(known[section])) or f"; the keys are {', '.join(known[section])}"
                 )
                 raise UnreadableFileError(f"{path}: {section}.{key}: unknown key{hint}")
-            table[key] = _spellings(names, f"{path}: {section}.{key}", room)
+            table[key] = _expand(names, f"{path}: {section}.{key}", room)
             room -= len(table[key])
     return document
 
 
-def _spellings(names: Any, where: str, room: int) -> list[str]:
+def _expand(names: Any, where: str, room: int) -> list[str]:
+    """Expands each `{a,b}` in the names, to at most `room` names in all."""
     pending = [names] if isinstance(names, str) else names
     if not isinstance(pending, list) or not all(isinstance(name, str) for name in pending):
         raise UnreadableFileError(f'{where}: expected a list of names, such as ["mylib.sync"]')
-    spelt = []
+    expanded = []
     for name in pending:
         if len(name) > _MAX_NAME_LENGTH:
             raise UnreadableFileError(f"{where}: a name may have at most {_MAX_NAME_LENGTH:,} characters")
@@ -109,7 +118,7 @@ def _spellings(names: Any, where: str, room: int) -> list[str]:
             ]
             if len(forms) > _MAX_SPELLINGS:
                 raise UnreadableFileError(f"{where}: a name may stand for at most {_MAX_SPELLINGS} others")
-        spelt += forms
-        if len(spelt) > room:
+        expanded += forms
+        if len(expanded) > room:
             raise UnreadableFileError(f"{where}: the file may stand for at most {_MAX_NAMES:,} names")
-    return spelt
+    return expanded

@@ -1,87 +1,100 @@
-"""The analysis of a whole program: its modules, a summary of each function, and the suspects found so far."""
+"""The analysis of a whole program: it loads the modules, and keeps a summary of each function."""
 
 import ast
 import functools
 import os
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.scan import calls, expressions, statements
-from rankrun_preflight.scan.arguments import Arguments, parameters
-from rankrun_preflight.scan.attributes import Attributes
-from rankrun_preflight.scan.decorators import decorated
-from rankrun_preflight.scan.events import Event, Gate
-from rankrun_preflight.scan.frame import Frame
+from rankrun_preflight.scan import expressions, statements
+from rankrun_preflight.scan.collectives import Candidates, Divergence, Event, Gate, Uncertainty
+from rankrun_preflight.scan.frame import Effects, Frame, Summary
 from rankrun_preflight.scan.knowledge import Knowledge
-from rankrun_preflight.scan.project import Project, Unreadable, read
-from rankrun_preflight.scan.summary import Effects, Summary
-from rankrun_preflight.scan.suspects import Divergence, Doubts, Suspects
-from rankrun_preflight.scan.things import Bound, Class, Function, Import, Instance, Module
+from rankrun_preflight.scan.names import Resolver
+from rankrun_preflight.scan.project import Project, Unreadable, read_source
 from rankrun_preflight.scan.values import (
     ANY,
-    SETTLED,
+    UNIFORM,
     UNKNOWN,
     WORLD_SIZE,
+    Arguments,
+    BoundMethod,
+    Class,
+    Function,
+    Import,
+    Instance,
+    Module,
     Value,
     constant,
 )
 from rankrun_preflight.scan.world import World
 from rankrun_preflight.userfiles import stamp
 
-_MAX_DEPTH = 60
-_MAX_SUMMARIES = 8
-_MAX_FOLLOWED = 40
-_REBINDS = re.compile(r"(?:^|[:;])[ \t]*(?:global|nonlocal) +([\w, ]+)", re.MULTILINE)
-_SHARDS = re.compile(r"\bMesh\(|make_mesh\(|NamedSharding|create_device_mesh")
-_AVERAGES = re.compile(r"DistributedDataParallel|fully_shard|FullyShardedDataParallel")
-_IN_PROGRESS = Summary((), UNKNOWN, Effects(is_blind=True))
+_MAX_CALL_DEPTH = 60
+_MAX_SUMMARIES_PER_FUNCTION = 8
+_MAX_MODULES_SEARCHED = 40
+_GLOBAL_STATEMENT = re.compile(r"(?:^|[:;])[ \t]*(?:global|nonlocal) +([\w, ]+)", re.MULTILINE)
+_MAKES_A_MESH = re.compile(r"\bMesh\(|make_mesh\(|NamedSharding|create_device_mesh")
+_DDP_OR_FSDP = re.compile(r"DistributedDataParallel|fully_shard|FullyShardedDataParallel")
+# What a recursive call gets, since the function's real summary is not ready.
+_IN_PROGRESS = Summary((), UNKNOWN, Effects(calls_opaque_code=True))
+# A summary's key lists the arguments that it is specialised for. The general summary has none.
+_GENERAL = ()
 
 
 class Program:
+    """The state of one scan, which all frames share."""
+
     def __init__(self, project: Project, knowledge: Knowledge, world: World) -> None:
         self.project, self.knowledge, self.world = project, knowledge, world
-        self.attributes, self.suspects = Attributes(self), Suspects()
+        self.resolver, self.candidates = Resolver(self), Candidates()
         self.modules: dict[str, Module] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self._main = ""
+        self._import_events: dict[Module, tuple[Event, ...]] = {}  # the collectives that an import issues
+        self._pending: deque[Function] = deque()  # functions to examine, whether or not they are called
+        self._instantiated: set[Class] = set()
+        self._mentions_ddp_or_fsdp = functools.cache(
+            lambda path: bool(_DDP_OR_FSDP.search(self.modules[path].text))
+        )
+
+        self._summaries: defaultdict[Function, dict[object, Summary]] = defaultdict(dict)
         self._depth = 0
-        self._cuts = 0  # how often a recursive call has met a summary that was still in progress
-        self._incomplete: list[tuple[Function, object]] = []
-        self._setters_run: set[Function] = set()
-        self._pending: deque[Function] = deque()
-        # What may run although no call of it is seen, and so may hold a collective's partner.
+        self._recursive_calls = 0  # how many calls have got `_IN_PROGRESS`
+        self._incomplete: list[tuple[Function, object]] = []  # the summaries that rest on such a call
+        self._interpreted_setters: set[Function] = set()
+
+        # Code that may run although no call of it is seen, and so may hold a collective's match.
         self._imports: list[tuple[Import, bool]] = []
         self._callbacks: list[Function] = []
-        self._reached: set[Class] = set()
-        self._averages = functools.cache(lambda path: bool(_AVERAGES.search(self.modules[path].text)))
 
     @property
-    def doubts(self) -> Doubts:
-        return self.suspects.doubts
+    def uncertainty(self) -> Uncertainty:
+        return self.candidates.uncertainty
 
     def scan(self, paths: Iterable[str]) -> list[Divergence]:
-        """All of each file, as the main script, and whatever it calls."""
+        """Interprets each file as the main script, then each of its functions, with all that they call."""
         for path in paths:
             module, self._main = self.module(path), path
-            self.suspects.doubts = Doubts()
+            self.candidates.uncertainty = Uncertainty()
             if module.variables is None or "__main__" in module.text:
                 events = self._run_module(module, "__main__")
-                if any(event.sure and event.is_gated for event in events):
-                    self._look_for_partners()
-                self.suspects.confirm(events, self.world.exact)
+                if any(event.certain and event.is_gated for event in events):
+                    self._look_for_unseen_matches()
+                self.candidates.confirm(events, self.world.exact)
             self._pending += module.definitions
             while self._pending:
                 self._examine(self._pending.popleft())
-        return list(self.suspects.divergences(self._shards))
+        return list(self.candidates.divergences(self._is_in_sharded_jax))
 
     def module(self, path: str) -> Module:
         if path not in self.modules:
-            module = self.modules[path] = Module(path, self.project.qualified(path))
+            module = self.modules[path] = Module(path, self.project.module_name(path))
             if not os.path.isdir(path):
                 module.stamp = stamp(path)
-                if isinstance(found := read(path), Unreadable):
+                if isinstance(found := read_source(path), Unreadable):
                     self.unreadable[path] = found
                 else:
                     module.text, module.tree = found
@@ -89,95 +102,106 @@ class Program:
         return self.modules[path]
 
     def globals_of(self, module: Module) -> dict[str, Value]:
+        """The module's variables. Its top level is interpreted on first use."""
         if module.variables is None:
-            module.events = self._run_module(module, "")
+            self._import_events[module] = self._run_module(module, "")
         return module.variables or {}
 
-    def frame_around(self, module: Module, closure: tuple[dict[str, Value], ...]) -> Frame:
-        """For what stands beside a definition: its bases, decorators and annotations."""
-        return Frame(self, module, None, closure)
+    def frame_around(self, definition: Function | Class) -> Frame:
+        """A frame in which to evaluate a definition's bases, decorators and annotations."""
+        return Frame(self, definition.module, None, definition.closure)
 
     def evaluate(self, frame: Frame, node: ast.expr) -> Value:
+        """Evaluates an expression for `names`, which cannot import `expressions`."""
         return expressions.evaluate(frame, node)
 
-    def define(
-        self, frame: Frame, node: ast.FunctionDef | ast.AsyncFunctionDef, owner: Class | None
-    ) -> Function:
-        function = Function(node, frame.module, frame.scopes, owner)
-        frame.definitions.append(function)
-        return function
+    def note_instantiation(self, cls: Class) -> None:
+        """Queues the methods of the class, since a framework may call any of them."""
+        if cls not in self._instantiated:
+            self._instantiated.add(cls)
+            self._pending += cls.methods.values()
+            if finaliser := cls.methods.get("__del__"):
+                self._callbacks.append(finaliser)
 
-    def reach(self, kind: Class) -> None:
-        """A framework may call any method of an object that it is given."""
-        if kind not in self._reached:
-            self._reached.add(kind)
-            self._pending += kind.methods.values()
-            self._callbacks += [method for name, method in kind.methods.items() if name == "__del__"]
-
-    def hand_over(self, value: Value) -> None:
-        """Whoever is given a function may call it."""
-        for thing in value.things:
-            if isinstance(thing, Function) and not thing.summaries:
-                self._pending.append(thing)
-            if isinstance(thing, Function | Bound):
-                self._callbacks.append(thing.function if isinstance(thing, Bound) else thing)
+    def note_escape(self, argument: Value) -> None:
+        """Queues a function that is passed as an argument, since whoever gets it may call it."""
+        for referent in argument.referents:
+            if isinstance(referent, Function):
+                if not self._summaries.get(referent):
+                    self._pending.append(referent)
+                self._callbacks.append(referent)
+            elif isinstance(referent, BoundMethod):
+                self._callbacks.append(referent.function)
 
     def note_import(self, frame: Frame, found: Import) -> None:
         self._imports.append((found, frame.gate is not None))
 
     def averages_gradients(self, module: Module) -> bool:
-        """Whether a backward pass here is likely to be that of a wrapped model."""
-        return self._averages(module.path) or self._averages(self._main)
+        """Whether a backward pass in this module is likely to be that of a model under DDP or FSDP."""
+        return self._mentions_ddp_or_fsdp(module.path) or self._mentions_ddp_or_fsdp(self._main)
 
     def context_events(self, manager: Value) -> tuple[Event, ...]:
-        """Of `__enter__` and `__exit__` together, since ranks often meet in one and the other."""
+        """The events of `__enter__` and `__exit__` together, since one often matches the other."""
         events: list[Event] = []
-        for thing in (thing for thing in manager.things if isinstance(thing, Instance)):
+        for instance in (each for each in manager.referents if isinstance(each, Instance)):
             for name in ("__enter__", "__exit__"):
-                if method := self.attributes.method(thing, name):
+                if method := self.resolver.method(instance, name):
                     events += self.summary_of(method.function, {}).events
-        return self.suspects.pair_off(events, report=False)
+        return self.candidates.match(events, report=False)
 
-    def summary_for(self, function: Function, arguments: Arguments) -> Summary:
-        """Interpreted anew only for arguments that could change what it does."""
+    def summary_for_call(self, function: Function, arguments: Arguments) -> Summary:
+        """The function's summary, specialised for those arguments that could change what it does."""
         general = self.summary_of(function, {})
-        minds_constants = general.events or general.result.variation or general.effects.reads_environment
-        if not (minds_constants or any(_tells(value, general) for value in arguments.all)):
+        defaults_may_matter = general.events or general.result.variation or general.effects.reads_environment
+        if not (defaults_may_matter or any(_may_matter(value, general) for value in arguments.all)):
             return general
         given = arguments.bound_to(function)
-        telling = {name: value for name, value in given.items() if _tells(value, general)}
-        return self.summary_of(function, telling) if telling else general
+        relevant = {name: value for name, value in given.items() if _may_matter(value, general)}
+        return self.summary_of(function, relevant) if relevant else general
 
     def summary_of(self, function: Function, given: dict[str, Value]) -> Summary:
-        key = tuple((name, _without_trail(value)) for name, value in given.items())
-        if summary := function.summaries.get(key):
-            self._cuts += summary is _IN_PROGRESS
+        """The function's summary for these values of its parameters, from the cache if possible."""
+        summaries = self._summaries[function]
+        key = tuple((name, _without_trace(value)) for name, value in given.items())
+        if summary := summaries.get(key):
+            if summary is _IN_PROGRESS:
+                self._recursive_calls += 1
             return summary
-        if self._depth >= _MAX_DEPTH or len(function.summaries) >= _MAX_SUMMARIES:
-            return function.summaries.get((), _IN_PROGRESS)
-        function.summaries[key], cuts = _IN_PROGRESS, self._cuts
-        summary = function.summaries[key] = self.interpret(function, given)
-        if self._cuts > cuts:
+        if self._depth >= _MAX_CALL_DEPTH or len(summaries) >= _MAX_SUMMARIES_PER_FUNCTION:
+            return summaries.get(_GENERAL, _IN_PROGRESS)
+        summaries[key], recursive_calls = _IN_PROGRESS, self._recursive_calls
+        summary = summaries[key] = self.interpret(function, given)
+        if self._recursive_calls > recursive_calls:
             self._incomplete.append((function, key))
         return summary
 
-    def run_for_what_it_sets(self, method: Function) -> None:
-        """It may well call the method that asks, whose summary is not ready. Such summaries are not kept."""
-        if method not in self._setters_run and () not in method.summaries:
-            self._setters_run.add(method)
-            first, cuts = len(self._incomplete), self._cuts
-            self.summary_of(method, {})
+    def cached_summary(self, function: Function) -> Summary | None:
+        """The function's general summary, if something has asked for it."""
+        return self._summaries[function].get(_GENERAL)
+
+    def interpret_setter(self, setter: Function) -> None:
+        """Interprets a function to learn which attributes or globals it sets.
+
+        It may call the function that wants to know, whose summary is not ready. The summaries that come out
+        incomplete for that reason are discarded.
+        """
+        if setter not in self._interpreted_setters and not self.cached_summary(setter):
+            self._interpreted_setters.add(setter)
+            first, recursive_calls = len(self._incomplete), self._recursive_calls
+            self.summary_of(setter, {})
             for function, key in self._incomplete[first:]:
-                function.summaries.pop(key, None)
-            self._incomplete[first:], self._cuts = [], cuts
+                self._summaries[function].pop(key, None)
+            del self._incomplete[first:]
+            self._recursive_calls = recursive_calls
 
     def interpret(self, function: Function, given: dict[str, Value]) -> Summary:
+        """Interprets the function's body, bypassing the cache."""
         frame, node = Frame(self, function.module, function, function.closure), function.node
-        around = self.frame_around(function.module, function.closure)
-        for parameter in parameters(function):
+        around = self.frame_around(function)
+        for parameter in function.parameters:
             if not (value := given.get(parameter.arg)):
-                things = self.attributes.annotated(around, parameter.annotation)
-                value = Value(things) if things else UNKNOWN
+                referents = self.resolver.annotated(around, parameter.annotation)
+                value = Value(referents) if referents else UNKNOWN
             frame.variables[parameter.arg] = value
         if (owner := function.owner) and frame.variables and not function.has_decorator("staticmethod"):
             receiver = owner if function.has_decorator("classmethod") else Instance(owner)
@@ -189,50 +213,53 @@ class Program:
         if not given:
             self._pending += frame.definitions
         result = frame.result()
-        if not (result.things or result.variation or result.marks & ~SETTLED):
-            things = self.attributes.annotated(around, getattr(node, "returns", None))
-            result = Value(things) if things else result
-        events = () if frame.has_own_world else self.suspects.pair_off(frame.events, function.owner)
-        if frame.is_deferred or isinstance(node, ast.AsyncFunctionDef):  # its body may never run
-            events = tuple(event._replace(sure=False) for event in events)
+        if not (result.referents or result.variation or result.flags & ~UNIFORM):
+            referents = self.resolver.annotated(around, getattr(node, "returns", None))
+            result = Value(referents) if referents else result
+        events = () if frame.has_private_group else self.candidates.match(frame.events, function.owner)
+        if frame.is_generator or isinstance(node, ast.AsyncFunctionDef):  # a call may never run its body
+            events = tuple(event._replace(certain=False) for event in events)
         return Summary(events, result, frame.effects, frame.always_exits)
 
-    def _look_for_partners(self) -> None:
-        """In the top levels of the project's modules, and in functions such as exit handlers."""
+    def _look_for_unseen_matches(self) -> None:
+        """Looks for collectives that an import issues, or a callback such as an exit handler."""
         while self._imports or self._callbacks:
             if self._callbacks:
                 events = self.summary_of(self._callbacks.pop(), {}).events
-                self.doubts.note_leftovers(event for event in events if event.gate and not event.hunch)
+                self.uncertainty.note_possible_matches(e for e in events if e.gate and not e.heuristic)
                 continue
             found, is_gated = self._imports.pop()
-            for thing in self.attributes.resolve(Value((found,))).things:
-                if isinstance(thing, Module):
-                    self.globals_of(thing)
-                    self.doubts.note_leftovers(e for e in thing.events if is_gated or e.gate)
+            for referent in self.resolver.resolve(Value((found,))).referents:
+                if isinstance(referent, Module):
+                    self.globals_of(referent)
+                    events = self._import_events.get(referent, ())
+                    self.uncertainty.note_possible_matches(e for e in events if is_gated or e.gate)
 
     def _examine(self, function: Function) -> None:
-        if function.decorated is None or () not in function.summaries:
+        """Interprets a function that may have no caller in the project."""
+        if function.decorated is None or not self.cached_summary(function):
             self.summary_of(function, {})
-            if decorated(self, function) is not UNKNOWN:  # its decorator may be the gate
-                frame = self.frame_around(function.module, function.closure)
+            frame = self.frame_around(function)
+            if expressions.decorated(frame, function) is not UNKNOWN:  # its decorator may be the gate
                 call = ast.copy_location(ast.Call(ast.Name(function.name), [], []), function.node)
-                calls.call_thing(frame, function, Arguments(call, [], {"**": UNKNOWN}), False)
-                self.suspects.pair_off(frame.events)
+                expressions.call_referent(frame, function, Arguments(call, [], {"**": UNKNOWN}), False)
+                self.candidates.match(frame.events)
 
     def _run_module(self, module: Module, name: str) -> tuple[Event, ...]:
         frame = Frame(self, module, None, ())
         module.variables, module.definitions = frame.variables, frame.definitions
         frame.variables["__name__"] = constant(name)
         if "global " in module.text or "nonlocal " in module.text:
-            module.rebound = set(re.findall(r"\w+", " ".join(_REBINDS.findall(module.text))))
+            module.rebound = set(re.findall(r"\w+", " ".join(_GLOBAL_STATEMENT.findall(module.text))))
         self._run(frame, module.tree.body if module.tree else [])
         module.variables = frame.variables
-        return self.suspects.pair_off(frame.events) if not frame.has_own_world else ()
+        return () if frame.has_private_group else self.candidates.match(frame.events)
 
     def _run(self, frame: Frame, body: Iterable[ast.stmt]) -> None:
+        """Interprets a body. If that fails, its file is reported as not scanned, and the scan goes on."""
         self._depth += 1
         try:
-            with Guard("the scan", unless=RecursionError) as guard:  # the rest is still worth scanning
+            with Guard("the scan", unless=RecursionError) as guard:
                 statements.run(frame, list(body))
             problem = guard.note
         except RecursionError:
@@ -240,35 +267,41 @@ class Program:
         finally:
             self._depth -= 1
         if problem:
-            self.doubts.has_guessed = True
+            self.uncertainty.has_guessed = True
             self.unreadable.setdefault(frame.module.path, Unreadable(1, problem))
 
-    def _shards(self, gate: Gate) -> bool:
-        """Whether the gate is JAX's, in a program that makes a mesh near it."""
-        near = [self.modules[site.file] for site in (gate.site, *gate.why.trail)]
+    def _is_in_sharded_jax(self, gate: Gate) -> bool:
+        """Whether the gate's rank comes from JAX code, and a module near the gate makes a device mesh."""
+        near = [self.modules[site.file] for site in (gate.site, *gate.cause.trace)]
         if "jax" not in near[1].text:
             return False
-        for module in near:
-            if _SHARDS.search(module.text):
+        for module in near:  # the list grows by the modules that these import from
+            if _MAKES_A_MESH.search(module.text):
                 return True
-            for value in list(self.globals_of(module).values()) if len(near) < _MAX_FOLLOWED else ():
-                homes = (getattr(thing, "module", thing) for thing in self.attributes.resolve(value).things)
-                near += [home for home in homes if isinstance(home, Module) and home not in near]
+            if len(near) >= _MAX_MODULES_SEARCHED:
+                continue
+            for value in list(self.globals_of(module).values()):
+                for referent in self.resolver.resolve(value).referents:
+                    home = getattr(referent, "module", referent)
+                    if isinstance(home, Module) and home not in near:
+                        near.append(home)
         return False
 
 
-def _without_trail(value: Value) -> Value:
-    return value._replace(variation=value.variation._replace(trail=())) if value.variation else value
+def _without_trace(value: Value) -> Value:
+    return value._replace(variation=value.variation._replace(trace=())) if value.variation else value
 
 
-def _tells(value: Value, general: Summary) -> bool:
-    if value.variation or value.marks & ~(SETTLED | WORLD_SIZE):
+def _may_matter(argument: Value, general: Summary) -> bool:
+    """Whether the argument could change the function's general summary."""
+    if argument.variation or argument.flags & ~(UNIFORM | WORLD_SIZE):
         return True
-    if value.things:
-        is_library_object = any(name.endswith("()") for name in value.library_names)
-        return general.effects.uses_arguments and (is_library_object or isinstance(value.things[0], Function))
-    return value.constant is not ANY and bool(
-        any(not event.hunch for event in general.events)
+    if argument.referents:
+        is_library_object = any(name.endswith("()") for name in argument.library_names)
+        is_function = isinstance(argument.referents[0], Function)
+        return general.effects.uses_arguments and (is_library_object or is_function)
+    return argument.constant is not ANY and bool(
+        any(not event.heuristic for event in general.events)
         or general.result.variation
         or general.effects.reads_environment
     )

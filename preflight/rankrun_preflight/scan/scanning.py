@@ -1,4 +1,4 @@
-"""Scans files and folders."""
+"""The scan's entry point: it interprets files and directories, and turns the divergences into findings."""
 
 import gc
 import os
@@ -12,22 +12,22 @@ from typing import TypeVar
 
 from rankrun_preflight.findings import Finding, errors_first
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.scan import wording
+from rankrun_preflight.scan.collectives import Divergence
 from rankrun_preflight.scan.knowledge import Knowledge
 from rankrun_preflight.scan.program import Program
 from rankrun_preflight.scan.project import Project, python_files
-from rankrun_preflight.scan.suspects import Divergence
+from rankrun_preflight.scan.sarif import divergence_finding, unreadable_finding
 from rankrun_preflight.scan.values import Site
 from rankrun_preflight.scan.world import World
 
 _T = TypeVar("_T")
 _IGNORE = re.compile(r"#.*?\brankrun:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
-_RECURSION_LIMIT, _STACK_BYTES = 8000, 256 << 20
+_RECURSION_LIMIT, _STACK_BYTES = 10_000, 256 << 20
 
 
 @dataclass(frozen=True)
 class Scan:
-    """`files` are all that were read, each with its stamp from before that."""
+    """The result of a scan. `files` has every file that was read, with its stamp from before the read."""
 
     findings: tuple[Finding, ...]
     files: dict[str, str]
@@ -37,9 +37,10 @@ class Scan:
 def scan(
     paths: Iterable[str], knowledge: Knowledge, world: World | None = None, more_roots: Sequence[str] = ()
 ) -> Scan:
+    """Scans the files and directories. Imports are also looked for in `more_roots`."""
     program = Program(Project(more_roots), knowledge, world or World())
     files = dict.fromkeys(os.path.abspath(file) for path in paths for file in python_files(path))
-    divergences = _with_room(lambda: program.scan(files))
+    divergences = _with_deep_stack(lambda: program.scan(files))
     scrub = Redactor(os.environ).scrub
 
     def text_at(site: Site) -> str:
@@ -48,20 +49,20 @@ def scan(
     findings = []
     for found in divergences:
         gate = found.gate
-        if gate.why.kind == "order" and program.world.one_hash_seed:
+        if gate.cause.kind == "order" and program.world.one_hash_seed:
             continue
-        finding = replace(wording.word(found, text_at), ranks=_odd_ranks(found, program.world))
-        sites = filter(None, (gate.site, gate.jump, *found.event.trail))
+        finding = replace(divergence_finding(found, text_at), ranks=_ranks_at_fault(found, program.world))
+        sites = filter(None, (gate.site, gate.jump, *found.event.trace))
         if not any(_is_ignored(finding.code, site, text_at) for site in sites):
             findings.append(finding)
-    findings += [wording.unreadable(path, problem) for path, problem in sorted(program.unreadable.items())]
+    findings += [unreadable_finding(path, problem) for path, problem in sorted(program.unreadable.items())]
     read = [module for module in program.modules.values() if module.tree]
-    lines = sum(len(module.lines) - (not module.lines[-1]) for module in read)
+    lines = sum(len(module.lines) if module.lines[-1] else len(module.lines) - 1 for module in read)
     return Scan(errors_first(findings), {m.path: m.stamp for m in program.modules.values() if m.stamp}, lines)
 
 
-def _odd_ranks(found: Divergence, world: World) -> tuple[int, ...]:
-    """Among the samples, the minority; between equals, those that take the branch or the exit."""
+def _ranks_at_fault(found: Divergence, world: World) -> tuple[int, ...]:
+    """The minority among the sample ranks. In a tie, it is those that take the branch or the exit."""
     if not (world.exact and found.is_certain and found.gate.form in ("branch", "exit")):
         return ()
     issuing = {rank for lane, rank in enumerate(world.ranks) if found.event.lanes >> lane & 1}
@@ -71,14 +72,18 @@ def _odd_ranks(found: Divergence, world: World) -> tuple[int, ...]:
 
 
 def _is_ignored(code: str, site: Site, text_at: Callable[[Site], str]) -> bool:
-    """By a comment on the line, or on a line of its own above."""
+    """Whether there is a `# rankrun: ignore` comment on the line, or on a line of its own above it."""
     above = text_at(site._replace(line=site.line - 1)).strip()
     comments = filter(None, map(_IGNORE.search, (text_at(site), above if above.startswith("#") else "")))
     return any(comment[1] is None or code in re.findall(r"[\w-]+", comment[1]) for comment in comments)
 
 
-def _with_room(work: Callable[[], _T]) -> _T:
-    """Calls nest as deeply as the scanned ones do. The trees hold no garbage, so looking for it is wasted."""
+def _with_deep_stack(work: Callable[[], _T]) -> _T:
+    """Runs `work` in a thread with a large stack, and without the garbage collector.
+
+    The interpreter's calls nest as deeply as those of the scanned code. The syntax trees hold no garbage, so
+    searching them for it would only cost time.
+    """
     limit, stack, collects = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES), gc.isenabled()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     gc.disable()
@@ -87,7 +92,7 @@ def _with_room(work: Callable[[], _T]) -> _T:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 (the calling thread raises it again)
             outcome.set_exception(error)
 
     try:
@@ -96,6 +101,6 @@ def _with_room(work: Callable[[], _T]) -> _T:
     finally:
         threading.stack_size(stack)
         sys.setrecursionlimit(limit)
-        gc.freeze()  # else the next collection, and the exit, would go through all the trees
+        gc.freeze()  # otherwise the next collection, and the exit, would traverse all the trees
         if collects:
             gc.enable()

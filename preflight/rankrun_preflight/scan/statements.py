@@ -5,39 +5,41 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankrun_preflight.scan import folding, names
-from rankrun_preflight.scan.events import Event, Form, Gate
+from rankrun_preflight.scan import names
+from rankrun_preflight.scan.collectives import FIRST_LANE, Event, Form, Gate
 from rankrun_preflight.scan.expressions import evaluate
-from rankrun_preflight.scan.frame import Frame
-from rankrun_preflight.scan.syntax import assigned_in, last_name, place_of
-from rankrun_preflight.scan.things import Class, Function, Import
+from rankrun_preflight.scan.frame import Checkpoint, Frame
+from rankrun_preflight.scan.project import assigned_in, last_name, variable_key
 from rankrun_preflight.scan.values import (
-    AGREED,
-    COMPUTED,
+    ARRAYS,
     NONE,
     OBJECT,
     RAGGED,
-    SETTLED,
     SHARDED,
     SILENT,
+    SYNCED,
     TRUE,
     UNEVEN,
+    UNIFORM,
     UNKNOWN,
     UNORDERED,
+    Class,
+    Function,
+    Import,
     Site,
     Value,
     Variation,
 )
+from rankrun_preflight.scan.world import arithmetic, combine, compare, truth
 
-_ASKS_THE_SETUP = re.compile(
-    r"deepspeed|fsdp|zero[-_]?(3|stage)|distributed_type|megatron|shard", re.IGNORECASE
-)
-# The errors that one rank may meet by itself. The others come from the code, and so to all ranks alike.
+# Code behind such a test is trusted to know whether a call under `[sometimes]` synchronises.
+_SETUP_TEST = re.compile(r"deepspeed|fsdp|zero[-_]?(3|stage)|distributed_type|megatron|shard", re.IGNORECASE)
+# The errors that one rank may meet on its own. Any other comes from the code, so all ranks meet it.
 _LOCAL_ERRORS = re.compile(
     r"^(Base)?Exception$|^$|(Runtime|Memory|OS|IO|FileNotFound|FloatingPoint|Decode)Error"
 )
-# These refuse a wrong call or setting, and are meant to end the job.
-_CHECKS = ("ValueError", "TypeError", "KeyError", "AssertionError", "NotImplementedError")
+# These reject a wrong argument or setting, and are meant to end the job.
+_VALIDATION_ERRORS = ("ValueError", "TypeError", "KeyError", "AssertionError", "NotImplementedError")
 
 
 def run(frame: Frame, block: Sequence[ast.stmt]) -> None:
@@ -48,51 +50,94 @@ def run(frame: Frame, block: Sequence[ast.stmt]) -> None:
             handler(frame, node)
 
 
-def assign(frame: Frame, target: ast.expr, value: Value) -> None:
-    frame.program.doubts.has_guessed |= _redefines(frame, target)
+# Assignments and definitions.
+
+
+def _assignment(frame: Frame, node: ast.Assign | ast.AnnAssign) -> None:
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    value = evaluate(frame, node.value) if node.value else UNKNOWN
+    if isinstance(node, ast.AnnAssign) and not value.referents:
+        value = value._replace(referents=frame.program.resolver.annotated(frame, node.annotation))
+    for target in targets:
+        _assign(frame, target, value)
+
+
+def _augmented_assignment(frame: Frame, node: ast.AugAssign) -> None:
+    if variable_key(node.target):
+        value = arithmetic(node.op, evaluate(frame, node.target), evaluate(frame, node.value))
+        _assign(frame, node.target, value if value.variation else value._replace(flags=value.flags | UNIFORM))
+    else:
+        evaluate(frame, node.value)
+
+
+def _assign(frame: Frame, target: ast.expr, value: Value) -> None:
+    if _redefines_rank_or_collective(frame, target):
+        frame.program.uncertainty.has_guessed = True
     if isinstance(target, ast.Tuple | ast.List):
-        known = value.items if value.items and len(value.items) == len(target.elts) else None
-        rest = Value(marks=value.marks & (SETTLED | AGREED | COMPUTED | SHARDED))
+        items = value.items if value.items and len(value.items) == len(target.elts) else None
+        any_item = Value(flags=value.flags & (UNIFORM | SYNCED | ARRAYS))
         for index, each in enumerate(target.elts):
-            assign(frame, each, known[index] if known else rest)
+            _assign(frame, each, items[index] if items else any_item)
     elif isinstance(target, ast.Subscript):
-        if value.marks & (SHARDED | COMPUTED) and (place := place_of(target.value)):
-            frame.variables[place] = Value(marks=SHARDED)
-    elif place := place_of(target):
+        if value.flags & ARRAYS and (key := variable_key(target.value)):
+            frame.variables[key] = Value(flags=SHARDED)
+    elif key := variable_key(target):
         value = value.through(frame.site(target))
         # Any call may change an attribute.
-        frame.variables[place] = value if isinstance(target, ast.Name) else value.loosened()
-        if place in frame.globals and (value.things or value.variation):
-            frame.module.reassigned[place] = value
-        if isinstance(target, ast.Attribute) and place == f"self.{target.attr}":
-            frame.program.attributes.store(frame, target.attr, value)
+        frame.variables[key] = value if isinstance(target, ast.Name) else value.widened()
+        if key in frame.globals and (value.referents or value.variation):
+            frame.module.reassigned[key] = value
+        if isinstance(target, ast.Attribute) and key == f"self.{target.attr}":
+            frame.program.resolver.store(frame, target.attr, value)
 
 
-def _redefines(frame: Frame, target: ast.expr) -> bool:
-    """As `os.environ["RANK"] = "0"` does, or `dist.barrier = print`."""
+def _redefines_rank_or_collective(frame: Frame, target: ast.expr) -> bool:
+    """Whether the assignment is like `os.environ["RANK"] = "0"` or `dist.barrier = print`."""
     if isinstance(target, ast.Subscript):
-        return last_name(target.value) == "environ" and names.sets_a_rank(target.slice)
-    if not isinstance(target, ast.Attribute) or place_of(target).startswith("self."):
+        return last_name(target.value) == "environ" and names.mentions_rank_variable(target.slice)
+    if not isinstance(target, ast.Attribute) or variable_key(target).startswith("self."):
         return False
     look_up, name = frame.program.knowledge.look_up, f"torch.distributed.{target.attr}"
     return bool(look_up("collectives", name) or look_up("ranks", name))
 
 
-def _assign(frame: Frame, node: ast.Assign | ast.AnnAssign) -> None:
-    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-    value = evaluate(frame, node.value) if node.value else UNKNOWN
-    if isinstance(node, ast.AnnAssign) and not value.things:
-        value = value._replace(things=frame.program.attributes.annotated(frame, node.annotation))
-    for target in targets:
-        assign(frame, target, value)
+def _import(frame: Frame, node: ast.Import) -> None:
+    for alias in node.names:
+        parts = tuple(alias.name.split("."))
+        frame.program.note_import(frame, Import(frame.module, 0, parts))
+        bound = Import(frame.module, 0, parts if alias.asname else parts[:1])
+        frame.variables[alias.asname or parts[0]] = Value((bound,))
 
 
-def _augment(frame: Frame, node: ast.AugAssign) -> None:
-    if place_of(node.target):
-        value = folding.arithmetic(node.op, evaluate(frame, node.target), evaluate(frame, node.value))
-        assign(frame, node.target, value if value.variation else value._replace(marks=value.marks | SETTLED))
-    else:
-        evaluate(frame, node.value)
+def _import_from(frame: Frame, node: ast.ImportFrom) -> None:
+    parts = tuple(node.module.split(".")) if node.module else ()
+    for alias in node.names:
+        frame.program.note_import(frame, Import(frame.module, node.level, parts or (alias.name,)))
+        if alias.name == "*":
+            frame.module.star_imports.append(Import(frame.module, node.level, parts))
+        else:
+            bound = Import(frame.module, node.level, (*parts, alias.name))
+            frame.variables[alias.asname or alias.name] = Value((bound,))
+
+
+def _function(frame: Frame, node: ast.FunctionDef) -> None:
+    function = Function(node, frame.module, frame.capture())
+    frame.definitions.append(function)
+    frame.variables[node.name] = Value((function,))
+
+
+def _class(frame: Frame, node: ast.ClassDef) -> None:
+    cls = Class(node, frame.module, frame.capture())
+    for member in node.body:
+        if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
+            method = Function(member, frame.module, cls.closure, cls)
+            frame.definitions.append(method)
+            if not method.has_decorator("setter", "deleter", "overload"):
+                cls.methods[member.name] = method
+    frame.variables[node.name] = Value((cls,))
+
+
+# Jumps and branches.
 
 
 def _return(frame: Frame, node: ast.Return) -> None:
@@ -103,231 +148,263 @@ def _return(frame: Frame, node: ast.Return) -> None:
 
 
 def _raise(frame: Frame, node: ast.Raise) -> None:
-    frame.jump("raise", node, is_a_check=not frame.is_decided and last_name(node.exc or node) in _CHECKS)
+    is_validation = not frame.is_decided and last_name(node.exc or node) in _VALIDATION_ERRORS
+    frame.jump("raise", node, is_validation)
 
 
 def _if(frame: Frame, node: ast.If) -> None:
-    knew, test = frame.knows_its_setup, evaluate(frame, node.test)
-    asks = _ASKS_THE_SETUP.search(frame.source_of(node.test))
-    frame.knows_its_setup = knew or bool(asks)
-    jumps = len(frame.jumps)
+    checked_before, test = frame.checked_setup, evaluate(frame, node.test)
+    checks_setup = bool(_SETUP_TEST.search(frame.source_of(node.test)))
+    frame.checked_setup = checked_before or checks_setup
+    first_jump = len(frame.jumps)
     if frame.lanes:
         frame.fork(test, node, lambda: run(frame, node.body), lambda: run(frame, node.orelse))
-    frame.knows_its_setup = knew or bool(asks and frame.jumps[jumps:])
+    # After `if fsdp: return`, the rest of the function is behind the test too.
+    frame.checked_setup = checked_before or (checks_setup and len(frame.jumps) > first_jump)
 
 
 def _match(frame: Frame, node: ast.Match) -> None:
     subject = evaluate(frame, node.subject)
 
-    def try_from(index: int) -> None:
+    def run_cases_from(index: int) -> None:
         if index < len(node.cases):
-            case, test = node.cases[index], UNKNOWN
-            if isinstance(case.pattern, ast.MatchValue):
-                test = folding.compare(
-                    ast.Eq(), subject, evaluate(frame, case.pattern.value), frame.program.world
-                )
-            elif isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern:
-                test = TRUE
-            for part in ast.walk(case.pattern):
-                if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
-                    frame.variables[part.name] = subject if test is TRUE else OBJECT
-            test = folding.combine(True, [test, evaluate(frame, case.guard)]) if case.guard else test
-            frame.fork(test, case.pattern, lambda: run(frame, case.body), lambda: try_from(index + 1))
+            case = node.cases[index]
+            test = _case_test(frame, subject, case)
+            frame.fork(test, case.pattern, lambda: run(frame, case.body), lambda: run_cases_from(index + 1))
 
-    try_from(0)
+    run_cases_from(0)
 
 
-def _loop(frame: Frame, node: ast.For | ast.While) -> None:
-    """The body is run once, for any round."""
-    over = evaluate(frame, node.iter) if not isinstance(node, ast.While) else UNKNOWN
-    for place in assigned_in(node.body):
-        if place in frame.variables:
-            frame.variables[place] = frame.variables[place].loosened()
-    if isinstance(node, ast.While):
-        over = evaluate(frame, node.test)
+def _case_test(frame: Frame, subject: Value, case: ast.match_case) -> Value:
+    """Binds the names in a case's pattern, and returns whether the case matches."""
+    test = UNKNOWN
+    if isinstance(case.pattern, ast.MatchValue):
+        test = compare(ast.Eq(), subject, evaluate(frame, case.pattern.value), frame.program.world)
+    elif isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern:
+        test = TRUE
+    for part in ast.walk(case.pattern):
+        if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
+            frame.variables[part.name] = subject if test is TRUE else OBJECT
+    return combine(True, [test, evaluate(frame, case.guard)]) if case.guard else test
+
+
+# Loops. The body is interpreted once and stands for any iteration, so the variables that it assigns are
+# widened both before and after it.
+
+
+def _for(frame: Frame, node: ast.For) -> None:
+    iterable = evaluate(frame, node.iter)
+    _widen_assigned(frame, node.body)
+    if not iterable.items and not iterable.flags & UNIFORM:  # an unknown iterator may run any code
+        frame.note_opaque_call()
+    _assign(frame, node.target, Value(flags=UNIFORM | iterable.flags & ARRAYS))
+    entry, variables = frame.checkpoint(), dict(frame.variables)
+    _run_loop_body(frame, node, iterable)
+    if iterable.flags & UNORDERED:
+        cause: Variation | None = Variation("order", (frame.site(node),))
     else:
-        if not over.items and not over.marks & SETTLED:  # an iterator may hold anything
-            frame.lose_sight()
-        own_share = over.marks & (SHARDED | COMPUTED)
-        assign(frame, node.target, Value(marks=SETTLED | own_share))
-    entry, gate, sure = frame.lanes, frame.gate, frame.sure
-    first_event, first_jump, first_absence = len(frame.events), len(frame.jumps), len(frame.absences)
-    frame.sure = sure and bool(over.items or over.constant is True)
-    before = dict(frame.variables)
+        cause = iterable.variation if iterable.flags & RAGGED else None
+    _check_iterations(frame, entry, frame.site(node), cause)
+    _leave_loop(frame, node, entry, variables)
+
+
+def _while(frame: Frame, node: ast.While) -> None:
+    _widen_assigned(frame, node.body)
+    test = evaluate(frame, node.test)
+    entry, variables = frame.checkpoint(), dict(frame.variables)
+    _run_loop_body(frame, node, test)
+    if not test.variation and frame.lanes:  # the body may have made the test differ by rank
+        test = _evaluate_without_events(frame, node.test)
+    if test.flags & UNORDERED:
+        cause: Variation | None = Variation("order", (frame.site(node),))
+    else:
+        holds, fails = truth(test)
+        cause = test.variation if holds != fails else None
+    _check_iterations(frame, entry, frame.site(node), cause)
+    _leave_loop(frame, node, entry, variables)
+
+
+def _widen_assigned(frame: Frame, body: Sequence[ast.stmt]) -> None:
+    for key in assigned_in(body):
+        if key in frame.variables:
+            frame.variables[key] = frame.variables[key].widened()
+
+
+def _run_loop_body(frame: Frame, node: ast.For | ast.While, iterable_or_test: Value) -> None:
+    runs_at_least_once = iterable_or_test.items or iterable_or_test.constant is True
+    if not runs_at_least_once:
+        frame.certain = False
     run(frame, node.body)
-    events = [event for event in frame.events[first_event:] if not event.gate and event.hunch is None]
-    absences = [jump for jump in frame.absences[first_absence:] if jump.kind in ("break", "return")]
-    if isinstance(node, ast.While) and not over.variation and frame.lanes:
-        over = _quietly(frame, node.test)
-    if events and not gate:
-        event = min(events, key=lambda each: bool(each.when))._replace(sure=False)
-        for jump in absences[:1]:  # the others come to it again in the next round
-            frame.suspect(event._replace(lanes=entry & ~jump.lanes, gate=jump.gate))
-        if why := _uneven(over, node, frame.site(node)):
-            form: Form = "order" if why.kind == "order" else "loop"
-            frame.suspect(event._replace(lanes=1, gate=Gate(form, frame.site(node), why)))
-    frame.variables.update({n: v.loosened() for n, v in frame.variables.items() if v is not before.get(n)})
-    returns = [jump for jump in frame.jumps[first_jump:] if jump.kind not in ("break", "continue")]
-    frame.jumps[first_jump:] = returns
-    frame.absences[first_absence:] = [jump for jump in absences if jump.kind == "return"]
-    frame.lanes, frame.gate, frame.sure = entry, gate, sure and all(jump.kind == "raise" for jump in returns)
-    for jump in frame.absences[first_absence:]:
-        if frame.lanes & ~jump.lanes:
-            frame.lanes, frame.gate = frame.lanes & ~jump.lanes, frame.gate or jump.gate
+
+
+def _check_iterations(frame: Frame, entry: Checkpoint, site: Site, cause: Variation | None) -> None:
+    """Adds candidates if the loop's body has a collective and the ranks do not iterate in step.
+
+    `cause` is the reason why the number or the order of the iterations differs by rank, if it does.
+    """
+    events = [event for event in frame.events[entry.events :] if not (event.gate or event.heuristic)]
+    if entry.gate or not events:
+        return
+    # A collective that always synchronises makes the better example.
+    event = min(events, key=lambda each: bool(each.when))._replace(certain=False)
+    for jump in frame.partial_jumps[entry.partial_jumps :]:
+        if jump.kind in ("break", "return"):  # the other ranks reach the collective in the next iteration
+            frame.add_candidate(event._replace(lanes=entry.lanes & ~jump.lanes, gate=jump.gate))
+            break
+    if cause:
+        form: Form = "order" if cause.kind == "order" else "loop"
+        frame.add_candidate(event._replace(lanes=FIRST_LANE, gate=Gate(form, site, cause)))
+
+
+def _leave_loop(
+    frame: Frame, node: ast.For | ast.While, entry: Checkpoint, variables_before: dict[str, Value]
+) -> None:
+    """Reactivates the lanes that left the body by `break` or `continue`, and runs the `else` block."""
+    changed = {key: value for key, value in frame.variables.items() if value is not variables_before.get(key)}
+    frame.variables.update({key: value.widened() for key, value in changed.items()})
+
+    outward_jumps = [jump for jump in frame.jumps[entry.jumps :] if jump.kind not in ("break", "continue")]
+    partial_returns = [jump for jump in frame.partial_jumps[entry.partial_jumps :] if jump.kind == "return"]
+    frame.jumps[entry.jumps :] = outward_jumps
+    frame.partial_jumps[entry.partial_jumps :] = partial_returns
+
+    frame.lanes, frame.gate = entry.lanes, entry.gate
+    frame.certain = entry.certain and all(jump.kind == "raise" for jump in outward_jumps)
+    for jump in partial_returns:
+        if remaining := frame.lanes & ~jump.lanes:
+            frame.lanes, frame.gate = remaining, frame.gate or jump.gate
     if node.orelse:
         frame.fork(UNKNOWN, node, lambda: run(frame, node.orelse), lambda: None)
 
 
-def _uneven(over: Value, node: ast.For | ast.While, site: Site) -> Variation | None:
-    if over.marks & UNORDERED:
-        return Variation("order", (site,))
-    if isinstance(node, ast.While) and over.variation:
-        holds, fails = folding.truth(over)
-        return over.variation if holds != fails else None
-    return over.variation if over.marks & RAGGED else None
-
-
-def _quietly(frame: Frame, node: ast.expr) -> Value:
-    count = len(frame.events)
+def _evaluate_without_events(frame: Frame, node: ast.expr) -> Value:
+    """Evaluates an expression a second time, without counting its collectives twice."""
+    first_event = len(frame.events)
     value = evaluate(frame, node)
-    del frame.events[count:]
+    del frame.events[first_event:]
     return value
 
 
+# Exception handlers and context managers.
+
+
 def _try(frame: Frame, node: ast.Try) -> None:
-    entry, gate, sure, failures = frame.lanes, frame.gate, frame.sure, len(frame.failures)
-    first_event, first_jump = len(frame.events), len(frame.jumps)
-    frame.sure = sure and not node.handlers
+    entry = frame.checkpoint()
+    if node.handlers:
+        frame.certain = False
     run(frame, node.body)
-    raised = frame.failures[failures:]
-    del frame.failures[failures:]
-    skipped = [event for event in frame.events[first_event:] if not (event.gate or event.when or event.hunch)]
-    # What a collective itself raises, it raises on all ranks.
-    first_line = node.body[0].end_lineno or 0
-    if skipped and skipped[0].trail[0].line <= first_line and skipped[0].label != "backward":
-        skipped = []
+    failures = frame.partial_failures[entry.partial_failures :]
+    del frame.partial_failures[entry.partial_failures :]
+    failure_cause = failures[0].gate.cause if failures and failures[0].gate else None
+    skipped = _skipped_by_an_error(frame.events[entry.events :], node)
     run(frame, node.orelse)
     for handler in node.handlers:
-        after = (frame.lanes, frame.gate)
-        frame.lanes, frame.gate = entry, gate
-        _handle(frame, handler, skipped, raised[0].gate.why if raised and raised[0].gate else None)
-        if after[0] and (after[0] != entry or not frame.lanes):
-            frame.lanes, frame.gate = after
-    frame.sure = sure and not frame.jumps[first_jump:] if node.handlers else frame.sure
-    if node.finalbody:
-        after, frame.lanes, frame.gate = (frame.lanes, frame.gate), entry, gate
+        lanes, gate = frame.lanes, frame.gate
+        frame.lanes, frame.gate = entry.lanes, entry.gate
+        _except(frame, handler, skipped, failure_cause)
+        # The body's state continues, unless no lane finished it, or all did and the handler can finish too.
+        if lanes and (lanes != entry.lanes or not frame.lanes):
+            frame.lanes, frame.gate = lanes, gate
+    if node.handlers:
+        frame.certain = entry.certain and len(frame.jumps) == entry.jumps
+    if node.finalbody:  # every lane that entered runs it
+        lanes, gate = frame.lanes, frame.gate
+        frame.lanes, frame.gate = entry.lanes, entry.gate
         run(frame, node.finalbody)
-        frame.lanes, frame.gate = after if frame.lanes else (0, gate)
-    if not node.handlers:  # they run the clean-up too
-        frame.failures += raised
+        frame.lanes, frame.gate = (lanes, gate) if frame.lanes else (0, entry.gate)
+    if not node.handlers:  # the ranks that raised miss only what comes after the `finally` block
+        frame.partial_failures += failures
 
 
-def _handle(frame: Frame, handler: ast.ExceptHandler, skipped: list[Event], raised: Variation | None) -> None:
+def _skipped_by_an_error(events: Sequence[Event], node: ast.Try) -> Event | None:
+    """The first collective in the body of a `try`, if one rank can raise before it."""
+    first = next((event for event in events if not (event.gate or event.when or event.heuristic)), None)
+    if first is None:
+        return None
+    # What a collective itself raises, it raises on all ranks. A backward pass computes before it syncs.
+    is_first_statement = first.trace[0].line <= (node.body[0].end_lineno or 0)
+    return None if is_first_statement and first.label != "backward" else first
+
+
+def _except(
+    frame: Frame, handler: ast.ExceptHandler, skipped: Event | None, failure_cause: Variation | None
+) -> None:
+    """Interprets a handler. `failure_cause` is given if the `try` body raises on only some ranks."""
     caught = map(last_name, getattr(handler.type, "elts", [handler.type or handler]))
-    local = any(map(_LOCAL_ERRORS.search, caught))
     site, last = frame.site(handler), handler.body[-1]
-    is_local = raised or (local and not isinstance(last, ast.Raise))
-    why = Variation("error", (*(raised.trail if raised else ()), site))
-    first_event, first_jump = len(frame.events), len(frame.jumps)
+    swallows_local_error = any(map(_LOCAL_ERRORS.search, caught)) and not isinstance(last, ast.Raise)
+    runs_on_some_ranks = failure_cause or swallows_local_error
+    cause = Variation("error", (*failure_cause.trace, site) if failure_cause else (site,))
+    entry = frame.checkpoint()
     if handler.name:
         frame.variables[handler.name] = OBJECT
-    # Only a handler that skips a round is followed as a branch: others mostly fall back on something.
-    if is_local and isinstance(last, ast.Continue):
-        frame.fork(Value(variation=why), handler, lambda: run(frame, handler.body), lambda: None, "handler")
+    # Only a handler that skips an iteration splits the lanes. Most others fall back on something and go on.
+    if runs_on_some_ranks and isinstance(last, ast.Continue):
+        frame.fork(Value(variation=cause), handler, lambda: run(frame, handler.body), lambda: None, "handler")
         if frame.gate and frame.gate.site == site:
             frame.gate = frame.gate._replace(form="handler")
     else:
         frame.fork(UNKNOWN, handler, lambda: run(frame, handler.body), lambda: None)
-    ends = any(
-        jump.kind in ("raise", "exit") and jump.site.line >= last.lineno for jump in frame.jumps[first_jump:]
+    ends_the_job = any(
+        jump.kind in ("raise", "exit") and jump.site.line >= last.lineno
+        for jump in frame.jumps[entry.jumps :]
     )
-    if is_local and skipped and not ends and not frame.events[first_event:]:
-        frame.suspect(skipped[0]._replace(lanes=1, gate=Gate("handler", site, why), sure=False))
+    if runs_on_some_ranks and skipped and not ends_the_job and not frame.events[entry.events :]:
+        gate = Gate("handler", site, cause)
+        frame.add_candidate(skipped._replace(lanes=FIRST_LANE, gate=gate, certain=False))
 
 
 def _with(frame: Frame, node: ast.With) -> None:
-    is_muted, is_plain = False, True
+    mutes, may_swallow_errors = False, False
     for item in node.items:
         manager = evaluate(frame, item.context_expr)
         frame.emit(frame.program.context_events(manager), item.context_expr)
-        is_plain &= _is_plain(frame, item.context_expr, manager)
-        is_muted |= bool(manager.marks & (UNEVEN | SILENT))
+        if not _is_plain_context(frame, item.context_expr, manager):
+            may_swallow_errors = True
+        if manager.flags & (UNEVEN | SILENT):
+            mutes = True
         if item.optional_vars:
-            assign(frame, item.optional_vars, Value(manager.things))
-    count, first_jump, was_muted, sure = len(frame.events), len(frame.jumps), frame.is_muted, frame.sure
-    frame.sure &= is_plain
-    frame.is_muted |= is_muted
+            _assign(frame, item.optional_vars, Value(manager.referents))
+    entry, was_muted = frame.checkpoint(), frame.is_muted
+    frame.certain = entry.certain and not may_swallow_errors
+    frame.is_muted = was_muted or mutes
     run(frame, node.body)
     frame.is_muted = was_muted
-    if not is_plain:
-        frame.sure = sure and not frame.jumps[first_jump:]
-    if is_muted:
-        del frame.events[count:]
+    if may_swallow_errors:
+        frame.certain = entry.certain and len(frame.jumps) == entry.jumps
+    if mutes:
+        del frame.events[entry.events :]
 
 
-def _is_plain(frame: Frame, context: ast.expr, manager: Value) -> bool:
-    maker = _quietly(frame, context.func) if isinstance(context, ast.Call) else manager
-    roles = (
-        frame.program.knowledge.look_up("roles", name.removesuffix("()")) for name in maker.library_names
-    )
-    return "plain-context" in roles
-
-
-def _import(frame: Frame, node: ast.Import | ast.ImportFrom) -> None:
-    for alias in node.names:
-        if isinstance(node, ast.Import):
-            parts = tuple(alias.name.split("."))
-            name = alias.asname or parts[0]
-            found = Import(frame.module, 0, parts if alias.asname else parts[:1])
-            frame.program.note_import(frame, Import(frame.module, 0, parts))
-        else:
-            parts = tuple(node.module.split(".")) if node.module else ()
-            frame.program.note_import(frame, Import(frame.module, node.level, parts or (alias.name,)))
-            if alias.name == "*":
-                frame.module.starred.append(Import(frame.module, node.level, parts))
-                continue
-            name, found = alias.asname or alias.name, Import(frame.module, node.level, (*parts, alias.name))
-        frame.variables[name] = Value((found,))
-
-
-def _define_function(frame: Frame, node: ast.FunctionDef) -> None:
-    function = frame.program.define(frame, node, None)
-    frame.variables[node.name] = Value((function,))
-
-
-def _define_class(frame: Frame, node: ast.ClassDef) -> None:
-    kind = Class(node, frame.module, frame.scopes)
-    for member in node.body:
-        if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
-            method: Function = frame.program.define(frame, member, kind)
-            if not method.has_decorator("setter", "deleter", "overload"):
-                kind.methods[member.name] = method
-    frame.variables[node.name] = Value((kind,))
+def _is_plain_context(frame: Frame, context: ast.expr, manager: Value) -> bool:
+    maker = _evaluate_without_events(frame, context.func) if isinstance(context, ast.Call) else manager
+    look_up = frame.program.knowledge.look_up
+    return any(look_up("roles", name.removesuffix("()")) == "plain-context" for name in maker.library_names)
 
 
 _HANDLERS: dict[type, Callable[[Frame, Any], object]] = {
     ast.Expr: lambda frame, node: evaluate(frame, node.value),
-    ast.Assign: _assign,
-    ast.AnnAssign: _assign,
-    ast.AugAssign: _augment,
+    ast.Assert: lambda frame, node: evaluate(frame, node.test),
+    ast.Assign: _assignment,
+    ast.AnnAssign: _assignment,
+    ast.AugAssign: _augmented_assignment,
+    ast.Global: lambda frame, node: frame.globals.update(node.names),
+    ast.Import: _import,
+    ast.ImportFrom: _import_from,
+    ast.FunctionDef: _function,
+    ast.AsyncFunctionDef: _function,
+    ast.ClassDef: _class,
     ast.Return: _return,
     ast.Raise: _raise,
     ast.Continue: lambda frame, node: frame.jump("continue", node),
     ast.Break: lambda frame, node: frame.jump("break", node),
-    ast.Assert: lambda frame, node: evaluate(frame, node.test),
-    ast.Global: lambda frame, node: frame.globals.update(node.names),
     ast.If: _if,
     ast.Match: _match,
-    ast.For: _loop,
-    ast.AsyncFor: _loop,
-    ast.While: _loop,
+    ast.For: _for,
+    ast.AsyncFor: _for,
+    ast.While: _while,
     ast.Try: _try,
     getattr(ast, "TryStar", ast.Try): _try,
     ast.With: _with,
     ast.AsyncWith: _with,
-    ast.Import: _import,
-    ast.ImportFrom: _import,
-    ast.FunctionDef: _define_function,
-    ast.AsyncFunctionDef: _define_function,
-    ast.ClassDef: _define_class,
 }

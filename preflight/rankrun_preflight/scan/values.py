@@ -1,29 +1,139 @@
-"""What the scan knows of a value: what it refers to, and what it is on each sample rank."""
+"""The scan's abstract values: what an expression may refer to, and what it is on each lane."""
 
+from __future__ import annotations
+
+import ast
+import functools
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rankrun_preflight.scan.things import Thing
+from rankrun_preflight.scan.project import last_name
 
 LANES = 4
-EVERYONE = (1 << LANES) - 1
-_MAX_THINGS = 4
-_MAX_TRAIL = 6
+ALL_LANES = (1 << LANES) - 1
+_MAX_REFERENTS = 4
+_MAX_TRACE = 6
 
-# A value's marks.
-SETTLED = 1  # the same on all ranks, whatever its name suggests
-AGREED = 2  # it has been through a broadcast or a reduction
+# The bits of `Value.flags`. They are plain integers because `enum.Flag` is slow.
+UNIFORM = 1  # the same on all ranks, whatever its name suggests
+SYNCED = 2  # it has been through a broadcast or a reduction
 WORLD_SIZE = 4
 UNORDERED = 8  # a set, or a sequence in a set's order
 RAGGED = 16  # its length differs by rank
 SHARDED = 32  # a JAX array that is spread over the processes
-COMPUTED = 64  # the result of a computation on one
+COMPUTED = 64  # the result of a computation on such an array
 COMPILED = 128  # a jitted function
-SPANNING = 256  # one that spreads its work over the processes, whatever it is given
+SPANNING = 256  # a jitted function that spreads its work over the processes, whatever its arguments
 GROUP = 512  # a process group, whose members are the `items`
-UNEVEN = 1024  # a context in which ranks may take different numbers of steps
-TEXT = 2048  # a number as the environment gives it, so that even "0" is true
-SILENT = 4096  # a context in which a collective sends nothing
+UNEVEN = 1024  # a context manager within which ranks may take different numbers of steps
+TEXT = 2048  # a number that is still the string from the environment, so that even "0" is true
+SILENT = 4096  # a context manager within which a collective sends nothing
 ARRAYS = SHARDED | COMPUTED
+
+# Decorators that do not change what a call of the function does.
+TRANSPARENT_DECORATORS = frozenset(
+    "staticmethod classmethod property wraps abstractmethod no_grad override record".split()
+)
+
+
+@dataclass(eq=False)
+class Module:
+    """One of the project's files, or a directory with no __init__.py, which has no `tree`."""
+
+    path: str
+    name: str
+    stamp: str = ""
+    text: str = ""
+    lines: list[str] = field(default_factory=list)
+    tree: ast.Module | None = None
+    rebound: set[str] = field(default_factory=set)  # the names that a function declares global or nonlocal
+    reassigned: dict[str, Value] = field(default_factory=dict)  # what functions assign to its globals
+    variables: dict[str, Value] | None = None  # None until its top level has been interpreted
+    star_imports: list[Import] = field(default_factory=list)
+    definitions: list[Function] = field(default_factory=list)
+
+    @functools.cached_property
+    def uses_only_jax(self) -> bool:
+        return "jax" in self.text and "torch" not in self.text
+
+
+@dataclass(eq=False)
+class Class:
+    """One of the project's classes. `lineage` and `setters` are computed on first use."""
+
+    node: ast.ClassDef
+    module: Module
+    closure: Closure
+    methods: dict[str, Function] = field(default_factory=dict)
+    lineage: tuple[Class | str, ...] | None = None  # the class and its ancestors, depth first
+    # For each attribute of `self`: the value that the methods assign to it, and the methods that do so.
+    stored: dict[str, Value] = field(default_factory=dict)
+    setters: dict[str, list[Function]] | None = None
+
+
+@dataclass(eq=False)
+class Function:
+    """One of the project's functions, methods or lambdas."""
+
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+    module: Module
+    closure: Closure
+    owner: Class | None = None
+    decorated: Value | None = None  # the cached result of `expressions.decorated`
+
+    @property
+    def name(self) -> str:
+        return getattr(self.node, "name", "<lambda>")
+
+    @property
+    def qualified_name(self) -> str:
+        """Its name as the knowledge table would write it."""
+        if self.owner:
+            return f"{self.module.name}.{self.owner.node.name}().{self.name}"
+        return f"{self.module.name}.{self.name}"
+
+    @property
+    def parameters(self) -> list[ast.arg]:
+        spec = self.node.args
+        return [*spec.posonlyargs, *spec.args, *spec.kwonlyargs, *filter(None, (spec.vararg, spec.kwarg))]
+
+    @property
+    def decorators(self) -> list[ast.expr]:
+        return [] if isinstance(self.node, ast.Lambda) else self.node.decorator_list
+
+    @property
+    def has_unknown_decorator(self) -> bool:
+        return any(last_name(each) not in TRANSPARENT_DECORATORS for each in self.decorators)
+
+    def has_decorator(self, *names: str) -> bool:
+        return any(last_name(each) in names for each in self.decorators)
+
+
+class Instance(NamedTuple):
+    of: Class
+
+
+class BoundMethod(NamedTuple):
+    function: Function
+    receiver: Instance | Class
+
+
+class Undecorated(NamedTuple):
+    """A function as its decorator receives it."""
+
+    body: Function
+
+
+class Import(NamedTuple):
+    """An imported name. It is resolved on first use, so that a module is read only if it matters."""
+
+    importer: Module
+    level: int
+    parts: tuple[str, ...]
+
+
+# What a value may refer to. A string is the dotted name of something outside the project.
+Referent = str | Module | Class | Function | Instance | BoundMethod | Undecorated | Import
 
 
 class Site(NamedTuple):
@@ -32,25 +142,27 @@ class Site(NamedTuple):
 
 
 class Variation(NamedTuple):
-    """Why a value differs by rank. `trail` runs from the source to the latest step.
+    """The reason why a value differs by rank.
 
-    It is `sure` if the lanes are exactly what the ranks will see.
+    `trace` leads from the source of the difference to the latest assignment. The variation is `certain` if
+    the value's lanes are exactly what the ranks will see.
     """
 
     kind: Literal["rank", "group", "data", "clock", "error", "order"]
-    trail: tuple[Site, ...]
-    sure: bool = False
+    trace: tuple[Site, ...]
+    certain: bool = False
 
-    def through(self, site: Site) -> "Variation":
-        if site in self.trail or len(self.trail) >= _MAX_TRAIL:
+    def through(self, site: Site) -> Variation:
+        if site in self.trace or len(self.trace) >= _MAX_TRACE:
             return self
-        return Variation(self.kind, (*self.trail, site), self.sure)
+        return Variation(self.kind, (*self.trace, site), self.certain)
 
-    def doubted(self) -> "Variation":
-        return Variation(self.kind, self.trail) if self.sure else self
+    def weakened(self) -> Variation:
+        """The same variation, no longer certain."""
+        return Variation(self.kind, self.trace) if self.certain else self
 
 
-class _Lane:
+class _Placeholder:
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -58,104 +170,156 @@ class _Lane:
         return self._name
 
 
-# What a lane holds, if not a constant: anything at all, or some object that is not None.
-ANY, PRESENT = _Lane("ANY"), _Lane("PRESENT")
+# What a lane holds in place of a constant: anything at all, or some object that is not None.
+ANY, NOT_NONE = _Placeholder("ANY"), _Placeholder("NOT_NONE")
 
 
 class Value(NamedTuple):
-    """`lanes` is None if nothing is known of them. With a `variation`, it then differs in an unknown way."""
+    """What the scan knows of an expression's value.
 
-    things: tuple[Thing, ...] = ()
+    `lanes` holds the value on each lane, or is None if that is unknown. A value with a `variation` and no
+    `lanes` differs by rank in an unknown way. `items` are the elements of a short list, tuple or set.
+    """
+
+    referents: tuple[Referent, ...] = ()
     lanes: tuple[Any, ...] | None = None
     variation: Variation | None = None
-    marks: int = 0
-    items: "tuple[Value, ...] | None" = None
-
-    def through(self, site: Site) -> "Value":
-        return self._replace(variation=self.variation.through(site)) if self.variation else self
+    flags: int = 0
+    items: tuple[Value, ...] | None = None
 
     @property
     def library_names(self) -> list[str]:
-        """Of the things that it refers to, those outside the project."""
-        return [thing for thing in self.things if type(thing) is str]
+        """The referents that are outside the project."""
+        return [referent for referent in self.referents if type(referent) is str]
 
     @property
     def constant(self) -> Any:
-        """ANY unless it is one known constant on all ranks."""
+        """The constant that it is on all ranks, or ANY if there is none."""
         return self.lanes[0] if self.lanes and not self.variation else ANY
 
-    def loosened(self) -> "Value":
-        """For a variable that may have changed since: only that it differs by rank is still believed."""
+    def through(self, site: Site) -> Value:
+        return self._replace(variation=self.variation.through(site)) if self.variation else self
+
+    def widened(self) -> Value:
+        """The value of a variable that may have changed: it loses its constants and its certainty."""
         if self.variation:
-            return self._replace(variation=self.variation.doubted())
-        if self.marks & WORLD_SIZE or (self.lanes is None and (self.items is None or self.marks & GROUP)):
+            return self._replace(variation=self.variation.weakened())
+        if self.flags & WORLD_SIZE or (self.lanes is None and (self.items is None or self.flags & GROUP)):
             return self
-        return Value(self.things, marks=self.marks | SETTLED)
+        return Value(self.referents, flags=self.flags | UNIFORM)
 
-    def from_outside(self) -> "Value":
-        """As another scope sees it: a constant may have changed by then, but a rank stays what it is."""
-        return self if self.variation else self.loosened()
+    def from_outside(self) -> Value:
+        """The value as another scope sees it. A constant may have changed by then, but a rank has not."""
+        return self if self.variation else self.widened()
 
 
-UNKNOWN = Value()
-OBJECT = Value(marks=SETTLED)
+# The variables of the enclosing functions, innermost first.
+Closure = tuple[dict[str, Value], ...]
 
 
 def constant(value: Any) -> Value:
     return Value((), (value,) * LANES)
 
 
+# The scan may guess from its name that an UNKNOWN value is a rank. It never does so for an OBJECT.
+UNKNOWN = Value()
+OBJECT = Value(flags=UNIFORM)
 NONE, TRUE, FALSE = constant(None), constant(True), constant(False)
 
 
-def of_lanes(lanes: tuple[Any, ...], variation: Variation | None, things: tuple[Thing, ...] = ()) -> Value:
-    """Lanes that are all alike do not vary."""
-    if lanes.count(lanes[0]) == LANES or variation is None:
-        return Value(things, lanes if lanes.count(lanes[0]) == LANES and lanes[0] is not ANY else None)
-    return Value(things, lanes, variation)
+def from_lanes(
+    lanes: tuple[Any, ...], variation: Variation | None, referents: tuple[Referent, ...] = ()
+) -> Value:
+    """A value with these lanes. It keeps the variation only if they differ."""
+    if lanes.count(lanes[0]) == LANES:
+        return Value(referents, None if lanes[0] is ANY else lanes)
+    return Value(referents, lanes, variation) if variation else Value(referents)
 
 
-def either(one: Value, other: Value) -> Value:
-    """One of two values, chosen alike on all ranks."""
+def join(one: Value, other: Value) -> Value:
+    """A value that is one of the two, where all ranks make the same choice."""
     if one is other or one == other:
         return one
-    things, marks = _union(one.things, other.things), one.marks | other.marks
+    referents, flags = _union(one.referents, other.referents), one.flags | other.flags
     if one.items and other.items and len(one.items) == len(other.items):
-        return Value(things, marks=marks, items=tuple(map(either, one.items, other.items)))
-    if marks & AGREED:  # the other is most likely for a job of one process
-        return Value(things, marks=marks & ~RAGGED & ~UNORDERED)
+        return Value(referents, flags=flags, items=tuple(map(join, one.items, other.items)))
+    if flags & SYNCED:  # the value that is not synced is most likely for a job of one process
+        return Value(referents, flags=flags & ~RAGGED & ~UNORDERED)
     if one.variation and other.variation and one.lanes and other.lanes:
         lanes = tuple(a if a == b else ANY for a, b in zip(one.lanes, other.lanes, strict=True))
-        return of_lanes(lanes, one.variation.doubted(), things)
-    kept = next((each for each in (one, other) if each.variation or each.marks & WORLD_SIZE), None)
-    if kept:  # as in `get_rank() if distributed else 0`
-        return Value(things, kept.lanes, kept.variation and kept.variation.doubted(), marks)
-    return Value(things, marks=marks, items=(one.items or other.items) if NONE in (one, other) else None)
+        return from_lanes(lanes, one.variation.weakened(), referents)
+    for kept in (one, other):
+        if kept.variation or kept.flags & WORLD_SIZE:  # as in `get_rank() if distributed else 0`
+            return Value(referents, kept.lanes, kept.variation and kept.variation.weakened(), flags)
+    return Value(referents, flags=flags, items=(one.items or other.items) if NONE in (one, other) else None)
 
 
-def blend(one: Value, ones: int, other: Value, others: int, why: Variation) -> Value:
-    """`one` on the lanes `ones`, and `other` on the lanes `others`."""
+def select(one: Value, one_mask: int, other: Value, other_mask: int, cause: Variation) -> Value:
+    """A value that is `one` on the lanes in `one_mask`, and `other` on those in `other_mask`."""
     if one is other or one == other:
         return one
-    things = _union(one.things, other.things)
+    referents = _union(one.referents, other.referents)
     if one.items and other.items and len(one.items) == len(other.items):
-        items = (blend(a, ones, b, others, why) for a, b in zip(one.items, other.items, strict=True))
-        return Value(things, items=tuple(items))
+        pairs = zip(one.items, other.items, strict=True)
+        return Value(referents, items=tuple(select(a, one_mask, b, other_mask, cause) for a, b in pairs))
     if one.lanes is None and other.lanes is None:
-        return either(one, other)
-    # What stands against None is taken for an object.
-    filler = PRESENT if NONE in (one, other) else ANY
+        return join(one, other)
+    # An unknown value whose alternative is None is assumed not to be None itself.
+    filler = NOT_NONE if NONE in (one, other) else ANY
     first, second = (each.lanes or (filler,) * LANES for each in (one, other))
     lanes = []
     for lane in range(LANES):
-        possible = [each[lane] for each, mask in ((first, ones), (second, others)) if mask >> lane & 1]
-        lanes.append(ANY if possible[1:] and possible[0] != possible[1] else (possible or [second[lane]])[0])
-    is_sure = all(
-        each.lanes and not each.marks & TEXT and (not each.variation or each.variation.sure)
-        for each in (one, other)
-    )
-    return of_lanes(tuple(lanes), why if is_sure else why.doubted(), things)
+        if not one_mask >> lane & 1:
+            lanes.append(second[lane])
+        elif other_mask >> lane & 1 and first[lane] != second[lane]:
+            lanes.append(ANY)
+        else:
+            lanes.append(first[lane])
+    is_exact = _is_exact(one) and _is_exact(other)
+    return from_lanes(tuple(lanes), cause if is_exact else cause.weakened(), referents)
 
 
-def _union(ones: tuple[Thing, ...], others: tuple[Thing, ...]) -> tuple[Thing, ...]:
-    return tuple(dict.fromkeys(ones + others))[:_MAX_THINGS] if ones and others else ones or others
+def _is_exact(value: Value) -> bool:
+    return bool(value.lanes) and not value.flags & TEXT and (not value.variation or value.variation.certain)
+
+
+def _union(ones: tuple[Referent, ...], others: tuple[Referent, ...]) -> tuple[Referent, ...]:
+    return tuple(dict.fromkeys(ones + others))[:_MAX_REFERENTS] if ones and others else ones or others
+
+
+class Arguments(NamedTuple):
+    """The values of a call's arguments. A `**mapping` is among the `named`, as "**"."""
+
+    node: ast.Call
+    positional: list[Value]
+    named: dict[str, Value]
+
+    @property
+    def all(self) -> list[Value]:
+        return [*self.positional, *self.named.values()]
+
+    @property
+    def first(self) -> Value:
+        return self.positional[0] if self.positional else next(iter(self.named.values()), UNKNOWN)
+
+    def with_receiver(self, receiver: Value) -> Arguments:
+        return self._replace(positional=[receiver, *self.positional])
+
+    def bound_to(self, function: Function) -> dict[str, Value]:
+        """The values by the name of their parameter, with those defaults that are constants."""
+        spec = function.node.args
+        names = [each.arg for each in (*spec.posonlyargs, *spec.args)]
+        stars = [index for index, each in enumerate(self.node.args) if isinstance(each, ast.Starred)]
+        positional, bound = self.positional, {}
+        if stars:  # positions are unknown from the first `*sequence` on
+            receivers = len(self.positional) - len(self.node.args)
+            positional = positional[: receivers + stars[0]]
+        elif "**" not in self.named:
+            defaults = [
+                *zip(reversed(names), reversed(spec.defaults), strict=False),
+                *zip((each.arg for each in spec.kwonlyargs), spec.kw_defaults, strict=True),
+            ]
+            bound = {name: constant(node.value) for name, node in defaults if isinstance(node, ast.Constant)}
+        bound.update(zip(names, positional, strict=False))
+        bound.update({p.arg: self.named[p.arg] for p in function.parameters if p.arg in self.named})
+        return bound

@@ -1,1 +1,84 @@
-"""Reads what the user's script imports and calls, without running it."""
+"""Reads what the user's script imports and calls, without running it.
+
+Most of this runs in short-lived child processes under the ranks' own interpreter, so it imports little.
+"""
+
+from typing import TYPE_CHECKING
+
+from rankrun_preflight.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from rankrun_preflight.script.arguments import group_arguments
+    from rankrun_preflight.script.facts import (
+        FRAMEWORKS,
+        Kind,
+        ScriptFacts,
+        inspect_program,
+        inspect_python,
+        text_digest,
+    )
+    from rankrun_preflight.script.imports import MISSING, OWN_PREFIX, trace_imports
+    from rankrun_preflight.script.packages import installed_packages, normalise_name
+    from rankrun_preflight.script.sources import parse
+    from rankrun_preflight.script.traits import (
+        COMMUNICATOR,
+        NCCL_WORLD,
+        NEURON_WORLD,
+        OPENS_DEVICE,
+        OWN_GPU,
+        WHOLE_WORLD,
+        find_traits,
+        surely,
+    )
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "arguments": ("group_arguments",),
+            "facts": (
+                "FRAMEWORKS",
+                "Kind",
+                "ScriptFacts",
+                "inspect_program",
+                "inspect_python",
+                "text_digest",
+            ),
+            "imports": ("MISSING", "OWN_PREFIX", "trace_imports"),
+            "packages": ("installed_packages", "normalise_name"),
+            "sources": ("parse",),
+            "traits": (
+                "COMMUNICATOR",
+                "NCCL_WORLD",
+                "NEURON_WORLD",
+                "OPENS_DEVICE",
+                "OWN_GPU",
+                "WHOLE_WORLD",
+                "find_traits",
+                "surely",
+            ),
+        },
+    )
+
+__all__ = [
+    "COMMUNICATOR",
+    "FRAMEWORKS",
+    "MISSING",
+    "NCCL_WORLD",
+    "NEURON_WORLD",
+    "OPENS_DEVICE",
+    "OWN_GPU",
+    "OWN_PREFIX",
+    "WHOLE_WORLD",
+    "Kind",
+    "ScriptFacts",
+    "find_traits",
+    "group_arguments",
+    "inspect_program",
+    "inspect_python",
+    "installed_packages",
+    "normalise_name",
+    "parse",
+    "surely",
+    "text_digest",
+    "trace_imports",
+]

@@ -1,4 +1,4 @@
-"""A script's arguments by name, without knowing its parser."""
+"""Groups a script's arguments by option, without knowing its parser."""
 
 import re
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ _OPTION = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"[-+]{0,2}[A-Za-z_][\w.-]*=")
 
 
-def grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """`--key a b`, `--key=a` and `key=a` as a name and its values. A bare word has an empty name."""
+def group_arguments(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Reads `--key a b`, `--key=a` and `key=a` as a name and its values. A positional has an empty name."""
     groups: list[tuple[str, list[str]]] = []
     takes_values = False
     for word in words:

@@ -1,7 +1,8 @@
-"""Finds what a script surely does, by following its syntax tree from the top into its own functions.
+"""Proves facts about a script, such as that it initialises a process group, without running it.
 
-A fact is sure if a library call proves it on every path that could end in success. A path that raises, or
-exits with an error, does not count: refusing that job takes nothing away.
+A small interpreter follows the syntax tree from the top of the script into its own functions. A fact is
+certain if a library call proves it on every path that could end in success. A path that raises, or exits with
+an error, does not count, because refusing a job that would fail anyway does no harm.
 """
 
 import ast
@@ -14,13 +15,15 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequen
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from rankrun_preflight.ranksets import LAUNCHER_VARIABLES, WORLD_SIZE_VARIABLE
 from rankrun_preflight.script.sources import Source, imported_base, names_in
 
-# This runs before every launch. Past either limit, a call of the script's own code is taken to end the job.
+# This runs before every launch. Past either limit, a call of the script's own code is assumed to end the job.
 _MAX_STEPS, _MAX_DEPTH = 20_000, 16
-# Calling what these decorate calls the function. The runners call the function that they are given.
+# A function with one of these decorators still runs when it is called.
 _PLAIN_DECORATORS = ("record", "no_grad", "inference_mode", "staticmethod", "classmethod")
 _COMMAND_DECORATORS = ("hydra.main", "click.command", "click.option", "click.argument")
+# These call the function that they are given.
 _RUNNERS = ("absl.app.run", "fire.Fire", "typer.run", "tyro.cli")
 _EXITS = ("exit", "_exit", "quit", "SystemExit", "execl", "execlp", "execv", "execve", "execvp", "execvpe")
 _REWRITE_GLOBALS = ("exec", "globals")
@@ -33,7 +36,8 @@ _PLAIN_CONTEXTS = (
     "torch.device",
     "torch.cuda.device",
 )
-_FORM_NO_WORLD_UNSEEN = sys.stdlib_module_names | {"torch", "numpy"}
+# These never initialise a process group behind the script's back.
+_NEVER_INITIALISE = sys.stdlib_module_names | {"torch", "numpy"}
 _TRUE_IN_ANY_JOB = ("torch.distributed.is_available", "torch.distributed.is_torchelastic_launched")
 _TRUE_ON_A_GPU = ("torch.cuda.is_available", "torch.distributed.is_nccl_available")
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
@@ -47,18 +51,21 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
 }
 _CONSTANTS = (type(None), bool, int, str)
+_COMPOUND_STATEMENTS = ast.If | ast.For | ast.While | ast.Match | ast.With
+# The code within these may never run.
+_DEFERRED_EXPRESSIONS = ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 UNKNOWN = object()
 
 
 class Situation(NamedTuple):
-    """What is known of the launch. False means that it is not known."""
+    """What is assumed about the launch. False means that nothing is assumed, and not the opposite."""
 
     has_peers: bool = False
     has_gpu: bool = False
 
 
 class LauncherVariable(NamedTuple):
-    """The value of a variable such as RANK, as the environment's text or as a number."""
+    """The value of an environment variable such as RANK, as a string or as a number, with its minimum."""
 
     name: str
     least: int
@@ -73,13 +80,15 @@ class Call(NamedTuple):
     named: dict[str, object]
 
     def argument(self, position: int, name: str) -> object:
-        """None if it is not given."""
+        """The argument at that position or with that name, or None if it is not given."""
         if position < len(self.positional):
             return self.positional[position]
         return self.named.get(name, UNKNOWN if "*" in self.named else None)
 
 
 class _Dotted(NamedTuple):
+    """A module, a built-in or something in a library, known only by its dotted name."""
+
     name: str
 
 
@@ -92,7 +101,7 @@ class _Scope:
 
 
 class _Function(NamedTuple):
-    """Unless it `runs_when_called`, it is a generator or has a decorator that may do anything with it."""
+    """One of the script's functions. `runs_when_called` is false if other code may keep it from running."""
 
     node: ast.FunctionDef
     scope: _Scope
@@ -102,22 +111,26 @@ class _Function(NamedTuple):
 
 @dataclass(eq=False)
 class _Class:
-    """It also stands for its instances."""
+    """One of the script's classes, or an instance of it."""
 
     members: dict[str, object]
     bases: list[object]
 
 
-def find_sure_facts(
+def find_certain_facts(
     sources: Sequence[Source], situations: Iterable[Situation], proved_by: Callable[[Call], Iterable[str]]
 ) -> dict[Situation, frozenset[str]]:
-    """The first of the `sources` is the script."""
+    """The facts that are certain in each situation. The first of the `sources` is the script."""
     rebound = {name for source in sources for name in _rebound_in(source.tree.body)}
     return {each: _Walk(sources, each, proved_by, rebound).facts() for each in situations}
 
 
 class _Walk:
-    """`_proved` holds on every path to the present statement, and is None where no path leads."""
+    """One walk through the script.
+
+    `_proved` has the facts that hold on every path to the present statement, and is None if no path leads
+    there. `_endings` has those facts for each point at which the script may end successfully.
+    """
 
     def __init__(
         self,
@@ -131,16 +144,17 @@ class _Walk:
         self._shared = {name for name in rebound if name[0] != "."}
         self._sources = {**{_module_name(source): source for source in sources[1:]}, "__main__": sources[0]}
         self._modules: dict[str, _Scope] = {}
-        self._variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1 + situation.has_peers}
+        self._variables = dict.fromkeys(LAUNCHER_VARIABLES, 0)  # the least value of each
+        self._variables[WORLD_SIZE_VARIABLE] = 2 if situation.has_peers else 1
         self._proved: frozenset[str] | None = frozenset()
         self._endings: list[frozenset[str]] = []
-        self._may_have_world = False
+        self._may_be_initialised = False
         self._steps = self._depth = 0
 
     def facts(self) -> frozenset[str]:
         self._import("__main__")
         self._may_end()
-        return _common(self._endings) or frozenset()
+        return _common_facts(self._endings) or frozenset()
 
     def _may_end(self) -> None:
         if self._proved is not None:
@@ -152,7 +166,7 @@ class _Walk:
             self._run(source.tree.body, self._modules[name])
 
     def _one_of(self, scope: _Scope, *paths: Callable[[], object]) -> object:
-        """Takes each path from here, and keeps what they all agree on, their result included."""
+        """Follows each path from here, and keeps the facts, variables and result on which they all agree."""
         proved, names = self._proved, scope.names.maps[0]
         before, ends = dict(names), []
         for path in paths:
@@ -162,10 +176,10 @@ class _Walk:
                 ends.append((self._proved, result, dict(names)))
             names.clear()
             names.update(before)
-        self._proved = _common([end[0] for end in ends])
+        self._proved = _common_facts([end[0] for end in ends])
         for name in {name for end in ends for name in end[2]}:
-            names[name] = _agreed([end[2][name] for end in ends if name in end[2]])
-        return _agreed([end[1] for end in ends])
+            names[name] = _common_value([end[2][name] for end in ends if name in end[2]])
+        return _common_value([end[1] for end in ends])
 
     def _maybe(self, scope: _Scope, path: Callable[[], object]) -> None:
         self._one_of(scope, path, lambda: None)
@@ -179,13 +193,16 @@ class _Walk:
 
     def _run(self, block: Sequence[ast.stmt], scope: _Scope) -> None:
         for node in block:
-            if self._proved is not None:
+            if self._proved is None:
+                return
+            if isinstance(node, _COMPOUND_STATEMENTS):
+                self._compound_statement(node, scope)
+            elif hasattr(node, "handlers"):  # `try`, with `except` or `except*`
+                self._try(node, scope)
+            else:
                 self._statement(node, scope)
 
     def _statement(self, node: ast.stmt, scope: _Scope) -> None:
-        def running(*blocks: Sequence[ast.stmt]) -> Callable[[], None]:
-            return lambda: self._run([each for block in blocks for each in block], scope)
-
         match node:
             case ast.Import() | ast.ImportFrom():
                 self._bind_import(node, scope)
@@ -203,12 +220,24 @@ class _Walk:
                 scope.names[name] = self._evaluate(value, scope)
             case ast.Return(result):
                 returned = self._evaluate(result, scope) if result else None
-                scope.returns += [] if self._proved is None else [(self._proved, returned)]
+                if self._proved is not None:
+                    scope.returns.append((self._proved, returned))
                 self._proved = None
             case ast.Raise(error):
-                if error and self._evaluate(error, scope) == _Dotted("SystemExit"):
-                    self._may_end()
-                self._proved = None
+                self._raise(error, scope)
+            case _:
+                self._evaluate(node, scope)
+
+    def _raise(self, error: ast.expr | None, scope: _Scope) -> None:
+        if error and self._evaluate(error, scope) == _Dotted("SystemExit"):
+            self._may_end()
+        self._proved = None
+
+    def _compound_statement(self, node: ast.stmt, scope: _Scope) -> None:
+        def running(block: Sequence[ast.stmt]) -> Callable[[], None]:
+            return functools.partial(self._run, block, scope)
+
+        match node:
             case ast.If(test, body, orelse):
                 self._branch(self._evaluate(test, scope), scope, running(body), running(orelse))
             case ast.For(_, over, body, orelse) | ast.While(over, body, orelse):
@@ -228,16 +257,13 @@ class _Walk:
                     self._run(body, scope)
                 else:
                     self._one_of(scope, running(body), lambda: self._forget(node, scope))
-            case _ if hasattr(node, "handlers"):  # `try`, with `except` or `except*`
-                self._try(node, scope)
-            case _:
-                self._evaluate(node, scope)
 
     def _try(self, node: Any, scope: _Scope) -> None:
         def after_an_error(block: Sequence[ast.stmt], goes_on: bool = True) -> None:
             self._forget(node, scope)
             self._run(block, scope)
-            self._proved = self._proved if goes_on else None
+            if not goes_on:
+                self._proved = None
 
         handlers = [functools.partial(after_an_error, handler.body) for handler in node.handlers]
         clean_up = functools.partial(after_an_error, node.finalbody, goes_on=False)  # it may return or exit
@@ -279,28 +305,14 @@ class _Walk:
         match node:
             case ast.Constant(value):
                 return value if isinstance(value, _CONSTANTS) else UNKNOWN
-            case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
-                return -number
-            case ast.UnaryOp(ast.Not(), operand):
-                holds = _truth(self._evaluate(operand, scope))
-                return UNKNOWN if holds is None else not holds
-            case ast.Name(name, ast.Load()):
-                found = scope.names.get(name, _Dotted(name))
-                is_private = scope.is_function and name in scope.names.maps[0] and name not in self._shared
-                return found if is_private else self._kept(name, found)
-            case ast.Name(name):
-                scope.names[name] = UNKNOWN
-            case ast.Attribute(owner, name):
-                holder = self._evaluate(owner, scope)
-                if name == "__dict__":
-                    self._hand_over(holder, scope)
-                return self._member(holder, name)
-            case ast.Subscript(whole, index):
-                is_environ = self._evaluate(whole, scope) == _Dotted("os.environ")
-                key = self._evaluate(index, scope)
-                if is_environ and not isinstance(node.ctx, ast.Load):
-                    self._change_variable(key)
-                return self._variable(key) if is_environ else UNKNOWN
+            case ast.UnaryOp():
+                return self._unary(node, scope)
+            case ast.Name():
+                return self._name(node, scope)
+            case ast.Attribute():
+                return self._attribute(node, scope)
+            case ast.Subscript():
+                return self._subscript(node, scope)
             case ast.Compare(left, [operation], [right]):
                 return self._compare(operation, self._evaluate(left, scope), self._evaluate(right, scope))
             case ast.IfExp(test, one, other):
@@ -310,15 +322,50 @@ class _Walk:
                 return self._combine(isinstance(logic, ast.And), operands, scope)
             case ast.Call():
                 return self._call(node, scope)
-            case ast.Lambda() | ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                pass
-            case _:
-                for child in ast.iter_child_nodes(node):
-                    self._hand_over(self._evaluate(child, scope), scope)
+        return self._children(node, scope)
+
+    def _children(self, node: ast.AST, scope: _Scope) -> object:
+        """Evaluates the parts of a node that is not modelled, which may do anything with their values."""
+        if not isinstance(node, _DEFERRED_EXPRESSIONS):
+            for child in ast.iter_child_nodes(node):
+                self._escape(self._evaluate(child, scope), scope)
         return UNKNOWN
 
-    def _hand_over(self, value: object, scope: _Scope, is_run: bool = False) -> None:
-        """Code that is not followed gets the value. It may call a function or change a module."""
+    def _unary(self, node: ast.UnaryOp, scope: _Scope) -> object:
+        match node:
+            case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+                return -number
+            case ast.UnaryOp(ast.Not(), operand):
+                holds = _truth(self._evaluate(operand, scope))
+                return UNKNOWN if holds is None else not holds
+        return self._children(node, scope)
+
+    def _name(self, node: ast.Name, scope: _Scope) -> object:
+        name = node.id
+        if not isinstance(node.ctx, ast.Load):
+            scope.names[name] = UNKNOWN
+            return UNKNOWN
+        found = scope.names.get(name, _Dotted(name))
+        is_local = scope.is_function and name in scope.names.maps[0] and name not in self._shared
+        return found if is_local else self._unless_rebound(name, found)
+
+    def _attribute(self, node: ast.Attribute, scope: _Scope) -> object:
+        owner = self._evaluate(node.value, scope)
+        if node.attr == "__dict__":
+            self._escape(owner, scope)
+        return self._member(owner, node.attr)
+
+    def _subscript(self, node: ast.Subscript, scope: _Scope) -> object:
+        is_environ = self._evaluate(node.value, scope) == _Dotted("os.environ")
+        key = self._evaluate(node.slice, scope)
+        if not is_environ:
+            return UNKNOWN
+        if not isinstance(node.ctx, ast.Load):
+            self._change_variable(key)
+        return self._variable(key)
+
+    def _escape(self, value: object, scope: _Scope, is_run: bool = False) -> None:
+        """Passes a value to code that is not followed, which may call a function or change a module."""
         if isinstance(value, _Function):
             function = value._replace(runs_when_called=value.runs_when_called and is_run)
             self._call_function(function, Call("", (), {"*": UNKNOWN}), scope)
@@ -326,10 +373,11 @@ class _Walk:
             _forget_constants(self._modules[value.name].names)
 
     def _change_variable(self, name: object) -> None:
+        """Forgets an environment variable that the script changes, or all of them if its name is unknown."""
         self._variables = {n: v for n, v in self._variables.items() if isinstance(name, str) and n != name}
 
-    def _kept(self, name: str, value: object) -> object:
-        """Code that was not followed may have changed a constant that it can reach."""
+    def _unless_rebound(self, name: str, value: object) -> object:
+        """The value, unless it is a constant that code which was not followed may have changed."""
         return UNKNOWN if name in self._rebound and isinstance(value, _CONSTANTS) else value
 
     def _member(self, owner: object, name: str) -> object:
@@ -343,7 +391,7 @@ class _Walk:
         dotted, module = f"{owner.name}.{name}", self._modules.get(owner.name)
         # A library that is used from a checkout is among the sources, and is still known by its names.
         if module and name in module.names and not any(self._proved_by(Call(dotted, (), {}))):
-            return self._kept(name, module.names[name])
+            return self._unless_rebound(name, module.names[name])
         return _Dotted(dotted)
 
     def _variable(self, name: object) -> object:
@@ -385,7 +433,8 @@ class _Walk:
         if last_name in _EXITS and not isinstance(callee, _Function):
             if last_name.startswith("exec") or not _truth(call.argument(0, "status")):
                 self._may_end()
-            self._proved = None if call.name else self._proved
+            if call.name:  # a method of an unknown object may only be named like an exit
+                self._proved = None
             return UNKNOWN
         return self._invoke(callee, call, scope)
 
@@ -399,14 +448,16 @@ class _Walk:
                     self._call_library(call._replace(name=base.name), scope)
             return callee
         for given in (*call.positional, *call.named.values()):
-            self._hand_over(given, scope, is_run=call.name in _RUNNERS)
+            self._escape(given, scope, is_run=call.name in _RUNNERS)
         return self._call_library(call, scope)
 
     def _call_library(self, call: Call, scope: _Scope) -> object:
         name, first = call.name, call.argument(0, "")
         facts, (package, dot, _) = frozenset(self._proved_by(call)), name.partition(".")
-        self._proved = None if self._proved is None else self._proved | facts
-        self._may_have_world |= bool(facts or (dot and package not in _FORM_NO_WORLD_UNSEEN))
+        if self._proved is not None:
+            self._proved |= facts
+        if facts or (dot and package not in _NEVER_INITIALISE):
+            self._may_be_initialised = True
         if name in _REWRITE_GLOBALS:
             _forget_constants(scope.names.maps[-1])
         elif name in _CHANGE_VARIABLES:
@@ -415,7 +466,7 @@ class _Walk:
             return self._variable(first)
         elif name == "int" and isinstance(first, LauncherVariable):
             return first._replace(is_text=False)
-        elif name == "torch.distributed.is_initialized" and not self._may_have_world:
+        elif name == "torch.distributed.is_initialized" and not self._may_be_initialised:
             return False
         elif name in _TRUE_IN_ANY_JOB or (name in _TRUE_ON_A_GPU and self._situation.has_gpu):
             return True
@@ -436,8 +487,8 @@ class _Walk:
         self._depth += 1
         self._run([*function.node.body, ast.Return(None)], scope)
         self._depth -= 1
-        self._proved = _common([proved for proved, _ in scope.returns])
-        return _agreed([result for _, result in scope.returns])
+        self._proved = _common_facts([proved for proved, _ in scope.returns])
+        return _common_value([result for _, result in scope.returns])
 
     def _parameters(self, function: _Function, call: Call) -> dict[str, object]:
         spec, decorators = function.node.args, [*map(ast.unparse, function.node.decorator_list)]
@@ -463,7 +514,7 @@ def _module_name(source: Source) -> str:
 
 
 def _rebound_in(block: Sequence[ast.AST]) -> Iterator[str]:
-    """The names that are assigned from an inner scope, and after a dot those assigned as attributes."""
+    """The names that are declared global or nonlocal, and the assigned attributes, with a leading dot."""
     for node in block:
         if isinstance(node, ast.Global | ast.Nonlocal):
             yield from node.names
@@ -476,11 +527,11 @@ def _rebound_in(block: Sequence[ast.AST]) -> Iterator[str]:
                 yield from _rebound_in(getattr(node, name, ()))
 
 
-def _common(sets: Sequence[frozenset[str]]) -> frozenset[str] | None:
+def _common_facts(sets: Sequence[frozenset[str]]) -> frozenset[str] | None:
     return frozenset.intersection(*sets) if sets else None
 
 
-def _agreed(values: Sequence[object]) -> object:
+def _common_value(values: Sequence[object]) -> object:
     return values[0] if values and values.count(values[0]) == len(values) else UNKNOWN
 
 

@@ -1,4 +1,7 @@
-"""What one host sees of the script. For Python this runs under the ranks' own interpreter."""
+"""Inspects the script on one host: whether it exists and compiles, its hash, its imports and its traits.
+
+For a Python script or module, this runs under the ranks' own interpreter.
+"""
 
 import codecs
 import hashlib
@@ -16,19 +19,24 @@ from typing import Literal
 from rankrun_preflight.findings import Finding, Location
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.script.sources import Source, find_module, follow_imports, parse
-from rankrun_preflight.script.traits import find_sure_traits, find_traits
+from rankrun_preflight.script.traits import find_certain_traits, find_traits
 from rankrun_preflight.spelling import nearest
 
 Kind = Literal["script", "module", "program"]
 
 FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib")
-_LARGEST_SCRIPT = 16 << 20
+_MAX_SCRIPT_BYTES = 16 << 20
 _COMMANDS = ("run", "check", "scan", "memory", "rehearse", "status", "explain", "doctor", "completion")
 
 
 @dataclass(frozen=True)
 class ScriptFacts:
-    """`digest` is empty for what cannot be compared, such as a pipe or a compiled program."""
+    """What one host found out about the script.
+
+    `digest` is empty if the script cannot be compared, like a pipe or a compiled program. `versions` are
+    those of the `FRAMEWORKS`, and `files` are the script and its own modules.
+    See traits.py for the `traits`.
+    """
 
     python: str = ""
     versions: dict[str, str] = field(default_factory=dict)
@@ -51,17 +59,20 @@ def inspect_python(kind: Kind, target: str | None) -> ScriptFacts:
 
 
 def inspect_program(name: str, search_path: str | None) -> ScriptFacts:
+    """Inspects the command of a --no-python job."""
     path = shutil.which(name, path=search_path)
     if path is None:
         if not os.path.isfile(name):
             return _missing(f"cannot find the program {name}")
         fix = f"write it as ./{name}" if os.access(name, os.X_OK) else f"chmod +x {name}"
-        return _missing(f"{name} is a file here, but it cannot be run under that name", fix)
+        return _missing(
+            f"{name} is a file in the working directory, but it cannot be run under that name", fix
+        )
     try:
         with open(path, "rb") as file:
             if file.read(2) != b"#!":
                 return ScriptFacts()
-            text = file.read(_LARGEST_SCRIPT)
+            text = file.read(_MAX_SCRIPT_BYTES)
     except OSError:
         return ScriptFacts()
     interpreter = os.fsdecode(re.split(rb"[ \t\n]", text.lstrip(b" \t"), maxsplit=1)[0])
@@ -73,7 +84,7 @@ def inspect_program(name: str, search_path: str | None) -> ScriptFacts:
 
 def _inspect_script(target: str) -> ScriptFacts:
     path = Path(target)
-    if target.startswith("-"):  # for Python itself, as in `-c`
+    if target.startswith("-"):  # an option of Python itself, such as `-c`
         return ScriptFacts()
     if not path.exists():
         return _missing(f"cannot find the script {target}", _suggest_script(path))
@@ -90,14 +101,14 @@ def _inspect_module(name: str) -> ScriptFacts:
     package = name.rpartition(".")[0]
     if spec is not None:
         return _inspect_source(spec.origin or "", package, search_path)
-    if _may_conjure_modules(package, search_path):
+    if _may_create_modules(package, search_path):
         return ScriptFacts()
     return _missing(f"cannot find the module {name}", _suggest_module(name, search_path))
 
 
 def _inspect_source(path: str, package: str, search_path: list[str]) -> ScriptFacts:
     # Reading a pipe would leave nothing for the ranks.
-    if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_SCRIPT:
+    if not os.path.isfile(path) or os.path.getsize(path) > _MAX_SCRIPT_BYTES:
         return ScriptFacts()
     try:
         text = Path(path).read_bytes()
@@ -114,13 +125,13 @@ def _inspect_source(path: str, package: str, search_path: list[str]) -> ScriptFa
     sources, imports = follow_imports(Source(path, package, text, parse(text, path)), search_path)
     traits = find_traits([source.text for source in sources])
     with Guard("following the script's calls"):
-        traits += find_sure_traits(sources)
+        traits += find_certain_traits(sources)
     files = tuple(source.path for source in sources)
     imports -= sys.stdlib_module_names
     return ScriptFacts(digest=text_digest(text), imports=tuple(sorted(imports)), traits=traits, files=files)
 
 
-def _may_conjure_modules(package: str, search_path: list[str]) -> bool:
+def _may_create_modules(package: str, search_path: list[str]) -> bool:
     """Whether a parent package could create, on import, a module that is not on disk."""
     while package:
         spec = find_module(package, search_path)
@@ -144,7 +155,7 @@ def _syntax_finding(path: str, error: SyntaxError) -> Finding:
 
 def _missing(message: str, fix: str = "") -> ScriptFacts:
     return ScriptFacts(
-        problem=Finding("script-missing", "error", message, fix or "check the name and the folder.")
+        problem=Finding("script-missing", "error", message, fix or "check the name and the directory.")
     )
 
 
@@ -159,7 +170,7 @@ def _suggest_script(path: Path) -> str:
         return "did you mean --help?"
     if not path.suffix and (match := nearest(str(path), _COMMANDS, cutoff=0.75)):
         return f"did you mean rankrun {match}?"
-    return f"check the path; the working folder is {os.getcwd()}."
+    return f"check the path; the working directory is {os.getcwd()}."
 
 
 def _suggest_module(name: str, search_path: list[str]) -> str:
@@ -167,13 +178,13 @@ def _suggest_module(name: str, search_path: list[str]) -> str:
         return "drop -m to run a file, or drop .py to name a module."
     package, dot, last = name.rpartition(".")
     parent = find_module(package, search_path) if package else None
-    folders = list(parent.submodule_search_locations or []) if parent else search_path[:1]
-    match = nearest(last, [module.name for module in pkgutil.iter_modules(folders)], cutoff=0.75)
+    directories = list(parent.submodule_search_locations or []) if parent else search_path[:1]
+    match = nearest(last, [module.name for module in pkgutil.iter_modules(directories)], cutoff=0.75)
     return f"did you mean {package}{dot}{match}?" if match else ""
 
 
 def text_digest(text: bytes) -> str:
-    """A checkout with Windows line endings is still the same script."""
+    """A short hash that ignores Windows line endings and a byte-order mark."""
     return hashlib.sha256(text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()[:12]
 
 

@@ -1,4 +1,7 @@
-"""What each import of a job leads to on this host. This runs under the ranks' own interpreter."""
+"""Resolves each of a job's imports on this host, so that the symmetry check can compare the hosts.
+
+This runs under the ranks' own interpreter.
+"""
 
 import ast
 import os
@@ -11,14 +14,23 @@ from functools import cache
 from pathlib import Path
 
 from rankrun_preflight.script.facts import Kind, text_digest
-from rankrun_preflight.script.packages import installed_packages, normalise
-from rankrun_preflight.script.sources import PACKAGE_FOLDERS, find_module, names_in, parse, with_parents
+from rankrun_preflight.script.packages import installed_packages, normalise_name
+from rankrun_preflight.script.sources import (
+    PACKAGE_DIRECTORIES,
+    find_module,
+    is_installed,
+    is_stdlib_or_rankrun,
+    names_in,
+    parse,
+    with_parents,
+)
 
-OWN = "SHA-256 "
-# By how sure it is that the import runs.
+# The value for one of the job's own modules begins with this.
+OWN_PREFIX = "SHA-256 "
+# How certain it is that an import runs. These are also indices into `MISSING`.
 _ON_A_CONDITION, _IN_A_FUNCTION, _ALWAYS = range(3)
 MISSING = ("missing (imported on a condition)", "missing (imported in a function)", "missing")
-# Past this, modules are still compared, but what they import is not.
+# Past this many bytes, modules are still compared, but what they import is not.
 _PARSED_BYTES = 2 << 20
 _EDITS_PATH = (
     rb"(sys\.(meta_)?path|__path__)(\.(insert|append|extend)|(\[.*\])? *\+?=[^=])"
@@ -27,10 +39,14 @@ _EDITS_PATH = (
 
 
 def trace_imports(kind: Kind, target: str, entry: str) -> dict[str, str]:
-    """By module name: the digest of the job's own, "NAME VERSION" of a package, or one of `MISSING`."""
+    """Describes each imported module, by name.
+
+    The value is the hash of one of the job's own modules, "NAME VERSION" for an installed package, one of
+    `MISSING`, or empty if the module is present but cannot be compared.
+    """
     is_module = kind == "module"
-    folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(entry))
-    tracer = _Tracer([folder, *sys.path], target.partition(".")[0] if is_module else "")
+    directory = os.getcwd() if is_module else os.path.dirname(os.path.realpath(entry))
+    tracer = _Tracer([directory, *sys.path], target.partition(".")[0] if is_module else "")
     package = ""
     if is_module:
         package = target if Path(entry).name == "__main__.py" else target.rpartition(".")[0]
@@ -38,12 +54,12 @@ def trace_imports(kind: Kind, target: str, entry: str) -> dict[str, str]:
 
 
 class _Tracer:
-    def __init__(self, search_path: list[str], own_package: str) -> None:
-        self._search_path, self._own_package = search_path, own_package
+    def __init__(self, search_path: list[str], entry_package: str) -> None:
+        self._search_path, self._entry_package = search_path, entry_package
         self._packages = installed_packages()
         self._found: dict[str, str] = {}
         self._missing: set[str] = set()
-        self._own_folders: set[str] = set()
+        self._own_packages: set[str] = set()
         self._imports: dict[str, list[tuple[str, int]]] = {}
         self._budget = _PARSED_BYTES
         self._edits_path = False
@@ -51,46 +67,47 @@ class _Tracer:
     def trace(self, entry: bytes, package: str) -> dict[str, str]:
         queue = deque((name, _ALWAYS) for name in with_parents(package) if name)
         queue += self._imports_of(entry, package)
-        sureness: dict[str, int] = {}
+        certainties: dict[str, int] = {}
         while queue:
-            name, sure = queue.popleft()
-            if name not in sureness:
+            name, certainty = queue.popleft()
+            if name not in certainties:
                 self._resolve(name)
-            if sure > sureness.get(name, -1):
-                sureness[name] = sure
-                queue += ((inner, min(sure, level)) for inner, level in self._imports.get(name, ()))
-        # A job that edits its path may find what we cannot.
-        most = _ON_A_CONDITION if self._edits_path else _ALWAYS
-        return self._found | {name: MISSING[min(most, sureness[name])] for name in self._missing}
+            if certainty > certainties.get(name, -1):
+                certainties[name] = certainty
+                queue += ((inner, min(certainty, level)) for inner, level in self._imports.get(name, ()))
+        # A job that edits `sys.path` may find a module that seems to be missing.
+        ceiling = _ON_A_CONDITION if self._edits_path else _ALWAYS
+        return self._found | {name: MISSING[min(ceiling, certainties[name])] for name in self._missing}
 
     def _resolve(self, name: str) -> None:
         top, parent = name.partition(".")[0], name.rpartition(".")[0]
-        if top in sys.stdlib_module_names or top.startswith("rankrun") or name.endswith("*"):
+        if is_stdlib_or_rankrun(top) or name.endswith("*"):
             return
-        if parent and parent not in self._own_folders:
+        if parent and parent not in self._own_packages:
             return
         if (spec := find_module(name, self._search_path)) is None:
             self._missing.add(name)
             return
-        if not spec.origin:  # a namespace, such as `google` or a folder without __init__.py
-            self._own_folders.add(name)
+        if not spec.origin:  # a namespace, such as `google` or a directory without __init__.py
+            self._own_packages.add(name)
             self._found[name] = ""
             return
         path = Path(spec.origin)
         is_package = spec.submodule_search_locations is not None
-        home = path.parents[name.count(".") + is_package] if path.is_absolute() else path
+        depth = name.count(".") + 1 if is_package else name.count(".")
+        home = path.parents[depth] if path.is_absolute() else path  # its entry on the search path
         # An installed package may lie anywhere, as after `pip install --target`.
-        owner = _owner(home, path) if top != self._own_package else ""
-        if owner or (top != self._own_package and PACKAGE_FOLDERS & set(path.parts)):
-            owner = owner or normalise(top)
+        owner = _owner(home, path) if top != self._entry_package else ""
+        if owner or (top != self._entry_package and is_installed(path)):
+            owner = owner or normalise_name(top)
             self._found[name] = f"{owner} {version}" if (version := self._packages.get(owner)) else ""
         elif path.suffix == ".py" and path.is_file():
             with suppress(OSError):
                 text = path.read_bytes()
-                self._found[name] = OWN + text_digest(text)
+                self._found[name] = OWN_PREFIX + text_digest(text)
                 self._imports[name] = self._imports_of(text, name if is_package else parent)
                 if is_package:
-                    self._own_folders.add(name)
+                    self._own_packages.add(name)
 
     def _imports_of(self, text: bytes, package: str) -> list[tuple[str, int]]:
         self._edits_path |= bool(re.search(_EDITS_PATH, text))
@@ -103,12 +120,12 @@ class _Tracer:
             return []
 
 
-def _walk(parent: ast.AST, package: str, sure: int) -> Iterator[tuple[str, int]]:
+def _walk(parent: ast.AST, package: str, certainty: int) -> Iterator[tuple[str, int]]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from ((name, sure) for name in names_in(node, package))
+            yield from ((name, certainty) for name in names_in(node, package))
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or _is_main_block(node):
-            yield from _walk(node, package, min(sure, _IN_A_FUNCTION))
+            yield from _walk(node, package, min(certainty, _IN_A_FUNCTION))
         elif not isinstance(node, ast.expr):
             yield from _walk(node, package, _ON_A_CONDITION)
 
@@ -118,28 +135,32 @@ def _is_main_block(node: ast.AST) -> bool:
 
 
 def _owner(home: Path, file: Path) -> str:
-    """The distribution in `home` that installed `file`."""
+    """The name of the distribution in the directory `home` that installed `file`, or an empty string."""
     relative = file.relative_to(home).as_posix()
     top, records = re.split(r"[/.]", relative)[0], _records(home)
-    # Most are named after their module, which saves reading the lists of all the others.
-    likely = [name for name in records if normalise(top) in name]
+    # Most distributions are named after their module, which saves reading all the other RECORD files.
+    likely = [name for name in records if normalise_name(top) in name]
     for names in (likely, records):
         # OpenCV's builds overwrite each other's files, and nothing tells which came last.
         if owners := [name for name in names if f"\n{relative}," in _text(records[name] / "RECORD")]:
             return "|".join(owners)
     # Conda and Debian often leave the list of files out.
-    for name, folder in records.items():
-        claims = name == normalise(top) or top in _text(folder / "top_level.txt").split()
-        if claims and not _text(folder / "RECORD").strip():
+    for name, directory in records.items():
+        claims = name == normalise_name(top) or top in _text(directory / "top_level.txt").split()
+        if claims and not _text(directory / "RECORD").strip():
             return name
     return ""
 
 
 @cache
 def _records(home: Path) -> dict[str, Path]:
-    # Anywhere else an egg-info folder belongs to a checkout, whose version says nothing of its content.
-    folders = [*home.glob("*.dist-info"), *(home.glob("*.egg-info") if home.name in PACKAGE_FOLDERS else ())]
-    return {normalise(folder.stem.partition("-")[0]): folder for folder in sorted(folders)}
+    """The metadata directory of each distribution in `home`."""
+    # Outside site-packages, an egg-info belongs to a checkout, whose version does not identify its code.
+    directories = [
+        *home.glob("*.dist-info"),
+        *(home.glob("*.egg-info") if home.name in PACKAGE_DIRECTORIES else ()),
+    ]
+    return {normalise_name(directory.stem.partition("-")[0]): directory for directory in sorted(directories)}
 
 
 @cache

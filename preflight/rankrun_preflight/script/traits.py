@@ -1,13 +1,15 @@
-"""What a job's source says of it: signs, which choose the probe and raise doubts, and what it surely does.
+"""A script's traits: short names for what its source shows, such as "nccl" or "xla-spmd".
 
-Only the latter may refuse a job.
+Most traits come from a text search. They only choose the probe and justify warnings. The others are proven by
+certain_calls.py, and only those may be the reason for refusing a job.
 """
 
 import fnmatch
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from rankrun_preflight.script.certain_calls import Call, LauncherVariable, Situation, find_sure_facts
+from rankrun_preflight.ranksets import WORLD_SIZE_VARIABLE
+from rankrun_preflight.script.certain_calls import Call, LauncherVariable, Situation, find_certain_facts
 from rankrun_preflight.script.sources import Source
 
 _XMP_SPAWN = rb"xmp\.spawn|xla_multiprocessing(\.| import )spawn"
@@ -17,8 +19,8 @@ _XLA_PER_CORE = (
 _NETWORK_VARIABLE = rb"(?:GLOO|NCCL|FI|UCX|MEGASCALE|LIBTPU)_\w+"
 _DEVICE_VARIABLE = rb"\w*(?:JAX_PLATFORM\w+|PJRT_DEVICE|_VISIBLE_\w+|_NC_CONFIG|_CORE_SIZE|TPU_\w+_BOUNDS)"
 _CHANGES = rb"""["']NAME["']\s*(?:\]\s*=[^=]|[,:])|(?:del [\w.]+\[|\.pop\(|unsetenv\()\s*["']NAME"""
-# These are looked for in the code, without its comments and its prose.
-_SIGNS = {
+# These are searched for in the code, after its comments, docstrings and sentences have been removed.
+_CODE_PATTERNS = {
     "gloo": rb"""["'][^"'\n]{0,20}\bgloo\b""",
     "nccl": rb"""["'][^"'\n]{0,20}\bnccl\b""",
     "cuda": rb"cuda\b",
@@ -42,8 +44,8 @@ _SIGNS = {
     rb"|environ\.(?:update|clear)|environ *\|=|load_dotenv",
     "loads-to-device": rb"\b(?:device_map|tp_plan)\s*=",
 }
-# These only spare a job, so a mention anywhere is enough.
-_MENTIONS = {
+# These can only make a check more lenient, so a mention anywhere is enough.
+_TEXT_PATTERNS = {
     "serves": rb"\bvllm\b|\bsglang\b|\.generate\(",
     "saves-memory": rb"(?i:fsdp|fully_shard|deepspeed|zeroredundancy|\bpeft\b|bitsandbytes)",
 }
@@ -54,17 +56,18 @@ _COMMENT_OR_STRING = re.compile(
 )
 _PROSE = re.compile(rb"""^#|^\"\"\"|^\'\'\'|\w \w""")
 
-# What a call proves. A world has the name of its runtime's sign.
-NCCL_WORLD, NEURON_WORLD = "nccl-world", "neuron-world"
-WHOLE_WORLD = "whole-world"  # the world has all the job's ranks
-COMMUNICATOR = "communicator"  # if it spans a world of NCCL's, no two ranks of that can share a GPU
-OWN_GPU = "own-gpu"  # each rank picks the GPU of its own number
+# The facts that a call can prove. That the script initialises a runtime's process group is a fact too, which
+# is named like the pattern above: "torch-distributed", "jax-distributed" or "xla-distributed".
+NCCL_WORLD, NEURON_WORLD = "nccl-world", "neuron-world"  # the backend of the default process group
+WHOLE_WORLD = "whole-world"  # the default process group has all of the job's ranks
+COMMUNICATOR = "communicator"  # that group creates a communicator; under NCCL, its ranks cannot share a GPU
+OWN_GPU = "own-gpu"  # each rank selects the GPU whose index is its rank or local rank
 OPENS_DEVICE = "opens-device"  # JAX or torch-xla starts its backend
 _TRAINERS = (
     "transformers.*Trainer trl.*Trainer accelerate.Accelerator *lightning*.Trainer lightning*.Fabric "
     "composer.*Trainer optimum.*Trainer deepspeed.initialize deepspeed.init_distributed"
 )
-_XLA_WORLDS = (
+_XLA_DISTRIBUTED_CALLS = (
     "torch_xla.launch torch_xla.*.xla_multiprocessing.spawn torch_xla.*.rendezvous torch_xla.*.all_reduce "
     "neuronx_distributed.*.initialize_model_parallel"
 )
@@ -77,13 +80,13 @@ _DEVICE_USES = (
 _PROOFS = {
     "torch-distributed": f"{_TRAINERS} torch.distributed.*init_device_mesh",
     "jax-distributed": "jax.distributed.initialize",
-    "xla-distributed": f"{_TRAINERS} {_XLA_WORLDS}",
-    OPENS_DEVICE: f"{_TRAINERS} {_XLA_WORLDS} {_DEVICE_USES}",
+    "xla-distributed": f"{_TRAINERS} {_XLA_DISTRIBUTED_CALLS}",
+    OPENS_DEVICE: f"{_TRAINERS} {_XLA_DISTRIBUTED_CALLS} {_DEVICE_USES}",
 }
 _PROVERS = {
     fact: re.compile("|".join(map(fnmatch.translate, names.split()))) for fact, names in _PROOFS.items()
 }
-# These make a communicator of the whole world, unless they are given a group at that position or by name.
+# These use the default process group's communicator, unless they get a group at this position or by name.
 _COMMUNICATORS = {
     "barrier": 0,
     "all_reduce": 2,
@@ -98,28 +101,31 @@ _SITUATIONS = [Situation(peers, gpu) for peers in (False, True) for gpu in (Fals
 
 
 def find_traits(texts: Sequence[bytes]) -> tuple[str, ...]:
+    """The traits that a text search finds in these sources."""
     codes = [_COMMENT_OR_STRING.sub(_unless_prose, text) for text in texts]
     return tuple(
         name
-        for table, searched in ((_SIGNS, codes), (_MENTIONS, texts))
-        for name, sign in table.items()
-        if any(re.search(sign, text) for text in searched)
+        for table, searched in ((_CODE_PATTERNS, codes), (_TEXT_PATTERNS, texts))
+        for name, pattern in table.items()
+        if any(re.search(pattern, text) for text in searched)
     )
 
 
-def find_sure_traits(sources: Sequence[Source]) -> tuple[str, ...]:
-    """Ask for them with `surely`."""
-    found = find_sure_facts(sources, _SITUATIONS, _proved_by)
+def find_certain_traits(sources: Sequence[Source]) -> tuple[str, ...]:
+    """The proven traits, each of which names a fact and the situation in which it holds."""
+    found = find_certain_facts(sources, _SITUATIONS, _proved_by)
     return tuple(sorted(_trait(fact, situation) for situation, facts in found.items() for fact in facts))
 
 
 def surely(traits: Collection[str], fact: str, has_peers: bool, has_gpu: bool = False) -> bool:
-    """Whether the script does that, given what is known: that the job has several ranks, or a working GPU."""
+    """Whether the fact is proven, given that the job is known to have several ranks, or a working GPU."""
     return _trait(fact, Situation(has_peers, has_gpu)) in traits
 
 
 def _trait(fact: str, situation: Situation) -> str:
-    return f"surely-{fact}" + "-with-peers" * situation.has_peers + "-on-gpu" * situation.has_gpu
+    peers = "-with-peers" if situation.has_peers else ""
+    gpu = "-on-gpu" if situation.has_gpu else ""
+    return f"surely-{fact}{peers}{gpu}"
 
 
 def _unless_prose(found: re.Match[bytes]) -> bytes:
@@ -132,24 +138,25 @@ def _proved_by(call: Call) -> Iterator[str]:
         return
     function = call.name.rpartition(".")[2]
     if function == "init_process_group":
-        yield from _proved_by_forming_a_world(call)
+        yield from _proved_by_init_process_group(call)
     elif function in _COMMUNICATORS and call.name.startswith(("torch.distributed.", "torch.nn.")):
         groups = (
             call.argument(_COMMUNICATORS[function], n) for n in ("group", "process_group", "device_mesh")
         )
-        yield from [COMMUNICATOR] * all(group is None for group in groups)
+        if all(group is None for group in groups):
+            yield COMMUNICATOR
     elif call.name == "torch.cuda.set_device" and isinstance(call.argument(0, "device"), LauncherVariable):
         yield OWN_GPU
 
 
-def _proved_by_forming_a_world(call: Call) -> Iterator[str]:
+def _proved_by_init_process_group(call: Call) -> Iterator[str]:
     backend = call.argument(0, "backend")
     if backend == "nccl":
         yield NCCL_WORLD
     size = call.argument(3, "world_size")
-    if backend in ("fake", "mpi") or size == 1:  # the probe says nothing of these
+    if backend in ("fake", "mpi") or size == 1:  # the reachability probe does not apply to these
         return
-    if size in (None, -1) or (isinstance(size, LauncherVariable) and size.name == "WORLD_SIZE"):
+    if size in (None, -1) or (isinstance(size, LauncherVariable) and size.name == WORLD_SIZE_VARIABLE):
         yield WHOLE_WORLD
     yield "torch-distributed"
     if backend == "xla":

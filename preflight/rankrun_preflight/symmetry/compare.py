@@ -1,18 +1,36 @@
-"""The symmetry check: each host can run the script, and all run the same one on the same framework."""
+"""Compares how the nodes were launched: their scripts, arguments, framework versions and node ranks."""
 
-from collections.abc import Collection, Sequence
+import itertools
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from rankrun_preflight.findings import CheckResult, Finding, Severity
-from rankrun_preflight.ranksets import Node, finding_on, host_names, name_hosts, name_nodes, name_ranks
-from rankrun_preflight.script.facts import FRAMEWORKS, ScriptFacts
-from rankrun_preflight.symmetry.arguments import compare_arguments
-from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, group_nodes
+from rankrun_preflight.findings import CheckResult, Finding, Severity, errors_first
+from rankrun_preflight.ranksets import (
+    RANK_NAME_PREFIXES,
+    RANK_NAME_SUFFIXES,
+    Node,
+    finding_on,
+    host_names,
+    name_hosts,
+    name_nodes,
+    name_ranks,
+)
+from rankrun_preflight.redaction import MASK, MASK_PREFIX, Redactor
+from rankrun_preflight.script import FRAMEWORKS, ScriptFacts, group_arguments
+from rankrun_preflight.symmetry.grouping import (
+    Entries,
+    advice,
+    differences,
+    disagreement,
+    follows_the_node,
+    group_nodes,
+)
 
 
 @dataclass(frozen=True)
 class HostFacts:
-    """`script` is the reason instead, where the host could not be inspected."""
+    """What one node runs. If its script could not be inspected, `script` is the reason for that."""
 
     node: Node
     role: str
@@ -22,6 +40,7 @@ class HostFacts:
 
 
 def check_symmetry(hosts: Sequence[HostFacts], frameworks_used: Collection[str]) -> CheckResult:
+    """Checks that each node can run its script, and that all run the same one on the same framework."""
     scripts = {host.node: host.script for host in hosts if isinstance(host.script, ScriptFacts)}
     findings = _script_problems(scripts, name_the_nodes=len(hosts) > 1)
     # Nodes with different roles, such as a trainer and an evaluator, run different programs.
@@ -51,14 +70,16 @@ def _compare_scripts(hosts: Sequence[HostFacts]) -> list[Finding]:
     digests = {host.node: host.script.digest for host in hosts if isinstance(host.script, ScriptFacts)}
     if len(digests) < len(hosts):
         return []
-    fix = "put the same code on every host. If this is meant, use --role or --skip script-differs."
+    fix = (
+        "put the same code on every host. If the difference is intended, use --role or --skip script-differs."
+    )
     if not all(digests.values()):
         names = {host.node: host.target.rpartition("/")[2] for host in hosts}
         return disagreement(names, "the command", "script-differs", "warning", fix)
     # The same content under another path is the same script.
     targets = {digests[host.node]: host.target for host in reversed(hosts)}
     contents = {node: f"{targets[digest]} (SHA-256 {digest})" for node, digest in digests.items()}
-    # A shell wrapper is where settings that rightly differ by host are kept.
+    # A shell wrapper often holds the settings that rightly differ by host, so it only gets a warning.
     is_python = any(isinstance(host.script, ScriptFacts) and host.script.python for host in hosts)
     return disagreement(contents, "the script", "script-differs", "error" if is_python else "warning", fix)
 
@@ -76,7 +97,79 @@ def _compare_versions(scripts: dict[Node, ScriptFacts], used: Collection[str]) -
     return findings + disagreement(pythons, "the version of Python", "version-differs", "warning", fix)
 
 
-# Do the launchers that answered make up one job? These faults cannot be skipped.
+# The script's arguments, some of which rightly differ by host.
+
+_ABSENT, _SWITCH = "not given", "given"
+_MAX_ARGUMENT_FINDINGS = 4
+_SAME_ARGUMENTS = advice("start every node with the same arguments", "arguments-differ")
+# Options with these names often differ by host on purpose.
+_PER_HOST_NAME = re.compile(
+    rf"(^|[-_.])(({RANK_NAME_PREFIXES}|group|global)[-_]?({RANK_NAME_SUFFIXES}|idx|name)?|rank"
+    r"|addr|address|ip|url|port|gpus?|gpu[-_]ids|devices?|workers|nproc"
+    r"|(run|job|exp|experiment)[-_]?(name|id)|dir|folder|logdir|log[-_]?(file|level)|verbose|quiet|progress|pid|save[-_]\w+"
+    r"|seed|offset|shard([-_]?(id|index))?|master|main|chief|leader|report[-_]to|wandb|tensorboard"
+    r"|role|part|(job|task|node|worker)[-_]?type|task[-_]?(id|index)|server|client|learner|actor)$",
+    re.IGNORECASE,
+)
+_INTERFACE_NAME = re.compile(r"(^|[-_.])(ifname|iface|interface)$", re.IGNORECASE)
+# Ranks that disagree on these read different weights or settings, wherever the files are.
+_MUST_MATCH_NAME = re.compile(r"^(?!-*save).*(model|config|lora|checkpoint|resume)", re.IGNORECASE)
+# Paths and timestamps often differ by host.
+_LOCAL_VALUE = re.compile(r"/|([0-9]{2}[-_:T ]?){5}")
+_TEMPORARY = re.compile(r"(^|/)tmp[\w.-]{4}")
+
+
+def compare_arguments(arguments: Mapping[Node, Sequence[str]]) -> list[Finding]:
+    named = {node: _by_name(words) for node, words in arguments.items()}
+    findings = []
+    for name in dict.fromkeys(name for of_node in named.values() for name in of_node):
+        values = {node: of_node.get(name, _ABSENT) for node, of_node in named.items()}
+        if severity := _severity(name, values):
+            forms = {value: _shown(name, value) for value in set(values.values())}
+            shown = {node: forms[value] for node, value in values.items()}
+            findings += disagreement(
+                shown, f"the script's {name}", "arguments-differ", severity, _SAME_ARGUMENTS
+            )
+    return list(errors_first(findings)[:_MAX_ARGUMENT_FINDINGS])
+
+
+def _by_name(words: Sequence[str]) -> dict[str, str]:
+    """The values by option, so that the order of options and the use of "=" make no difference."""
+    values: dict[str, list[str]] = {}
+    positions = itertools.count(1)
+    for name, given in group_arguments(words):
+        values.setdefault(name or f"argument {next(positions)}", []).extend(given)
+    return {
+        name: " ".join(value.rstrip("/") or value for value in of_name) if of_name else _SWITCH
+        for name, of_name in values.items()
+    }
+
+
+def _shown(name: str, value: str) -> str:
+    """The value as a finding may show it. Each host has already masked the secrets that it knows of."""
+    is_final = value in (_ABSENT, _SWITCH) or re.fullmatch(MASK, value)
+    return value if is_final else Redactor({}).shown("argument", name, value)
+
+
+def _severity(name: str, values: Mapping[Node, str]) -> Severity | None:
+    """How serious the differences in this option are, or None if there are none or they are expected."""
+    if len(set(values.values())) == 1 or _INTERFACE_NAME.search(name):
+        return None
+    per_host_name = bool(_PER_HOST_NAME.search(name))
+    if follows_the_node(values):
+        return None if per_host_name and "rank" in name.lower() and "lora" not in name.lower() else "warning"
+    # A secret may rightly differ by host, and a value that is masked on one host only may be the same.
+    if any(MASK_PREFIX in value for value in values.values()):
+        return "warning"
+    files = {value.rpartition("/")[2] for value in values.values() if not _TEMPORARY.search(value)}
+    if _MUST_MATCH_NAME.search(name) and len(files) > 1:
+        return "error"
+    if per_host_name or all(_LOCAL_VALUE.search(value) for value in values.values()):
+        return "warning"
+    return "error"
+
+
+# Whether the launchers at the rendezvous make up one job. These findings cannot be skipped.
 
 # A launcher's host and the --node-rank it gave, which is None where the rendezvous assigns it.
 Claim = tuple[str, int | None]
@@ -95,18 +188,20 @@ def duplicate_node_ranks(claims: Sequence[Claim]) -> list[Finding]:
         lines.append(f"node rank {rank}   {len(hosts)} launchers, on {name_hosts(hosts)}")
     fix = (
         "give each launcher its own --node-rank; it is 0 when left out. In a batch script, "
-        "expand the node's id inside srun, not before it."
+        "expand the node's ID inside srun, not before it."
     )
     at_fault = host_names(host for hosts in shared.values() for host in hosts)
     return [Finding("duplicate-node-rank", "error", "\n".join(lines), fix, hosts=at_fault)]
 
 
 def describe_absent(claims: Sequence[Claim], expected: int, names: Sequence[str] = ()) -> str:
+    """Names the nodes that have not joined. `names` are the hosts by node rank, if those are known."""
     claimed = {node_rank for _, node_rank in claims}
     if None in claimed:
         return f"{expected - len(claims)} of {expected} nodes"
+    nodes = name_ranks(set(range(expected)) - claimed, "node")
     hosts = _absent_hosts(claims, names)
-    return name_ranks(set(range(expected)) - claimed, "node") + f" ({name_hosts(hosts)})" * bool(hosts)
+    return f"{nodes} ({name_hosts(hosts)})" if hosts else nodes
 
 
 def _absent_hosts(claims: Sequence[Claim], names: Sequence[str]) -> tuple[str, ...]:
@@ -122,9 +217,10 @@ def missing_hosts(
     names: Sequence[str] = (),
     advice: str = "",
 ) -> Finding:
+    present = name_hosts(host for host, _ in claims)
     message = (
         f"{describe_absent(claims, expected, names)} did not join within {waited:.0f} s\n"
-        f"{len(claims)} of {expected} came to {endpoint}, from {name_hosts(host for host, _ in claims)}."
+        f"{len(claims)} of {expected} reached the rendezvous at {endpoint}, from {present}."
     )
     fix = "start rankrun on every node with the same address, port and --rdzv-id, or raise --join-timeout."
     return Finding("host-missing", "error", message, advice or fix, hosts=_absent_hosts(claims, names))

@@ -1,4 +1,4 @@
-"""The variables and compiler flags that steer a framework. No other variable leaves its host."""
+"""Compares the environment variables and compiler flags of the frameworks. No others leave their host."""
 
 import os
 import re
@@ -12,22 +12,23 @@ from rankrun_preflight.redaction import MASK_PREFIX, Kind, Redactor, looks_secre
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement
 
 _UNSET = "not set"
-_OF_A_FRAMEWORK = (
+_FRAMEWORK_VARIABLE = (
     r"(NCCL|RCCL|GLOO|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|XLA|JAX|PJRT|LIBTPU|TPU|MEGASCALE|NEURON|NVTE"
     r"|CUBLAS|CUDNN|FI|UCX|OFI_NCCL|ACCELERATE|FSDP)_\w+"
     r"|CUDA_(LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS)|NVIDIA_TF32_OVERRIDE"
 )
-# Any one of these words in a name makes it the host's own affair.
-_OF_THE_HOST = (
+# A variable with one of these words in its name rightly differs by host.
+_PER_HOST_WORD = (
     r"IFNAME|IFACE|INTERFACES?|HCA|GID|NETDEVS?|VISIBLE|DEVICES|CORES|CHIPS|AFFINITY|THREADS|TOPO|BOUNDS"
     r"|DEBUG|LOGS?|LOGGING|VERBOSE|VERBOSITY|VMODULE|TRACE|TRACEBACK|STACKTRACES|DUMP|PROFILER?|METRICS|WARN"
     r"|DIR|PATH|FILE|HOME|ROOT|CACHE|URL|VERSION|ARCH|RANK|IDS?|INDEX|COUNT|PROCESS(ES)?|WORKER|WORLD|NODE|POD"
     r"|NAME|HOST(ID|NAMES?|S)?|ADDR|ADDRESS(ES)?|IP|PORTS?|ENDPOINTS?|COORDINATOR|SERVICE"
 )
-# Unset differs from any value of these.
+# For these, it is an error even if one host sets the variable and another does not.
 _MUST_MATCH = ("NCCL_ALGO", "NCCL_PROTO")
 _SWITCHES = ("JAX_ENABLE_X64", "XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_SPMD")
-# The default of these, which depends on the release, may be just what the other hosts have set.
+# For these, only two different values are an error. The default, which depends on the release, may equal the
+# value that the other hosts have set.
 _MUST_NOT_CONFLICT = (
     "NCCL_NET NCCL_BUFFSIZE NCCL_NTHREADS NCCL_SOCKET_FAMILY NCCL_P2P_NET_CHUNKSIZE NCCL_NVLS_ENABLE "
     "NCCL_COLLNET_ENABLE JAX_DEFAULT_PRNG_IMPL JAX_THREEFRY_PARTITIONABLE JAX_CPU_COLLECTIVES_IMPLEMENTATION "
@@ -57,7 +58,7 @@ def read_variables(environ: Mapping[str, str], redactor: Redactor, root: Path = 
 
 
 def read_compiler_flags(environ: Mapping[str, str], redactor: Redactor) -> dict[str, str]:
-    """By "VARIABLE --flag". The variable's bare name marks text that could not be read."""
+    """The flags' values, by "VARIABLE --flag". A variable that cannot be parsed is listed by name alone."""
     entries = {}
     for variable in compiler_flags.VARIABLES:
         flags = compiler_flags.read_flags(variable, environ)
@@ -71,19 +72,19 @@ def read_compiler_flags(environ: Mapping[str, str], redactor: Redactor) -> dict[
 
 
 def overwritten(names: Iterable[str], code: str) -> set[str]:
-    """Those that Python or shell `code` assigns and never reads, so that the inherited value is lost."""
+    """The variables that Python or shell `code` assigns and never reads, so their inherited value is lost."""
     assignment = r"""(?m)^[^#\n]*environ\[["']{0}["']\] *=[^=]|^\s*export {0}="""
     return {
         name
         for name in names
-        if re.fullmatch(_OF_A_FRAMEWORK, name)
+        if re.fullmatch(_FRAMEWORK_VARIABLE, name)
         and code.count(name) == 1
         and re.search(assignment.format(name), code)
     }
 
 
 def compare_variables(entries: Entries) -> list[Finding]:
-    fix = advice("set it alike on every host, in nccl.conf too", "variable-differs")
+    fix = advice("give it the same value on every host, also in nccl.conf", "variable-differs")
     findings = []
     for name, values in differences(entries, _UNSET):
         conflict = name in _MUST_NOT_CONFLICT and len(set(values.values()) - {_UNSET}) > 1
@@ -95,7 +96,9 @@ def compare_variables(entries: Entries) -> list[Finding]:
 
 
 def compare_compiler_flags(entries: Entries) -> list[Finding]:
-    fix = advice("give every host the same flags, so that all compile one program", "compiler-flag-differs")
+    fix = advice(
+        "give every host the same flags, so that all compile the same program", "compiler-flag-differs"
+    )
     findings = []
     for name, values in differences(entries, _UNSET):
         variable = name.partition(" ")[0]
@@ -107,13 +110,13 @@ def compare_compiler_flags(entries: Entries) -> list[Finding]:
 
 
 def _is_compared(name: str) -> bool:
-    if not re.fullmatch(_OF_A_FRAMEWORK, name) or name in compiler_flags.VARIABLES or looks_secret(name):
+    if not re.fullmatch(_FRAMEWORK_VARIABLE, name) or name in compiler_flags.VARIABLES or looks_secret(name):
         return False
-    return not any(re.fullmatch(_OF_THE_HOST, word) for word in name.split("_"))
+    return not any(re.fullmatch(_PER_HOST_WORD, word) for word in name.split("_"))
 
 
 def _nccl_files(environ: Mapping[str, str], root: Path) -> dict[str, str]:
-    """NCCL keeps the first value that it meets: the environment's, the user's file's, the system's."""
+    """The settings in NCCL's config files. The user's file takes precedence over the system's."""
     own = environ.get("NCCL_CONF_FILE") or os.path.join(environ.get("HOME", "/"), ".nccl.conf")
     settings: dict[str, str] = {}
     for file in filter(os.path.isfile, (own, str(root / "etc/nccl.conf"))):
@@ -123,10 +126,10 @@ def _nccl_files(environ: Mapping[str, str], root: Path) -> dict[str, str]:
 
 
 def _comparable(kind: Kind, name: str, value: str, redactor: Redactor) -> str:
-    """Hashed unless harmless, and in one spelling: case, a list's order and a number's form aside."""
+    """The value with its case, list order and number format normalised, and hashed unless it is harmless."""
     folded = value.strip().lower()
     negation = "^" if folded.startswith("^") else ""
-    items = {_one_spelling(item.strip()) for item in folded.removeprefix("^").split(",")}
+    items = {_normalised_item(item.strip()) for item in folded.removeprefix("^").split(",")}
     spelling = negation + ",".join(sorted(items - {""}))
     # A secret is recognised only as it was written.
     if redactor.shown(kind, name, value).startswith(MASK_PREFIX):
@@ -134,7 +137,7 @@ def _comparable(kind: Kind, name: str, value: str, redactor: Redactor) -> str:
     return redactor.shown(kind, name, spelling)[:_MAX_VALUE] or '""'
 
 
-def _one_spelling(item: str) -> str:
+def _normalised_item(item: str) -> str:
     if re.fullmatch(r"[0-9]*\.[0-9]+|[0-9]+\.", item):
         return str(float(item)).removesuffix(".0")
     return compiler_flags.canonical(_WORDS.get(item, item))

@@ -1,5 +1,6 @@
-"""Groups nodes by a value, and shows the odd ones."""
+"""Groups nodes by a value, and writes the findings that name the outliers."""
 
+import re
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -8,6 +9,7 @@ from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import Node, finding_on, host_names, name_nodes
 
 Value = TypeVar("Value", bound=Hashable)
+# Each node's values, by name.
 Entries = Mapping[Node, Mapping[str, str]]
 
 _MAX_GROUPS_SHOWN = 6
@@ -16,7 +18,7 @@ _MAX_LINES = 12
 
 
 def group_nodes(values: Mapping[Node, Value]) -> list[tuple[Value, list[Node]]]:
-    """The largest group first; between equals, the one with the lowest node rank."""
+    """Groups the nodes by value, the largest group first. In a tie, the lowest node rank comes first."""
     groups: dict[Value, list[Node]] = {}
     for node in sorted(values, key=lambda node: node.node_rank):
         groups.setdefault(values[node], []).append(node)
@@ -27,27 +29,35 @@ def disagreement(
     values: Mapping[Node, str], subject: str, code: str, severity: Severity, fix: str
 ) -> list[Finding]:
     """One finding against all nodes outside the largest group, or none if all agree."""
-    odd = [node for _, nodes in group_nodes(values)[1:] for node in nodes]
-    return shortfall(values, odd, f"{subject} differs", code, severity, fix)
+    outliers = [node for _, nodes in group_nodes(values)[1:] for node in nodes]
+    return finding_against(values, outliers, f"{subject} differs", code, severity, fix)
 
 
-def shortfall(
-    values: Mapping[Node, str], odd: Sequence[Node], headline: str, code: str, severity: Severity, fix: str
+def finding_against(
+    values: Mapping[Node, str],
+    outliers: Sequence[Node],
+    headline: str,
+    code: str,
+    severity: Severity,
+    fix: str,
 ) -> list[Finding]:
-    """One finding against the nodes that lack what others have, even where they are the majority."""
-    if not 0 < len(odd) < len(values):
+    """One finding against the `outliers`, with a table of all values. They may be the majority."""
+    if not 0 < len(outliers) < len(values):
         return []
     groups = group_nodes(values)
     rows = [(name_nodes(nodes), _clip(value)) for value, nodes in groups[:_MAX_GROUPS_SHOWN]]
     width = max(len(who) for who, _ in rows)
-    lines = [f"{headline} on {name_nodes(odd)}", *(f"{who:{width}}   {value}" for who, value in rows)]
+    lines = [f"{headline} on {name_nodes(outliers)}", *(f"{who:{width}}   {value}" for who, value in rows)]
     if len(groups) > len(rows):
         lines.append(f"and {len(groups) - len(rows)} more values")
-    return [finding_on(odd, code, severity, "\n".join(lines), fix)]
+    return [finding_on(outliers, code, severity, "\n".join(lines), fix)]
 
 
 def differences(entries: Entries, absent: str | None = None) -> Iterator[tuple[str, dict[Node, str]]]:
-    """Each name on which nodes differ, with their values. Without `absent`, one that lacks it has no say."""
+    """Yields each name on which the nodes differ, with their values.
+
+    A node that lacks the name has the value `absent`, or is left out if that is None.
+    """
     distinct = distinct_entries(entries)
     for name in sorted({name for of_node in distinct for name in of_node}):
         if len({of_node.get(name, absent) for of_node in distinct} - {None}) > 1:
@@ -56,12 +66,24 @@ def differences(entries: Entries, absent: str | None = None) -> Iterator[tuple[s
 
 
 def distinct_entries(entries: Entries) -> Collection[Mapping[str, str]]:
-    """The nodes of a group share one mapping, so a large job costs little more than a small one."""
+    """The distinct mappings. Nodes with equal values share one object, which keeps a large job cheap."""
     return {id(of_node): of_node for of_node in entries.values()}.values()
 
 
+def follows_the_node(values: Mapping[Node, str]) -> bool:
+    """Whether the values are one pattern, filled in with each node's own rank or host name."""
+    first_node, first_value = next(iter(values.items()))
+    for identity in (lambda node: str(node.node_rank), lambda node: node.host):
+        own = re.escape(identity(first_node))
+        for match in re.finditer(rf"(?<![0-9.]){own}(?![0-9]|\.[0-9])", first_value):
+            before, after = first_value[: match.start()], first_value[match.end() :]
+            if all(value == before + identity(node) + after for node, value in values.items()):
+                return True
+    return False
+
+
 def condense(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each code and severity, which fits a screen and blames all whom its parts blamed."""
+    """Merges the findings of each code and severity into one that fits a screen and names all their nodes."""
     alike: dict[tuple[str, Severity], list[Finding]] = {}
     for finding in dict.fromkeys(findings):
         alike.setdefault((finding.code, finding.severity), []).append(finding)
@@ -69,7 +91,7 @@ def condense(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def advice(remedy: str, code: str) -> str:
-    return f"{remedy}. If this is meant, add --skip {code}."
+    return f"{remedy}. If this is intended, add --skip {code}."
 
 
 def _joined(parts: Sequence[Finding]) -> Finding:

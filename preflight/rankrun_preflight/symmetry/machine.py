@@ -1,4 +1,7 @@
-"""Drivers, devices, InfiniBand, limits and clocks. A job can run on unlike machines, so these only warn."""
+"""Compares drivers, devices, InfiniBand, limits and clocks.
+
+A job can run on machines that differ in these, so all findings here are warnings.
+"""
 
 import bisect
 import re
@@ -10,7 +13,7 @@ from rankrun_preflight.hardware.facts import NOUNS, Inventory, counted
 from rankrun_preflight.hardware.kernel import text_of
 from rankrun_preflight.hardware.limits import Limits
 from rankrun_preflight.ranksets import Node
-from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, shortfall
+from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, finding_against
 
 _KIND, _COUNT, _INFINIBAND = "the kind of device", "the number of devices", "InfiniBand"
 _DRIVERS = {"nvidia": "the NVIDIA driver", "neuron": "the Neuron driver"}
@@ -23,7 +26,8 @@ def read_devices(inventory: Inventory, drives_many: bool, root: Path = Path("/")
     if inventory.unread:
         return {}
     entries = {_KIND: _kind_of(inventory)}
-    # A mask is the user's or the scheduler's choice, and matters only where a rank takes all that it sees.
+    # Hiding devices, as CUDA_VISIBLE_DEVICES does, is a choice of the user or the scheduler. It matters only
+    # where a rank drives all the devices that it sees.
     if inventory.count and inventory.exact and (drives_many or not inventory.masked):
         entries[_COUNT] = counted(inventory.count, NOUNS[inventory.kind])
     if inventory.kind in _DRIVERS and (version := _driver_version(inventory.kind, root)):
@@ -39,7 +43,7 @@ def read_infiniband(environ: Mapping[str, str], root: Path = Path("/")) -> dict[
 
 
 def describe_limits(limits: Limits) -> dict[str, str]:
-    """All values that are large enough read alike, since most defaults follow the size of the host."""
+    """The limits as text. All that are large enough are "ample", since most defaults scale with the host."""
     files = limits.open_files
     entries = {
         "the limit on open files": _AMPLE if files is None or files >= _AMPLE_FILES else str(files),
@@ -54,47 +58,56 @@ def compare_machines(entries: Entries) -> list[Finding]:
     findings = []
     for name, values in differences(entries):
         if name in _DRIVERS.values():
-            fix = advice("install one driver on every host", "driver-differs")
+            fix = advice("install the same driver version on every host", "driver-differs")
             findings += disagreement(values, name, "driver-differs", "warning", fix)
         elif name in (_KIND, _COUNT):
-            fix = advice("use hosts of one kind; the weakest sets the pace", "devices-differ")
-            # Whoever starts fewer ranks on a host knows that it is smaller.
-            for nproc in sorted({node.nproc for node in values}) if name == _COUNT else [0]:
-                alike = {node: value for node, value in values.items() if nproc in (0, node.nproc)}
-                findings += disagreement(alike, name, "devices-differ", "warning", fix)
+            findings += _compare_devices(name, values)
         elif name == _INFINIBAND:
             findings += _compare_ports(values)
         else:
             low = [node for node, value in values.items() if value != _AMPLE]
-            fix = advice("raise it there, with ulimit or the container's options", "limits-differ")
-            findings += shortfall(values, low, f"{name} is lower", "limits-differ", "warning", fix)
+            fix = advice("raise it on those hosts, with ulimit or the container's options", "limits-differ")
+            findings += finding_against(values, low, f"{name} is lower", "limits-differ", "warning", fix)
     return findings
 
 
 def compare_clocks(readings: Mapping[Node, float], round_trip: float) -> list[Finding]:
-    """All clocks were read within one `round_trip`, so that much of a difference proves nothing."""
+    """Finds skewed clocks. They were all read within one `round_trip`, so that much skew is allowed too."""
     allowed, times = _SKEW_SECONDS + round_trip, sorted(readings.values())
 
-    def company(node: Node) -> tuple[int, int]:
+    def support(node: Node) -> tuple[int, int]:
+        """How many clocks agree with this node's. The lower node rank wins a tie."""
         low, high = readings[node] - allowed, readings[node] + allowed
         return bisect.bisect_right(times, high) - bisect.bisect_left(times, low), -node.node_rank
 
-    reference = readings[max(readings, key=company)]
+    reference = readings[max(readings, key=support)]
     skews = {node: time - reference for node, time in readings.items() if abs(time - reference) > allowed}
-    shown = dict.fromkeys(readings, "in step") | {
+    shown = dict.fromkeys(readings, "in sync") | {
         node: f"{abs(skew):,.0f} s {'ahead' if skew > 0 else 'behind'}" for node, skew in skews.items()
     }
-    fix = advice(
-        "run NTP or chrony there; names and deadlines taken from the time will differ", "clock-differs"
-    )
-    return shortfall(shown, list(skews), "the clock differs", "clock-differs", "warning", fix)
+    fix = advice("run NTP or chrony on those hosts, or timestamps and deadlines will differ", "clock-differs")
+    return finding_against(shown, list(skews), "the clock differs", "clock-differs", "warning", fix)
+
+
+def _compare_devices(name: str, values: Mapping[Node, str]) -> list[Finding]:
+    fix = advice("use identical hosts, since the slowest one sets the pace", "devices-differ")
+    if name == _KIND:
+        return disagreement(values, name, "devices-differ", "warning", fix)
+    # Whoever starts fewer ranks on a host knows that it has fewer devices, so only equal nodes are compared.
+    findings = []
+    for nproc in sorted({node.nproc for node in values}):
+        alike = {node: value for node, value in values.items() if node.nproc == nproc}
+        findings += disagreement(alike, name, "devices-differ", "warning", fix)
+    return findings
 
 
 def _compare_ports(values: Mapping[Node, str]) -> list[Finding]:
-    fix = advice("look at ibstat there; NCCL fails or slows down when hosts differ", "infiniband-differs")
+    fix = advice(
+        "run ibstat on those hosts; NCCL fails or slows down when hosts differ", "infiniband-differs"
+    )
     down = [node for node, value in values.items() if value.startswith("0 ")]
     if down:
-        return shortfall(values, down, "InfiniBand is not active", "infiniband-differs", "warning", fix)
+        return finding_against(values, down, "InfiniBand is not active", "infiniband-differs", "warning", fix)
     return disagreement(values, _INFINIBAND, "infiniband-differs", "warning", fix)
 
 

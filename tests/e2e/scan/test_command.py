@@ -13,7 +13,7 @@ GATED = "import torch.distributed as dist\nif dist.get_rank() == 0:\n    dist.ba
 LAUNCH = "--skip reachability --nproc 2"
 
 
-def test_findings_are_told_as_a_compiler_would(lab):
+def test_findings_read_like_a_compilers_diagnostics(lab):
     lab.write("generate.py", (CASES / "faulty/gated_profile_jax.py").read_text())
     assert lab.run("scan generate.py", exits=1).out == (
         "rankrun: warning: generate.py:27: only some ranks reach `normalise`, a computation on a global array"
@@ -24,7 +24,8 @@ def test_findings_are_told_as_a_compiler_would(lab):
         "  The collective:\n"
         "    generate.py:28  generate(batch)\n"
         "    generate.py:20  return normalise(x).block_until_ready()\n\n"
-        "  Fix: let every rank make the call, and gate only its side effects, such as logging.\n\n"
+        "  Fix: let every rank make the call,"
+        " and keep only side effects such as logging under the condition.\n\n"
         "rankrun: 1 warning in 1 file, 28 lines\n"
     )
 
@@ -110,7 +111,7 @@ def test_a_script_that_was_not_scanned_does_not_pass(lab):
     assert lab.run(f"check {LAUNCH} job.py").report["checks"]["scan"] == "unchecked"
 
 
-def test_nor_does_one_with_a_module_that_was_not_scanned_whatever_the_baseline(lab):
+def test_a_script_with_an_unscanned_module_does_not_pass_whatever_the_baseline(lab):
     lab.write("job.py", "import torch, helper\nhelper.run()")
     lab.write("helper.py", "print 'x'")
     lab.run("scan job.py --write-baseline accepted.json")
@@ -119,7 +120,7 @@ def test_nor_does_one_with_a_module_that_was_not_scanned_whatever_the_baseline(l
     assert report["check_notes"]["scan"].startswith("helper.py:1: not scanned")
 
 
-def test_old_results_go_and_a_users_own_files_beside_them_stay(lab):
+def test_old_results_are_deleted_but_not_a_users_files_beside_them(lab):
     (scans := lab.folder / ".state/scans").mkdir(parents=True)
     for name in ("invoice.pdf", *(f"{number:032x}.json" for number in range(200))):
         (scans / name).touch()
@@ -134,7 +135,7 @@ def test_old_results_go_and_a_users_own_files_beside_them_stay(lab):
     ("gate", "odd"),
     [("if RANK == 0:", [0]), ("if RANK != 3:", [3]), ("if RANK == 1: return\n    if True:", [1])],
 )
-def test_a_refusal_names_the_odd_ranks_and_not_the_node_that_scanned(lab, gate, odd):
+def test_a_refusal_names_the_ranks_at_fault_and_not_the_node_that_scanned(lab, gate, odd):
     body = f"{gate} dist.barrier()".replace("RANK", "dist.get_rank()")
     lab.write("job.py", f"import torch.distributed as dist\ndef main():\n    {body}\nmain()")
     cause = lab.run("check --skip reachability --nproc 4 job.py", exits=78).cause

@@ -77,15 +77,15 @@ def test_conflicts(environ, words):
     [
         ({XLA: "xla_a=1"}, "for a file"),
         ({XLA: "\u2014xla_a=1"}, "for a file"),
-        ({XLA: "--xla_a 2"}, '"2", which is no flag'),
-        ({XLA: "--xla_a=1 \\\n --xla_a=2"}, "reads nothing from there on"),
+        ({XLA: "--xla_a 2"}, '"2", which is not a flag'),
+        ({XLA: "--xla_a=1 \\\n --xla_a=2"}, "ignores all that follows"),
         ({XLA: "--xla_a='1 --xla_b"}, "unclosed quote"),
         ({XLA: "-xla_a=1"}, "two dashes"),
         ({XLA: "--noxla_a"}, "--xla_a=false"),
         ({XLA: "--xla_a=1,--xla_b=2"}, "lacks a space"),
         ({LIBTPU: "--xla_a=1--xla_b=2"}, "lacks a space"),
-        ({LIBTPU: "--xla_a xla_b=2"}, "no flag"),
-        ({NEURON: "--retry \u2014target=trn1"}, "no flag"),
+        ({LIBTPU: "--xla_a xla_b=2"}, "not a flag"),
+        ({NEURON: "--retry \u2014target=trn1"}, "not a flag"),
         ({NEURON: "--a='b"}, "unclosed quote"),
     ],
 )
@@ -144,7 +144,7 @@ def test_logical_cores_must_agree(variable):
         ("trn2", "", False),
     ],
 )
-def test_the_target_is_compared_by_its_cores(target, family, differs):
+def test_the_target_is_compared_by_its_neuroncores(target, family, differs):
     codes = [finding.code for finding in findings({NEURON: f"--target {target}"}, family=family)]
     assert codes == ["neuron-target-mismatch"] * differs
 

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROOT
-from rankrun_preflight.known_issues.catalogue import CatalogueError, load_catalogue
+from rankrun_preflight.known_issues.catalogue import CatalogueError, evidence, load_catalogue, parse_condition
 from rankrun_preflight.known_issues.check import check_known_issues
-from rankrun_preflight.known_issues.conditions import evidence, parse_condition
 from rankrun_preflight.known_issues.facts import KINDS, Facts, Job
 
 ENTRY = 'format = 1\n[[issue]]\nid = "ours"\nwhen = ["nnodes > 1"]\nmessage = "bad"\nfix = "mend it."\n'

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rankrun_preflight.scan.knowledge import Knowledge
-from rankrun_preflight.scan.scanning import scan
+from rankrun_preflight.scan import Knowledge, scan
 
 START = "import os, sys, time, torch, torch.distributed as dist, jax; rank = dist.get_rank()\n"
 _MARK = re.compile(r"# (branch|exit|loop|handler|order)(!?)$")
@@ -13,7 +12,7 @@ _KNOWLEDGE = Knowledge()
 
 
 class Code:
-    """A gate that is to be found ends in a comment such as `# branch`, or `# branch!` if it is an error."""
+    """Writes and scans files. A line with an expected finding ends in `# branch`, or `# branch!` (error)."""
 
     def __init__(self):
         self.expected = set()

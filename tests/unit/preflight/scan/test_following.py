@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.scan import Knowledge
 from rankrun_preflight.userfiles import UnreadableFileError
 
 FOLLOWED = {
@@ -176,7 +176,7 @@ def test_nothing_is_imported_and_cycles_end(code, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_folder_of_logs_does_not_hide_a_library(code):
+def test_a_directory_of_logs_does_not_hide_a_library(code):
     code.write("accelerate/run.log", "")
     code.script(
         "from accelerate import Accelerator\na = Accelerator()\nif a.is_main_process: a.gather(x)  # branch!"

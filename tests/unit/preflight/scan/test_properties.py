@@ -1,11 +1,11 @@
-"""Generated programs are really run for each rank, and the scan is held to what happened."""
+"""Generated programs are really run for each rank, and the scan's findings are compared with the runs."""
 
 import types
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankrun_preflight.scan.world import World
+from rankrun_preflight.scan import World
 
 TESTS = [
     "rank == 0",

@@ -3,13 +3,13 @@
 import pytest
 
 from harness import CASES
-from rankrun_preflight.scan.world import World
+from rankrun_preflight.scan import World
 
 FAULTY = {
     "gate": "if rank == 0:  # branch!\n  dist.barrier()",
     "else": "if rank == 0: print(1)  # branch!\nelse: dist.barrier()",
-    "unlike partners": "if rank == 0: dist.all_reduce(x)  # branch!\nelse: dist.barrier()",
-    "unlike partners on gloo": """
+    "mismatched kinds": "if rank == 0: dist.all_reduce(x)  # branch!\nelse: dist.barrier()",
+    "mismatched kinds on gloo": """
         dist.init_process_group('gloo')
         if rank == 0: dist.all_reduce(x)  # branch!
         else: dist.barrier()
@@ -170,7 +170,7 @@ HEALTHY = {
     "workers exit": "if rank != 0:\n  dist.gather(x)\n  sys.exit()\ndist.gather(x, xs)",
     "variable is set": "if os.environ.get('RANK') and bool(os.getenv('LOCAL_RANK')):\n  dist.barrier()",
     "variable is unset": "def f():\n  if not os.environ.get('RANK'): return\n  dist.barrier()\nf()",
-    "after the world": """
+    "after destroy_process_group": """
         def evaluate():
             if dist.is_initialized(): dist.all_reduce(x)
         def clean_up():
@@ -183,7 +183,7 @@ HEALTHY = {
         model = torch.nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
         if rank == 0: model(x)
     """,
-    "last round": "for b in data:\n  dist.barrier()\n  if rank != 0: continue\n  print(b)",
+    "last iteration": "for b in data:\n  dist.barrier()\n  if rank != 0: continue\n  print(b)",
     "local loop": "for b in data[rank::4]:\n  if rank == 1: break\n  f(b)\ndist.barrier()",
     "equal shards": "for b in data[rank * n : (rank + 1) * n]:\n  dist.barrier()",
     "each in turn": """
@@ -218,13 +218,13 @@ HEALTHY = {
         first(rank)
         if rank == 0: first(-1)
     """,
-    "own world": "if rank == 0:\n  dist.init_process_group('gloo', world_size=1, rank=0)\n  dist.barrier()",
+    "own group": "if rank == 0:\n  dist.init_process_group('gloo', world_size=1, rank=0)\n  dist.barrier()",
 }
 # The divergence is likely, but something might prevent it.
 UNCERTAIN = {
     "never called": "def f():\n  if rank == 0:  # branch\n    dist.barrier()",
-    "unseen partner": "import lib\nif rank == 0:  # branch\n  dist.barrier()\nelse:\n  lib.wait()",
-    "possible partner": "if rank == 0:  # branch\n  dist.barrier()\nif host() != 'head':\n  dist.barrier()",
+    "unseen match": "import lib\nif rank == 0:  # branch\n  dist.barrier()\nelse:\n  lib.wait()",
+    "possible match": "if rank == 0:  # branch\n  dist.barrier()\nif host() != 'head':\n  dist.barrier()",
     "earlier return": "def f():\n  if args.dry: return\n  if rank == 0:  # branch\n    dist.barrier()\nf()",
     "earlier exit": """
         def check():
@@ -255,7 +255,7 @@ UNCERTAIN = {
     "unset rank": "if os.getenv('SLURM_PROCID') and rank == 0:  # branch\n  dist.barrier()",
     "unset size": "if os.getenv('SLURM_NTASKS') and rank == 0:  # branch\n  dist.barrier()",
     "unset option": "if args.local_rank != -1:\n  if rank == 0:  # branch\n    dist.barrier()",
-    "partner behind a guess": """
+    "match behind a guess": """
         if rank < args.workers:
             if rank != 0: dist.barrier()
         if rank == 0: dist.barrier()  # branch
@@ -278,7 +278,7 @@ UNCERTAIN = {
     "replaced": "def off(): dist.barrier = print\noff()\nif rank == 0:  # branch\n  dist.barrier()",
     "own size": "os.environ.update(WORLD_SIZE='1')\nif rank == 0:  # branch\n  dist.barrier()",
     "changed list": "on = [1]\nchange(on)\nif 1 in on and rank == 0:  # branch\n  dist.barrier()",
-    "partner at exit": """
+    "match at exit": """
         import atexit
         def wait():
             if rank != 0: dist.barrier()  # branch
@@ -302,10 +302,10 @@ UNCERTAIN = {
     "grown list": "some = [0]\ngrow(some)\nif rank in some:  # branch\n  dist.barrier()",
     "attribute": "job.on = True\nconfigure(job)\nif job.on and rank == 0:  # branch\n  dist.barrier()",
     "decorated": "@lib.maybe\ndef f():\n  if rank == 0:  # branch\n    dist.barrier()\nf()",
-    "no world": "if dist.is_initialized() and os.environ['RANK'] == '0':  # branch\n  dist.barrier()",
+    "no init": "if dist.is_initialized() and os.environ['RANK'] == '0':  # branch\n  dist.barrier()",
     "named switch": "if args.distributed and rank == 0:  # branch\n  dist.barrier()",
     "iterator": "if rank == 0: dist.barrier()  # branch\nelse:\n  for b in feed: pass",
-    "handed over": "if rank == 0: dist.barrier()  # branch\nelse: list(map(dist.barrier, groups))",
+    "escaped function": "if rank == 0: dist.barrier()  # branch\nelse: list(map(dist.barrier, groups))",
     "unlisted": "if rank == 0: dist.barrier()  # branch\nelse: dist._novelty()",
     "two ranks": "if rank == 0: dist.barrier()  # branch\nelif rank == 1: dist.barrier()",
     "generator": "def f():\n  if rank == 0:  # branch\n    dist.barrier()\n  yield\nf()",
@@ -344,7 +344,7 @@ def test_a_launch_knows_its_hosts(code, size, per_host, severities):
         ("dist.barrier()", "import worker\nif rank == 0: dist.barrier()", "error"),
     ],
 )
-def test_an_import_may_hold_the_partner(code, module, script, severity):
+def test_an_import_may_hold_the_match(code, module, script, severity):
     code.write("worker.py", f"import torch.distributed as dist\n{module}")
     code.write("job.py", f"import torch.distributed as dist\nrank = dist.get_rank()\n{script}")
     assert {finding.severity for finding in code.scan("job.py")} == {severity}

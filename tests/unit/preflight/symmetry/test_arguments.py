@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankrun_preflight.ranksets import Node
-from rankrun_preflight.symmetry.arguments import compare_arguments
+from rankrun_preflight.symmetry.compare import compare_arguments
 
 
 def severities(*lines):
@@ -34,7 +34,7 @@ def severities(*lines):
         ("--tag 20260101-120001", "--tag 20260101-120002", ["warning"]),
     ],
 )
-def test_only_a_difference_that_cannot_be_meant_refuses(one, other, expected):
+def test_only_a_difference_that_cannot_be_intended_refuses(one, other, expected):
     assert severities(one, other) == expected
 
 
@@ -44,7 +44,7 @@ def test_equal_arguments_never_differ(words):
 
 
 @given(st.integers(3, 200), st.data())
-def test_the_odd_node_is_found_among_any_number(count, data):
+def test_the_outlier_is_found_among_any_number(count, data):
     odd = data.draw(st.integers(0, count - 1))
     arguments = {Node(f"h{n}", n, 2 * n, 2): ["--lr", "x" if n == odd else "y"] for n in range(count)}
     (finding,) = compare_arguments(arguments)

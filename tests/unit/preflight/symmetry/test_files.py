@@ -53,7 +53,7 @@ def judge(tmp_path, monkeypatch, spread, verdict):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_grades(judge, words, name, contents, expected):
+def test_severities(judge, words, name, contents, expected):
     assert judge(words, name, *contents) == expected
 
 

@@ -10,11 +10,11 @@ from rankrun_preflight.symmetry import machine
 H100 = Inventory("nvidia", count=8, units=(Accelerator(0, "H100"),))
 
 
-def root_with(folder, files):
+def root_with(directory, files):
     for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return directory
 
 
 @pytest.mark.parametrize(

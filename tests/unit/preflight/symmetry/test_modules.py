@@ -63,7 +63,7 @@ FAST = package("fast", "fast", "1.0")
         ("import cv", package("cv", "vision", "1"), package("cv", "vision_simd", "2"), "warning h1"),
     ],
 )
-def test_grades(judge, script, usual, odd, expected):
+def test_severities(judge, script, usual, odd, expected):
     assert judge(script, usual, odd, usual) == expected
 
 

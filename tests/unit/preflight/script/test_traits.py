@@ -1,4 +1,4 @@
-"""What a script surely does, beside the look-alikes that may never do it."""
+"""What a script is proven to do, and similar scripts that may never do it."""
 
 import textwrap
 
@@ -17,7 +17,7 @@ from rankrun_preflight.script.traits import (
 
 START = "import os, sys, torch, torch.distributed as dist\n"
 INIT = "dist.init_process_group('nccl')"
-SURE = {
+CERTAIN = {
     "top level": INIT,
     "by name": "from torch.distributed import init_process_group as init\ninit(backend='nccl')",
     "main": f"def main(): {INIT}\nif __name__ == '__main__': sys.exit(main())",
@@ -39,7 +39,7 @@ SURE = {
     "other variable set": f"os.environ['SEED'] = '1'\nif 'RANK' in os.environ: {INIT}",
     "on import": "import starts_at_once",
 }
-UNSURE = {
+UNCERTAIN = {
     "comment": f"# {INIT}",
     "docstring": f'"""{INIT}"""',
     "unused string": f'EXAMPLE = "{INIT}"',
@@ -99,15 +99,15 @@ def traits_of(tmp_path):
     return traits_of
 
 
-@pytest.mark.parametrize("name", SURE)
-def test_a_call_that_surely_runs(traits_of, name):
-    assert surely(traits_of(SURE[name]), NCCL_WORLD, has_peers=False)
+@pytest.mark.parametrize("name", CERTAIN)
+def test_a_call_that_is_certain_to_run(traits_of, name):
+    assert surely(traits_of(CERTAIN[name]), NCCL_WORLD, has_peers=False)
 
 
-@pytest.mark.parametrize("name", UNSURE)
+@pytest.mark.parametrize("name", UNCERTAIN)
 def test_a_call_that_may_never_run(traits_of, name):
     # The second fact shows that the analysis ran, and did not merely break.
-    traits = traits_of(f"dist.barrier()\n{UNSURE[name]}")
+    traits = traits_of(f"dist.barrier()\n{UNCERTAIN[name]}")
     assert not surely(traits, NCCL_WORLD, has_peers=True, has_gpu=True)
     assert surely(traits, COMMUNICATOR, has_peers=True, has_gpu=True)
 
@@ -157,7 +157,7 @@ def test_what_a_call_proves(traits_of, source, fact, expected):
         ("add_argument('--shards', help='needs no nccl')", False),
     ],
 )
-def test_comments_and_prose_are_no_signs(source, found):
+def test_comments_and_prose_give_no_traits(source, found):
     assert ("nccl" in find_traits([source.encode()])) == found
 
 

@@ -48,7 +48,7 @@ def judge(spread, verdict, tmp_path_factory):
         ("PYTORCH_CUDA_ALLOC_CONF", None, "expandable_segments:True", "warning"),
     ],
 )
-def test_grades(judge, name, usual, odd, severity):
+def test_severities(judge, name, usual, odd, severity):
     usual, odd = ({} if value is None else {name: value} for value in (usual, odd))
     assert judge(usual, odd, usual) == (severity and f"{severity} h1")
 

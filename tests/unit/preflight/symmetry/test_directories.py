@@ -48,13 +48,13 @@ def test_a_marker_seen_one_way_only_warns(spread, verdict):
     ("given", "expected"),
     [(("ab", "ba"), [[0, 1], [1, 0]]), (("ab", "xy"), [[0, 0], [1, 1]]), (("ab", "b"), [[0], [1, 0]])],
 )
-def test_folders_are_matched_by_path_or_else_by_position(spread, given, expected):
-    folders = spread(*([FolderFacts(path, "writable") for path in paths] for paths in given))
-    assert [list(positions.values()) for positions in match_folders(folders)] == expected
+def test_directories_are_matched_by_path_or_else_by_position(spread, given, expected):
+    directories = spread(*([FolderFacts(path, "writable") for path in paths] for paths in given))
+    assert [list(positions.values()) for positions in match_folders(directories)] == expected
 
 
 @pytest.mark.parametrize(("free", "expected"), [(1 << 20, "warning h0"), (1 << 30, ""), (None, "")])
-def test_room(spread, verdict, free, expected):
+def test_free_space(spread, verdict, free, expected):
     assert (
         verdict(judge_writing("--output-dir", spread(FolderFacts("a", "writable", "", free)), True))
         == expected
