@@ -2,7 +2,7 @@ import pytest
 
 from harness.hosts import Hosts
 
-SUMS = {
+TRAINING_STEPS = {
     "torch": """
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -22,10 +22,10 @@ SUMS = {
 }
 
 
-@pytest.fixture(params=SUMS)
+@pytest.fixture(params=TRAINING_STEPS)
 def training(request, lab):
-    """Writes job.py, a training step. Its result checks that the ranks took it together."""
-    lab.script(SUMS[request.param])
+    """Writes one training step to job.py, and returns a function that checks that all ranks took it."""
+    lab.script(TRAINING_STEPS[request.param])
 
     def check(job, ranks=3):
         assert job.ends().out.count(f"gradient {sum(range(ranks + 1))}\n") == ranks, job

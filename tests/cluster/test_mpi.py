@@ -25,7 +25,7 @@ def test_a_job_trains_on_uneven_hosts(mpirun, training):
     assert len(job.messages) == 1
 
 
-def test_ranks_that_go_round_the_hosts_know_their_own(lab, mpirun):
+def test_local_ranks_under_a_round_robin_mapping(lab, mpirun):
     lab.script("print(*map(os.environ.get, ['RANK', 'LOCAL_RANK', 'GROUP_RANK', 'GROUP_WORLD_SIZE']))")
     job = mpirun("-np 4 --map-by node", "--nnodes 2 job.py").ends()
     assert sorted(job.out.splitlines()) == ["0 0 0 2", "1 0 1 2", "2 1 0 2", "3 1 1 2"]

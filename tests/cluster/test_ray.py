@@ -1,4 +1,4 @@
-"""The Ray platform: what is reserved, the carrier with a stand-in launcher, and real jobs on three hosts."""
+"""A real Ray cluster of three hosts: the transport with a stand-in launcher, and whole jobs."""
 
 import contextlib
 import importlib.util
@@ -17,16 +17,11 @@ from harness.hosts import Hosts
 from harness.launching import RANKRUN
 from rankrun.core.interpreter import argv_for
 from rankrun.platforms import framing
-from rankrun.platforms.ray.actor import launcher_environment
-from rankrun.platforms.ray.cluster import within_shipped
-from rankrun.platforms.ray.placement import Node, Refusal, Request, choices, host_order
 
 pytestmark = pytest.mark.xdist_group("ray")
 
-HEAD = Node("head", {"CPU": 2})
-GPUS = [HEAD, *(Node(f"gpu{n}", {"CPU": 64, "GPU": 8}) for n in range(2))]
-TRAINIUM = [Node(f"trn{n}", {"CPU": 128, "neuron_cores": 32}) for n in range(2)]
-# The shipped folder is on the launchers' path, so this takes their place.
+TRANSPORT_MODULE = "rankrun.platforms.ray.main"
+# The shipped directory is on the launchers' path, so this sitecustomize runs in their place.
 STAND_IN = """
     import json, os, signal, socket, sys
     if "rankrun.cli.remote_node" in " ".join(sys.orig_argv):
@@ -62,90 +57,6 @@ JAX_JOB = """
 """
 
 
-def tpu_slice(name, hosts):
-    return [
-        Node(
-            f"{name}-{hosts - worker}",
-            {"CPU": 96, "TPU": 4, name: 1},
-            {"ray.io/tpu-slice-name": name, "ray.io/tpu-worker-id": str(worker)},
-        )
-        for worker in range(hosts)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("nodes", "asked", "bundle"),
-    [
-        (GPUS, {"nproc": "gpu"}, {"GPU": 8}),
-        (GPUS, {"nproc": "auto"}, {"GPU": 8}),
-        (GPUS, {"nproc": 2}, {"GPU": 2}),
-        (GPUS, {"runtime": "torch"}, {"GPU": 1}),
-        (GPUS, {"runtime": "jax"}, {"GPU": 8}),
-        (GPUS, {}, {"GPU": 8}),
-        (GPUS, {"nproc": 1}, {"GPU": 1}),
-        (GPUS, {"nproc": 9}, {"CPU": 9}),
-        (GPUS, {"nproc": 999}, {"CPU": 64}),
-        (GPUS, {"nproc": "cpu"}, {"CPU": 64}),
-        (GPUS, {"nproc": 8, "resources": {"CPU": 4, "GPU": 0}}, {"CPU": 4}),
-        (GPUS, {"nproc": "gpu", "resources": {"CPU": 4}}, {"CPU": 4, "GPU": 8}),
-        (TRAINIUM, {"nproc": 8}, {"neuron_cores": 8}),
-        (GPUS + TRAINIUM, {"nproc": 2}, {"CPU": 2}),
-        (GPUS + TRAINIUM, {"nproc": "neuron"}, {"neuron_cores": 32}),
-        (tpu_slice("a", 4) + tpu_slice("b", 2), {"nproc": 1}, {"TPU": 4, "b": 1}),
-        (tpu_slice("a", 4), {"resources": {"TPU": 4}}, {"TPU": 4}),
-    ],
-)
-def test_what_is_reserved(nodes, asked, bundle):
-    assert choices(Request(2, **asked), nodes) == [bundle]
-
-
-def test_any_whole_slice_will_do():
-    found = choices(Request(2, "tpu"), tpu_slice("a", 2) + tpu_slice("b", 2))
-    assert found == [{"TPU": 4, "a": 1}, {"TPU": 4, "b": 1}]
-
-
-@pytest.mark.parametrize(
-    ("nodes", "asked", "words"),
-    [
-        (GPUS, Request(3, "gpu"), "3 nodes with GPU=8\nit has     2 nodes with GPU=8,CPU=64 (gpu0, gpu1)"),
-        (GPUS, Request(2, "tpu"), "2 nodes with TPU=1"),
-        (GPUS, Request(2, resources={"object_store_memory": 10}), "cannot be reserved"),
-        (GPUS, Request(4), "4 nodes with CPU=1"),
-        (tpu_slice("a", 4), Request(2, "tpu"), "no TPU slice in the Ray cluster has 2 hosts"),
-    ],
-)
-def test_what_cannot_fit(nodes, asked, words):
-    with pytest.raises(Refusal) as refusal:
-        choices(asked, nodes)
-    assert words in refusal.value.finding.message
-
-
-def test_an_autoscaler_is_asked_for_more_of_the_same():
-    assert choices(Request(5, "gpu"), GPUS, may_grow=True) == [{"GPU": 8}]
-    assert choices(Request(5, 4), GPUS, may_grow=True) == [{"GPU": 4}]
-    with pytest.raises(Refusal, match="nothing to count"):
-        choices(Request(5, "gpu"), [HEAD], may_grow=True)
-
-
-def test_host_order():
-    named = [Node(name, {}) for name in ("10.0.0.9", "10.0.0.10", "gpu", "gpu2", "gpu10")]
-    for nodes in (named, tpu_slice("a", 12)):
-        assert sorted(nodes[1::2] + nodes[::2], key=host_order) == nodes
-
-
-def test_a_whole_tpu_host_stays_in_its_slice():
-    own = {"TPU_HOST_BOUNDS": "2,2,1", "OMP_NUM_THREADS": "8"}
-    masked = {**own, "TPU_HOST_BOUNDS": "1,1,1", "TPU_VISIBLE_CHIPS": "0"}
-    assert launcher_environment(masked, own, ["TPU"]) == own
-    assert launcher_environment(masked, own, []) == masked
-
-
-def test_a_submitted_jobs_folder_is_not_shipped_again(tmp_path):
-    job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"working_dir": "gcs://p.zip"}})}
-    assert within_shipped(tmp_path / "working_dir_files/p/src", job) == "src"
-    assert within_shipped(tmp_path, job) is None
-
-
 @pytest.fixture(scope="module")
 def ray_hosts(tmp_path_factory):
     require(importlib.util.find_spec("ray"), "needs Ray")
@@ -158,19 +69,19 @@ def ray_hosts(tmp_path_factory):
 @pytest.fixture
 def cluster(ray_hosts):
     yield ray_hosts
-    for process in leftovers(ray_hosts):  # or one failure would keep the cluster busy for the rest
+    for process in leftovers(ray_hosts):  # otherwise one failure would keep the cluster busy for the rest
         with contextlib.suppress(psutil.Error):
             process.kill()
 
 
 class Transport:
-    """Plays the driver."""
+    """Runs the Ray transport, and plays the driver's part."""
 
     def __init__(self, cluster, lab, *variables, host=2, **asked):
         lab.write("sitecustomize.py", STAND_IN)
         lab.write(".rayignore", ".launch*")
-        spec = json.dumps({"nnodes": 3, "patience": 100, "grace": 5, **asked})
-        argv = argv_for(sys.executable, "rankrun.platforms.ray.main", spec)
+        spec = json.dumps({"nnodes": 3, "join_timeout": 100, "shutdown_timeout": 5, **asked})
+        argv = argv_for(sys.executable, TRANSPORT_MODULE, spec)
         self.launch = lab.start("", command=cluster.on(host, *variables, *argv), stdin=subprocess.PIPE)
 
     def send(self, line):
@@ -181,12 +92,14 @@ class Transport:
         self.launch.process.stdin.close()
         return self.launch.ends()
 
-    def heard(self):
+    def received(self):
         return list(framing.Reader().feed(self.launch.raw_out))
 
     def messages(self, kind, count):
         def by_node():
-            all_ = [(got.node, json.loads(got.data)) for got in self.heard() if got.stream == framing.MESSAGE]
+            all_ = [
+                (got.node, json.loads(got.data)) for got in self.received() if got.stream == framing.MESSAGE
+            ]
             return {node: message for node, message in all_ if message["kind"] == kind}
 
         eventually(
@@ -198,7 +111,7 @@ class Transport:
     @property
     def refusal(self):
         self.launch.ends(1)
-        return self.messages("refusal", 1)[framing.NOBODY]["finding"]
+        return self.messages("refusal", 1)[framing.NO_NODE]["finding"]
 
 
 def running(cluster, host, *words):
@@ -222,7 +135,7 @@ def assert_nothing_is_left(cluster):
     eventually(lambda: set(subprocess.check_output(ask, text=True).split()) == {"REMOVED"})
 
 
-def test_the_transport_carries(cluster, lab):
+def test_the_transport_relays_input_and_output(cluster, lab):
     transport = Transport(cluster, lab, resources={"TPU": 4, "neuron_cores": 1})
     hellos = transport.messages("hello", 3)
     assert [hellos[node]["host"] for node in range(3)] == cluster.names[1:]
@@ -232,7 +145,7 @@ def test_the_transport_carries(cluster, lab):
         assert hello["environ"]["NEURON_RT_VISIBLE_CORES"] in ("0", "1")
         assert not {"OMP_NUM_THREADS", "TPU_VISIBLE_CHIPS", "TPU_HOST_BOUNDS"} & set(hello["environ"])
 
-    (process,) = running(cluster, 2, "ray_carrier")
+    (process,) = running(cluster, 2, TRANSPORT_MODULE)
     for signum in (signal.SIGINT, signal.SIGTERM):
         process.send_signal(signum)
     transport.send("sys.stdout.buffer.writelines(frames.output_frames(node, 'o', bytes(range(256)) * 9999))")
@@ -248,12 +161,12 @@ def test_the_transport_carries(cluster, lab):
         [f"warned {n}" for n in range(3)],
     )
     assert list(transport.messages("bye", 1)) == [2]
-    heard = transport.heard()
-    assert all(got.stream for got in heard)
+    received = transport.received()
+    assert all(got.stream for got in received)
     for node in range(3):
-        own = [got for got in heard if got.node == node]
+        own = [got for got in received if got.node == node]
         assert b"".join(got.data for got in own if got.stream == "o") == bytes(range(256)) * 9999
-        assert json.loads(own[-1].data) == {"kind": "gone"}
+        assert json.loads(own[-1].data) == {"kind": "gone", "last_output": ""}
     assert_nothing_is_left(cluster)
 
 
@@ -261,13 +174,13 @@ def test_a_busy_cluster_is_waited_for(cluster, lab):
     first = Transport(cluster, lab, nproc="neuron")
     first.messages("hello", 3)
     patient, hasty, leaving = (
-        Transport(cluster, lab, host=host, nproc="neuron", patience=patience)
-        for host, patience in ((1, 100), (3, 0), (3, 100))
+        Transport(cluster, lab, host=host, nproc="neuron", join_timeout=seconds)
+        for host, seconds in ((1, 100), (3, 0), (3, 100))
     )
     assert hasty.refusal["code"] == "ray-cluster-busy"
     leaving.launch.says("is busy; waiting up to 100 s for 3 nodes with neuron_cores=2")
     assert leaving.close().out == ""
-    running(cluster, 2, "ray_carrier")[0].kill()
+    running(cluster, 2, TRANSPORT_MODULE)[0].kill()
     patient.messages("hello", 3)
     patient.close()
     assert_nothing_is_left(cluster)
@@ -285,7 +198,7 @@ def test_a_busy_cluster_is_waited_for(cluster, lab):
         (2, ["RAY_AUTH_TOKEN_PATH=", "HOME=/run"], "ray-token-refused"),
     ],
 )
-def test_no_way_in(cluster, lab, host, variables, code):
+def test_a_cluster_that_cannot_be_reached(cluster, lab, host, variables, code):
     assert Transport(cluster, lab, *variables, host=host).refusal["code"] == code
 
 
@@ -294,7 +207,7 @@ def test_no_ray_installed(cluster, lab):
     assert Transport(cluster, lab, f"PYTHONPATH={lab.folder}").refusal["code"] == "ray-not-installed"
 
 
-def test_a_folder_that_is_too_large(cluster, lab):
+def test_a_working_directory_that_is_too_large(cluster, lab):
     os.truncate(lab.write("data/shard", ""), 1 << 30)
     refusal = Transport(cluster, lab).refusal
     assert (refusal["code"], "1,024 MiB  data" in refusal["message"]) == ("ray-folder-unshipped", True)

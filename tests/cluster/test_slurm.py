@@ -33,16 +33,17 @@ def shell(lab, slurm):
 
 
 def batch(options, line):
-    """`sbatch --wait` looks ever more rarely, so the script says itself when it has ended."""
+    """`sbatch --wait` polls less and less often, so the script writes its own exit code to a file."""
     script = shlex.quote(f"{line}; echo $? > code")
     wait = "until [ -s code ]; do sleep 0.1; done; cat out; cat err >&2; exit $(cat code)"
     return f"sbatch --quiet -o out -e err {options} --wrap {script}; {wait}"
 
 
 def layout(counts):
-    places = [(local, count, node) for node, count in enumerate(counts) for local in range(count)]
+    positions = [(local, count, node) for node, count in enumerate(counts) for local in range(count)]
     return sorted(
-        ([rank, len(places), *place, place[2] + 1] for rank, place in enumerate(places)), key=json.dumps
+        ([rank, len(positions), *position, position[2] + 1] for rank, position in enumerate(positions)),
+        key=json.dumps,
     )
 
 
@@ -109,7 +110,7 @@ def test_gpus_that_only_amds_variable_names(lab, shell):
     assert [local_rank for _, _, local_rank, *_ in each_its_own.printed] == [0, 0]
 
 
-def test_a_part_of_an_allocation_whose_gpus_were_asked_for_in_all(shell):
+def test_a_part_of_an_allocation_that_asked_for_a_total_of_gpus(shell):
     job = shell("salloc -Q -N3 --gpus=12 rankrun --nnodes 2 --no-python printenv CUDA_VISIBLE_DEVICES").ends()
     assert job.out.split() == ["0,1,2,3"] * 2
 
@@ -121,7 +122,7 @@ def test_a_heterogeneous_job(shell):
     assert (whole.out.split(), len(whole.messages)) == (["3"] * 3, 1)
 
 
-def test_a_rank_gets_its_tasks_line_to_mpi(lab, shell):
+def test_a_rank_inherits_its_tasks_pmi_descriptor(lab, shell):
     lab.script("""
         line = int(os.environ["PMI_FD"])
         os.write(line, b"cmd=init pmi_version=2 pmi_subversion=0\\n")
@@ -224,3 +225,10 @@ def test_warning_requeue_and_cancel(lab, slurm, shell):
     shell(f"scancel {number}").ends()
     all_ranks("saved1")
     eventually(lambda: not slurm.leftovers(), slurm.leftovers)
+
+
+def test_two_jax_processes_in_one_task(lab, slurm):
+    script = CASES / "healthy/profile_everywhere_jax.py"
+    job = lab.run(f"--nproc-per-node 2 {script}", command=slurm.on(0, "srun", "-n1", *RANKRUN))
+    assert "profiled 8.0" in job.out
+    assert f"on {slurm.names[1]}: symmetry pass, reachability pass" in job.err

@@ -1,18 +1,16 @@
-"""Through a real sshd, from a login host that is no part of the job."""
+"""Jobs started through a real sshd, from a login host that is not one of their nodes."""
 
 import signal
-import subprocess
 import sys
 import time
-from collections import Counter
 
 import pytest
 
 from harness import eventually
 from harness.launching import RANKRUN
 
-DRIVER, AGENT = "-m rankrun", "node_main"
-QUICK_TO_MISS = "RANKRUN_HOST_TIMEOUT=8"
+DRIVER, LAUNCHER = "-m rankrun", "remote_node"
+SHORT_HOST_TIMEOUT = "RANKRUN_HOST_TIMEOUT=8"
 
 
 def test_a_job_trains(lab, ssh, training):
@@ -40,7 +38,7 @@ def test_order_slots_arguments_and_variables(lab, ssh):
     ]
 
 
-def test_one_verdict_and_no_secret(lab, ssh):
+def test_a_failure_is_reported_once_and_without_secrets(lab, ssh):
     lab.script("""
         if rank != 2: idle()
         wait_for("go")
@@ -85,9 +83,9 @@ def test_nothing_outlives_the_driver(lab, ssh):
 @pytest.mark.parametrize("fault", ["killed", "cut off"])
 def test_a_lost_host_ends_the_job_everywhere(lab, ssh, fault, victim):
     lab.script("idle()")
-    job = ssh.start(lab, 0, f"{ssh.all} job.py", QUICK_TO_MISS)
+    job = ssh.start(lab, 0, f"{ssh.all} job.py", SHORT_HOST_TIMEOUT)
     lab.wait_until_idle(3)
-    ssh.signal(victim, AGENT, signal.SIGKILL) if fault == "killed" else ssh.drop(victim, "iifname eth0")
+    ssh.signal(victim, LAUNCHER, signal.SIGKILL) if fault == "killed" else ssh.drop(victim, "iifname eth0")
     assert (job.ends(75).cause["code"], job.cause["hosts"]) == ("host-lost", [ssh.names[victim]])
     eventually(lambda: not ssh.leftovers(), ssh.leftovers)
 
@@ -103,7 +101,7 @@ def test_a_driver_that_is_cut_off_leaves_nothing_running(lab, ssh):
 
 def test_a_login_that_stalls_on_large_packets(lab, ssh):
     ssh.drop(3, "iifname eth0 meta length > 1400")
-    cause = ssh.start(lab, 0, f"{ssh.all} --no-python true", QUICK_TO_MISS).ends(75).cause
+    cause = ssh.start(lab, 0, f"{ssh.all} --no-python true", SHORT_HOST_TIMEOUT).ends(75).cause
     assert (cause["hosts"], "MTU" in cause["fix"]) == ([ssh.names[3]], True)
 
 
@@ -150,32 +148,6 @@ def test_names_that_only_the_login_host_knows(lab, ssh):
     assert sorted(job.out.splitlines())[1:] == [f"{rank} {ssh.address(1)}" for rank in (1, 2)]
 
 
-def test_a_folder_that_a_host_lacks(lab, ssh):
+def test_a_working_directory_that_a_host_lacks(lab, ssh):
     command = ssh.on(0, "sh", "-c", 'mkdir /run/mine && cd /run/mine && exec "$@"', "-", *RANKRUN)
     assert "folder-missing" in lab.run(f"{ssh.all} --no-python true", command=command, exits=78).err
-
-
-def test_no_line_is_torn_and_no_byte_changed(lab):
-    lab.script("""
-        for n in range(10_000):
-            sys.stdout.buffer.write(bytes([128 + rank]) * (100_000 if n % 2500 == 0 else 30) + b"\\n")
-    """)
-    lines = Counter(lab.run("--hosts localhost:2,localhost job.py").raw_out.splitlines())
-    assert lines == {
-        bytes([128 + rank]) * size: n for rank in range(3) for size, n in ((30, 9996), (100_000, 4))
-    }
-
-
-def test_an_option_that_a_host_cannot_take(lab):
-    job = lab.run("--hosts localhost --nproc neuron --no-python true", exits=2)
-    assert job.err.endswith("--nproc-per-node: this host has no NeuronCore that the ranks could use\n")
-
-
-def test_a_suspended_driver_is_no_cut_connection(lab):
-    lab.script("touch('idle0'); time.sleep(10); touch('finished')")
-    job = lab.start("--hosts localhost job.py", env={"RANKRUN_HOST_TIMEOUT": "4"}, stdin=subprocess.PIPE)
-    lab.wait_until_idle(1)
-    job.signal(signal.SIGTSTP)
-    lab.wait_for("finished")
-    job.signal(signal.SIGCONT)
-    job.ends()

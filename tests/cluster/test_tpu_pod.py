@@ -1,7 +1,6 @@
 """Workers with a TPU in sysfs, a mock of the metadata server, and a gcloud that forwards to the real sshd."""
 
 import signal
-import socket
 import subprocess
 import sys
 
@@ -91,15 +90,6 @@ def test_a_start_on_one_worker_says_which_are_missing(lab, ssh, pod, alone):
     assert "TPU_PROCESS_BOUNDS=1,1,1" in cause["fix"]
 
 
-def test_a_host_without_a_tpu_never_asks_for_metadata(lab):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        mock = {"GCE_METADATA_IP": f"127.0.0.1:{server.getsockname()[1]}", "TPU_SKIP_MDS_QUERY": ""}
-        lab.run("--no-python true", env=mock)
-        server.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            server.accept()
-
-
 @pytest.mark.parametrize("route", ["internal-ip", "tunnel-through-iap"])
 def test_gcloud_is_told_the_route(lab, ssh, pod, route):
     words = f"--tpu pod --zone z1 --{route} --remote-python {sys.executable} --no-python true"
@@ -107,7 +97,7 @@ def test_gcloud_is_told_the_route(lab, ssh, pod, route):
     assert (lab.folder / "routes").read_text() == f"{route}\n" * 3
 
 
-def test_a_cut_connection_is_not_made_again_in_the_middle_of_a_job(lab, ssh, pod):
+def test_gcloud_may_not_reconnect_in_the_middle_of_a_job(lab, ssh, pod):
     lab.script("idle()")
     words = f"--tpu pod --zone z1 --remote-python {sys.executable} job.py"
     job = ssh.start(lab, 0, words, f"PATH={lab.folder}/bin:/usr/bin:/bin")
@@ -117,7 +107,7 @@ def test_a_cut_connection_is_not_made_again_in_the_middle_of_a_job(lab, ssh, pod
     eventually(lambda: not [each for each in ssh.leftovers() if "metadata.py" not in each], ssh.leftovers)
 
 
-def test_gclouds_new_tries_at_the_start_are_shown_once(lab, ssh, pod):
+def test_gclouds_retries_at_the_start_are_shown_once(lab, ssh, pod):
     refusal = "Permission denied (publickey).\\nRetrying: SSH command error: exit code 255\\n"
     gcloud = lab.folder / "bin/gcloud"
     lab.write("slow/gcloud", f'#!/bin/sh\nprintf "{refusal * 2}" >&2\nexec {gcloud} "$@"\n', executable=True)

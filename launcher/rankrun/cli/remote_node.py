@@ -1,4 +1,7 @@
-"""A launcher that a driver has started. It leaves all talk of the job, and the exit code, to the driver."""
+"""The entry point of a launcher that a driver has started. The driver prints its messages and its report.
+
+A driver imports this module by name on each host, so other versions can be greeted only while the name stays.
+"""
 
 import contextlib
 import gc
@@ -7,26 +10,25 @@ import signal
 import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 
 from rankrun import __version__
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
 from rankrun.core import sockets
-from rankrun.core.codec import decode
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, Report, UsageError
 from rankrun.core.status_view import StatusView
-from rankrun.driver import address_discovery
-from rankrun.driver.node_connection import Uplink
-from rankrun.driver.protocol import Start, on_top_of
+from rankrun.driver import protocol
+from rankrun.driver.node import DiscoveryServer, DriverConnection, find_node_0, own_addresses
 from rankrun.launch import launch
+from rankrun.platforms.framing import Gone, Message, Refused
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
+from rankrun_preflight.guard import debug
 
 
 class _Refusal(Exception):
@@ -35,120 +37,129 @@ class _Refusal(Exception):
         self.finding = finding
 
 
-class _Reporter(Reporter):
-    """Tells the driver from a thread, since a slow reader must not hold up the launcher."""
+class _RemoteReporter(Reporter):
+    """Sends the launcher's messages to the driver, from a thread so that a slow reader cannot block it."""
 
-    def __init__(self, uplink: Uplink, plan: Plan) -> None:
+    def __init__(self, driver: DriverConnection, plan: Plan) -> None:
         super().__init__(Consoles(), "none", flags=plan.flags)
-        self._uplink = uplink
-        self.errands = ThreadPoolExecutor(1)
+        self._driver = driver
+        self.sender = ThreadPoolExecutor(1)
 
     def say(self, text: str) -> None:
-        self.errands.submit(self._uplink.tell, "say", text=text)
+        self.sender.submit(self._driver.send, protocol.Notice(text))
 
     def progress(self, report: Report) -> None:
-        self.errands.submit(self._uplink.tell, "progress", report=asdict(report))
+        self.sender.submit(self._driver.send, protocol.Progress(report))
 
     def remark(self, finding: Finding) -> None:
-        self.errands.submit(self._uplink.tell, "remark", finding=asdict(finding))
+        self.sender.submit(self._driver.send, protocol.Remark(finding))
 
 
-class _DriversRecord:
-    """The run folder is the driver's, which hears of reports in other ways."""
+class _RemoteRunDirectory:
+    """Stands in for the run directory, which the driver writes. Reports reach it in other messages."""
 
     id = ""
 
-    def __init__(self, uplink: Uplink) -> None:
-        self._uplink = uplink
+    def __init__(self, driver: DriverConnection) -> None:
+        self._driver = driver
 
     def begin(self, report: Report) -> None:
         pass
 
     def status_view_wanted(self) -> bool:
-        if wanted := self._uplink.status_view_wanted.is_set():
-            self._uplink.status_view_wanted.clear()
+        if wanted := self._driver.status_view_wanted.is_set():
+            self._driver.status_view_wanted.clear()
         return wanted
 
     def show(self, status_view: StatusView) -> None:
-        self._uplink.tell("scene", status_view=asdict(status_view))
+        self._driver.send(protocol.Status(status_view))
 
     def end(self, report: Report) -> None:
         pass
 
 
-def main(number: str | None = None) -> None:
+def main(node_rank: str | None = None) -> None:
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    node = int(number or os.environ["SLURM_NODEID"])
-    for warning in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(warning, lambda *_: None)
-    uplink = Uplink(node)
-    kind, fields = _last_message(uplink, node)
-    uplink.drain()
-    uplink.tell(kind, **fields)
+    node = int(node_rank or os.environ["SLURM_NODEID"])
+    # A scheduler's warning signal must not kill the launcher before it has set its own handlers.
+    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(signum, lambda *_: None)
+    driver = DriverConnection(node)
+    result = _run_to_result(driver, node)
+    driver.drain()
+    driver.send(result)
 
 
-def _last_message(uplink: Uplink, node: int) -> tuple[str, dict[str, object]]:
+def _run_to_result(driver: DriverConnection, node: int) -> Message:
+    """Runs this node's part of the job, and returns the last message for the driver."""
     try:
-        return "ended", {"report": asdict(_take_part(uplink, node))}
+        return protocol.Ended(_run(driver, node))
     except UsageError as error:
-        return "usage", {"text": str(error)}
+        return protocol.BadUsage(str(error))
     except _Refusal as refusal:
-        return "refusal", {"finding": asdict(refusal.finding)}
+        return Refused(refusal.finding)
     except ImportError as error:
-        return "gone", {"last_words": f"ImportError: {error}"}
-    except BaseException:
+        return Gone(f"ImportError: {error}")
+    except BaseException:  # noqa: BLE001 (the traceback must be printed while output still reaches the driver)
         traceback.print_exc()
-        return "gone", {}
+        return Gone()
 
 
-def _take_part(uplink: Uplink, node: int) -> Report:
-    address, start = _gather(uplink, node)
+def _run(driver: DriverConnection, node: int) -> Report:
+    address, start = _handshake(driver, node)
     if node in start.left_out:
         return Report(Ending.refused(), ())
     job = start.job
-    _enter(job.folder, must=start.platform in ("ssh", "slurm"))
-    os.environ.update(on_top_of(os.environ, job.environment, job.named), RANKRUN_TOKEN=start.token)
+    _change_directory(job.directory, start.requires_directory)
+    os.environ.update(protocol.variables_to_apply(os.environ, job), RANKRUN_TOKEN=start.token)
     membership = Membership(
         nnodes=len(start.names) - len(start.left_out),
-        node_rank=node - sum(other < node for other in start.left_out),
+        node_rank=node - len([other for other in start.left_out if other < node]),
         host=address,
         port=start.port,
         id=start.id,
         names=start.names,
         nproc=start.slots[node] or None,
-        fills_gpus=start.platform == "slurm",
+        fills_gpus=start.fills_gpus,
     )
     settings = Settings(job.typed, os.environ, job.config)
     plan = make_plan(settings, job.words, job.check_only, membership)
     for note in settings.notes:
-        uplink.tell("say", text=note)
-    reporter = _Reporter(uplink, plan)
-    with reporter.errands:
-        return launch(plan, RunRecorder(_DriversRecord(uplink)), reporter)
+        driver.send(protocol.Notice(note))
+    reporter = _RemoteReporter(driver, plan)
+    with reporter.sender:
+        return launch(plan, RunRecorder(_RemoteRunDirectory(driver)), reporter)
 
 
-def _gather(uplink: Uplink, node: int) -> tuple[str, Start]:
-    """Returns node 0's address, once every node has found one."""
-    greeting = uplink.next_order()
+def _handshake(driver: DriverConnection, node: int) -> tuple[str, protocol.Start]:
+    """Returns node 0's address and the job, which the driver sends once every node has found an address."""
+    greeting = driver.receive(protocol.Greeting)
+    with contextlib.ExitStack() as stack:
+        if node == 0:
+            server = stack.enter_context(contextlib.closing(_listen(greeting)))
+            driver.send(protocol.Hello(__version__, socket.gethostname(), server.port, own_addresses()))
+        else:
+            driver.send(protocol.Hello(__version__, socket.gethostname()))
+        search = driver.receive(protocol.FindNode0)
+        address, error = find_node_0(search.addresses, search.port, greeting.id)
+        driver.send(protocol.FoundNode0(error))
+        return address, driver.receive(protocol.Start)
+
+
+def _listen(greeting: protocol.Greeting) -> DiscoveryServer:
     try:
-        beacon = address_discovery.Beacon(greeting["port"], greeting["id"]) if node == 0 else None
+        return DiscoveryServer(greeting.port, greeting.id)
     except OSError as error:
-        raise _Refusal(sockets.port_in_use(greeting["port"], error)) from error
-    with contextlib.closing(beacon) if beacon else contextlib.nullcontext():
-        where = {"port": beacon.port, "addresses": address_discovery.own_addresses()} if beacon else {}
-        uplink.tell("hello", version=__version__, host=socket.gethostname(), **where)
-        search = uplink.next_order()
-        address, obstacle = address_discovery.reach(search["addresses"], search["port"], greeting["id"])
-        uplink.tell("found", obstacle=obstacle)
-        return address, decode(Start, uplink.next_order())
+        raise _Refusal(sockets.port_in_use(greeting.port, error)) from error
 
 
-def _enter(folder: str, must: bool) -> None:
+def _change_directory(directory: str, is_required: bool) -> None:
     try:
-        os.chdir(folder or os.curdir)
+        os.chdir(directory or os.curdir)
     except OSError as error:
-        if must:
-            host = socket.gethostname()
-            message = f"cannot enter the working folder {folder} on {host}: {error.strerror}"
-            fix = "start from a folder that all hosts have."
+        host = socket.gethostname()
+        message = f"cannot enter the working directory {directory} on {host}: {error.strerror}"
+        if is_required:
+            fix = "run rankrun from a directory that exists on all hosts."
             raise _Refusal(Finding("folder-missing", "error", message, fix, hosts=(host,))) from error
+        debug(message)

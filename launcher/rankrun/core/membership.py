@@ -1,24 +1,25 @@
-"""What a platform knows of this launcher's place in a job."""
+"""A launcher's position in a job, as the platform or the driver that started it reports it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_FIRST_PORT, _PORTS = 20000, 9000
+_FIRST_PORT, _PORT_COUNT = 20000, 9000
 
 
 @dataclass(frozen=True)
-class PlatformValue:
-    """What the user gave: `--nnodes`, and whether `--platform` names this platform."""
+class DetectionHints:
+    """The options that bear on detecting a platform."""
 
-    nnodes: int | None
-    is_named: bool
+    nnodes: int | None  # None unless --nnodes was given
+    is_selected: bool  # whether --platform names this platform
 
 
 @dataclass(frozen=True)
 class HostShare:
-    """Where a platform starts a launcher for each rank, several share a host and each counts as a node.
+    """A launcher's position among those on its host, where a platform starts one launcher for each rank.
 
-    Without a `host_rank` the platform does not number the hosts, and `hosts` is only a guess.
+    Each of those launchers counts as a node. `host_rank` is None if the platform does not number its hosts,
+    and the number of `hosts` is then only an estimate.
     """
 
     local_rank: int
@@ -29,32 +30,28 @@ class HostShare:
 
 @dataclass(frozen=True)
 class Membership:
-    """`host` is node 0's, if known. `names` are the nodes' hosts, and `advice` is for when one is missing.
-
-    `nproc` is the default number of ranks here; without one, `fills_gpus` gives a torch job one for each GPU.
-    The launchers have `one_console` where the platform merges their output. The ranks get its `variables`
-    where they are unset.
-    """
+    """The job that this launcher belongs to, and its node rank in it."""
 
     nnodes: int
     node_rank: int
-    host: str | None
+    host: str | None  # node 0's address, if the platform gives it
     port: int | None = None
     id: str | None = None
-    names: tuple[str, ...] = ()
-    advice: str = ""
-    nproc: int | None = None
-    fills_gpus: bool = False
+    names: tuple[str, ...] = ()  # the host names, by node rank
+    advice: str = ""  # the fix to suggest if a node does not join
+    nproc: int | None = None  # the default for --nproc-per-node
+    fills_gpus: bool = False  # without `nproc`, a torch job gets one rank for each GPU
     share: HostShare | None = None
-    one_console: bool = False
-    variables: Mapping[str, str] = field(default_factory=dict)
+    one_console: bool = False  # the platform merges the output of all launchers
+    variables: Mapping[str, str] = field(default_factory=dict)  # defaults for the ranks' environment
 
     def __post_init__(self) -> None:
         if not 0 <= self.node_rank < self.nnodes:
             raise ValueError(f"they make this node {self.node_rank} of {self.nnodes}")
 
 
-def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+def int_variable(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+    """Reads a whole number from an environment variable. Raises ValueError."""
     text = environ.get(name, "").strip()
     if not text and default is not None:
         return default
@@ -63,6 +60,6 @@ def number(environ: Mapping[str, str], name: str, default: int | None = None) ->
     return int(text)
 
 
-def port_of_job(job: int) -> int:
-    """One that all its launchers know without asking, and that a job beside it is unlikely to have."""
-    return _FIRST_PORT + job % _PORTS
+def port_for_job(job_id: int) -> int:
+    """A rendezvous port that every launcher of a job can compute, and that other jobs are unlikely to use."""
+    return _FIRST_PORT + job_id % _PORT_COUNT

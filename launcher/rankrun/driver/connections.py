@@ -1,47 +1,42 @@
-"""The driver's end of its carriers: their output goes to the console, and their messages to one queue."""
+"""The driver's end of its transports. The ranks' output goes to the console, and messages to one queue."""
 
 import asyncio
 import contextlib
-import json
 import os
 import signal
 import subprocess
 import threading
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
+from rankrun.driver.protocol import Notice
 from rankrun.platforms import framing
-from rankrun.platforms.transports import RemoteHosts, Transport
+from rankrun.platforms.base import RemoteHosts, Transport
+from rankrun.platforms.framing import Gone, Message
 from rankrun.ranks.output.console import Consoles
-from rankrun_preflight.guard import debug, quote
+from rankrun_preflight.guard import debug, quote, sparing_the_job
 
-Fields = dict[str, Any]
-
-_LAST_LINES = 6
-_FAREWELL_SECONDS = 10
-# gcloud runs ssh again whenever that fails, up to ten times.
-_GCLOUD_RETRIES = "Retrying: SSH command error"
+# How many of a transport's own lines are kept to explain its failure.
+_KEPT_LINES = 6
+_EXIT_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class News:
-    node: int
-    kind: str
-    fields: Fields
+class NodeConnections:
+    """Runs the transports, and exchanges messages with the nodes behind them.
 
-
-class Downlink:
-    """A carrier needs no keeper: when we die its input closes, and it ends with its launchers."""
+    A transport needs no reaper: if the driver dies its input closes, and it exits with its launchers.
+    """
 
     def __init__(self, remote_hosts: RemoteHosts, consoles: Consoles) -> None:
-        self.news: asyncio.Queue[News] = asyncio.Queue()
+        # Each message comes with the node that sent it.
+        self.inbox: asyncio.Queue[tuple[int, Message]] = asyncio.Queue()
         self._remote_hosts, self._consoles, self._loop = remote_hosts, consoles, asyncio.get_running_loop()
         self._processes: list[tuple[Transport, asyncio.subprocess.Process]] = []
 
     async def start(self) -> None:
         for transport in self._remote_hosts.transports:
             source, sink = os.pipe()
+            process = None
             try:
                 process = await asyncio.create_subprocess_exec(
                     *transport.argv,
@@ -49,104 +44,131 @@ class Downlink:
                     stdin=subprocess.PIPE,
                     stdout=sink,
                     stderr=sink,
-                    start_new_session=True,  # a Ctrl-C is for the ranks
+                    start_new_session=True,  # Ctrl-C must reach the ranks, not kill the transport
                 )
                 self._processes.append((transport, process))
             except OSError as error:
                 os.write(sink, f"cannot run {transport.argv[0]}: {error.strerror}\n".encode())
             os.close(sink)
-            threading.Thread(target=self._read, args=(transport, source), daemon=True).start()
+            reader = _TransportReader(transport, process, self._consoles, self._post)
+            threading.Thread(target=reader.run, args=(source,), daemon=True).start()
 
-    def tell_all(self, kind: str, **fields: Any) -> None:
-        data = b"".join(framing.message_frames(framing.NOBODY, kind, **fields))
+    def broadcast(self, message: Message) -> None:
+        data = message.encode()
         for _, process in self._processes:
             if process.stdin and not process.stdin.is_closing():
                 process.stdin.write(data)
 
-    async def close(self, unheard: set[int]) -> None:
-        """A carrier that reaches only `unheard` nodes is not waited for."""
+    async def close(self, silent_nodes: set[int]) -> None:
+        """Closes the transports and waits for them. One that serves only `silent_nodes` is terminated."""
         for transport, process in self._processes:
             if process.stdin:
                 process.stdin.close()
-            if unheard.issuperset(transport.nodes) and self._remote_hosts.platform != "ray":
-                _end(process, signal.SIGTERM)
+            if silent_nodes.issuperset(transport.nodes) and not self._remote_hosts.queues:
+                _signal_group(process, signal.SIGTERM)
         exits = [asyncio.create_task(process.wait()) for _, process in self._processes]
-        if exits and (await asyncio.wait(exits, timeout=_FAREWELL_SECONDS))[1]:
+        if not exits:
+            return
+        _, running = await asyncio.wait(exits, timeout=_EXIT_SECONDS)
+        if running:
             for _, process in self._processes:
-                _end(process, signal.SIGKILL)
-            await asyncio.wait(exits, timeout=_FAREWELL_SECONDS)
+                _signal_group(process, signal.SIGKILL)
+            await asyncio.wait(exits, timeout=_EXIT_SECONDS)
 
-    def _read(self, transport: Transport, source: int) -> None:
-        reader, output = framing.Reader(), _Lines(self._consoles)
-        last_lines: deque[str] = deque(maxlen=_LAST_LINES)
-        # Those of ssh are greetings, or come in a verdict.
-        shows_own_lines = self._remote_hosts.platform in ("slurm", "ray")
-        has_answered = has_retried = False
+    def _post(self, node: int, message: Message) -> None:
+        with contextlib.suppress(RuntimeError):  # the driver has finished
+            self._loop.call_soon_threadsafe(self.inbox.put_nowait, (node, message))
+
+
+class _TransportReader:
+    """Reads one transport's output. It runs in a thread, because writing to the console may block."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        process: asyncio.subprocess.Process | None,
+        consoles: Consoles,
+        post: Callable[[int, Message], None],
+    ) -> None:
+        self._transport, self._process, self._consoles, self._post = transport, process, consoles, post
+        self._output = _OutputBuffer(consoles)
+        self._last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._has_answered = self._has_retried = False
+
+    def run(self, source: int) -> None:
+        reader = framing.Reader()
         with open(source, "rb", buffering=0) as pipe:
             while data := pipe.read(1 << 16):
-                for got in reader.feed(data):
-                    if got.stream == framing.MESSAGE:
-                        output.flush()
-                        has_answered = True
-                        with contextlib.suppress(ValueError, KeyError):
-                            fields = json.loads(got.data)
-                            self._post(News(got.node, fields.pop("kind"), fields))
-                    elif got.stream:
-                        output.add(got)
+                for received in reader.feed(data):
+                    if received.stream == framing.MESSAGE:
+                        self._on_message(received.node, received.data)
+                    elif received.stream:
+                        self._output.add(received)
                     else:
-                        line = got.data.decode(errors="replace").strip()
-                        debug(f"the carrier to node {transport.nodes[0]}: {line}")
-                        if self._remote_hosts.platform == "tpu-pod" and line.startswith(_GCLOUD_RETRIES):
-                            if has_answered:  # it would start a second launcher in the middle of the job
-                                self._end_transport(transport)
-                            elif not has_retried:  # a new key may take that long to arrive
-                                said = "".join(list(last_lines)[-1:])
-                                self._consoles.say(f"gcloud tries worker {transport.nodes[0]} again: {said}")
-                            has_retried = True
-                            continue
-                        last_lines.append(quote(line))
-                        if shows_own_lines:
-                            self._consoles.show(last_lines[-1])
-                output.flush(whole_lines=True)
-        output.flush()
-        for node in transport.nodes:
-            self._post(News(node, "gone", {"last_words": "\n".join(last_lines)}))
+                        self._on_own_line(received.data.decode(errors="replace").strip())
+                self._output.flush(whole_lines=True)
+        self._output.flush()
+        for node in self._transport.nodes:
+            self._post(node, Gone("\n".join(self._last_lines)))
 
-    def _end_transport(self, transport: Transport) -> None:
-        for process in (process for each, process in self._processes if each is transport):
-            _end(process, signal.SIGTERM)
+    def _on_message(self, node: int, data: bytes) -> None:
+        self._output.flush()
+        self._has_answered = True
+        with sparing_the_job(
+            f"reading a message from node {node}", lambda note: self._post(node, Notice(note))
+        ):
+            if message := framing.decode_message(data):
+                self._post(node, message)
 
-    def _post(self, news: News) -> None:
-        with contextlib.suppress(RuntimeError):  # the driver has finished
-            self._loop.call_soon_threadsafe(self.news.put_nowait, news)
+    def _on_own_line(self, line: str) -> None:
+        """Handles a line that the transport itself printed, or a login shell."""
+        debug(f"the transport to node {self._transport.nodes[0]}: {line}")
+        if self._transport.retry_prefix and line.startswith(self._transport.retry_prefix):
+            self._on_retry()
+            return
+        self._last_lines.append(quote(line))
+        if self._transport.shows_output:
+            self._consoles.show(self._last_lines[-1])
+
+    def _on_retry(self) -> None:
+        if self._has_answered:
+            if self._process:  # it would start a second launcher in the middle of the job
+                _signal_group(self._process, signal.SIGTERM)
+        elif not self._has_retried:  # retries are allowed at first, since a new ssh key takes time to arrive
+            program, node = self._transport.argv[0], self._transport.nodes[0]
+            reason = self._last_lines[-1] if self._last_lines else ""
+            self._consoles.say(f"{program} tries worker {node} again: {reason}")
+        self._has_retried = True
 
 
-class _Lines:
-    """Joins frames into lines again. A launcher has already held back what it could."""
+class _OutputBuffer:
+    """Joins output frames into lines again. The launchers have already buffered partial lines."""
 
     def __init__(self, consoles: Consoles) -> None:
         self._consoles = consoles
-        self._held: dict[tuple[int, str], bytearray] = {}
-        self._goes_on: dict[tuple[int, str], bool] = {}
+        # Both are by node and stream.
+        self._pending: dict[tuple[int, str], bytearray] = {}
+        self._continues: dict[tuple[int, str], bool] = {}
 
-    def add(self, got: framing.Received) -> None:
-        key = (got.node, got.stream)
-        self._held.setdefault(key, bytearray()).extend(got.data)
-        self._goes_on[key] = got.goes_on
+    def add(self, received: framing.Received) -> None:
+        key = (received.node, received.stream)
+        self._pending.setdefault(key, bytearray()).extend(received.data)
+        self._continues[key] = received.continues
 
     def flush(self, whole_lines: bool = False) -> None:
-        for key, held in list(self._held.items()):
-            end = held.rfind(b"\n") + 1 if whole_lines and self._goes_on[key] else len(held)
+        """Writes what is pending. With `whole_lines`, it keeps a partial line whose rest is on its way."""
+        for key, pending in list(self._pending.items()):
+            end = pending.rfind(b"\n") + 1 if whole_lines and self._continues[key] else len(pending)
             if end:
                 console = self._consoles.stdout if key[1] == framing.STDOUT else self._consoles.stderr
-                console.write(key, bytes(held[:end]))
-                del held[:end]
-            if not held:
-                del self._held[key]
+                console.write(key, bytes(pending[:end]))
+                del pending[:end]
+            if not pending:
+                del self._pending[key]
 
 
-def _end(process: asyncio.subprocess.Process, signum: int) -> None:
-    """With its group, as gcloud leaves the work to an ssh."""
+def _signal_group(process: asyncio.subprocess.Process, signum: int) -> None:
+    """Signals a transport's whole process group, since gcloud runs ssh as a child."""
     if process.returncode is None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it has just exited
             os.killpg(process.pid, signum)

@@ -1,55 +1,71 @@
-"""The lines that pass through a carrier.
+"""The wire format of a transport's standard streams, which carry messages and the ranks' output.
 
-A carrier copies its input to all its nodes and merges their output. srun keeps a line whole only up to
-1 KiB, and a login shell adds lines of its own, so each frame is one short, marked line.
+A transport copies its input to all its nodes and merges their output. srun keeps a line whole only up to
+1 KiB, and a login shell adds lines of its own. So everything is cut into frames, each one short line:
+
+    @rankrun1 NODE STREAM BASE64
+
+This format must not change, or two versions of rankrun could not tell each other that they differ.
 """
 
 import base64
+import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from rankrun.core.interpreter import argv_for
+from rankrun.core.codec import decode, to_json
+from rankrun_preflight.findings import Finding
 
 _MARK = b"@rankrun1 "
 _CHUNK_BYTES = 720
 MAX_MESSAGE_BYTES = 16 << 20
-STDOUT, STDERR, MESSAGE, _MORE = "o", "e", "m", "+"
-# Stands in the place of a node rank, for the driver and for a carrier.
-NOBODY = -1
+# The streams. A long message is any number of _MESSAGE_PART frames, and then one MESSAGE frame.
+STDOUT, STDERR, MESSAGE, _MESSAGE_PART = "o", "e", "m", "+"
+# The node rank in a frame that the driver or a transport sends.
+NO_NODE = -1
 
 
-def launcher_argv(python: str, node: int | None) -> list[str]:
-    """What a carrier runs on a node. Without a number, the node takes its SLURM task's."""
-    return argv_for(python, "rankrun.cli.remote_node", *([] if node is None else [str(node)]))
+# Frames
 
 
-def output_frames(node: int, stream: str, data: bytes, goes_on: bool = False) -> list[bytes]:
-    """A stream's letter in upper case says that more follows at once."""
+def output_frames(node: int, stream: str, data: bytes, continues: bool = False) -> list[bytes]:
+    """Encodes output. A stream's letter is in upper case if more output follows at once."""
     *first, last = _chunks(data)
     return [
         *(_frame(node, stream.upper(), chunk) for chunk in first),
-        _frame(node, stream.upper() if goes_on else stream, last),
+        _frame(node, stream.upper() if continues else stream, last),
     ]
 
 
 def message_frames(node: int, kind: str, **fields: Any) -> list[bytes]:
-    *first, last = _chunks(json.dumps({"kind": kind, **fields}).encode())
-    return [*(_frame(node, _MORE, chunk) for chunk in first), _frame(node, MESSAGE, last)]
+    """Encodes one JSON object. The rest of rankrun sends these through `Message.encode`."""
+    *first, last = _chunks(to_json({"kind": kind, **fields}).encode())
+    return [*(_frame(node, _MESSAGE_PART, chunk) for chunk in first), _frame(node, MESSAGE, last)]
+
+
+def _chunks(data: bytes) -> list[bytes]:
+    return [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+
+
+def _frame(node: int, stream: str, chunk: bytes) -> bytes:
+    return b"%s%d %s %s\n" % (_MARK, node, stream.encode(), base64.b64encode(chunk))
 
 
 @dataclass(frozen=True)
 class Received:
-    """Output, a whole message, or with no `stream`, a line that is not ours."""
+    """A piece of output, a whole message, or, with an empty `stream`, a line that is not a frame."""
 
     node: int
     stream: str
     data: bytes
-    goes_on: bool = False
+    continues: bool = False
 
 
 class Reader:
+    """Decodes frames from bytes that arrive in pieces of any size."""
+
     def __init__(self) -> None:
         self._unread = b""
         self._parts: dict[int, bytearray] = {}
@@ -60,30 +76,65 @@ class Reader:
         for line in lines:
             noise, mark, frame = line.partition(_MARK)
             if noise.strip():
-                yield Received(NOBODY, "", noise)
-            if mark and (received := self._take(frame)):
+                yield Received(NO_NODE, "", noise)
+            if mark and (received := self._parse(frame)):
                 yield received
 
-    def _take(self, frame: bytes) -> Received | None:
+    def _parse(self, frame: bytes) -> Received | None:
         try:
             number, stream, text = frame.split()
             data = base64.b64decode(text, validate=True)
             received = Received(int(number), stream.decode().lower(), data, stream.isupper())
-        except ValueError:  # its sender died in the middle
+        except ValueError:  # the sender died in the middle of the frame
             return None
-        if received.stream not in (MESSAGE, _MORE):
+        if received.stream not in (MESSAGE, _MESSAGE_PART):
             return received
         parts = self._parts.setdefault(received.node, bytearray())
         if len(parts) < MAX_MESSAGE_BYTES:
             parts += received.data
-        if received.stream == _MORE:
+        if received.stream == _MESSAGE_PART:
             return None
         return Received(received.node, MESSAGE, bytes(self._parts.pop(received.node)))
 
 
-def _chunks(data: bytes) -> list[bytes]:
-    return [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+# Messages. The two that a transport may send itself are here, and the rest are in `driver.protocol`.
+
+_MESSAGE_TYPES: dict[str, type["Message"]] = {}
 
 
-def _frame(node: int, stream: str, chunk: bytes) -> bytes:
-    return b"%s%d %s %s\n" % (_MARK, node, stream.encode(), base64.b64encode(chunk))
+@dataclass(frozen=True)
+class Message:
+    """The base of the messages between a driver and its nodes. `kind` is a subclass's name on the wire."""
+
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls.kind = kind
+        _MESSAGE_TYPES[kind] = cls
+
+    def encode(self, node: int = NO_NODE) -> bytes:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return b"".join(message_frames(node, self.kind, **fields))
+
+
+def decode_message(data: bytes) -> Message | None:
+    """Returns None for a kind that only another version of rankrun has. Raises ValueError if malformed."""
+    fields = json.loads(data)
+    if not isinstance(fields, dict):
+        raise ValueError("a message must be a JSON object")
+    message_type = _MESSAGE_TYPES.get(str(fields.pop("kind", "")))
+    return decode(message_type, fields) if message_type else None
+
+
+@dataclass(frozen=True)
+class Refused(Message, kind="refusal"):
+    """The node, or the platform as a whole, cannot run this job."""
+
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Gone(Message, kind="gone"):
+    """The node's launcher has exited, or can no longer be reached."""
+
+    last_output: str = ""

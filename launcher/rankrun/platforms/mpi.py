@@ -1,33 +1,40 @@
-"""Open MPI, whose mpirun starts a launcher for each of its ranks."""
+"""Open MPI, whose mpirun starts one launcher for each MPI rank."""
 
+import math
 import re
 import zlib
 from collections.abc import Mapping
 
-from rankrun.core.membership import HostShare, Membership, PlatformValue, number, port_of_job
+from rankrun.core.membership import DetectionHints, HostShare, Membership, int_variable, port_for_job
 from rankrun.platforms.hostlist import expand
 
 
-def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
+def detect(environ: Mapping[str, str], hints: DetectionHints) -> Membership | None:
     if "OMPI_COMM_WORLD_SIZE" not in environ:
         return None
-    size, rank = number(environ, "OMPI_COMM_WORLD_SIZE"), number(environ, "OMPI_COMM_WORLD_RANK")
-    here = max(1, number(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+    size, rank = int_variable(environ, "OMPI_COMM_WORLD_SIZE"), int_variable(environ, "OMPI_COMM_WORLD_RANK")
+    local_size = max(1, int_variable(environ, "OMPI_COMM_WORLD_LOCAL_SIZE", 1))
+    local_rank = int_variable(environ, "OMPI_COMM_WORLD_LOCAL_RANK", 0)
     job = environ.get("PMIX_NAMESPACE") or environ.get("OMPI_MCA_ess_base_jobid")
-    local_rank = number(environ, "OMPI_COMM_WORLD_LOCAL_RANK", 0)
+    default_port = port_for_job(zlib.crc32(job.encode())) if job else 0
+    host = environ.get("MASTER_ADDR") or ("localhost" if local_size == size else _likely_first_host(environ))
+    share = HostShare(local_rank, local_size, None, math.ceil(size / local_size))
     return Membership(
         nnodes=size,
         node_rank=rank,
-        host=environ.get("MASTER_ADDR") or ("localhost" if here == size else _likely_first_host(environ)),
-        port=number(environ, "MASTER_PORT", port_of_job(zlib.crc32(job.encode())) if job else 0) or None,
-        advice="give --master-addr the host of MPI's rank 0.",
-        share=HostShare(local_rank, here, None, -(-size // here)) if here > 1 else None,
+        host=host,
+        port=int_variable(environ, "MASTER_PORT", default_port) or None,
+        advice="set --master-addr to the host of MPI's rank 0.",
+        share=share if local_size > 1 else None,
         one_console=True,
     )
 
 
 def _likely_first_host(environ: Mapping[str, str]) -> str | None:
-    """There is no list of peers. Up to version 4 mpirun's own host is named, which may be a login node."""
+    """A guess at rank 0's host, since Open MPI gives no list of hosts.
+
+    Up to version 4 it names mpirun's own host. That may be a login node, so SLURM's list is preferred.
+    """
     if allocated := environ.get("SLURM_JOB_NODELIST"):
         return expand(allocated)[0]
     mpirun = re.search(r"tcp://([0-9.]+)", environ.get("OMPI_MCA_orte_hnp_uri", ""))

@@ -1,45 +1,48 @@
-"""A SageMaker training job, with or without the toolkit that turns its files into variables."""
+"""A SageMaker training job, read from the training toolkit's environment variables or from its JSON files."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rankrun.core.membership import Membership, PlatformValue
+from rankrun.core.membership import DetectionHints, Membership
 
 _PORT = 7777
-_ADVICE = "every instance must start rankrun; to use this one alone, add --standalone."
+_MISSING_NODE_ADVICE = "every instance must start rankrun. To use this one alone, add --standalone."
 
 
-def find(environ: Mapping[str, str], told: PlatformValue) -> Membership | None:
+def detect(environ: Mapping[str, str], hints: DetectionHints) -> Membership | None:
     if environ.keys() >= {"SM_HOSTS", "SM_CURRENT_HOST"}:
         own, interface = environ["SM_CURRENT_HOST"], environ.get("SM_NETWORK_INTERFACE_NAME")
         hosts = json.loads(environ.get("SM_DISTRIBUTION_HOSTS") or "[]")
         hosts = hosts if isinstance(hosts, list) and own in hosts else json.loads(environ["SM_HOSTS"])
-    elif resources := _read(environ, "resourceconfig.json"):
+    elif resources := _read_config(environ, "resourceconfig.json"):
         own, interface = resources.get("current_host", ""), resources.get("network_interface_name")
-        hosts = _training_hosts(resources, _read(environ, "hyperparameters.json"))
+        hosts = _training_hosts(resources, _read_config(environ, "hyperparameters.json"))
     else:
         return None
     if not isinstance(hosts, list) or own not in hosts:
-        raise ValueError(f"the hosts are not a list that holds {own!r}")
+        raise ValueError(f"the list of hosts does not include {own!r}")
     names = tuple(map(str, hosts))
-    # An instance has other interfaces too, which lead nowhere.
-    variables = {"NCCL_SOCKET_IFNAME": str(interface)} if interface and names[1:] else {}
+    # NCCL might otherwise pick one of the interfaces that do not reach the other instances.
+    variables = {"NCCL_SOCKET_IFNAME": str(interface)} if interface and len(names) > 1 else {}
     return Membership(
         len(names),
         names.index(own),
         names[0],
         _PORT,
         names=names,
-        advice=_ADVICE,
+        advice=_MISSING_NODE_ADVICE,
         fills_gpus=True,
         variables=variables,
     )
 
 
 def _training_hosts(resources: dict[str, Any], hyperparameters: dict[str, Any]) -> Any:
-    """Of several instance groups, those that the job names train together; else each is a job of its own."""
+    """The hosts that train with this one.
+
+    The instance groups that the job's distribution names train together. Any other is a job of its own.
+    """
     try:
         groups = {each["instance_group_name"]: each["hosts"] for each in resources.get("instance_groups", ())}
         named = json.loads(hyperparameters.get("sagemaker_distribution_instance_groups", "[]"))
@@ -51,7 +54,7 @@ def _training_hosts(resources: dict[str, Any], hyperparameters: dict[str, Any]) 
     return together if len(groups) > 1 else resources.get("hosts")
 
 
-def _read(environ: Mapping[str, str], name: str) -> dict[str, Any]:
+def _read_config(environ: Mapping[str, str], name: str) -> dict[str, Any]:
     path = Path(environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"), "input/config", name)
     try:
         document = json.loads(path.read_bytes())

@@ -1,36 +1,28 @@
-"""The frameworks that a job may run on, and what each needs. Nothing here imports one; see probes/."""
+"""The frameworks that a job may run on, with one module for each.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Each defines a `Runtime`, which answers everything that the rest of rankrun needs to know about it. Nothing
+here imports a framework: only the probes do, in child processes.
+"""
 
-from rankrun.runtimes import jax, neuron, xla
-from rankrun.runtimes.setting import NodeContext, RankPosition
+from collections.abc import Mapping
 
+from rankrun.runtimes.jax import JaxRuntime
+from rankrun.runtimes.neuron import NeuronRuntime
+from rankrun.runtimes.setting import NoFramework, Runtime
+from rankrun.runtimes.torch import TorchRuntime
+from rankrun.runtimes.xla import XlaRuntime
 
-@dataclass(frozen=True)
-class Runtime:
-    """`probe` names a module that follows `probes.Framework`. `trait` is the sign of a distributed script.
-
-    `variables` gives what a rank needs beyond torchrun's own.
-    """
-
-    packages: tuple[str, ...] = ()
-    probe: str | None = None
-    trait: str = ""
-    variables: Callable[[NodeContext, RankPosition], dict[str, str]] = lambda setting, seat: {}
-
-    @property
-    def uses_torch(self) -> bool:
-        """Whether its ranks are sure to need torch's store, which its probe's process can then host."""
-        return "torch" in self.packages
-
-
-RUNTIMES = {
-    "torch": Runtime(("torch",), "rankrun.ranks.probes.torch", "torch-distributed"),
-    "jax": Runtime(("jax", "jaxlib"), "rankrun.ranks.probes.jax", "jax-distributed", jax.variables),
-    "xla": Runtime(("torch", "torch-xla"), "rankrun.ranks.probes.xla", "xla-distributed", xla.variables),
-    "neuron": Runtime(
-        ("torch", "torch-xla"), "rankrun.ranks.probes.xla", "xla-distributed", neuron.variables
-    ),
-    "none": Runtime(),
+NO_FRAMEWORK = "none"
+# The keys are the values of --runtime.
+RUNTIMES: dict[str, Runtime] = {
+    "torch": TorchRuntime(),
+    "jax": JaxRuntime(),
+    "xla": XlaRuntime(),
+    "neuron": NeuronRuntime(),
+    NO_FRAMEWORK: NoFramework(),
 }
+
+
+def forces_cpu(environ: Mapping[str, str]) -> bool:
+    """Whether an environment variable keeps any runtime on the CPU, for a job whose runtime is unknown."""
+    return any(runtime.forces_cpu(environ) for runtime in RUNTIMES.values())

@@ -1,88 +1,85 @@
-"""What a runtime has to go on: this node's facts, and one rank's seat in the job."""
+"""The interface of a runtime, and the facts about a node and a rank on which its answers depend."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from rankrun.runtimes.tpu_slice import Slice
 from rankrun_preflight.hardware.inventory import Inventory
+from rankrun_preflight.script.facts import ScriptFacts
 
-_JAX_MASKS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES")
+if TYPE_CHECKING:
+    from rankrun.runtimes.tpu_slice import Slice
+
+CollectiveLibrary = Literal["gloo", "nccl", "unknown"]
+
+_JAX_DEVICE_MASKS = ("JAX_LOCAL_DEVICE_IDS", "JAX_CUDA_VISIBLE_DEVICES", "JAX_ROCM_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
 class NodeContext:
-    """`traits` are the signs found in the script; `environ` is what the ranks inherit.
+    """What is known about this node's part of the job before its ranks start."""
 
-    `cures` are variables that preflight has found this node's ranks to need. `nproc` `is_default` unless
-    the user chose it.
-    """
-
-    runtime: str
+    runtime: str  # a key of RUNTIMES
     nproc: int = 1
     nnodes: int = 1
-    traits: tuple[str, ...] = ()
-    environ: Mapping[str, str] = field(default_factory=dict)
+    traits: tuple[str, ...] = ()  # what was found in the script's source
+    environ: Mapping[str, str] = field(default_factory=dict)  # what the ranks inherit
     inventory: Inventory = field(default_factory=Inventory)
-    tpu_slice: Slice | None = None
-    cures: Mapping[str, str] = field(default_factory=dict)
-    is_default: bool = True
+    tpu_slice: "Slice | None" = None
+    cures: Mapping[str, str] = field(default_factory=dict)  # variables that preflight found the ranks to need
+    is_default: bool = True  # the user did not choose `nproc`
 
     @property
-    def drives_many(self) -> bool:
-        """Whether a rank takes an equal share of the host's devices, instead of one."""
-        if self.runtime in ("xla", "neuron"):
-            may_spawn = "xmp-spawn" in self.traits or (
-                "xla-counts-processes" in self.traits and self.is_default
-            )
-            spawns_itself = self.nproc == 1 and self.inventory.kind == "tpu" and may_spawn
-            return spawns_itself or "xla-spmd" in self.traits or self.environ.get("XLA_USE_SPMD") == "1"
-        return self.runtime == "jax"
+    def framework(self) -> "Runtime":
+        from rankrun.runtimes import RUNTIMES  # the table imports this module
+
+        return RUNTIMES[self.runtime]
 
     @property
     def wants_cpu(self) -> bool:
-        """Whether the job is meant to run on the CPU, whatever else the host has."""
-        if self.runtime == "jax":
-            chosen = self.environ.get("JAX_PLATFORMS") or self.environ.get("JAX_PLATFORM_NAME", "")
-            return chosen.lower().startswith(("cpu", "proxy"))  # Pathways drives other hosts' devices
-        if self.runtime in ("xla", "neuron"):
-            return self.environ.get("PJRT_DEVICE") == "CPU"
-        return "gloo" in self.traits and not {"nccl", "cuda"}.intersection(self.traits)
+        """Whether the job is meant to run on the CPU, whatever devices the host has."""
+        return self.framework.wants_cpu(self)
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the job will run on the CPU, by choice or because the host has no accelerator."""
+        return self.wants_cpu or self.inventory.kind == "cpu"
 
     @property
     def wants_accelerator(self) -> bool:
-        """Whether this host has one that the runtime can drive, and the job is meant to."""
-        kind = self.inventory.kind
-        if self.wants_cpu or kind == "cpu":
-            return False
-        if self.runtime in ("xla", "neuron"):
-            return kind in ("tpu", "neuron")
-        return self.runtime == "jax" or (
-            self.runtime == "torch" and self.inventory.has_gpus and "nccl" in self.traits
-        )
+        """Whether this host has an accelerator that the runtime can use, and the job is meant to use it."""
+        return not self.on_cpu and self.framework.uses_accelerator(self)
+
+    @property
+    def drives_many(self) -> bool:
+        """Whether each rank takes an equal share of the host's devices, and not just one."""
+        return self.framework.drives_many(self)
 
     def planned_devices(self, local_rank: int) -> int:
-        """How many accelerators a rank surely ought to find, or 0."""
-        chooses = not {"picks-device", "sets-variables"}.isdisjoint(self.traits)
-        chooses = chooses or any(map(self.environ.get, _JAX_MASKS))
-        is_known = self.wants_accelerator and self.inventory.exact and not chooses
-        return len(self.share(local_rank)) if is_known else 0
+        """The number of accelerators that a rank is certain to be meant to find, or 0 if that is unknown."""
+        script_chooses = "picks-device" in self.traits or "sets-variables" in self.traits
+        user_chooses = any(map(self.environ.get, _JAX_DEVICE_MASKS))
+        if script_chooses or user_chooses or not (self.wants_accelerator and self.inventory.exact):
+            return 0
+        return len(self.share(local_rank))
 
     def share(self, local_rank: int) -> range:
-        """The positions, among the visible devices, of those that a rank gets. Empty if there are too few."""
+        """The indexes, among the visible devices, of those that a rank gets. Empty if there are too few."""
         each = self.inventory.count // self.nproc
-        each = each if self.drives_many else min(each, 1)
+        if not self.drives_many:
+            each = min(each, 1)
         return range(local_rank * each, (local_rank + 1) * each)
 
 
 @dataclass(frozen=True)
 class RankPosition:
-    """All hosts reach node 0 at `host`, where `port` is free for rank 0 to listen on."""
+    """One rank's position in the job."""
 
     rank: int
     local_rank: int
     world_size: int
-    host: str
-    port: int
+    host: str  # an address of node 0 that all hosts reach
+    port: int  # a free port there, for rank 0 to listen on
 
     @property
     def address(self) -> str:
@@ -91,3 +88,113 @@ class RankPosition:
     @property
     def bracketed_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
+
+
+class Runtime(Protocol):
+    """A framework, as the rest of rankrun sees it.
+
+    A runtime subclasses this and overrides what applies to it. The defaults claim nothing, so that a check
+    which depends on one of them warns or reports "unchecked", and does not refuse the job.
+    """
+
+    # The distributions that make up the framework, whose versions must agree across nodes.
+    packages: tuple[str, ...] = ()
+    # A regular expression for the distributions that carry its collectives, which must agree too.
+    communication_packages: str = ""
+    # The script trait that shows distributed use of it.
+    trait: str = ""
+    # The module of its probe, which follows `ranks.probes.Framework`.
+    probe: str | None = None
+    # The backend that its probe reports. Empty if that is whichever of gloo and NCCL the script uses.
+    probe_backend: str = ""
+    # The port to use, if it is free, for the framework's own rendezvous.
+    preferred_port: int | None = None
+    # What a message calls the device that it needs.
+    device_noun: str = "an accelerator"
+    # A rank has one device, and a torch.distributed process group whose backend decides the kind of device.
+    uses_process_groups: bool = False
+    uses_torch_xla: bool = False
+    supports_gpus: bool = False
+    # It cannot train on the CPU.
+    requires_accelerator: bool = False
+    # Its hardware allows only some tensor, pipeline and context parallel degrees.
+    restricts_parallel_layout: bool = False
+    can_rehearse: bool = False
+
+    @property
+    def is_framework(self) -> bool:
+        """False for a program that rankrun knows nothing about."""
+        return bool(self.packages)
+
+    @property
+    def uses_torch(self) -> bool:
+        """Whether its ranks are sure to need torch's TCPStore, which its probe's process can then host."""
+        return "torch" in self.packages
+
+    def recognises(self, script: ScriptFacts) -> bool:
+        """Whether the script certainly uses this runtime, whatever else it imports. It is asked first."""
+        return False
+
+    def variables(self, context: NodeContext, position: RankPosition) -> dict[str, str]:
+        """The environment variables that a rank needs beyond torchrun's."""
+        return {}
+
+    def enclosing_job(self, context: NodeContext) -> str:
+        """The name of a larger job that the framework joins by itself, without rankrun. Empty if none."""
+        return ""
+
+    # Devices
+
+    def forces_cpu(self, environ: Mapping[str, str]) -> bool:
+        """Whether an environment variable keeps the framework on the CPU."""
+        return False
+
+    def wants_cpu(self, context: NodeContext) -> bool:
+        """Whether the job is meant to run on the CPU. By default, a script is if it names only gloo."""
+        traits = context.traits
+        return "gloo" in traits and "nccl" not in traits and "cuda" not in traits
+
+    def why_not_cpu(self, context: NodeContext) -> str:
+        """A sentence on why a job that uses a device cannot fall back to the CPU. Empty if it can."""
+        return ""
+
+    def uses_accelerator(self, context: NodeContext) -> bool:
+        """Whether a job that is not meant for the CPU will use this host's kind of accelerator."""
+        return False
+
+    def drives_many(self, context: NodeContext) -> bool:
+        """Whether each rank takes an equal share of the host's devices, and not just one."""
+        return False
+
+    def ranks_per_device(self, inventory: Inventory) -> int:
+        """How many ranks to start for each device, when --nproc-per-node names a kind of device."""
+        return 1
+
+    def tpu_rank_counts(self, context: NodeContext) -> tuple[int, ...]:
+        """The numbers of ranks among which it can divide this host's TPU. Use `tpu.rank_counts` to ask."""
+        return ()
+
+    def takes_tpu_lock(self, context: NodeContext) -> bool:
+        """Whether libtpu takes its lock file, so that a process which holds that would stop the job."""
+        return True
+
+    # The network
+
+    def collective_library(self, context: NodeContext) -> CollectiveLibrary:
+        """The library that the ranks communicate through, which decides the address they listen on."""
+        return "unknown"
+
+    def connects_through_grpc(self, context: NodeContext) -> bool:
+        """Whether the ranks' rendezvous uses gRPC, which an HTTP proxy would intercept."""
+        return False
+
+    def why_no_probe(self, context: NodeContext) -> str:
+        """Why the probe cannot be run for this job. Empty if it can."""
+        return "" if self.probe else "this runtime has no probe"
+
+
+class NoFramework(Runtime):
+    """Any other program. Its ranks get only torchrun's environment variables."""
+
+    def why_no_probe(self, context: NodeContext) -> str:
+        return "no framework found; name one with --runtime"

@@ -1,13 +1,10 @@
-"""Rank variables that an earlier job left in the environment.
-
-One that gives the wrong size makes a new rendezvous wait for ranks that do not exist.
-"""
+"""The environment that a rank starts with: the variables that it gets, and the stale ones that it loses."""
 
 from collections.abc import Mapping
 
 from rankrun_preflight.ranksets import Node
 
-# Every rank gets its own value of these.
+# rankrun sets these for every rank, whatever values it inherited.
 REPLACED = frozenset(
     "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_NAME ROLE_RANK "
     "ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
@@ -19,21 +16,26 @@ _SIZES = frozenset(
 _IDENTITIES = frozenset(
     "RANK LOCAL_RANK NEURON_PJRT_PROCESS_INDEX PJRT_LOCAL_PROCESS_RANK JAX_PROCESS_ID".split()
 )
-# Users also set these on purpose, so they are stale only beside a wrong size.
+# Users also set these on purpose, so they count as stale only together with a wrong size.
 _COMPANIONS = frozenset(
     "NEURON_RT_ROOT_COMM_ID NEURONCORE_NUM_DEVICES TPU_NUM_DEVICES XRT_TPU_CONFIG "
     "JAX_COORDINATOR_ADDRESS".split()
 )
-# pyxis copies these in an image that has PyTorch.
-_OF_A_TASK = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID"}
-_OF_ONE_PROCESS = frozenset(
+# In a container image that has PyTorch, pyxis copies these from SLURM's variables.
+_COPIED_FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID"}
+# These describe one process too, but are never judged to be stale.
+_PER_PROCESS = frozenset(
     "CLOUD_TPU_TASK_ID TPU_PROCESS_PORT TPU_PROCESS_ADDRESSES NODE_RANK NNODES JAX_COORDINATOR_IP "
     "JAX_COORDINATOR_PORT JAX_LOCAL_DEVICE_IDS".split()
 )
 
 
 def stale_variables(environ: Mapping[str, str], node: Node, world_size: int, nnodes: int) -> set[str]:
-    """Those that contradict this job. A value that fits it is taken to be meant."""
+    """The rank variables that an earlier job left in the environment, and that contradict this job.
+
+    A wrong size would make a rendezvous wait for ranks that do not exist. A value that fits this job is
+    taken to be intended.
+    """
 
     def fits(name: str) -> bool:
         value, is_local = environ[name].strip(), "LOCAL" in name
@@ -43,9 +45,9 @@ def stale_variables(environ: Mapping[str, str], node: Node, world_size: int, nno
             return True
         if name in _SIZES:
             return value == str(node.nproc if is_local else world_size)
-        if value == environ.get(_OF_A_TASK.get(name, "")):
+        if value == environ.get(_COPIED_FROM_SLURM.get(name, "")):
             return True
-        if name == "RANK":  # a PyTorchJob gives the pod's
+        if name == "RANK":  # a PyTorchJob sets it to the pod's index
             return value == str(node.node_rank)
         return node.nproc == 1 and value == str(0 if is_local else node.first_rank)
 
@@ -56,6 +58,6 @@ def stale_variables(environ: Mapping[str, str], node: Node, world_size: int, nno
 
 
 def scrubbed(environ: Mapping[str, str]) -> dict[str, str]:
-    """Without any variable that places a process in a job."""
-    names = REPLACED | _SIZES | _IDENTITIES | _COMPANIONS | _OF_ONE_PROCESS
+    """A copy of the environment without any variable that gives a process its position in a job."""
+    names = REPLACED | _SIZES | _IDENTITIES | _COMPANIONS | _PER_PROCESS
     return {n: v for n, v in environ.items() if n not in names and not n.startswith("TORCHELASTIC_")}

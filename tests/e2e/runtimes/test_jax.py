@@ -8,8 +8,7 @@ import sys
 import pytest
 
 from harness import CASES
-from harness.hosts import Hosts
-from harness.launching import RANKRUN, free_port
+from harness.launching import free_port
 
 PROFILE = CASES / "healthy/profile_everywhere_jax.py"
 JOINED = """
@@ -19,8 +18,8 @@ JOINED = """
     multihost_utils.sync_global_devices("start")
 """
 SLURM_TASK = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "localhost", "SLURM_LOCALID": "0"}
-# Were a rank left to use it, the test would fail for want of patience.
-ENDLESS_GRACE = "--no-preflight --shutdown-timeout 9999"
+# If a rank used up this timeout, the test would time out first.
+ENDLESS_TIMEOUT = "--no-preflight --shutdown-timeout 9999"
 
 
 def test_a_bare_initialize(lab):
@@ -39,14 +38,7 @@ def test_behind_a_wrapper_and_without_the_watch(lab):
     assert "profiled" in lab.run("--nproc 2 --no-watch --no-python sh -c", f"{sys.executable} {PROFILE}").out
 
 
-def test_two_processes_in_one_real_slurm_task(lab, tmp_path_factory):
-    with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
-        job = lab.run(f"--nproc-per-node 2 {PROFILE}", command=hosts.on(0, "srun", "-n1", *RANKRUN))
-    assert "profiled 8.0" in job.out
-    assert f"on {hosts.names[1]}: symmetry pass, reachability pass" in job.err
-
-
-def test_lone_ranks_are_left_to_find_their_slurm_step(lab):
+def test_single_ranks_are_left_to_find_their_slurm_step(lab):
     step = {**SLURM_TASK, "SLURM_NTASKS": "2", "JAX_COORDINATOR_PORT": str(free_port())}
     for task in [
         lab.start(f"--platform local {PROFILE}", env={**step, "SLURM_PROCID": task}) for task in "01"
@@ -75,12 +67,12 @@ def test_maxtexts_way_of_starting(lab):
 
 
 @pytest.mark.parametrize(
-    ("culprit", "action", "code"),
+    ("failing", "action", "code"),
     [(0, "raise KeyError('a')", 1), (1, "raise KeyError('a')", 1), (0, "sys.exit(5)", 5), (1, "exit(6)", 6)],
 )
-def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, culprit, action, code):
-    lab.script(f"{JOINED}    if rank == {culprit}: {action}\n    idle()")
-    assert lab.run(f"{ENDLESS_GRACE} --nproc 2 job.py", exits=code).cause["ranks"] == [culprit]
+def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, failing, action, code):
+    lab.script(f"{JOINED}    if rank == {failing}: {action}\n    idle()")
+    assert lab.run(f"{ENDLESS_TIMEOUT} --nproc 2 job.py", exits=code).cause["ranks"] == [failing]
 
 
 def test_an_exit_that_was_caught_still_waits_for_the_others(lab):
@@ -89,12 +81,12 @@ def test_an_exit_that_was_caught_still_waits_for_the_others(lab):
     except SystemExit as error: assert error.code == 1
     time.sleep(3 * rank)
     """)
-    assert lab.run(f"{ENDLESS_GRACE} --nproc 2 job.py").report["findings"] == []
+    assert lab.run(f"{ENDLESS_TIMEOUT} --nproc 2 job.py").report["findings"] == []
 
 
 def test_sigterm_ends_a_script_that_does_not_listen_for_preemption(lab):
     lab.script(f"{JOINED}    idle()")
-    job = lab.start(f"{ENDLESS_GRACE} --nproc 2 job.py")
+    job = lab.start(f"{ENDLESS_TIMEOUT} --nproc 2 job.py")
     lab.wait_until_idle(2)
     job.signal(signal.SIGTERM)
     job.ends(143)
@@ -114,14 +106,14 @@ def test_a_script_that_listens_gets_its_notice(lab):
         time.sleep(0.05)
     print("saved")
     """)
-    job = lab.start(f"{ENDLESS_GRACE} --nproc 2 job.py")
+    job = lab.start(f"{ENDLESS_TIMEOUT} --nproc 2 job.py")
     lab.wait_until_idle(2)
     job.signal(signal.SIGTERM)
     assert job.ends(143).out.count("saved") == 2
 
 
 @pytest.mark.parametrize(("platforms", "code"), [("", 78), ("cpu", 0)], ids=["silent", "meant"])
-def test_a_fall_back_to_the_cpu(lab, hardware, platforms, code):
+def test_a_fallback_to_the_cpu(lab, hardware, platforms, code):
     hardware.trn1(devices=1)
     job = lab.run(f"check --nproc 2 {PROFILE}", env={"JAX_PLATFORMS": platforms}, exits=code)
     assert [finding["code"] for finding in job.report["findings"]] == ["cpu-fallback"] * bool(code)
@@ -208,7 +200,7 @@ def test_the_probe_ends_by_itself_before_the_ranks_start(lab):
     assert job.out == "xx\n" * 2
 
 
-def test_a_single_rank_on_an_accelerator_gets_no_probe_but_is_told_of_a_fall_back(lab, hardware):
+def test_a_single_rank_on_an_accelerator_gets_no_probe_but_is_warned_of_a_fallback(lab, hardware):
     hardware.trn1(devices=1)
     lab.script(JOINED)
     job = lab.run("--skip cpus-few job.py", env={"JAX_PLATFORMS": ""})
@@ -261,7 +253,7 @@ def test_a_division_of_a_tpu_whose_slice_is_unknown_is_not_judged(lab, hardware)
     assert lab.run(words, command=hardware.tpu("v6e"), env=silent).report["findings"] == []
 
 
-def test_ranks_that_reach_each_other_through_mpi_need_no_world(lab):
+def test_ranks_that_communicate_through_mpi_need_not_initialize(lab):
     lab.write("mpi4py.py", "")
     lab.script("import jax, mpi4py; jax.numpy.ones(1)")
     assert lab.run("--no-preflight --nproc 2 job.py").report["findings"] == []
@@ -274,7 +266,7 @@ def test_a_user_who_has_chosen_jaxs_devices_is_not_told_that_they_are_few(lab, h
     assert job.report["findings"] == []
 
 
-def test_the_job_starts_only_when_the_probe_has_let_go_of_the_devices(lab):
+def test_the_job_starts_only_when_the_probe_has_released_the_devices(lab):
     lab.script("import jax; assert jax.distributed; print(os.path.exists('free'))")
     start = """
 import pathlib, rankrun.checks.probe_manager as workbench

@@ -5,9 +5,6 @@ import json
 import pytest
 
 from harness.hardware import DUMP, dumped
-from rankrun.runtimes.detection import detect
-from rankrun_preflight.hardware.facts import Inventory
-from rankrun_preflight.script.facts import ScriptFacts
 
 STYLES = {
     "launch": "torch_xla.launch(work, args=(7,))",
@@ -157,7 +154,7 @@ def test_a_device_without_its_library_is_no_silent_cpu_job(lab, xla, hardware, d
     assert library in job.cause["message"]
 
 
-def test_a_lone_rank_spawns_clean_phases_as_plain_python_would(lab, run):
+def test_a_single_rank_spawns_clean_phases_as_plain_python_would(lab, run):
     script = SCRIPT.format("xmp.spawn(work, args=(7,)); xmp.spawn(work, args=(8,))")
     lab.script(
         script.replace("in_place =", "dist.init_process_group('xla', init_method='xla://'); in_place =")
@@ -165,7 +162,7 @@ def test_a_lone_rank_spawns_clean_phases_as_plain_python_would(lab, run):
     assert run("--no-preflight job.py").printed == [[0, 14, False], [0, 16, False]]
 
 
-def test_an_spmd_option_that_is_not_taken_leaves_one_core_to_a_rank(lab, hardware):
+def test_an_unused_spmd_option_leaves_one_neuroncore_to_a_rank(lab, hardware):
     hardware.trn1(devices=1)
     lab.script("if False: import torch_xla; xr.use_spmd()\nprint(os.environ.get('NEURON_RT_VISIBLE_CORES'))")
     assert lab.run("--no-preflight --nproc 2 job.py").out == "None\n" * 2
@@ -206,19 +203,11 @@ def test_neuron_parallel_compile_gets_no_probe(lab, run, hardware):
         ("torch.distributed.init_process_group('gloo')", 0, []),
     ],
 )
-def test_the_cores_are_checked_for_the_native_backend(lab, hardware, source, exits, codes):
+def test_the_neuroncores_are_checked_for_the_native_backend(lab, hardware, source, exits, codes):
     hardware.trn1(devices=1)
     lab.write("job.py", f"import torch\n{source}")
     job = lab.run("check --skip reachability,cpus-few --nproc 3 job.py", exits=exits)
     assert [finding["code"] for finding in job.report["findings"]] == codes
-
-
-@pytest.mark.parametrize(
-    ("imports", "runtime"), [(("jax",), "jax"), (("torch_neuronx",), "torch"), ((), "none")]
-)
-def test_the_native_backend_claims_only_scripts_of_torch(imports, runtime):
-    script = ScriptFacts(imports=imports, versions={"jax": "0.10"}, packages={"torch-neuronx": "2.13"})
-    assert detect(script, True, Inventory("neuron"), {}) == runtime
 
 
 def test_a_script_that_asks_for_one_process_is_not_told_that_it_is_small(lab, run):

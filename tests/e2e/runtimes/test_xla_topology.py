@@ -27,7 +27,7 @@ STYLES = {
     "SPMD": ("xr.use_spmd(); xr.global_runtime_device_count()", "", False),
     "SPMD with gloo": ("xr.use_spmd(); dist.init_process_group('gloo', init_method='xla://')", "", False),
 }
-# By its type: the chips of a host, its processes, the grid of chips and that of hosts.
+# For each TPU type: the chips on a host, the processes on a host, the grid of chips and the grid of hosts.
 TPUS = {
     "v4-8": (4, 4, "2,2,1", "1,1,1"),
     "v4-16": (4, 4, "2,2,1", "1,1,2"),
@@ -71,7 +71,8 @@ def test_libtpu_gets_the_same_topology(lab, xla, hardware, tpu, style):
     )
     # The stand-in cannot answer a probe, which one rank on one host does not get.
     launcher = f"-m rankrun --master-port {free_port()} --skip reachability" if hosts[1:] else "-m rankrun"
-    launcher += " --skip reachability" * (is_divided and "flags" not in call)
+    if is_divided and "flags" not in call:
+        launcher += " --skip reachability"
     seen = {}
     for name, words in {"python": "", "rankrun": launcher}.items():
         variables = [{"SEEN": name, "TPU_WORKER_ID": str(worker)} for worker in range(len(hosts))]

@@ -41,7 +41,7 @@ def test_a_script_with_several_backends_on_a_tpu_host(versions, arguments):
 
 
 @pytest.mark.parametrize(
-    ("source", "backend", "fell_back", "speaks"),
+    ("source", "backend", "fell_back", "is_certain"),
     [
         ("dist.init_process_group('gloo')", "gloo", False, True),
         ("dist.init_process_group(args.backend)", "nccl", False, True),
@@ -60,6 +60,16 @@ def test_a_script_with_several_backends_on_a_tpu_host(versions, arguments):
         ("if torch.cuda.is_available(): dist.init_process_group('nccl')", "gloo", True, False),
     ],
 )
-def test_whether_a_failed_probe_speaks_for_the_job(tmp_path, source, backend, fell_back, speaks):
+def test_whether_a_failed_probe_means_that_the_job_would_fail(
+    tmp_path, source, backend, fell_back, is_certain
+):
     (script := tmp_path / "job.py").write_text(f"import os, torch, torch.distributed as dist\n{source}")
-    assert (doubt("torch", inspect_python("script", str(script)), backend, fell_back) == "") == speaks
+    assert (doubt("torch", inspect_python("script", str(script)), backend, fell_back) == "") == is_certain
+
+
+@pytest.mark.parametrize(
+    ("imports", "runtime"), [(("jax",), "jax"), (("torch_neuronx",), "torch"), ((), "none")]
+)
+def test_the_native_backend_claims_only_scripts_of_torch(imports, runtime):
+    script = ScriptFacts(imports=imports, versions={"jax": "0.10"}, packages={"torch-neuronx": "2.13"})
+    assert detect(script, True, Inventory("neuron"), {}) == runtime

@@ -4,12 +4,17 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from harness.launching import free_port
-from rankrun.runtimes.tpu_slice import Slice, find_slice
+from rankrun.runtimes.tpu_slice import Slice, _slice_metadata, find_slice
 
 ATTRIBUTES = {
     "tpu-env": "WORKER_ID: '1'\nTPU_PROCESS_BOUNDS: '1,1,2'\nTPU_CHIPS_PER_PROCESS_BOUNDS: '2,2,1'\n",
     "worker-network-endpoints": "a:1:192.0.2.1,b:2:192.0.2.2",
 }
+
+
+@pytest.fixture(autouse=True)
+def new_launch():
+    _slice_metadata.cache_clear()
 
 
 @pytest.fixture
@@ -36,6 +41,8 @@ def test_from_the_metadata_server(metadata):
     assert find_slice(environ) == Slice(("192.0.2.1", "192.0.2.2"), 1, (1, 1, 2), (2, 2, 1))
     assert find_slice({**environ, "TPU_SKIP_MDS_QUERY": "0"}) == Slice()
     attributes.clear()
+    assert find_slice(environ).worker == 1  # a launch asks the server only once
+    _slice_metadata.cache_clear()
     assert find_slice(environ) is None
 
 
@@ -76,7 +83,6 @@ def test_addresses_alone_do_not_say_which_worker_this_is(metadata):
 def test_a_server_that_keeps_failing_is_waited_for_once(metadata, monkeypatch):
     attributes, environ = metadata
     monkeypatch.setattr("rankrun.runtimes.tpu_slice._RETRY_SECONDS", 0)
-    monkeypatch.setattr("rankrun.runtimes.tpu_slice._failed_servers", set())
     attributes["busy"] = 100
     assert find_slice(environ) is None
     left = attributes["busy"]

@@ -13,9 +13,9 @@ from rankrun_preflight.hardware.inventory import Inventory
 
 
 def variables(runtime, inventory, nproc, nnodes=1, **more):
-    setting = NodeContext(runtime, nproc, nnodes, inventory=inventory, **more)
-    seats = [RankPosition(local, local, nproc * nnodes, "fd00::1", 4000) for local in range(nproc)]
-    return [RUNTIMES[runtime].variables(setting, seat) for seat in seats]
+    context = NodeContext(runtime, nproc, nnodes, inventory=inventory, **more)
+    positions = [RankPosition(local, local, nproc * nnodes, "fd00::1", 4000) for local in range(nproc)]
+    return [RUNTIMES[runtime].variables(context, position) for position in positions]
 
 
 def column(rows, name):
@@ -60,7 +60,7 @@ def test_a_mask_of_chips_is_shared_out():
     assert (column(rows, "TPU_VISIBLE_CHIPS"), rows[0]["TPU_PROCESS_BOUNDS"]) == (["2", "3"], "1,2,1")
 
 
-def test_neurons_mask_lists_one_core_for_each_rank():
+def test_the_mask_lists_one_neuroncore_for_each_rank():
     rows = variables("neuron", Inventory("neuron", "trn1", 8), 2, environ={"NEURON_RT_VISIBLE_CORES": "8-15"})
     assert column(rows, "NEURON_RT_VISIBLE_CORES") == ["8,9", "8,9"]
 
@@ -93,7 +93,7 @@ def test_the_chips_of_an_8i_host_lie_in_a_row():
     assert (row["TPU_PROCESS_BOUNDS"], row["TPU_CHIPS_PER_PROCESS_BOUNDS"]) == ("2,1,1", "2,1,1")
 
 
-def test_a_lone_rank_on_an_unknown_slice_is_left_to_jax():
+def test_a_single_rank_on_an_unknown_slice_is_left_to_jax():
     assert variables("jax", Inventory("tpu", "v6e", 4), 1) == [{}]
     assert variables("jax", Inventory("tpu", "v6e", 4), 1, tpu_slice=Slice())[0]["JAX_NUM_PROCESSES"] == "1"
 

@@ -1,6 +1,7 @@
-"""The actor that holds one node's launcher.
+"""The Ray actor that runs one node's launcher as a subprocess.
 
-It is sent by value and imports only the standard library, so that it can tell of a node without rankrun.
+This module is pickled by value and imports only the standard library at the top, so that the actor can
+start on a node that lacks rankrun and report that.
 """
 
 import contextlib
@@ -12,32 +13,33 @@ import sys
 import threading
 from collections.abc import Collection, Mapping
 
-# What one call read: (1, standard output) and (2, standard error). Empty once the launcher has ended.
+# The result of one read: data with its stream, 1 or 2. It is empty once the launcher has exited.
 Pieces = list[tuple[int, bytes]]
 
 _READ_BYTES = 1 << 16
 _POLL_SECONDS = 0.2
-# Ray's own limit would hold a rank to one thread, and its debugger needs a Ray worker.
+# Ray's changes to these are undone. They would limit a rank to one thread, and select Ray's own debugger.
 _RESTORED = ("OMP_NUM_THREADS", "PYTHONBREAKPOINT")
-# For one or two chips, Ray's bounds would cut a host off from its slice.
+# Ray's device masks are undone if the job has all of a node's devices. On a host with one or two chips,
+# Ray's TPU bounds would cut it off from its slice.
 _MASKS = {
     "TPU": ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", "TPU_CHIPS_PER_HOST_BOUNDS", "TPU_HOST_BOUNDS"),
     "neuron_cores": ("NEURON_RT_VISIBLE_CORES",),
 }
-_WORKERS_OWN = ("RAY_RAYLET_PID", "RAY_JOB_ID", "SPT_NOENV")
+_WORKER_ONLY = ("RAY_RAYLET_PID", "RAY_JOB_ID", "SPT_NOENV")
 
 
 def launcher_environment(
-    now: Mapping[str, str], at_start: Mapping[str, str], whole: Collection[str]
+    current: Mapping[str, str], at_start: Mapping[str, str], whole: Collection[str]
 ) -> dict[str, str]:
-    """`whole` names the resources of which the job has all that the node has."""
+    """The worker's environment without Ray's changes. `whole` names the resources that the job has all of."""
     restored = {*_RESTORED, *(name for kind in whole for name in _MASKS.get(kind, ()))}
-    kept = {name: value for name, value in now.items() if name not in (*restored, *_WORKERS_OWN)}
+    kept = {name: value for name, value in current.items() if name not in (*restored, *_WORKER_ONLY)}
     return kept | {name: at_start[name] for name in restored if name in at_start}
 
 
 class LauncherActor:
-    """Calls are numbered, because Ray repeats one whose answer was lost on the network."""
+    """Relays a launcher's standard streams. Calls are numbered, as Ray repeats one whose reply was lost."""
 
     def __init__(self) -> None:
         self._reading, self._writing = threading.Lock(), threading.Lock()
@@ -47,17 +49,17 @@ class LauncherActor:
         self._process: subprocess.Popen[bytes] | None = None
 
     def lacks_rankrun(self) -> str | None:
-        """This node's interpreter, if it cannot import rankrun."""
+        """Returns this node's interpreter if it has no rankrun, or one too old to have this module."""
         try:
-            from rankrun.platforms import framing  # noqa: F401
+            from rankrun.platforms import base  # noqa: F401
         except ImportError:
             return sys.executable
         return None
 
-    def start(self, node_rank: int, subfolder: str, whole: list[str]) -> None:
+    def start(self, node_rank: int, directory: str, whole: list[str]) -> None:
         import psutil
 
-        from rankrun.platforms import framing
+        from rankrun.platforms.base import launcher_argv
 
         # A Ray worker blocks SIGINT, and the ranks would inherit that.
         blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -66,13 +68,14 @@ class LauncherActor:
                 if self._process:
                     return
                 self._process = subprocess.Popen(
-                    framing.launcher_argv(sys.executable, node_rank),
+                    launcher_argv(sys.executable, node_rank),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
-                    cwd=subfolder,
+                    cwd=directory,
                     env=launcher_environment(os.environ, psutil.Process().environ(), whole),
-                    start_new_session=True,  # Ray kills a dead worker's group, with no time to stop the ranks
+                    # Ray kills a dead worker's process group, which would leave no time to stop the ranks.
+                    start_new_session=True,
                 )
                 for stream, pipe in enumerate((self._process.stdout, self._process.stderr), 1):
                     assert pipe
@@ -81,7 +84,7 @@ class LauncherActor:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def write(self, number: int, data: bytes) -> None:
-        """No data closes the launcher's input."""
+        """Writes to the launcher's standard input. Empty data closes it."""
         assert self._process
         assert self._process.stdin
         with self._writing, contextlib.suppress(BrokenPipeError):
@@ -107,7 +110,7 @@ class LauncherActor:
     def _next_pieces(self) -> Pieces:
         assert self._process
         while True:
-            # Something that the launcher left behind may hold its pipes open.
+            # There may be no end of file, since a child of the launcher may hold its pipes open.
             ended = self._process.poll() is not None
             pieces = []
             for key, _ in self._pipes.select(0 if ended else _POLL_SECONDS):

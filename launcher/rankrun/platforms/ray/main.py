@@ -1,8 +1,7 @@
-"""The carrier's process: connect, reserve, relay, release."""
+"""The Ray transport's process. It reserves nodes, and relays between the driver and their launchers."""
 
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
@@ -13,21 +12,24 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
-from rankrun.platforms import framing
-from rankrun.platforms.ray.cluster import connect
-from rankrun.platforms.ray.placement import Refusal, Request, last_words
-from rankrun.platforms.ray.reservation import Reservation
+from rankrun.platforms.framing import Gone, Refused
+from rankrun.platforms.ray.cluster import Reservation, connect
+from rankrun.platforms.ray.placement import Refusal, Request, error_summary
 from rankrun_preflight.guard import Guard, quote
 
-# The carrier's own standard streams, kept from Ray, which prints to them from Python and from C++.
-
 _READ_BYTES = 1 << 16
+# How long a launcher gets beyond --shutdown-timeout, to kill its ranks and report.
+_MARGIN_SECONDS = 15
+_ANSWER_SECONDS = 5
+_RELEASE_SECONDS = 10
 
 
 class Output:
+    """Standard output or standard error, which the driver reads."""
+
     def __init__(self, descriptor: int) -> None:
-        self._file = os.fdopen(_take(descriptor), "wb")
-        # One thread, so that writes stay whole and a slow reader does not hold up the input.
+        self._file = os.fdopen(_take_over(descriptor), "wb")
+        # One thread writes, so that writes stay whole and a slow reader does not hold up the input.
         self._writer = ThreadPoolExecutor(1)
         self.waiting = 0
 
@@ -39,7 +41,7 @@ class Output:
             self.waiting -= 1
 
     def say(self, text: str) -> None:
-        """From any thread."""
+        """Prints a line for the user. Any thread may call it."""
         self._writer.submit(self._write, f"rankrun: {text}\n".encode()).result()
 
     def _write(self, data: bytes) -> None:
@@ -49,17 +51,17 @@ class Output:
 
 
 class Input:
-    """Has a backlog for each launcher, so that one that is cut off holds up no other."""
+    """Standard input, buffered for each launcher so that an unreachable one does not hold up the others."""
 
     def __init__(self, launchers: int) -> None:
         self.ended = asyncio.Event()
         self._backlogs = {node: bytearray() for node in range(launchers)}
         self._more = asyncio.Event()
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._read, args=(_take(0), loop), daemon=True).start()
+        threading.Thread(target=self._read, args=(_take_over(0), loop), daemon=True).start()
 
     async def read(self, node: int) -> bytes:
-        """Empty at the end."""
+        """Waits for input that this node has not had yet. The result is empty at end of file."""
         backlog = self._backlogs[node]
         while not backlog and not self.ended.is_set():
             await self._more.wait()
@@ -71,7 +73,7 @@ class Input:
         del self._backlogs[node]
 
     def _read(self, descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a failed read counts as end of file
             while piece := os.read(descriptor, _READ_BYTES):
                 loop.call_soon_threadsafe(self._add, piece)
         loop.call_soon_threadsafe(self._add, b"")
@@ -85,29 +87,26 @@ class Input:
             self.ended.set()
 
 
-def _take(descriptor: int) -> int:
+def _take_over(descriptor: int) -> int:
+    """Moves a standard stream to a private descriptor, because Ray prints to them from Python and C++."""
     own = os.dup(descriptor)
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), descriptor)
     return own
 
 
-# Copies the carrier's input to every launcher, and their output back in whole lines.
-
-# Beyond the ranks' grace, for a launcher to kill them and report.
-_MARGIN_SECONDS = 15
-_ANSWER_SECONDS = 5
-
-
 async def relay(actors: Sequence[Any], source: Input, out: Output, err: Output, grace: float) -> None:
-    """Until all launchers have ended, or have outstayed the end of the input."""
+    """Copies the input to every launcher, and their output back in whole lines.
+
+    It returns when all launchers have exited. Those that outlast the input by more than `grace` are killed.
+    """
     feeding = [asyncio.create_task(_feed(actor, node, source)) for node, actor in enumerate(actors)]
     draining = [asyncio.create_task(_drain(actor, node, out, err)) for node, actor in enumerate(actors)]
     drained = asyncio.create_task(asyncio.wait(draining))
     ending = asyncio.create_task(source.ended.wait())
     await asyncio.wait([drained, ending], return_when=asyncio.FIRST_COMPLETED)
     if not drained.done():
-        # Ray takes a minute to give up a node that is cut off. The launcher there ends by itself.
+        # Ray takes a minute to give up on an unreachable node. The launcher there exits by itself.
         await asyncio.wait(feeding, timeout=_ANSWER_SECONDS)
         for actor, feed, drain in zip(actors, feeding, draining, strict=True):
             if not feed.done():
@@ -131,7 +130,7 @@ async def _feed(actor: Any, node: int, source: Input) -> None:
     import ray
 
     numbers = itertools.count()
-    with contextlib.suppress(ray.exceptions.RayError):  # the reading side tells of it
+    with contextlib.suppress(ray.exceptions.RayError):  # `_drain` reports the error
         while data := await source.read(node):
             await actor.write.remote(next(numbers), data)
         await actor.write.remote(next(numbers), b"")
@@ -139,7 +138,7 @@ async def _feed(actor: Any, node: int, source: Input) -> None:
 
 
 async def _drain(actor: Any, node: int, out: Output, err: Output) -> None:
-    """Asks for more only when the last is written, so that a slow reader slows the launcher."""
+    """Copies one launcher's output. Each read waits for the last write, so a slow reader slows it down."""
     import ray
 
     outputs, unfinished = {1: out, 2: err}, {1: b"", 2: b""}
@@ -151,25 +150,22 @@ async def _drain(actor: Any, node: int, out: Output, err: Output) -> None:
                 if newline:
                     await outputs[stream].write(lines + newline)
     except ray.exceptions.RayError as error:
-        cause = quote(last_words(error).splitlines()[-1])
+        cause = quote(error_summary(error).splitlines()[-1])
         await err.write(f"rankrun: Ray lost node {node}: {cause}\n".encode())
     for stream, rest in unfinished.items():
         if rest:
             await outputs[stream].write(rest + b"\n")
-    await out.write(b"".join(framing.message_frames(node, "gone")))
-
-
-_RELEASE_SECONDS = 10
+    await out.write(Gone().encode(node))
 
 
 def main(spec: str) -> None:
-    """`spec` is a `Request` in JSON."""
-    # The driver decides what a signal means. Blocked, since Ray would replace a handler with its own.
+    """The process's entry point. `spec` is a `Request` as JSON."""
+    # The driver decides what a signal means. They are blocked, since Ray would replace a handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-    asyncio.run(_carry(Request(**json.loads(spec))))
+    asyncio.run(_run(Request(**json.loads(spec))))
 
 
-async def _carry(request: Request) -> NoReturn:
+async def _run(request: Request) -> NoReturn:
     source, out, err = Input(request.nnodes), Output(1), Output(2)
     reservation = Reservation(request, err.say)
     code = 0
@@ -178,14 +174,13 @@ async def _carry(request: Request) -> NoReturn:
         ending = asyncio.create_task(source.ended.wait())
         await asyncio.wait([starting, ending], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
-            await relay(starting.result(), source, out, err, request.grace)
+            await relay(starting.result(), source, out, err, request.shutdown_timeout)
         starting.cancel()
     except Refusal as refusal:
-        finding = dataclasses.asdict(refusal.finding)
-        await out.write(b"".join(framing.message_frames(framing.NOBODY, "refusal", finding=finding)))
+        await out.write(Refused(refusal.finding).encode())
         code = 1
-    except Exception:
-        err.say(f"the Ray carrier failed\n{traceback.format_exc().rstrip()}")
+    except Exception:  # noqa: BLE001 (the traceback is shown, and the nodes must still be released)
+        err.say(f"the process that starts the job on Ray failed\n{traceback.format_exc().rstrip()}")
         code = 1
     with Guard("the release of the reservation"):  # Ray does the same once this process is gone
         await asyncio.wait_for(asyncio.to_thread(reservation.release), _RELEASE_SECONDS)
