@@ -1,4 +1,4 @@
-"""The environment that a rank starts with: the variables that it gets, and the stale ones that it loses."""
+"""The environment variables that a rank gets."""
 
 import os
 from dataclasses import dataclass, replace

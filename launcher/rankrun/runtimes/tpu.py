@@ -1,4 +1,4 @@
-"""TPU slices: finding the one that this host belongs to, and dividing its chips among ranks for libtpu."""
+"""Dividing a slice's chips among ranks, in the environment variables that libtpu reads."""
 
 from dataclasses import replace
 
