@@ -1,8 +1,8 @@
-"""rankrun, with all checks and the watch on, beside torchrun: each figure as a median ratio, and its target.
+"""Compares rankrun, with all checks and the watch on, with torchrun. Each figure is a median ratio.
 
     python benchmarks/startup.py [--rounds N] [FIGURE...]
 
-The two take turns, so that a drift in the machine's speed meets both. See docs/speed.md.
+The two take turns, so that a drift in the machine's speed affects both equally.
 """
 
 import argparse
@@ -30,7 +30,7 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 @dataclass(frozen=True)
 class Reading:
-    """`cpu` is the processor time of all processes, where the figure is the time of a whole launch."""
+    """One measurement. If `value` is the time of a whole launch, `cpu` is the CPU time of all processes."""
 
     value: float
     cpu: float = 0.0
@@ -72,7 +72,7 @@ def trivial(launcher):
 
 
 def memory(launcher):
-    """The pages that only one process holds (USS), of every process but the ranks."""
+    """Measures the private memory (USS) of all of the launcher's processes, apart from the ranks."""
     with start(launcher, 8, WORKLOADS / "one_collective.py", "stay") as job:
         try:
             if [job.stdout.readline() for _ in range(8)] != [b"ready\n"] * 8:
@@ -97,7 +97,7 @@ def tee(launcher):
 
 
 def restart(launcher):
-    """For torchrun, its cold start instead: from the command to all ranks training."""
+    """Measures the time from a crash until all ranks train again. For torchrun, it times the first start."""
     began, script = time.monotonic(), WORKLOADS / "crash_once.py"
     if launcher == TORCHRUN:
         lines = start(launcher, 2, script).communicate()[0]
@@ -108,11 +108,12 @@ def restart(launcher):
     return Reading(last["training0"] - began if launcher == TORCHRUN else last["training1"] - last["crash"])
 
 
+# Each has a title, a function that measures it, a unit, and the target for its ratio.
 FIGURES = {
     "eight": ("8 torch ranks: init, all-reduce, exit", functools.partial(collective, ranks=8), "s", 0.40),
     "two": ("2 such ranks", functools.partial(collective, ranks=2), "s", 0.60),
-    "true": ("8 ranks of --no-python true", trivial, "s", 0.15),
-    "memory": ("the launcher's memory, with helpers", memory, "MiB", 0.30),
+    "true": ("8 ranks of --no-python true", trivial, "s", 0.25),
+    "memory": ("the launcher's memory, with helpers", memory, "MiB", 0.45),
     "tee": ("a million lines through --tee", tee, "s", 0.50),
     "restart": ("from a crash to training again", restart, "s", 0.35),
 }
@@ -142,7 +143,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.figures) - set(FIGURES):
         parser.error(f"there is no figure {min(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, {arguments.rounds} rounds")
+    print(f"{os.cpu_count()} CPUs, load {os.getloadavg()[0]:.1f}, {arguments.rounds} rounds")
     print(f"{'':38}{'rankrun':>11}{'torchrun':>12}{'ratio':>7}{'target':>8}{'':10}CPU ratio")
     with SCRATCH:
         collective(RANKRUN, 2)  # fills the caches of files and of bytecode

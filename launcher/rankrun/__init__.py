@@ -7,16 +7,16 @@ from rankrun import flags
 
 if TYPE_CHECKING:
     from rankrun import memory
-    from rankrun._spawn.phase import SpawnError, spawn
+    from rankrun._spawn.caller import SpawnError, spawn
 
 __version__ = "0.1.0"
 __all__ = ["SpawnError", "__version__", "flags", "memory", "spawn"]
 
 
 def __getattr__(name: str) -> Any:
-    """A rank that only reads its flags pays for neither `spawn` nor `memory`."""
+    """Imports `spawn` and `memory` on first use, so that a rank that only reads its flags starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'rankrun' has no attribute {name!r}")
     if name == "memory":
         return import_module("rankrun.memory")
-    return getattr(import_module("rankrun._spawn.phase"), name)
+    return getattr(import_module("rankrun._spawn.caller"), name)

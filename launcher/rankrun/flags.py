@@ -19,14 +19,14 @@ _MISSPELLING_SIMILARITY = 0.8
 
 
 class UnknownFlagError(KeyError):
-    """A flag was read under what looks like a misspelling of a declared name."""
+    """Raised when a flag is read under a name that looks like a misspelling of a declared one."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 def get(name: str, default: Any = _NO_DEFAULT) -> Any:
-    """The flag's value. It is the same on all ranks, so it is safe to branch on.
+    """Returns the flag's value. It is the same on all ranks, so it is safe to branch on.
 
     An undeclared flag gives `default`, or None. If its name is close to a declared one, that raises
     `UnknownFlagError`, or only warns when there is a default.
@@ -37,14 +37,20 @@ def get(name: str, default: Any = _NO_DEFAULT) -> Any:
 
 
 def here(name: str, default: bool = False) -> bool:
-    """Whether the flag is on and this rank is inside its gate. Use it only for local side effects."""
+    """Returns whether the flag is on and its gate includes this rank.
+
+    The answer differs between ranks, so use it only for local side effects, never around a collective.
+    """
     flag = _find(name, strict=False)
     return bool(flag["here"]) if flag else default
 
 
 @contextmanager
 def gated(name: str, make_context: Callable[[], AbstractContextManager[_T]]) -> Iterator[_T | None]:
-    """Runs the body on every rank, inside `make_context()` on the gated ones. Yields its value, or None."""
+    """Runs the body on every rank, and wraps it in `make_context()` on the ranks for which `here` is true.
+
+    Yields the context's value on those ranks, and None on the others.
+    """
     if here(name):
         with make_context() as value:
             yield value
@@ -64,10 +70,11 @@ def _find(name: str, strict: bool) -> dict[str, Any] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _look_up(delivered: str, name: str) -> tuple[dict[str, Any] | None, str]:
+    """Returns the flag if it is declared, and a message if its name looks misspelt."""
     declared = json.loads(delivered)
     flag = declared.get(name.lower().replace("-", "_"))
     match = None if flag else nearest(name, declared, _MISSPELLING_SIMILARITY)
-    if match and re.findall(r"\d+", match) != re.findall(r"\d+", name):  # use_v2 is no slip for use_v1
+    if match and re.findall(r"\d+", match) != re.findall(r"\d+", name):  # use_v2 is not a typo for use_v1
         match = None
     return flag, f"no flag {name!r} is declared; did you mean {match!r}?" if match else ""
 

@@ -1,4 +1,4 @@
-"""The memory budget from Python. It needs no device, and imports no framework."""
+"""The Python API of the memory estimate. It needs no device, and imports no framework."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,11 @@ __all__ = ["Estimate", "Phase", "Suggestion", "estimate"]
 
 @dataclass(frozen=True)
 class Phase:
-    """Bytes on the fullest core. `expected` sums `terms`; `high` is None if only weights are known."""
+    """The peak memory of one phase of a step, in bytes, on the device that needs the most.
+
+    `expected` is the sum of `terms`, and `low` and `high` bound it. `high` is None if only the size of the
+    weights is known.
+    """
 
     low: int
     expected: int
@@ -26,7 +30,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Suggestion:
-    """`options` are keyword arguments of `estimate` with which the job fits."""
+    """A change that makes the job fit. `options` are keyword arguments for `estimate`."""
 
     options: Mapping[str, Any]
     expected: int
@@ -35,7 +39,7 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class Estimate:
-    """`str()` gives the text that `rankrun memory` prints."""
+    """The result of `estimate`. `str()` gives the text that `rankrun memory` prints."""
 
     verdict: Literal["fits", "uncertain", "will-not-fit"]
     parameters: int
@@ -57,7 +61,11 @@ def estimate(
     preset: str | None = None,
     **settings: str | int | float | bool | Sequence[str] | None,
 ) -> Estimate:
-    """Settings are the options of `rankrun memory`, with underscores. Raises ValueError for wrong input."""
+    """Estimates how much memory a job needs on each device.
+
+    `settings` are the options of `rankrun memory`, with underscores for dashes. Raises ValueError if an
+    argument is invalid.
+    """
     given = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in settings.items()
@@ -66,10 +74,10 @@ def estimate(
     if isinstance(targets := given.get("lora_targets"), str):
         given["lora_targets"] = LORA_TARGETS if targets == "all" else tuple(targets.split(","))
     job = Description(read_model(os.fspath(model)), device_named(device), given, preset or "")
-    return _published(assess(job))
+    return _to_estimate(assess(job))
 
 
-def _published(budget: Budget) -> Estimate:
+def _to_estimate(budget: Budget) -> Estimate:
     fit = budget.fit
     phases = {
         phase.name: Phase(

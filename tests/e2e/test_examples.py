@@ -36,11 +36,11 @@ def test_a_trainer_script_has_the_same_losses_as_under_torchrun(lab):
     assert losses[0] == losses[1]
 
 
-def test_the_manifest_gives_each_pod_its_place(lab, hardware):
+def test_the_manifest_gives_each_pod_its_node_rank(lab, hardware):
     hardware.two_gpus()
     manifest = yaml.safe_load((ROOT / "configs/jobset.yaml").read_text())
     job = manifest["spec"]["replicatedJobs"][0]["template"]["spec"]
     (container,) = job["template"]["spec"]["containers"]
     environ = {"JOB_COMPLETION_INDEX": "1", **{entry["name"]: entry["value"] for entry in container["env"]}}
     plan = lab.run("--dry-run", *container["command"][1:], env=environ).out
-    assert f"{job['completions']}, meeting at train-node-0-0.train:29500; this is node 1" in plan
+    assert f"{job['completions']}, rendezvous at train-node-0-0.train:29500; this is node 1" in plan

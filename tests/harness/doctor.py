@@ -28,7 +28,7 @@ def doctor(lab, words="", exits=0, **options):
 
 
 def break_modules(lab, endings):
-    """From now on the lab runs a copy of rankrun, in which each of these modules ends with more code."""
+    """Makes the lab run a copy of rankrun, with code appended to each of these modules."""
     copy = lab.folder / "broken"
     for package in ("launcher/rankrun", "preflight/rankrun_preflight"):
         shutil.copytree(ROOT / package, copy / package.partition("/")[2])

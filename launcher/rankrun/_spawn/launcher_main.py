@@ -1,4 +1,4 @@
-"""The launcher of one phase, in a process of its own: the caller keeps its signals and limits."""
+"""The launcher for one call of `spawn`. It is a separate process, so the caller's signals and limits stay."""
 
 import json
 import os
@@ -14,8 +14,8 @@ import click
 
 from rankrun._spawn import rank_main
 from rankrun.cli.parsing import TableCommand
-from rankrun.cli.run import carry_out
-from rankrun.config.options import LAUNCH, Typed
+from rankrun.cli.run import execute
+from rankrun.config.options import Options, RawOptions
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
 from rankrun.core.report import UsageError, write_json
@@ -24,33 +24,34 @@ from rankrun_preflight.hardware.inventory import take_inventory
 _CALLER_POLL_SECONDS = 0.2
 
 
-def main(caller: str, folder: str) -> None:
-    source, words = os.path.join(folder, "outline.py"), json.loads(Path(folder, "options").read_text())
+def main(caller: str, directory: str) -> None:
+    stub = os.path.join(directory, "stub.py")
+    words = json.loads(Path(directory, "options").read_text())
 
-    def run(typed: Typed, script: Sequence[str]) -> int:
-        if "nproc_per_node" not in typed:
-            typed = {**typed, "nproc_per_node": [str(take_inventory(os.environ).count or 1)]}
-        settings = Settings(typed, os.environ)
+    def run(raw: RawOptions, script: Sequence[str]) -> int:
+        if Options.nproc_per_node.key not in raw:
+            raw = {**raw, Options.nproc_per_node.key: [str(take_inventory(os.environ).count or 1)]}
+        settings = Settings(raw, os.environ)
         plan = make_plan(settings, script, check_only=False)
-        report = carry_out(
-            settings, replace(plan, report_mode="start", command=replace(plan.command, source=source))
-        )
-        write_json(report.to_json(), os.path.join(folder, "report"))
+        # The checks read the stub in place of rank_main.py, and the caller reports a failure by raising it.
+        plan = replace(plan, report_mode="start", command=replace(plan.command, source=stub))
+        report = execute(settings, plan)
+        write_json(report.to_json(), os.path.join(directory, "report"))
         return report.ending.exit_code
 
-    threading.Thread(target=_follow, args=(int(caller),), daemon=True).start()
+    threading.Thread(target=_stop_with_caller, args=(int(caller),), daemon=True).start()
     try:
-        command = TableCommand("rankrun", LAUNCH, run, "")
-        command.main(["--standalone", *words, rank_main.__file__, folder], standalone_mode=False)
+        command = TableCommand(None, run)
+        command.main(["--standalone", *words, rank_main.__file__, directory], standalone_mode=False)
     except (UsageError, click.ClickException) as error:
-        Path(folder, "usage").write_text(str(error).replace(" on the command line", ""))
+        Path(directory, "usage").write_text(str(error).replace(" on the command line", ""))
     finally:
-        if os.getppid() != int(caller):
-            shutil.rmtree(folder, ignore_errors=True)
+        if os.getppid() != int(caller):  # the caller is gone, and cannot clean up
+            shutil.rmtree(directory, ignore_errors=True)
 
 
-def _follow(caller: int) -> None:
-    """Ends the phase if its caller dies."""
+def _stop_with_caller(caller: int) -> None:
+    """Stops the job if the calling process dies."""
     while os.getppid() == caller:
         time.sleep(_CALLER_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,7 +1,7 @@
-"""Packs a function for the ranks.
+"""Pickles a function for the ranks, and describes it to the checks.
 
-A script written for `xmp.spawn` is imported again by each rank, so that its top level takes effect there.
-Where that cannot work, as in a notebook or without a `__main__` guard, the function travels by value.
+A script written for `xmp.spawn` expects each rank to import it again, so that its top-level code runs there.
+Where that cannot work, as in a notebook or without a `__main__` guard, the function is pickled by value.
 """
 
 import ast
@@ -26,76 +26,16 @@ import cloudpickle
 
 from rankrun_preflight.guard import Guard
 
-# A stand-in script from which the checks can tell what a function uses. Its file may hold much else.
-
-_MAX_PARTS = 500
+_MAX_REFERENTS = 500
 
 
-def outline(fn: object) -> str:
-    """An import for each module that it reaches through the user's own code, and that code as comments."""
-    modules: set[str] = set()
-    texts: list[str] = []
-    seen: set[int] = set()
-    queue = [fn]
-    while queue and len(seen) < _MAX_PARTS:
-        part = queue.pop(0)
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        module = part if inspect.ismodule(part) else sys.modules.get(getattr(part, "__module__", None) or "")
-        if isinstance(part, functools.partial):
-            queue.append(part.func)
-        elif module and _is_installed(module):
-            modules.add(module.__name__)
-            if inspect.isfunction(part) and hasattr(part, "__wrapped__"):  # a library's decorator
-                queue.append(part.__wrapped__)
-        elif inspect.isfunction(part):
-            code = part.__code__
-            modules.update(names_in(code, "IMPORT_NAME"))
-            texts += [_source(part), *code.co_names, *map(repr, names_in(code, "LOAD_CONST"))]
-            queue += [part.__globals__.get(name) for name in names_in(code, "LOAD_GLOBAL")]
-            queue += _cells(part)
-        elif inspect.isclass(part) or inspect.ismodule(part):
-            queue += [*vars(part).values(), *getattr(part, "__bases__", ())]
-        elif callable(part):
-            queue.append(type(part.__self__) if inspect.ismethod(part) else type(part))
-    comments = [f"# {ascii(line)[1:-1]}".replace("\\'", "'") for text in texts for line in text.splitlines()]
-    if "torch_xla" in sys.modules and "'xla'" in texts:  # imported for its device alone
-        modules.add("torch_xla")
-    imports = [f"import {name}" for name in sorted(modules) if all(map(str.isidentifier, name.split(".")))]
-    return "\n".join([*imports, "pass", *comments])
-
-
-def names_in(code: CodeType, operation: str) -> Iterator[Any]:
-    """The operands of one kind of instruction, in nested functions too."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == operation)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from names_in(constant, operation)
-
-
-def _is_installed(module: ModuleType) -> bool:
-    top, file = module.__name__.partition(".")[0], getattr(module, "__file__", None) or ""
-    return top != "__main__" and (top in sys.stdlib_module_names or top == "rankrun" or "-packages/" in file)
-
-
-def _source(function: Any) -> str:
-    with Guard("the reading of a function's source"):  # it may have been typed at a prompt
-        return inspect.getsource(function)
-    return ""
-
-
-def _cells(function: Any) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # not yet filled
-            yield cell.cell_contents
-
-
-def pack(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> None:
+def pack(fn: Callable[..., Any], args: tuple[Any, ...], directory: Path) -> None:
+    """Writes the files from which the ranks load the call, and the stub script for the checks."""
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+    # These are the keys of `multiprocessing.spawn.prepare`.
     setup: dict[str, Any] = {"sys_path": [os.path.abspath(entry) for entry in sys.path], "sys_argv": sys.argv}
-    setup["authkey"] = current_process().authkey.hex()  # for a manager's proxies
+    setup["authkey"] = current_process().authkey.hex()  # lets a multiprocessing manager's proxies connect
     main = sys.modules["__main__"]
     call = _by_reference((fn, args)) if _can_be_imported_again(main) else None
     if call and main.__spec__ and not main.__spec__.name.endswith("__main__"):
@@ -109,9 +49,9 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...], folder: Path) -> None:
             raise TypeError(
                 f"fn, its arguments or a global that it uses cannot be pickled: {error}"
             ) from error
-    (folder / "setup").write_text(json.dumps(setup))
-    (folder / "call").write_bytes(call or b"")
-    (folder / "outline.py").write_text(outline(fn), "utf-8")
+    (directory / "setup").write_text(json.dumps(setup))
+    (directory / "call").write_bytes(call or b"")
+    (directory / "stub.py").write_text(_stub_script(fn), "utf-8")
     if any(map(_is_shared_tensor, args)):
         sys.stderr.write("rankrun: each rank gets a copy of a shared tensor; return what it writes there\n")
 
@@ -121,13 +61,16 @@ def _is_shared_tensor(value: object) -> bool:
 
 
 def _by_reference(call: object) -> bytes | None:
-    with Guard("pickling by reference"):  # as it does for a lambda
+    with Guard("pickling by reference"):  # it fails for a lambda, for example
         return pickle.dumps(call) + pickle.dumps({})
     return None
 
 
 def _by_value(call: object) -> bytes:
-    """With the file names and a notebook's cells, which tracebacks need and cloudpickle leaves out."""
+    """Pickles the call, followed by the source of any notebook cells that it uses.
+
+    Tracebacks need that source and the code's file names, both of which cloudpickle leaves out.
+    """
     cells: dict[str, object] = {}
 
     def reduce_code(code: CodeType) -> Any:
@@ -145,7 +88,11 @@ def _by_value(call: object) -> bytes:
 
 
 def _can_be_imported_again(main: ModuleType) -> bool:
-    """Whether we were called under the script's guard, and its functions need nothing that is made there."""
+    """Whether the ranks can get the function by importing the main script.
+
+    `spawn` must be called only under the `__main__` guard, and the script's functions must not use a name
+    that is bound only there.
+    """
     try:
         tree = ast.parse(Path(main.__file__ or "").read_bytes())
     except (AttributeError, OSError, SyntaxError, ValueError):
@@ -163,7 +110,7 @@ def _can_be_imported_again(main: ModuleType) -> bool:
     own = [value for value in vars(main).values() if getattr(value, "__module__", None) == "__main__"]
     needed = {getattr(value, "__name__", "") for value in own}
     for function in filter(inspect.isfunction, own):
-        needed.update(names_in(function.__code__, "LOAD_GLOBAL"))
+        needed.update(_operands(function.__code__, "LOAD_GLOBAL"))
     return made_under_guard.isdisjoint(needed)
 
 
@@ -185,3 +132,76 @@ def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield node.id
         else:
             yield from _bound_names(ast.iter_child_nodes(node))
+
+
+def _stub_script(fn: object) -> str:
+    """Returns a script from which the checks can tell what a function uses, since its file may do much else.
+
+    It imports each installed module that the function reaches through the user's own code, and holds the
+    text of that code as comments.
+    """
+    modules, texts = _reachable_from(fn)
+    if "torch_xla" in sys.modules and "'xla'" in texts:  # the script imported it only to register the device
+        modules.add("torch_xla")
+    imports = [f"import {name}" for name in sorted(modules) if all(map(str.isidentifier, name.split(".")))]
+    comments = [f"# {ascii(line)[1:-1]}".replace("\\'", "'") for text in texts for line in text.splitlines()]
+    return "\n".join([*imports, "pass", *comments])
+
+
+def _reachable_from(fn: object) -> tuple[set[str], list[str]]:
+    """Returns the modules that a function uses, and the source, names and constants of the user's code."""
+    modules: set[str] = set()
+    texts: list[str] = []
+    seen: set[int] = set()
+    queue = [fn]
+    while queue and len(seen) < _MAX_REFERENTS:
+        value = queue.pop(0)
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, functools.partial):
+            queue.append(value.func)
+        elif (module := _module_of(value)) and _is_installed(module):
+            modules.add(module.__name__)
+            if inspect.isfunction(value) and hasattr(value, "__wrapped__"):  # a library's decorator
+                queue.append(value.__wrapped__)
+        elif inspect.isfunction(value):
+            code = value.__code__
+            modules.update(_operands(code, "IMPORT_NAME"))
+            texts += [_source(value), *code.co_names, *map(repr, _operands(code, "LOAD_CONST"))]
+            queue += [value.__globals__.get(name) for name in _operands(code, "LOAD_GLOBAL")]
+            queue += _closure_values(value)
+        elif inspect.isclass(value) or inspect.ismodule(value):
+            queue += [*vars(value).values(), *getattr(value, "__bases__", ())]
+        elif callable(value):
+            queue.append(type(value.__self__) if inspect.ismethod(value) else type(value))
+    return modules, texts
+
+
+def _module_of(value: object) -> ModuleType | None:
+    return value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", None) or "")
+
+
+def _operands(code: CodeType, operation: str) -> Iterator[Any]:
+    """Yields the operands of one kind of bytecode instruction, including those in nested functions."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == operation)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _operands(constant, operation)
+
+
+def _is_installed(module: ModuleType) -> bool:
+    top, file = module.__name__.partition(".")[0], getattr(module, "__file__", None) or ""
+    return top != "__main__" and (top in sys.stdlib_module_names or top == "rankrun" or "-packages/" in file)
+
+
+def _source(function: Any) -> str:
+    with Guard("the reading of a function's source"):  # it may have been typed at a prompt
+        return inspect.getsource(function)
+    return ""
+
+
+def _closure_values(function: Any) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable is not bound yet
+            yield cell.cell_contents

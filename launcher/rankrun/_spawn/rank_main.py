@@ -1,4 +1,7 @@
-"""The script that each rank of a phase runs. It imports only the library until it has its `sys.path`."""
+"""The script that each rank of `spawn` runs.
+
+It imports only the standard library until it has restored the caller's `sys.path`.
+"""
 
 import contextlib
 import json
@@ -14,7 +17,10 @@ from typing import Any
 
 
 def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[int, Any]:
-    """The results by index. Under torch-xla that is the runtime's ordinal, and a process may have two."""
+    """Calls the function, and returns its results by index.
+
+    The index is the rank. Under torch-xla it is the device's ordinal, and one process may have two of those.
+    """
     if os.environ.get("RANKRUN_RANK_RUNTIME") in ("xla", "neuron"):
         with contextlib.suppress(ImportError):
             from torch_xla._internal import pjrt
@@ -29,8 +35,8 @@ def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[int, Any]:
     return {rank: fn(rank, *args)}
 
 
-def main(folder: Path) -> None:
-    rank, setup = os.environ["RANK"], json.loads((folder / "setup").read_text())
+def main(directory: Path) -> None:
+    rank, setup = os.environ["RANK"], json.loads((directory / "setup").read_text())
     sys.path[:] = setup["sys_path"]
     import cloudpickle
 
@@ -38,24 +44,24 @@ def main(folder: Path) -> None:
 
     try:
         spawn.prepare({**setup, "authkey": bytes.fromhex(setup["authkey"])})
-        with open(folder / "call", "rb") as packed:
+        with open(directory / "call", "rb") as packed:
             fn, args = pickle.load(packed)
             linecache.cache.update(pickle.load(packed))
-        _give_names_back(fn)
-        (folder / f"result{rank}").write_bytes(cloudpickle.dumps(call(fn, args)))
+        _restore_main_names(fn)
+        (directory / f"result{rank}").write_bytes(cloudpickle.dumps(call(fn, args)))
     except Exception as error:
         trace = error.__traceback__
         while trace and trace.tb_frame.f_globals is globals():
             trace = trace.tb_next
         text = "".join(traceback.format_exception(type(error), error, trace))
-        (folder / f"traceback{rank}").write_text(text, "utf-8", "replace")
-        with Guard("the pickling of the rank's exception"):  # the caller then gets its text alone
-            (folder / f"error{rank}").write_bytes(cloudpickle.dumps((error, error.args)))
+        (directory / f"traceback{rank}").write_text(text, "utf-8", "replace")
+        with Guard("the pickling of the rank's exception"):  # if it fails, the caller gets only the text
+            (directory / f"error{rank}").write_bytes(cloudpickle.dumps((error, error.args)))
         raise
 
 
-def _give_names_back(fn: object) -> None:
-    """A class that came by value must be found in `__main__` again, for `torch.save` to pickle it."""
+def _restore_main_names(fn: object) -> None:
+    """Puts classes that were pickled by value back into `__main__`, where `torch.save` looks them up."""
     for name, value in getattr(fn, "__globals__", {}).items():
         if getattr(value, "__module__", None) == "__main__" and not hasattr(sys.modules["__main__"], name):
             setattr(sys.modules["__main__"], name, value)

@@ -1,1 +1,1 @@
-"""The command line: from arguments, variables and the job file to a plan."""
+"""The command line. commands.py lists the commands, and each has a module with a function of its name."""

@@ -1,96 +1,115 @@
-"""`rankrun completion`. Each shell's script asks rankrun at every Tab, so it never goes out of date."""
+"""`rankrun completion`, and the answers to the shell when the user presses Tab.
 
+The shell scripts and their protocol are click's. The candidates are ours, because click knows neither that
+`run` is optional nor torchrun's abbreviations.
+"""
+
+import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import click
+from click.shell_completion import CompletionItem, ShellComplete, get_completion_class
 
-from rankrun.cli import dispatch
-from rankrun.config.options import Option, Typed
+from rankrun.cli.commands import COMMANDS
+from rankrun.cli.dispatch import COMPLETION_VARIABLE, command_for
+from rankrun.cli.parsing import BUILT_IN_OPTIONS
+from rankrun.config.options import Option, Options, RawOptions
 from rankrun.config.values import Choice
 from rankrun.core.plan import CHECKS
 from rankrun.core.report import UsageError
 from rankrun.platforms import PLATFORMS
 from rankrun.runs import catalogue
+from rankrun_preflight.guard import debug
 from rankrun_preflight.hardware.specs import CHIPS
 
-# With no suggestion, each falls back on the names of files.
-_SCRIPTS = {
-    "bash": """\
-_rankrun() {
-    local IFS=$'\\n'
-    COMPREPLY=($("$1" completion -- words "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null))
-}
-complete -o default -F _rankrun rankrun""",
-    "zsh": """\
-_rankrun() {
-    local -a found=(${(f)"$($words[1] completion -- words "${(@)words[2,CURRENT]}" 2>/dev/null)"})
-    compset -P '--*='
-    compadd -a found || _files
-}
-compdef _rankrun rankrun""",
-    "fish": """\
-function __rankrun_words
-    set -l current (commandline -ct)
-    set -l option (string match -r -- '^--[^=]*=' "$current"; or echo)
-    for word in (rankrun completion -- words (commandline -opc)[2..] "$current" 2>/dev/null)
-        echo -- "$option$word"
-    end
-end
-complete -c rankrun -a '(__rankrun_words)'""",
-}
-_VALUES: Mapping[str, Iterable[str]] = {
-    "device": ("cpu", *CHIPS),
-    "nproc-per-node": ("auto", "gpu", "tpu", "neuron", "cpu"),
-    "platform": PLATFORMS,
-    "skip": CHECKS,
+_SHELLS = ("bash", "zsh", "fish")
+# The usual values of options that also accept others.
+_USUAL_VALUES: Mapping[Option[Any], Iterable[str]] = {
+    Options.device: ("cpu", *CHIPS),
+    Options.nproc_per_node: ("auto", "gpu", "tpu", "neuron", "cpu"),
+    Options.platform: PLATFORMS,
+    Options.skip: CHECKS,
 }
 
 
-def command(typed: Typed, words: Sequence[str]) -> int:
-    """Print a script that completes rankrun's commands, options and values, for bash, zsh or fish."""
-    match words:
-        case ["words", *before, current]:
-            click.echo("".join(f"{word}\n" for word in suggestions(before, current)), nl=False)
-        case [shell] if shell in _SCRIPTS:
-            click.echo(_SCRIPTS[shell])
-        case _:
-            raise UsageError(f"name one shell: {', '.join(_SCRIPTS)}")
+def completion(raw: RawOptions, words: Sequence[str]) -> int:
+    shell = _shell(" ".join(words))
+    try:
+        click.echo(shell.source())
+    except RuntimeError as error:  # early releases of click 8.1 raise it if bash is older than 4.4
+        raise UsageError(str(error)) from error
     return 0
 
 
+def answer_shell(instruction: str) -> int:
+    """Carries out an instruction of click's protocol, such as `bash_complete` or `zsh_source`."""
+    name, _, action = instruction.partition("_")
+    if action != "complete":
+        return completion({}, [name])
+    shell = _shell(name)
+    before, current = shell.get_completion_args()
+    items = [CompletionItem(word) for word in suggestions(before, current)]
+    # An item of the type "file" makes the shell complete the names of files.
+    click.echo("\n".join(map(shell.format_completion, items or [CompletionItem(current, type="file")])))
+    return 0
+
+
+def _shell(name: str) -> ShellComplete:
+    shell_class = get_completion_class(name)
+    if name not in _SHELLS or shell_class is None:
+        raise UsageError(f"name one shell: {', '.join(_SHELLS)}")
+    return shell_class(click.Command("rankrun"), {}, "rankrun", COMPLETION_VARIABLE)
+
+
 def suggestions(before: Sequence[str], current: str) -> list[str]:
-    """After `--option=`, they are bare values. bash makes a word of the equals sign itself."""
+    """Returns the words that could replace the `current` one, which follows the words `before`."""
+    # zsh and fish treat `--option=value` as one word, and cannot complete the name of a file within it.
     if current.startswith("--") and "=" in current:
-        name, _, current = current.partition("=")
-        before = [*before, name]
-    before, current = [word for word in before if word != "="], "" if current == "=" else current
-    found = sorted(word for word in _possible(before, current) if word.startswith(current))
-    # A command's name must not hide a script that starts alike.
+        name, _, start = current.partition("=")
+        values = suggestions([*before, name], start) or sorted(glob.glob(f"{glob.escape(start)}*"))
+        return [f"{name}={value}" for value in values]
+    # bash makes a word of the equals sign.
+    before = [word for word in before if word != "="]
+    if current == "=":
+        current = ""
+    found = sorted(word for word in _candidates(before, current) if word.startswith(current))
+    # A command must not hide a script whose name starts the same way.
     if found and not before and not current.startswith("-"):
         found += sorted(name for name in os.listdir() if name.startswith(current) and name.endswith(".py"))
     return found
 
 
-def _possible(before: Sequence[str], current: str) -> Iterable[str]:
-    table, rest = dispatch.command_for(before)
-    pending: Option | None = None
-    for word in rest:
-        if pending:
-            pending = None
+def _candidates(before: Sequence[str], current: str) -> Iterable[str]:
+    command, words = command_for(before)
+    needs_value: Option[Any] | None = None
+    for word in words:
+        if needs_value:
+            needs_value = None
         elif word.startswith("-"):
-            option = table.option_for(word)
-            pending = option if option and option.kind != "switch" and "=" not in word else None
-        elif not table.interspersed:  # the rest is the script's
+            option = command.option_for(word)
+            if option and option.kind != "switch" and "=" not in word:
+                needs_value = option
+        elif command.takes_script:  # the remaining words are the script's
             return ()
-    if pending:
-        return pending.parse.names if isinstance(pending.parse, Choice) else _VALUES.get(pending.name, ())
+    if needs_value:
+        return _values_of(needs_value)
     if current.startswith("-"):
-        return (f"--{name}" for name in (*table.options, "help", "version"))
-    if not before:
-        return dispatch.COMMANDS if current else ()
-    if before[0] == "completion":
-        return _SCRIPTS
-    if before[0] in ("status", "explain") and (current[:1].isdecimal() or before[0] == "status"):
-        return (run.card.id for run in catalogue.all_runs(os.environ, lambda note: None))
+        return [f"--{name}" for name in (*command.options, *BUILT_IN_OPTIONS)]
+    if before:
+        return _operands_of(before[0], current)
+    return COMMANDS if current else ()
+
+
+def _values_of(option: Option[Any]) -> Iterable[str]:
+    return option.parse.names if isinstance(option.parse, Choice) else _USUAL_VALUES.get(option, ())
+
+
+def _operands_of(command: str, current: str) -> Iterable[str]:
+    if command == "completion":
+        return _SHELLS
+    # `explain` also takes the names of logs. The id of a run starts with a digit.
+    if command == "status" or (command == "explain" and current[:1].isdecimal()):
+        return [run.card.id for run in catalogue.all_runs(os.environ, debug)]
     return ()

@@ -6,42 +6,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from rankrun import __version__
-from rankrun.config.options import JSON, Option, Typed
-from rankrun.config.reporting import show
+from rankrun.cli.output import show
+from rankrun.config.options import Option, RawOptions, ScanOptions
 from rankrun.core.report import Ending, Report, UsageError, write_json
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.scan.baseline import baseline_of, without_accepted
 from rankrun_preflight.scan.knowledge import Knowledge
 from rankrun_preflight.scan.sarif import to_sarif
-from rankrun_preflight.scan.scanning import Scan, scan
+from rankrun_preflight.scan.scanning import Scan
+from rankrun_preflight.scan.scanning import scan as scan_paths
 from rankrun_preflight.userfiles import UnreadableFileError
 
 EXIT_FINDINGS = 1
-OPTIONS = (
-    JSON,
-    Option("sarif", "FILE", str, "Write the findings as SARIF."),
-    Option("baseline", "FILE", str, "Leave out the findings that this file accepts."),
-    Option("write-baseline", "FILE", str, "Accept all present findings, in this file."),
-    Option("knowledge", "FILE", str, "A table of your own rank queries and collectives.", kind="many"),
-)
 
 
-def command(typed: Typed, paths: Sequence[str]) -> int:
-    """Find collectives that only some ranks reach, without running anything. Exits with 1 if there are any.
-
-    A PATH is a Python file or a folder of them. Imports are followed within the project.
-    """
+def scan(raw: RawOptions, paths: Sequence[str]) -> int:
+    options = ScanOptions(raw)
     if not paths:
         raise UsageError("name what to scan, as in: rankrun scan train.py, or rankrun scan .")
     if missing := next((path for path in paths if not os.path.lexists(path)), None):
         raise UsageError(f"cannot find {missing}")
-    sarif, accepting = _target(typed, "sarif"), _target(typed, "write_baseline")
+    sarif = _output_path(options, ScanOptions.sarif)
+    new_baseline = _output_path(options, ScanOptions.write_baseline)
     try:
-        knowledge, baseline = Knowledge(typed.get("knowledge", ())), typed.get("baseline", [""])[-1]
-        found = scan(paths, knowledge)
-        if accepting:
-            _write(baseline_of(found.findings, accepting), accepting)
-        baseline = accepting or baseline
+        found = scan_paths(paths, Knowledge(options.knowledge))
+        if new_baseline:
+            _write(baseline_of(found.findings, new_baseline), new_baseline)
+        baseline = new_baseline or options.baseline
         findings = without_accepted(found.findings, baseline) if baseline else found.findings
     except UnreadableFileError as error:
         raise UsageError(str(error)) from error
@@ -49,7 +40,7 @@ def command(typed: Typed, paths: Sequence[str]) -> int:
         _write(to_sarif(findings, __version__), sarif)
     result = CheckResult.of("scan", findings, _extent(found))
     report = Report(Ending("failed", EXIT_FINDINGS) if findings else Ending("ok", 0), (result,))
-    show(json.dumps(report.to_json(), indent=2) if typed.get("json") else _text(result, found))
+    show(json.dumps(report.to_json(), indent=2) if options.json else _text(result, found))
     return report.ending.exit_code
 
 
@@ -58,7 +49,8 @@ def _text(result: CheckResult, found: Scan) -> str:
     counts = [_count(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
     accepted = len(found.findings) - len(result.findings)
     summary = f"{' and '.join(counts) or 'no findings'} in {result.note}"
-    summary += f"; the baseline accepts {accepted}" * bool(accepted)
+    if accepted:
+        summary += f"; the baseline accepts {accepted}"
     return "\n\n".join([*(finding.render() for finding in result.findings), f"rankrun: {summary}"])
 
 
@@ -67,16 +59,14 @@ def _extent(found: Scan) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _target(typed: Typed, key: str) -> str:
-    """As in `rankrun scan --sarif train.py model.py`, an option may have swallowed a path."""
-    path = typed.get(key, [""])[-1]
-    if path.endswith(".py") or os.path.isdir(path):
-        raise UsageError(
-            f"--{key.replace('_', '-')} would overwrite {path}; give it a file of its own to write"
-        )
+def _output_path(options: ScanOptions, option: Option[str | None]) -> str | None:
+    """Refuses to overwrite source code, as `rankrun scan --sarif train.py model.py` would."""
+    path = options.value_of(option)
+    if path and (path.endswith(".py") or os.path.isdir(path)):
+        raise UsageError(f"--{option.name} would overwrite {path}; give it a file of its own to write")
     return path
 
 

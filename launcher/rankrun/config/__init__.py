@@ -1,1 +1,1 @@
-"""Turns the command line, environment variables and the job file into a plan."""
+"""Turns the command line, environment variables and the job file into a plan. Nothing here prints."""

@@ -1,48 +1,60 @@
-"""The TOML job file: any option as a key, plus `script`, `args`, `[flags]` and `[env]`."""
+"""Reads the TOML job file, which takes any option as a key, plus `script`, `args`, `[flags]` and `[env]`."""
 
 import bisect
 import json
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rankrun.config import values
-from rankrun.config.options import LAUNCH, NODES, Option
-from rankrun.core import flags as flagset
-from rankrun.core.flags import Flag
+from rankrun.config.options import LAUNCH, NodeOptions, Option, Options
+from rankrun.core.flags import Flag, parse_name
 from rankrun.core.report import UsageError
 from rankrun_preflight.ranksets import MAX_RANK
-from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.spelling import did_you_mean
 from rankrun_preflight.userfiles import UnreadableFileError, parse_toml, read_text
 
 FORMAT = 1
-_OPTIONS = {option.key: option for option in LAUNCH if option.key not in ("config", "flag", "gate", "env")}
+_OPTIONS = {
+    option.key: option
+    for option in LAUNCH
+    if option not in (Options.config, Options.flag, Options.gate, Options.env)
+}
 _OWN_KEYS = ("format", "script", "args", "flags", "env")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+(?<!\.json)")
-_LISTS = ("local_ranks_filter", "signals_to_handle", "duplicate_stdout_filters", "duplicate_stderr_filters")
+# These take a comma-separated list on the command line, and also a TOML array here. In the escaped ones, a
+# comma within an item is doubled.
+_PLAIN_LISTS = (Options.hosts, Options.lora_targets)
+_ESCAPED_LISTS = (
+    Options.local_ranks_filter,
+    Options.signals_to_handle,
+    Options.duplicate_stdout_filters,
+    Options.duplicate_stderr_filters,
+)
 MAX_OPTION_LENGTH = 8192
 MAX_OPTION_VALUES = 256
 MAX_TABLE_ENTRIES = 4096
-# Linux passes no longer argument or variable to a program.
+# Linux cannot pass a longer argument or environment variable to a program.
 MAX_TEXT_LENGTH = 128 << 10
 MAX_GATED_RANKS = 2 * (MAX_RANK + 1)
-_MAX_PROBLEM = 400
 _KEY = r"""(?:^\[*|[.{,]) ?["']?([\w-]+)["']?(?= ?[=.\]])"""
 
 
 @dataclass(frozen=True)
 class Given:
-    """A parsed value, and the words that say where it was given."""
+    """A parsed value and where it was set, such as `--nnodes`, `PET_NNODES` or `job.toml:3: nnodes`."""
 
     value: Any
-    place: str
+    source: str
 
 
 @dataclass
 class JobFile:
+    """The content of a job file. `options` is by key, and `notes` are messages for the user."""
+
     text: str | None = None
     options: dict[str, list[Given]] = field(default_factory=dict)
     flags: dict[str, Flag] = field(default_factory=dict)
@@ -51,15 +63,8 @@ class JobFile:
     notes: list[str] = field(default_factory=list)
 
 
-def usage_error(place: str, problem: object) -> UsageError:
-    """A problem often repeats what was given, which may be long or hold a secret."""
-    text = Redactor(os.environ).scrub_value(str(problem))
-    if len(text) > _MAX_PROBLEM:  # the cause stands before the value or after it
-        text = f"{text[: _MAX_PROBLEM // 2]}...{text[-_MAX_PROBLEM // 2 :]}"
-    return UsageError(f"{place}: {text}")
-
-
 def load(path: str, text: str | None = None) -> JobFile:
+    """Reads the file, unless its `text` is given. Raises `UsageError`."""
     try:
         text = read_text(path) if text is None else text
         document = parse_toml(text, path)
@@ -69,12 +74,14 @@ def load(path: str, text: str | None = None) -> JobFile:
 
 
 class _Reader:
+    """Validates a parsed document. It tracks the keys that it is reading, to give an error its line."""
+
     def __init__(self, path: str, text: str) -> None:
         self._path, self._text = path, text
         self._job = JobFile(text)
         self._keys: tuple[str, ...] = ()
         self._gated_ranks = 0
-        # The TOML parser keeps no positions, so each word that looks like a key is noted with its lines.
+        # The TOML parser keeps no positions, so record the lines of every word that looks like a key.
         self._lines: dict[str, list[int]] = {}
         for number, line in enumerate(text.split("\n"), 1):
             for key in re.findall(_KEY, " ".join(line.split())):
@@ -82,19 +89,21 @@ class _Reader:
 
     def read(self, document: dict[str, Any]) -> JobFile:
         try:
-            # The format comes first, since a newer one may have keys that are unknown here.
+            # Check the format first, because a newer one may have keys that this release does not know.
             for key in sorted(document, key=lambda key: key != "format"):
                 self._keys = (key,)
                 self._read_key(key.replace("-", "_"), document[key])
         except ValueError as error:
-            raise usage_error(self._place(), error) from error
+            raise values.usage_error(self._source(), error) from error
         job = self._job
-        runs_a_file = not any(
-            job.options.get(key, [Given(False, "")])[-1].value for key in ("module", "no_python")
-        )
-        if job.script and (runs_a_file or os.sep in job.script):
-            job.script = self._beside_the_file(job.script)
+        # A module's name, or that of a program on the PATH, is not relative to the job file.
+        may_be_a_name = self._is_on(Options.module) or self._is_on(Options.no_python)
+        if job.script and (os.sep in job.script or not may_be_a_name):
+            job.script = self._relative_to_file(job.script)
         return job
+
+    def _is_on(self, switch: Option[bool]) -> bool:
+        return switch.combine([given.value for given in self._job.options.get(switch.key, [])])
 
     def _read_key(self, key: str, value: Any) -> None:
         if key == "format":
@@ -106,58 +115,59 @@ class _Reader:
             if not isinstance(value, list):
                 raise ValueError('expected a list, such as ["--lr", "0.1"]')
             self._job.arguments = tuple(map(_text, value))
-        elif key in ("flags", "env"):
-            if not isinstance(value, dict):
-                raise ValueError(f"expected a table, headed [{key}]")
-            if len(value) > MAX_TABLE_ENTRIES:
-                raise ValueError(f"the table has more than the limit of {MAX_TABLE_ENTRIES:,} entries")
-            for name, entry in value.items():
-                self._keys = (key, name)
-                (self._read_flag if key == "flags" else self._read_variable)(name, entry)
-        elif key in self._job.options:
-            raise ValueError("this key is given twice, with - and with _")
-        elif key in _OPTIONS:
-            self._read_option(_OPTIONS[key], value)
+        elif key == "flags":
+            self._read_table(key, value, self._read_flag)
+        elif key == "env":
+            self._read_table(key, value, self._read_variable)
         else:
-            names = [*_OWN_KEYS, *(o.key if "_" in self._keys[0] else o.name for o in _OPTIONS.values())]
-            hint = "; options go at the top, above any table" if isinstance(value, dict) else ""
-            raise ValueError(f"unknown key{did_you_mean(key, names) or hint}")
+            self._read_option(self._option_named(key, value), value)
 
-    def _read_option(self, option: Option, value: Any) -> None:
-        if isinstance(value, bool) != (option.kind == "switch") and option.metavar != "on|off":
-            wanted = "true or false" if option.kind == "switch" else "a number or text"
-            raise ValueError(f"expected {wanted}, not {json.dumps(value, default=str)}")
-        if isinstance(value, list) and option.key in ("hosts", "lora_targets"):
-            value = ",".join(map(_text, value))
-        elif isinstance(value, list) and option.key in _LISTS:
-            value = ",".join(_text(item).replace(",", ",,") for item in value)
-        texts = [
-            _text(item) for item in (value if isinstance(value, list) and option.kind == "many" else [value])
-        ]
+    def _read_table(self, key: str, table: Any, read_entry: Callable[[str, Any], None]) -> None:
+        if not isinstance(table, dict):
+            raise ValueError(f"expected a table, headed [{key}]")
+        if len(table) > MAX_TABLE_ENTRIES:
+            raise ValueError(f"the table has more than the limit of {MAX_TABLE_ENTRIES:,} entries")
+        for name, entry in table.items():
+            self._keys = (key, name)
+            read_entry(name, entry)
+
+    def _option_named(self, key: str, value: Any) -> Option[Any]:
+        if key in self._job.options:
+            raise ValueError("this key is given twice, with - and with _")
+        if key in _OPTIONS:
+            return _OPTIONS[key]
+        # The suggestion is spelt as the user's key is, with underscores or with dashes.
+        names = [option.key if "_" in self._keys[0] else option.name for option in _OPTIONS.values()]
+        hint = "; options go at the top, above any table" if isinstance(value, dict) else ""
+        raise ValueError(f"unknown key{did_you_mean(key, [*_OWN_KEYS, *names]) or hint}")
+
+    def _read_option(self, option: Option[Any], value: Any) -> None:
+        texts = _as_command_line_texts(option, value)
         if len(texts) > MAX_OPTION_VALUES:
             raise ValueError(f"the list is longer than the limit of {MAX_OPTION_VALUES} values")
-        if option.key not in ("hosts", *_LISTS) and any(len(text) > MAX_OPTION_LENGTH for text in texts):
+        may_be_long = option is Options.hosts or option in _ESCAPED_LISTS
+        if not may_be_long and any(len(text) > MAX_OPTION_LENGTH for text in texts):
             raise ValueError(f"the value is longer than the limit of {MAX_OPTION_LENGTH:,} characters")
-        is_path = option.kind == "path" or option.metavar in ("FILE", "DIR")
-        if is_path and not (option.key == "model" and self._is_hub_name(texts[0])):
-            texts = [self._beside_the_file(values.nonempty(text)) for text in texts]
-        self._job.options[option.key] = [Given(option.parse(text), self._place()) for text in texts]
+        is_local_model = option is Options.model and not self._is_hub_name(texts[0])
+        if is_local_model or option.metavar in ("FILE", "DIR"):
+            texts = [self._relative_to_file(values.nonempty(text)) for text in texts]
+        self._job.options[option.key] = [Given(option.parse(text), self._source()) for text in texts]
 
     def _read_flag(self, written: str, entry: Any) -> None:
-        name = flagset.parse_name(written)
+        name = parse_name(written)
         if name in self._job.flags:
             raise ValueError("this flag is declared twice; case and dashes make no difference")
-        if _OPTIONS.get(name) in NODES:
+        if _OPTIONS.get(name) in NodeOptions.all():
             self._job.notes.append(
-                f"{self._place()} is a feature flag; to set the option, move it above [flags]"
+                f"{self._source()} is a feature flag; to set the option, move it above [flags]"
             )
         table = entry if isinstance(entry, dict) else {"value": entry}
-        for key in table.keys() - {"value", "ranks"}:
-            raise ValueError(
-                f"unknown key {key}{did_you_mean(key, ('value', 'ranks')) or '; use value and ranks'}"
-            )
+        if unknown := table.keys() - {"value", "ranks"}:
+            key = min(unknown)
+            hint = did_you_mean(key, ("value", "ranks")) or "; use value and ranks"
+            raise ValueError(f"unknown key {key}{hint}")
         value, ranks = table.get("value", True), table.get("ranks", "all")
-        _text(value)
+        _text(value)  # raises unless a flag can have this value
         ranks = ",".join(map(_text, ranks)) if isinstance(ranks, list) else _text(ranks)
         gate = values.gate(f"{name}={ranks}")[1]
         self._gated_ranks += len(gate or ())
@@ -166,25 +176,42 @@ class _Reader:
         self._job.flags[name] = Flag(name, value, gate)
 
     def _read_variable(self, name: str, value: Any) -> None:
-        given = Given(values.variable(f"{name}={_text(value)}"), self._place())
-        self._job.options.setdefault("env", []).append(given)
+        given = Given(values.variable(f"{name}={_text(value)}"), self._source())
+        self._job.options.setdefault(Options.env.key, []).append(given)
 
     def _is_hub_name(self, text: str) -> bool:
-        return bool(_HUB_NAME.fullmatch(text)) and not os.path.exists(
-            self._beside_the_file(text.split("/")[0])
-        )
+        """Whether `org/name` is a model on the Hugging Face Hub, rather than a path beside the job file."""
+        if not _HUB_NAME.fullmatch(text):
+            return False
+        return not os.path.exists(self._relative_to_file(text.split("/")[0]))
 
-    def _beside_the_file(self, path: str) -> str:
+    def _relative_to_file(self, path: str) -> str:
         return os.path.join(os.path.dirname(self._path), os.path.expanduser(path))
 
-    def _place(self) -> str:
-        """The file, the line and the key."""
+    def _source(self) -> str:
+        """Returns the file, the line and the key that is being read."""
         line = 1
         for key in self._keys:
             lines = self._lines.get(key, [])
             if (index := bisect.bisect_left(lines, line)) < len(lines):
                 line = lines[index]
-        return f"{self._path}:{line}: {'.'.join(self._keys)[:_MAX_PROBLEM]}"
+        return f"{self._path}:{line}: {'.'.join(self._keys)[: values.MAX_PROBLEM_LENGTH]}"
+
+
+def _as_command_line_texts(option: Option[Any], value: Any) -> list[str]:
+    """Converts a TOML value to the texts that the command line would give the option."""
+    takes_either = option is Options.sequence_parallel  # true and false, or "on" and "off"
+    if isinstance(value, bool) != (option.kind == "switch") and not takes_either:
+        wanted = "true or false" if option.kind == "switch" else "a number or text"
+        raise ValueError(f"expected {wanted}, not {json.dumps(value, default=str)}")
+    if isinstance(value, list):
+        if option.kind == "many":
+            return [_text(item) for item in value]
+        if option in _PLAIN_LISTS:
+            value = ",".join(map(_text, value))
+        elif option in _ESCAPED_LISTS:
+            value = ",".join(_text(item).replace(",", ",,") for item in value)
+    return [_text(value)]
 
 
 def _text(value: Any) -> str:

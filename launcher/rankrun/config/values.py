@@ -1,29 +1,52 @@
-"""Parsers for option values. Each raises ValueError with words that follow the option's name."""
+"""Parsers for option values. Each raises ValueError with a message that follows the option's name."""
 
 import math
+import os
 import re
 import signal
 from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from rankrun.core import flags
 from rankrun.core.plan import StreamChoice
+from rankrun.core.report import UsageError
 from rankrun.platforms import PLATFORMS
 from rankrun.runtimes.stale_variables import REPLACED
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK, parse_ranks
+from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.spelling import did_you_mean
 
+_T = TypeVar("_T")
 MAX_RANKS_PER_NODE = 4096
+MAX_PROBLEM_LENGTH = 400
 _LONGEST_WAIT = 10**8
+
+
+def parse_given(parse: Callable[[str], _T], text: str, source: str) -> _T:
+    """Calls a parser, and turns its error into a `UsageError` that says where the text came from."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise usage_error(source, error) from error
+
+
+def usage_error(source: str, problem: object) -> UsageError:
+    """Returns the error for a bad value. `problem` often quotes the value, which may be long or secret."""
+    text = Redactor(os.environ).scrub_value(str(problem))
+    if len(text) > MAX_PROBLEM_LENGTH:  # the reason may come before or after the value, so keep both ends
+        half = MAX_PROBLEM_LENGTH // 2
+        text = f"{text[:half]}...{text[-half:]}"
+    return UsageError(f"{source}: {text}")
 
 
 def integer(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not re.fullmatch(r"[-+]?[0-9]{1,18}", text.strip()):
             raise ValueError(f"expected a whole number, not {text!r}")
-        if not lowest <= int(text) <= highest:
-            raise ValueError(
-                f"must be {f'at least {lowest}' if int(text) < lowest else f'at most {highest}'}, not {text}"
-            )
+        if int(text) < lowest:
+            raise ValueError(f"must be at least {lowest}, not {text}")
+        if int(text) > highest:
+            raise ValueError(f"must be at most {highest}, not {text}")
         return int(text)
 
     return parse
@@ -40,7 +63,7 @@ def seconds(text: str) -> float:
 
 
 class Choice:
-    """An error lists only the `listed` names, if there are any."""
+    """A parser that accepts one of `names`. If `listed` is given, its error message lists only those."""
 
     def __init__(self, names: Collection[str], listed: Collection[str] = ()) -> None:
         self.names, self._listed = names, listed or names
@@ -57,7 +80,7 @@ def choices(names: Collection[str]) -> Callable[[str], list[str]]:
 
 
 def some_of(names: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
-    """Each may be written as the module that it stands for, such as q_proj."""
+    """Returns a parser for `all` or a list of names. A name may be written as its module is, as in q_proj."""
     return lambda text: names if text.strip() == "all" else tuple(choices(names)(text.replace("_proj", "")))
 
 
@@ -78,7 +101,7 @@ def nonempty(text: str) -> str:
 
 
 class NodeRange(int):
-    """MIN:MAX. As a number it is MAX, which is all that most readers need."""
+    """An elastic job's `--nnodes MIN:MAX`. As an integer it is MAX, which is all that most code needs."""
 
     least: int
 
@@ -96,7 +119,7 @@ def node_count(text: str) -> int:
 
 
 def rank_count(text: str) -> int | str:
-    """A number, or the name of the devices to count."""
+    """Parses a number of ranks, or the kind of device to count."""
     return text.strip() if text.strip().isidentifier() else integer(1, MAX_RANKS_PER_NODE)(text)
 
 
@@ -110,7 +133,7 @@ def host(text: str) -> str:
 
 
 def optional_host(text: str) -> str:
-    """A script may pass on an unset variable to a launch that has no use for it."""
+    """Also accepts empty text: a shell script may pass an unset variable to a launch that ignores it."""
     return host(text) if text.strip() else ""
 
 
@@ -118,8 +141,10 @@ def endpoint(text: str) -> tuple[str, int | None] | None:
     text = text.strip()
     if not text:
         return None
-    name, colon, port = (text, "", "") if text.endswith("]") or ":" not in text else text.rpartition(":")
-    return host(name), integer(0, 65535)(port) if colon else None
+    if text.endswith("]") or ":" not in text:
+        return host(text), None
+    name, _, port = text.rpartition(":")
+    return host(name), integer(0, 65535)(port)
 
 
 def pairs(text: str) -> dict[str, str]:
@@ -133,7 +158,7 @@ def pairs(text: str) -> dict[str, str]:
 
 
 def rendezvous_settings(text: str) -> dict[str, str]:
-    """torch's own tests pass the quotes that were meant for a shell."""
+    """Also accepts the list inside literal quotes, which is how torch's own tests pass it."""
     quoted = re.fullmatch(r"""\s*(["'])(.*)\1\s*""", text)
     return pairs(quoted[2] if quoted else text)
 
@@ -165,7 +190,7 @@ def optional_ranks(text: str) -> frozenset[int] | None:
 
 
 def filters(text: str) -> tuple[str, ...]:
-    """Two commas stand for one."""
+    """Splits at commas. As in torchrun, two commas stand for a literal one."""
     return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
 
 
@@ -175,7 +200,7 @@ def signal_names(text: str) -> tuple[str, ...]:
 
 
 def flag(text: str) -> tuple[str, str]:
-    """The value stays text until the declared type is known."""
+    """Parses NAME=VALUE. The value stays text until the flag's declared type is known."""
     name, equals, value = text.partition("=")
     return flags.parse_name(name), value if equals else "true"
 
@@ -190,7 +215,7 @@ def gate(text: str) -> tuple[str, frozenset[int] | None]:
 def variable(text: str) -> tuple[str, str | None]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[^\s\0]+", name):
-        raise ValueError(f"{name!r} is not a variable's name")
+        raise ValueError(f"{name!r} is not a valid name for an environment variable")
     if name in REPLACED:
         raise ValueError(f"rankrun sets {name} itself")
     return name, value if equals else None

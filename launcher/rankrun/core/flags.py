@@ -21,7 +21,7 @@ _SWITCHES = {**_BOOLEANS, "1": True, "0": False, "yes": True, "no": False, "on":
 
 @dataclass(frozen=True)
 class Flag:
-    """`gate` holds the ranks on which the flag acts; None is all of them."""
+    """A feature flag. `gate` holds the ranks on which it has side effects, and None stands for all."""
 
     name: str
     value: Value = True
@@ -31,13 +31,13 @@ class Flag:
         return bool(self.value) and (self.gate is None or rank in self.gate)
 
     def describe(self) -> str:
-        """The value with its type showing, and the gate."""
+        """Returns the value as JSON, which shows its type, followed by the gate."""
         gate = "" if self.gate is None else f" on ranks {format_ranks(self.gate)}"
         return json.dumps(self.value) + gate
 
 
 def parse_name(text: str) -> str:
-    """Case and dashes are folded, since the name must also serve as a variable's."""
+    """Normalises case and dashes, because the name also becomes part of an environment variable's."""
     if not _NAME.fullmatch(text.strip()):
         raise ValueError(
             f"{text!r} is not a flag name: start with a letter, then use letters, digits, _ or -"
@@ -52,7 +52,7 @@ def parse_switch(text: str) -> bool:
 
 
 def parse_value(text: str, declared: Value | None = None) -> Value:
-    """`text` as the type of the `declared` value, or else as the type that it looks like."""
+    """Parses `text` as the type of the `declared` value, or else as the type that it looks like."""
     if isinstance(declared, bool):
         return parse_switch(text)
     inferred = _infer(text)
@@ -66,6 +66,7 @@ def parse_value(text: str, declared: Value | None = None) -> Value:
 
 
 def variables_for(flags: Iterable[Flag], rank: int) -> dict[str, str]:
+    """Returns the environment variables through which a rank gets the flags."""
     variables, typed = {}, {}
     for flag in flags:
         here = flag.is_here(rank)

@@ -1,27 +1,36 @@
-"""The doctor's rows. Each is a pure function of what a launch reported and printed."""
+"""The doctor's results: a row for each test, and the table of all rows, as text or as JSON.
+
+Each row is a pure function of what a launch reported and printed.
+"""
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from rankrun.core.report import EXIT_DIVERGED, NOT_REACHED
+from rankrun.core.report import EXIT_DIVERGED, NOT_REACHED, SCHEMA
 from rankrun.core.tracebacks import summary
 from rankrun.doctor.runner import Result
 from rankrun_preflight.findings import Location
 from rankrun_preflight.hardware.facts import counted
 from rankrun_preflight.ranksets import name_ranks
 
+EXIT_FAILED = 1
+_WIDTH = 110
+_OUTPUT_LINES, _OUTPUT_COLUMNS = 20, 300
+_STATUS = {"pass": "pass", "fail": "FAIL", "left-out": "left out"}
 MEMORY_TOLERANCE = 0.10
 _REPORT_IT = "run `RANKRUN_DEBUG=1 rankrun doctor` for a debug log, and put its output in a bug report."
-# These refuse a job on devices that others are using, which is no fault of the host or of rankrun.
+# These findings mean that another process uses the devices, which is no fault of the host or of rankrun.
 _IN_USE = ("device-held", "tpu-lock-held")
-# The checks of the healthy launch that have a row of their own, or nothing to check.
-_NOT_THE_JOBS = ("devices", "reachability", "memory")
+# The checks of the healthy launch that have their own row, or nothing to check.
+_MAY_BE_UNCHECKED = ("devices", "reachability", "memory")
 # Empty lines, the debug log and C++ stacks would push the cause out of the end of the output.
 _NOISE = re.compile(r"\s*$|rankrun debug |frame #\d")
-# The reasons for which a start is meant to be cold. Any other is a fault.
+# The expected reasons for not using the forkserver. Any other reason is a fault.
 _COLD_BY_DESIGN = re.compile(
     "^the imports |LD_PRELOAD|device backend|not an installed module|not a plain interpreter|is traced"
     "|usercustomize|runs in each process"
@@ -30,7 +39,7 @@ _COLD_BY_DESIGN = re.compile(
 
 @dataclass(frozen=True)
 class Row:
-    """`result` is what happened. Only a failure has the fields after it."""
+    """One test. `result` says what happened, and only a failure has the fields after it."""
 
     name: str
     status: Literal["pass", "fail", "left-out"]
@@ -54,7 +63,7 @@ def no_interpreter(problem: str) -> Row:
 
 
 def judge_versions(result: Result, packages: Sequence[str], installed: Collection[str], untested: int) -> Row:
-    """An `untested` release is a note, and no failure."""
+    """Judges the import of the framework. `untested` releases get a note, and do not fail the row."""
     name, named = "versions", " and ".join(packages)
     missing = next((f"{package} is not installed" for package in packages if package not in installed), "")
     if missing or result.exit_code != 0:
@@ -67,8 +76,8 @@ def judge_versions(result: Result, packages: Sequence[str], installed: Collectio
     return Row(name, "pass", "rankrun is tested with these releases")
 
 
-def judge_devices(result: Result, unreadable: bool, offered: int, seen: int) -> Row:
-    """The framework was `offered` so many of the GPUs that the check reads, and has `seen` so many."""
+def judge_devices(result: Result, unreadable: bool, selected: int, seen: int) -> Row:
+    """Judges the device check. The framework must have `seen` as many GPUs as were `selected` for it."""
     name, expected = "device check", "the check reads this host's devices, and finds nothing wrong."
     status, note = _check(result, "devices")
     errors = [finding for finding in _findings(result, "error") if finding["code"] not in _IN_USE]
@@ -78,11 +87,11 @@ def judge_devices(result: Result, unreadable: bool, offered: int, seen: int) -> 
         return _failed(name, result, expected, f"the check was not made: {note}")
     if not status or errors:
         return _failed(name, result, expected, advice=_fix(errors))
-    if seen != offered:
-        expected = f"the framework sees the {counted(offered, 'GPU')} that rankrun found for it."
+    if seen != selected:
+        expected = f"the framework sees the {counted(selected, 'GPU')} that rankrun found for it."
         driver = "compare the CUDA version above with the one in nvidia-smi; the driver may be too old."
-        happened = f"the framework sees {counted(seen, 'GPU')}, not {offered}"
-        return Row(name, "fail", happened, expected, driver if seen < offered else _REPORT_IT)
+        happened = f"the framework sees {counted(seen, 'GPU')}, not {selected}"
+        return Row(name, "fail", happened, expected, driver if seen < selected else _REPORT_IT)
     return Row(name, "pass", f"found {note}")
 
 
@@ -92,14 +101,14 @@ def reached_the_probe(result: Result) -> bool:
 
 
 def judge_probe(result: Result, backend: str, ranks: int) -> Row:
-    """`backend` is the one that it must have used, by the probe's name for it."""
-    name, expected = "probe", f"a trial all-reduce works on {backend}."
+    """Judges the probe, which must report that it used `backend`."""
+    name, expected = "probe", f"a test all-reduce works on {backend}."
     status, note = _check(result, "reachability")
     if not reached_the_probe(result):
         return left_out(name, "the healthy job's launch did not get that far")
     if status == "unchecked":
         return _failed(name, result, expected, f"the probe was not made: {note}")
-    # A launch goes on after a failed probe, with a warning, if the script might work all the same.
+    # After a failed probe, a launch only warns if the script might work anyway.
     symptoms = [
         finding
         for finding in result.report["findings"]
@@ -110,7 +119,7 @@ def judge_probe(result: Result, backend: str, ranks: int) -> Row:
         return _failed(name, result, expected, _headline(causes[0]), _fix(causes))
     if note.lower() != backend.lower():
         return _failed(name, result, expected, f"the probe ran on {note}")
-    return Row(name, "pass", f"a trial all-reduce worked on {backend}, with {counted(ranks, 'rank')}")
+    return Row(name, "pass", f"a test all-reduce worked on {backend}, with {counted(ranks, 'rank')}")
 
 
 def judge_warm_start(result: Result) -> Row:
@@ -127,7 +136,7 @@ def judge_warm_start(result: Result) -> Row:
 
 
 def judge_healthy(result: Result, ranks: int, backend: str) -> Row:
-    """Without a `backend`, the ranks do not communicate."""
+    """Judges the healthy job. Without a `backend`, its ranks do not communicate."""
     name, expected = "healthy job", "every check is made, every rank finishes, and rankrun exits with 0."
     if result.exit_code != 0 or result.report.get("outcome") != "ok":
         refusals = _findings(result, "error") if result.report.get("outcome") == "refused" else []
@@ -137,16 +146,15 @@ def judge_healthy(result: Result, ranks: int, backend: str) -> Row:
     right = ranks * (ranks + 1) // 2
     if backend and (wrong := [line["sum"] for line in result.printed if line["sum"] != right]):
         return _failed(name, result, f"the ranks' sum is {right}.", f"the ranks' sum was {wrong[0]:g}")
-    # The scan compares ranks' collectives, so it needs both.
-    excused = _NOT_THE_JOBS if backend and ranks > 1 else (*_NOT_THE_JOBS, "scan")
+    # The scan has nothing to check unless there are several ranks that run collectives.
+    excused = _MAY_BE_UNCHECKED if backend and ranks > 1 else (*_MAY_BE_UNCHECKED, "scan")
     for check, status in result.report["checks"].items():
         if status == "unchecked" and check not in excused:
             return _failed(
                 name, result, expected, f"the {check} check was not made: {_check(result, check)[1]}"
             )
-    return Row(
-        name, "pass", f"{counted(ranks, 'rank')} ran to the end{', with the right sum' * bool(backend)}"
-    )
+    finished = f"{counted(ranks, 'rank')} ran to the end"
+    return Row(name, "pass", f"{finished}, with the right sum" if backend else finished)
 
 
 def judge_deadlock(result: Result, rank: int, planted: Location) -> Row:
@@ -158,18 +166,18 @@ def judge_deadlock(result: Result, rank: int, planted: Location) -> Row:
 
 
 def judge_oom(result: Result, rank: int, planted: Location, error: str) -> Row:
-    """`error` is a pattern for what the framework raises."""
+    """Judges the job that runs out of memory. `error` is a regular expression for the framework's error."""
     name, verdict = "planted OOM", _verdict("rank-raised", [rank], planted)
     expected = f"the job fails with exit code 1, as {verdict}, and shows the rank's own out-of-memory error."
     if result.exit_code != 1 or _cause(result) != verdict:
         return _failed(name, result, expected, _other_verdict(result))
-    # Only the last exception counts: one of ours would have the user's above it.
+    # Only the last exception counts: if rankrun's own code raised, the user's would still appear above it.
     raised = summary(_findings(result, "error")[0]["message"].partition("\n")[2])
     if not re.search(error, raised):
         return _failed(name, result, expected, f"the error was {raised}")
     if raised not in result.stderr:
         return _failed(name, result, expected, "the error was not printed")
-    return Row(name, "pass", f"traced to rank {rank} at {planted}, with its own {_type(raised)}")
+    return Row(name, "pass", f"traced to rank {rank} at {planted}, with its own {_exception_name(raised)}")
 
 
 def judge_memory(estimate: Result, step: Result) -> Row:
@@ -193,7 +201,7 @@ def judge_memory(estimate: Result, step: Result) -> Row:
 
 
 def warnings_of(result: Result) -> list[str]:
-    """The headlines of those of a launch's findings that fail no row."""
+    """Returns the headlines of the findings that are worth a note but fail no row."""
     findings = result.report.get("findings", ())
     return [_headline(each) for each in findings if each["severity"] == "warning" or each["code"] in _IN_USE]
 
@@ -204,7 +212,9 @@ def what_happened(result: Result) -> str:
     if errors := _findings(result, "error"):
         return _headline(errors[0])
     last_line = "".join(_output(result).splitlines()[-1:]).strip()
-    return f"it exited with {result.exit_code}{f': {last_line}' if result.exit_code and last_line else ''}"
+    if result.exit_code and last_line:
+        return f"it exited with {result.exit_code}: {last_line}"
+    return f"it exited with {result.exit_code}"
 
 
 def _failed(name: str, result: Result, expected: str, happened: str = "", advice: str = "") -> Row:
@@ -220,6 +230,7 @@ def _output(result: Result) -> str:
 
 
 def _check(result: Result, name: str) -> tuple[str, str]:
+    """Returns a check's status and its note."""
     return result.report.get("checks", {}).get(name, ""), result.report.get("check_notes", {}).get(name, "")
 
 
@@ -232,9 +243,10 @@ def _headline(finding: Mapping[str, Any]) -> str:
 
 
 def _fix(findings: Sequence[Mapping[str, Any]]) -> str:
-    """A refusal may well be right about the machine, so its own fix comes first."""
-    fix = findings[0]["fix"] if findings else ""
-    return fix and f"{fix} If the finding is wrong, {_REPORT_IT}"
+    """A refusal may well be right about the machine, so the advice starts with the finding's own fix."""
+    if findings and (fix := findings[0]["fix"]):
+        return f"{fix} If the finding is wrong, {_REPORT_IT}"
+    return ""
 
 
 def _verdict(code: str, ranks: Sequence[int], at: Location | None) -> str:
@@ -252,5 +264,75 @@ def _other_verdict(result: Result) -> str:
     return f"it exited with {result.exit_code}, as {cause}" if (cause := _cause(result)) else ""
 
 
-def _type(raised: str) -> str:
+def _exception_name(raised: str) -> str:
     return raised.partition(":")[0].rpartition(".")[2]
+
+
+@dataclass
+class Table:
+    """All results. `system` describes the software and the devices, and `notes` are not failures."""
+
+    system: dict[str, str] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_FAILED if any(row.status == "fail" for row in self.rows) else 0
+
+    def for_sharing(self, scrub: Callable[[str], str]) -> "Table":
+        """Masks secrets, and only then shortens the output, since half a secret would not be recognised."""
+        rows = [
+            replace(row, result=scrub(row.result), advice=scrub(row.advice), output=_tail(scrub(row.output)))
+            for row in self.rows
+        ]
+        system = {name: scrub(value) for name, value in self.system.items()}
+        return Table(system, rows, [scrub(note) for note in dict.fromkeys(self.notes)])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "outcome": "failed" if self.exit_code else "ok",
+            "exit_code": self.exit_code,
+            "system": self.system,
+            "tests": [asdict(row) for row in self.rows],
+            "notes": self.notes,
+        }
+
+    def text(self) -> str:
+        counts = Counter(row.status for row in self.rows)
+        total = f"{counts['pass']} passed, {counts['fail']} failed, {counts['left-out']} left out"
+        paragraphs = [
+            _columns(list(self.system.items())),
+            _columns([(row.name, _STATUS[row.status], row.result) for row in self.rows]),
+            _columns([("Note:", note) for note in self.notes]),
+            *(_describe_failure(row) for row in self.rows if row.status == "fail"),
+            f"rankrun doctor: {total}",
+        ]
+        return "\n\n".join(filter(None, paragraphs))
+
+
+def _describe_failure(row: Row) -> str:
+    parts = {
+        "  Expected:": row.expected,
+        "  Happened:": f"{row.result.rstrip('.')}.",
+        "  Try next:": row.advice,
+    }
+    text = _columns(list(parts.items()))
+    output = f"\n  The end of its output:\n{textwrap.indent(row.output, '    | ')}" if row.output else ""
+    return f"FAIL: {row.name}\n{text}{output}"
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    """Aligns rows of text in columns, and wraps the last column."""
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    lines = []
+    for *labels, text in rows:
+        start = "".join(label.ljust(width) for label, width in zip(labels, widths, strict=False))
+        wrapped = textwrap.wrap(text, _WIDTH - len(start), break_long_words=False, break_on_hyphens=False)
+        lines.append(start + f"\n{' ' * len(start)}".join(wrapped))
+    return "\n".join(lines)
+
+
+def _tail(output: str) -> str:
+    return "\n".join(line[:_OUTPUT_COLUMNS] for line in output.splitlines()[-_OUTPUT_LINES:])

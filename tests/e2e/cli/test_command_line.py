@@ -37,7 +37,7 @@ def test_a_dry_run_hides_a_secret_that_is_also_an_argument(lab, where):
     assert not any(secret in job.out for secret in ("hunter2222", "swordfish1"))
 
 
-def test_an_option_that_has_taken_the_script_is_named(lab):
+def test_an_option_that_consumed_the_script_is_named(lab):
     assert "--log-dir: it needs a value before job.py" in lab.run("--log-dir job.py", exits=2).err
 
 
@@ -52,6 +52,13 @@ def test_check_prints_the_report_and_starts_nothing(lab):
 
 def test_skipped_checks_never_show_as_passed(lab):
     assert set(lab.run("--no-preflight --no-python true").report["checks"].values()) == {"skipped"}
+
+
+def test_a_local_launch_imports_neither_the_driver_nor_another_command(lab):
+    job = lab.run("--no-python true", command=(sys.executable, "-X", "importtime", "-m", "rankrun"))
+    imported = {line.rpartition("|")[2].strip() for line in job.err.splitlines()}
+    assert "rankrun.launch" in imported
+    assert not imported & {"rankrun.driver.driver", "rankrun.cli.help", "rankrun.runs.page", "rankrun.logs"}
 
 
 def test_the_launcher_imports_no_framework(lab):

@@ -1,46 +1,40 @@
 import os
-import shlex
 import subprocess
 import sys
 
 import pytest
 
-from rankrun.cli.completion import suggestions
+# Calls the function that the script has registered, as bash does on Tab. `compopt` works only there.
+TAB = """
+eval "$(rankrun completion bash)"
+compopt() { echo "$@"; }
+COMP_WORDS=(rankrun "$@") COMP_CWORD=$#
+$(complete -p rankrun | sed 's/.*-F //')
+echo "${COMPREPLY[@]}"
+"""
 
 
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("reh", ["rehearse"]),
-        ("che", ["check", "check_data.py"]),
-        ("doc", ["doctor"]),
-        ("doctor --runtime j", ["jax"]),
-        ("doctor --t", ["--timeout"]),
-        ("--nproc", ["--nproc-per-node"]),
-        ("--nproc g", ["gpu"]),
-        ("-r 3 --standalone --runtime=j", ["jax"]),
-        ("--runtime = j", ["jax"]),
-        ("memory --device trn", ["trn1", "trn2", "trn3"]),
-        ("scan src --sar", ["--sarif"]),
-        ("scan --nproc", []),
-        ("train.py --nproc", []),
-        ("--log-dir c", []),
-        ("--no-such-option --stand", ["--standalone"]),
-    ],
-)
-def test_suggestions(lab, monkeypatch, line, expected):
-    monkeypatch.chdir(lab.write("check_data.py", "").parent)
-    *before, current = shlex.split(line)
-    assert suggestions(before, current) == expected
+def tab_in_bash(lab, *words):
+    environ = lab.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    argv = ["bash", "-c", TAB, "bash", *words]
+    return subprocess.check_output(argv, env=environ, cwd=lab.folder, text=True).split()
 
 
 def test_bash_completes_a_runs_id(lab):
     run = lab.run("--no-preflight --no-python true").report["run"]["id"]
-    tab = 'eval "$(rankrun completion bash)"; COMP_WORDS=(rankrun status "") COMP_CWORD=2; _rankrun rankrun'
-    environ = lab.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    assert subprocess.check_output(["bash", "-c", f"{tab}; echo $COMPREPLY"], env=environ).split() == [
-        run.encode()
-    ]
+    assert tab_in_bash(lab, "status", "") == [run]
+
+
+def test_bash_completes_a_value_and_falls_back_on_files(lab):
+    assert tab_in_bash(lab, "--runtime", "=", "j") == ["jax"]
+    assert tab_in_bash(lab, "--nproc", "2", "tr") == ["-o", "default"]
+
+
+@pytest.mark.parametrize(("shell", "cursor"), [("zsh", "1"), ("fish", "--runtime=j")])
+def test_the_other_shells_get_a_script_and_an_answer(lab, shell, cursor):
+    assert f"_RANKRUN_COMPLETE={shell}_complete" in lab.run(f"completion {shell}").out
+    tab = {"_RANKRUN_COMPLETE": f"{shell}_complete", "COMP_WORDS": "rankrun --runtime=j"}
+    assert "--runtime=jax" in lab.run("", env={**tab, "COMP_CWORD": cursor}).out
 
 
 def test_an_unknown_shell(lab):

@@ -48,7 +48,7 @@ def leftovers(lab):
     return lambda: [*(path for place in places.values() for path in place.iterdir()), *lab.processes()]
 
 
-def test_torch_passes_whatever_the_variables_say_and_nothing_is_left(lab, leftovers):
+def test_torch_passes_in_any_environment_and_nothing_is_left(lab, leftovers):
     results = doctor(lab, env=CONFUSING)
     assert results.statuses == ALL_PASS
     assert results.system["torch"].startswith("2.")
@@ -78,7 +78,7 @@ def test_broken_checks_and_a_broken_warm_start_fail_their_own_rows(lab):
     assert "collective-wrong" in results.rows["probe"]["result"]
 
 
-def test_a_watch_and_a_blame_that_name_the_wrong_rank_fail_their_own_rows(lab):
+def test_diagnoses_that_name_the_wrong_rank_fail_their_own_rows(lab):
     wrong_rank = """
         import dataclasses
         def Finding(*fields, make=Finding): return dataclasses.replace(make(*fields), ranks=(0,))
@@ -131,7 +131,7 @@ def test_neuron_cores_are_checked_and_run_no_job(lab, hardware):
     assert "NeuronCore" in results.system["devices"]
 
 
-def test_a_launch_that_never_ends_is_stopped_at_its_deadline(lab, leftovers):
+def test_a_launch_that_never_ends_is_stopped_at_its_timeout(lab, leftovers):
     break_modules(lab, {"rankrun.doctor.jobs.none_healthy": STUBBORN_JOB})
     results = doctor(lab, "--runtime none --timeout 5", exits=1)
     assert results.rows["healthy job"]["result"] == "it did not end within 5 s"

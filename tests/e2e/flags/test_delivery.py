@@ -1,4 +1,4 @@
-"""From the declaration to the ranks."""
+"""Feature flags, from their declaration to the ranks."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def test_flags_arrive_typed_and_gated(lab):
     assert isinstance(job.printed[0][1][1], float)
 
 
-def test_a_program_gets_them_as_variables(lab):
+def test_a_program_gets_them_as_environment_variables(lab):
     echo = 'echo "$RANK $RANKRUN_FLAG_MY_NOTE $RANKRUN_HERE_MY_NOTE"'
     job = lab.run("--nproc 2 --flag 'my-note=$(x); y' --gate my_note=1 --no-python sh -c", echo)
     assert sorted(job.out.splitlines()) == ["0 $(x); y 0", "1 $(x); y 1"]

@@ -8,7 +8,7 @@ import rankrun
 from harness import ROOT, eventually
 
 
-def test_phases_of_any_size_in_any_order_leave_nothing_behind(lab, python):
+def test_calls_of_any_size_in_any_order_leave_nothing_behind(lab, python):
     leaked = {
         "WORLD_SIZE": "8",
         "RANK": "5",
@@ -62,7 +62,7 @@ def test_a_guarded_script_is_imported_again_as_with_xmp_spawn(python):
     ],
     ids=["no guard", "a global set under the guard", "a lambda"],
 )
-def test_otherwise_the_function_travels_by_value(python, call):
+def test_otherwise_the_function_is_pickled_by_value(python, call):
     assert python(f"    def work(index): return index * SCALE\n    {call}").ends().out == "[0, 3]\n"
 
 
@@ -139,7 +139,7 @@ def test_an_exception_that_cannot_be_rebuilt_gives_its_text(python):
 
 
 @pytest.mark.usefixtures("here")
-def test_a_phase_is_checked_first(lab):
+def test_the_job_is_checked_first(lab):
     llama = ROOT / "tests/unit/preflight/memory/data/llama3_70b.json"
     with pytest.raises(rankrun.SpawnError, match="memory-exceeded"):
         rankrun.spawn(lambda index: open("ran", "w").close(), model=llama, device="trn1")
@@ -188,7 +188,7 @@ def test_under_rankrun_it_runs_in_place(lab):
     assert lab.run("--nproc 2 job.py").printed == [[[0, True]], [[1, True]]]
 
 
-def test_a_lone_rank_may_direct_phases(lab):
+def test_the_only_rank_of_a_job_may_launch_jobs(lab):
     lab.script("""
         import rankrun
         print([rankrun.spawn(lambda _, pid: os.getpid() == pid, [os.getpid()], size) for size in (2, 1)])
@@ -211,7 +211,7 @@ def test_a_managers_queue_and_an_exception_that_formats_its_message(python):
     assert job.ends().out == "0 failed at step 3\n"
 
 
-def test_a_phase_is_judged_by_its_own_function(python, hardware):
+def test_the_checks_see_only_the_function_that_is_spawned(python, hardware):
     hardware.two_gpus()
     job = python("""
     def connect():

@@ -66,7 +66,7 @@ def test_the_users_sitecustomize_and_modules_are_kept(lab):
     assert plain.out == "True True site\n"
 
 
-def test_a_healthy_launch_says_one_line_and_leaves_nothing(lab):
+def test_a_healthy_launch_prints_one_line_and_leaves_nothing(lab):
     lab.script("")
     (temporary := lab.folder / "tmp").mkdir()
     job = lab.run("--nproc 2 job.py", env={"TMPDIR": str(temporary)})

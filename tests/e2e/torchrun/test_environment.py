@@ -44,11 +44,11 @@ def test_one_node(lab, options, env):
 
 def test_two_nodes_with_unequal_ranks(lab):
     lab.script(DUMP)
-    meeting = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --rdzv-id job7"
+    rendezvous = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --rdzv-id job7"
     for name, command in (("ours", RANKRUN), ("theirs", TORCHRUN)):
         nodes = [
             lab.start(
-                f"{meeting} --node-rank {node} --nproc-per-node {node + 1} job.py {name}", command=command
+                f"{rendezvous} --node-rank {node} --nproc-per-node {node + 1} job.py {name}", command=command
             )
             for node in range(2)
         ]

@@ -1,4 +1,4 @@
-"""Log files, their folder and the console, against the real torchrun."""
+"""Log files, their directory and the console, compared with the real torchrun."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from harness.launching import RANKRUN, TORCHRUN
 
-TALK = """
+PRINTS = """
     print(f"loss {rank}")
     print(f"other {rank}")
     print(f"warning {rank}", file=sys.stderr)
@@ -14,8 +14,8 @@ TALK = """
 """
 
 
-def logs(folder):
-    (run,) = folder.iterdir()
+def logs(directory):
+    (run,) = directory.iterdir()
     files = {str(path.relative_to(run)): sorted(path.read_text().splitlines()) for path in run.rglob("*.log")}
     return run.name.partition("_")[0], files
 
@@ -30,11 +30,11 @@ def logs(folder):
     ],
 )
 def test_same_files_and_console(lab, options):
-    lab.script(TALK)
+    lab.script(PRINTS)
     seen = []
     for name, command in (("ours", RANKRUN), ("theirs", TORCHRUN)):
-        meeting = "--rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv-id job7"
-        job = lab.run(f"{meeting} --nproc-per-node 2 --log-dir {name} {options} job.py", command=command)
+        rendezvous = "--rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv-id job7"
+        job = lab.run(f"{rendezvous} --nproc-per-node 2 --log-dir {name} {options} job.py", command=command)
         warnings = [line for line in job.err.splitlines() if line.rstrip("01").endswith("warning ")]
         seen.append((logs(lab.folder / name), sorted(job.out.splitlines()), sorted(warnings)))
     assert seen[0] == seen[1]

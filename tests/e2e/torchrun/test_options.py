@@ -1,11 +1,11 @@
-"""Checked against torchrun's own parser, so that a flag it gains is missed by a test."""
+"""Compares the options with torchrun's own parser, so that a test fails when torchrun gains one."""
 
 import pytest
 from torch.distributed.run import get_args_parser
 
 from harness.launching import free_port
 from rankrun.cli.dispatch import command_for
-from rankrun.config.options import BY_KEY, TORCHRUN
+from rankrun.config.options import TORCHRUN, Options
 
 ACTIONS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
 
@@ -26,10 +26,8 @@ def test_every_spelling_and_prefix_that_torchrun_takes(action):
     unique = {
         prefix for prefix in prefixes if not any(name.startswith(prefix) for name in [*others, "--help"])
     }
-    is_switch = BY_KEY[action.dest].kind == "switch"
-    for spelling in (unique - {f"--{option.name}" for option in BY_KEY.values()}) | set(
-        action.option_strings
-    ):
+    is_switch = getattr(Options, action.dest).kind == "switch"
+    for spelling in (unique - {f"--{option.name}" for option in Options.all()}) | set(action.option_strings):
         for words in [[spelling]] if is_switch else [[spelling, "1"], [f"{spelling}=1"]]:
             assert parsed(*words) == {action.dest: True if is_switch else ("1",), "words": ("job.py",)}
 

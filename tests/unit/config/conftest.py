@@ -9,7 +9,7 @@ from rankrun.config.settings import Settings
 
 @pytest.fixture
 def plan_of(tmp_path, monkeypatch):
-    """The plan for a command line, made in this process. `plan_of.notes` has what it would say."""
+    """Builds the plan for a command line in this process. `plan_of.notes` has the notes it would print."""
     monkeypatch.chdir(tmp_path)
 
     def plan_of(line, job_file=None, **environ):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankrun.config.options import BY_KEY
+from rankrun.config.options import Options
 from rankrun.core.flags import Flag
 from rankrun.core.report import UsageError
 
@@ -51,7 +51,7 @@ def test_files_as_people_save_them(plan_of, saved):
     assert plan_of("--rdzv-id a", saved) == plan_of("--rdzv-id a", CLEAN)
 
 
-def test_paths_are_beside_the_file(plan_of, tmp_path):
+def test_paths_are_relative_to_the_file(plan_of, tmp_path):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/a.toml").write_text('script = "train.py"\nlog-dir = "logs"')
     plan = plan_of("--config jobs/a.toml")
@@ -120,7 +120,8 @@ def test_a_mistake_is_explained_without_its_secret(plan_of, line, text):
 
 
 VALUES = ["1", "-1", "1.5", "true", '""', '"a"', '"0:1"', "[]", "[1, [2]]", "{ a = 1 }", "1979-05-27", "inf"]
-KEYS = sorted({*BY_KEY, "script", "args", "flags", "flags.a", "flags.a.ranks", "env.A"} - {"nproc_per_node"})
+OPTION_KEYS = {option.key for option in Options.all()} - {"nproc_per_node"}
+KEYS = sorted({*OPTION_KEYS, "script", "args", "flags", "flags.a", "flags.a.ranks", "env.A"})
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=400)

@@ -15,7 +15,7 @@ def test_precedence(plan_of):
 @pytest.mark.parametrize(
     ("text", "kind"), [("1", "module"), ("true", "module"), ("0", "script"), ("", "script")]
 )
-def test_a_switch_from_a_variable(plan_of, text, kind):
+def test_a_switch_from_an_environment_variable(plan_of, text, kind):
     assert plan_of("x", PET_MODULE=text).command.kind == kind
 
 
@@ -32,9 +32,9 @@ def test_a_switch_from_a_variable(plan_of, text, kind):
         ("--standalone --master-port 5", (None, "localhost", 0)),
     ],
 )
-def test_where_the_launchers_meet(plan_of, line, expected):
-    meeting = plan_of(f"{line} x.py", MASTER_ADDR="unread", MASTER_PORT="1").rendezvous
-    assert (meeting.node_rank, meeting.host, meeting.port) == expected
+def test_the_rendezvous_address(plan_of, line, expected):
+    rendezvous = plan_of(f"{line} x.py", MASTER_ADDR="unread", MASTER_PORT="1").rendezvous
+    assert (rendezvous.node_rank, rendezvous.host, rendezvous.port) == expected
 
 
 def test_the_grace_period(plan_of):
@@ -69,7 +69,7 @@ def test_the_grace_period(plan_of):
         ("--join-timeout nan", ["--join-timeout", "seconds"]),
         ("-m --no-python", ["--module", "--no-python"]),
         ("--logs-specs custom", ["--logs-specs", "not supported"]),
-        ("--log-dir /dev/null/logs", ["--log-dir", "not a folder"]),
+        ("--log-dir /dev/null/logs", ["--log-dir", "not a directory"]),
         ("--signals-to-handle SIGTREM", ["did you mean SIGTERM?"]),
         ("--env RANK=3", ["sets RANK itself"]),
         ("--gate profile=5", ["profile", "rank 5"]),
@@ -84,7 +84,7 @@ def test_a_bad_option_is_named(plan_of, line, words):
     assert all(word in str(error.value) for word in words), error.value
 
 
-def test_a_bad_variable_is_named(plan_of):
+def test_a_bad_environment_variable_is_named(plan_of):
     with pytest.raises(UsageError, match="PET_NNODES: expected a whole number"):
         plan_of("x.py", PET_NNODES="two")
 
@@ -110,6 +110,6 @@ def test_no_option_is_ignored_in_silence(plan_of, line, name):
     assert "has no effect" in note
 
 
-def test_a_misspelt_variable_is_pointed_out(plan_of):
+def test_a_misspelt_environment_variable_is_pointed_out(plan_of):
     plan_of("x.py", PET_NPROCS_PER_NODE="2", PET_SHOP="cats")
     assert plan_of.notes == ["PET_NPROCS_PER_NODE has no effect; did you mean PET_NPROC_PER_NODE?"]

@@ -1,10 +1,10 @@
-"""Which devices the doctor takes, and what it says of the others."""
+"""Which devices the doctor uses, and what it says about the others."""
 
 from dataclasses import replace
 
 import pytest
 
-from rankrun.doctor.setup import lay_out, offer_devices
+from rankrun.doctor.devices import choose_layout, select_devices
 from rankrun_preflight.hardware.facts import Accelerator, Holder, Inventory
 
 GIB = 1 << 30
@@ -14,11 +14,11 @@ MASK = "CUDA_VISIBLE_DEVICES"
 
 
 def on_gpus(*units, runtime="torch", uuid="GPU", **environ):
-    """With a framework that sees the GPUs that it is offered."""
+    """Returns the layout for a framework that sees all the GPUs that are selected for it."""
     units = tuple(replace(unit, index=index) for index, unit in enumerate(units))
     uuids = [f"{uuid}-{unit.index}" for unit in units]
-    offer = offer_devices(Inventory("nvidia", count=len(units), units=units), uuids, runtime, environ)
-    return lay_out(offer, True, len(offer.gpus))
+    selection = select_devices(Inventory("nvidia", count=len(units), units=units), uuids, runtime, environ)
+    return choose_layout(selection, True, len(selection.gpus))
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,11 @@ def test_jax_that_is_told_to_stay_on_the_cpu_does():
 )
 def test_accelerators_that_run_no_job_are_said_to_be_left_out(inventory, supports_gpus, seen, reason):
     uuids = ["GPU-0"] * len(inventory.units)
-    layout = lay_out(offer_devices(inventory, uuids, "torch", {}), supports_gpus, seen)
+    layout = choose_layout(select_devices(inventory, uuids, "torch", {}), supports_gpus, seen)
     assert (layout.where, layout.variables["JAX_PLATFORMS"]) == ("the CPU", "cpu")
     assert layout.left_out["accelerators"].startswith(reason)
 
 
 def test_amd_gpus_are_counted_by_the_framework():
-    layout = lay_out(offer_devices(Inventory("amd", unread="not read"), [], "torch", {}), True, 2)
+    layout = choose_layout(select_devices(Inventory("amd", unread="not read"), [], "torch", {}), True, 2)
     assert (layout.ranks, layout.where, layout.backend) == (2, "2 GPUs", "nccl")

@@ -8,8 +8,8 @@ import pytest
 
 from rankrun.doctor import verdicts
 from rankrun.doctor.runner import Result
-from rankrun.doctor.setup import FRAMEWORKS
-from rankrun.doctor.table import Table
+from rankrun.doctor.steps import FRAMEWORKS
+from rankrun.doctor.verdicts import Table
 from rankrun_preflight.findings import Location
 from rankrun_preflight.redaction import Redactor
 
@@ -66,7 +66,7 @@ def test_what_was_recorded_passes(row):
         ("devices", '"devices": "pass"', '"devices": "unchecked"', "the check was not made"),
         ("probe", '"reachability": "pass"', '"reachability": "unchecked"', "the probe was not made"),
         ("probe", '"reachability": "gloo"', '"reachability": "nccl"', "the probe ran on nccl"),
-        ("warm", "warm", "cold: the template could not fork", "cold: the template could not fork"),
+        ("warm", "warm", "cold: the forkserver could not fork", "cold: the forkserver could not fork"),
         ("healthy", '"exit_code": 0', '"exit_code": 70', "it exited with 70"),
         ("healthy", r"\"rank\": 1", r"\"rank\": 0", "no output came from rank 1"),
         ("healthy", "6.0", "5.0", "the ranks' sum was 5"),
@@ -125,9 +125,9 @@ def test_a_broken_device_fails_and_a_busy_one_is_a_note(code, severity, status):
     assert verdicts.warnings_of(result) == ([] if status == "fail" else [f"it is so [{code}]"])
 
 
-@pytest.mark.parametrize(("offered", "seen"), [(4, 0), (0, 2)])
-def test_the_framework_must_see_the_gpus_that_the_check_does(offered, seen):
-    assert verdicts.judge_devices(recorded("check"), False, offered, seen).status == "fail"
+@pytest.mark.parametrize(("selected", "seen"), [(4, 0), (0, 2)])
+def test_the_framework_must_see_the_gpus_that_the_check_does(selected, seen):
+    assert verdicts.judge_devices(recorded("check"), False, selected, seen).status == "fail"
 
 
 def test_devices_of_a_kind_that_is_not_read_are_left_out():

@@ -1,4 +1,4 @@
-"""Says which JAX this is, and how many GPUs it sees."""
+"""Prints the versions of JAX and its libraries, and how many GPUs it sees."""
 
 import json
 import re

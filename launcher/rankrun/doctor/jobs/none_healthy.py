@@ -1,4 +1,4 @@
-"""Says which rank it is."""
+"""Prints its rank."""
 
 import json
 import os

@@ -13,7 +13,7 @@ if backend == "nccl":
 dist.init_process_group(backend)
 rank, world_size = dist.get_rank(), dist.get_world_size()
 
-# NCCL's barrier is an all-reduce of one number, and could pass for a small one.
+# The tensor is large because NCCL's barrier is an all-reduce of one number, which would match a small one.
 gradients = torch.zeros(1 << 18, device=device)
 for step in range(5):
     if step == 2 and rank == world_size - 1:

@@ -1,4 +1,4 @@
-"""Trains the Llama of config.json for two steps, and says how many bytes its tensors took at their peak.
+"""Trains the Llama of config.json for two steps, and prints the peak memory of its tensors in bytes.
 
 The layers are written as transformers writes them, since that is what the estimate describes.
 """
@@ -64,7 +64,7 @@ class Llama(nn.Module):  # type: ignore[misc]
 
 
 def train() -> None:
-    """The second step is the first that has the optimizer's state beside it."""
+    """Runs two steps, because the optimizer's state exists only from the second step on."""
     model = Llama().to(device)
     optimizer = torch.optim.Adam(model.parameters(), foreach=True)
     tokens = torch.randint(config["vocab_size"], (batch, length)).to(device)

@@ -1,4 +1,4 @@
-"""Says which torch this is and how many GPUs it sees, without making a CUDA context."""
+"""Prints the versions of torch and its libraries, and how many GPUs it sees. It creates no CUDA context."""
 
 import json
 

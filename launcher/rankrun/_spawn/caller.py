@@ -1,4 +1,4 @@
-"""The caller's side of `spawn`."""
+"""The part of `spawn` that runs in the calling process."""
 
 import codecs
 import json
@@ -22,10 +22,10 @@ from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware.kernel import accelerators_present
 
 _T = TypeVar("_T")
-# In a verdict, a traceback runs up to the line about the other ranks.
+# In a finding's message, the traceback runs from the second line up to the paragraph about other ranks.
 _TRACEBACK = re.compile(r"(?<=\n).*?(?=\n\nranks? \d|\Z)", re.DOTALL)
 _START_METHODS = ("spawn", "fork", "forkserver")
-_NOT_FOR_A_PHASE = (
+_UNSUPPORTED_OPTIONS = (
     "nproc_per_node",
     "nnodes",
     "module",
@@ -37,11 +37,14 @@ _NOT_FOR_A_PHASE = (
     "hostfile",
     "tpu",
 )
-_phases_begun = threading.Event()
+_has_launched = threading.Event()
 
 
 class SpawnError(RuntimeError):
-    """A phase was refused, or failed without an exception to raise in its place."""
+    """Raised when the job is refused, or fails without an exception that could be raised instead.
+
+    `report` is the job's report, as `--report` writes it.
+    """
 
     def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
         super().__init__(message)
@@ -59,36 +62,40 @@ def spawn(
 ) -> list[_T]:
     """Calls `fn(index, *args)` in `nprocs` new, checked and supervised ranks, and returns their results.
 
-    `nprocs` defaults to this host's accelerators, or 1. `options` are those of the command, such as
-    `model="config.json"` or `flag={"fast": True}`. As in `xmp.spawn`, the call always waits; `join`,
-    `daemon` and `start_method` are accepted and have no effect.
+    `nprocs` defaults to the number of accelerators in this host, or 1. `options` are those of the `rankrun`
+    command, such as `model="config.json"` or `flag={"fast": True}`. As with `xmp.spawn`, the call always
+    waits for the ranks; `join`, `daemon` and `start_method` are accepted but have no effect.
 
-    The exception of the rank that caused a failure is raised here, from a `SpawnError` with its traceback.
-    In a rank that rankrun has started, `fn` runs in place, and the list holds that rank's result.
+    If a rank fails with an exception, that exception is raised here. Its `__cause__` is a `SpawnError` with
+    the rank's traceback. Inside a rank that rankrun has started, `fn` runs in the same process, and the list
+    holds only that rank's result.
     """
     if nprocs is not None and (isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1):
         raise ValueError(f"nprocs must be None or a whole number from 1, not {nprocs!r}")
     if start_method not in _START_METHODS:
         raise ValueError(f"start_method must be one of {', '.join(_START_METHODS)}, not {start_method!r}")
-    if misplaced := options.keys() & _NOT_FOR_A_PHASE:
+    if misplaced := options.keys() & _UNSUPPORTED_OPTIONS:
         raise ValueError(f"spawn does not take {min(misplaced)}: it runs fn on this host, in nprocs ranks")
     if _runs_in_place(nprocs):
         return _in_order([rank_main.call(fn, tuple(args))])
     with tempfile.TemporaryDirectory(prefix="rankrun-") as name:
-        folder = Path(name)
-        pickling.pack(fn, tuple(args), folder)
-        # In a file, since an option may hold a secret.
-        (folder / "options").write_text(json.dumps(list(_as_words({**options, "nproc_per_node": nprocs}))))
-        _phases_begun.set()
-        return _results(folder, _launch(folder))
+        directory = Path(name)
+        pickling.pack(fn, tuple(args), directory)
+        # An option may hold a secret, so it must stay off the launcher's command line.
+        words = list(_as_words({**options, "nproc_per_node": nprocs}))
+        (directory / "options").write_text(json.dumps(words))
+        _has_launched.set()
+        return _results(directory, _launch(directory))
 
 
 def _runs_in_place(nprocs: int | None) -> bool:
+    """Whether this process is already a rank that should call the function itself."""
     if "RANKRUN_RUN_ID" not in os.environ or "RANK" not in os.environ:
         return False
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
-    if world_size == 1:  # a lone rank may direct phases of its own, and must then leave them the devices
-        return nprocs in (None, 1) and not _phases_begun.is_set() and not (nprocs and accelerators_present())
+    if world_size == 1:
+        # The only rank of a job may launch jobs of its own. It must then leave the devices free for them.
+        return nprocs in (None, 1) and not _has_launched.is_set() and not (nprocs and accelerators_present())
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if nprocs not in (None, world_size, on_host) and os.environ["RANK"] == "0":
         sys.stderr.write(
@@ -98,6 +105,7 @@ def _runs_in_place(nprocs: int | None) -> bool:
 
 
 def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
+    """Converts keyword arguments to command-line options."""
     for key, value in options.items():
         name = f"--{key.replace('_', '-')}"
         if isinstance(value, Mapping):
@@ -115,19 +123,20 @@ def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _environment() -> dict[str, str]:
-    """The caller's, less what describes another job or would reshape this one."""
+    """Returns the caller's environment, without variables that describe another job or would resize this."""
     return {
         name: value
         for name, value in scrubbed(os.environ).items()
         if not name.startswith("PET_")
         and name != "PYTHON_EXEC"
-        and name.removeprefix("RANKRUN_").lower() not in _NOT_FOR_A_PHASE
+        and name.removeprefix("RANKRUN_").lower() not in _UNSUPPORTED_OPTIONS
     }
 
 
-def _launch(folder: Path) -> int:
-    argv = argv_for(sys.executable, "rankrun._spawn.launcher_main", str(os.getpid()), str(folder))
-    # A notebook shows what is written to `sys.stdout`, not to its descriptor.
+def _launch(directory: Path) -> int:
+    """Runs the launcher process, and returns its exit code."""
+    argv = argv_for(sys.executable, "rankrun._spawn.launcher_main", str(os.getpid()), str(directory))
+    # A notebook shows only what is written to `sys.stdout`, so a replaced stream is fed through a pipe.
     streams = ((sys.stdout, sys.__stdout__), (sys.stderr, sys.__stderr__))
     stdout, stderr = (subprocess.PIPE if ours and ours is not real else None for ours, real in streams)
     for ours, _ in streams:
@@ -145,7 +154,7 @@ def _launch(folder: Path) -> int:
             launcher.wait()
             raise
         finally:
-            launcher.kill()  # after a second interrupt; its keeper then kills the ranks
+            launcher.kill()  # matters after a second interrupt; its reaper then kills the ranks
             for copier in copiers:
                 copier.join()
 
@@ -157,45 +166,47 @@ def _copy(pipe: IO[bytes], stream: IO[str]) -> None:
         stream.flush()
 
 
-def _results(folder: Path, exit_code: int) -> list[Any]:
-    if (folder / "usage").exists():
-        raise ValueError((folder / "usage").read_text())
-    if not (folder / "report").exists():
+def _results(directory: Path, exit_code: int) -> list[Any]:
+    if (directory / "usage").exists():
+        raise ValueError((directory / "usage").read_text())
+    if not (directory / "report").exists():
         raise SpawnError(f"the launcher ended with status {exit_code}")
-    report = json.loads((folder / "report").read_text())
+    report = json.loads((directory / "report").read_text())
     if report["outcome"] != "ok":
-        raise _failure(folder, report)
-    # A rank that left through `sys.exit(0)` has no result.
-    files = {rank: folder / f"result{rank}" for rank in range(report["run"]["world_size"])}
+        raise _failure(directory, report)
+    # A rank that ended with `sys.exit(0)` has no result.
+    files = {rank: directory / f"result{rank}" for rank in range(report["run"]["world_size"])}
     return _in_order(
         pickle.loads(file.read_bytes()) if file.exists() else {rank: None} for rank, file in files.items()
     )
 
 
-def _failure(folder: Path, report: dict[str, Any]) -> Exception:
+def _failure(directory: Path, report: dict[str, Any]) -> Exception:
+    """Returns the exception of the rank that caused the failure if possible, or else a `SpawnError`."""
     cause, *others = (Finding(f["code"], f["severity"], f["message"], f["fix"]) for f in report["findings"])
-    rank = _first_to_raise(folder, report["findings"][0]["ranks"]) if cause.code == "rank-raised" else None
+    rank = _first_to_raise(directory, report["findings"][0]["ranks"]) if cause.code == "rank-raised" else None
     if rank is not None:
-        # The rank's own text has a notebook's lines, and none of ours.
-        own = (folder / f"traceback{rank}").read_text("utf-8").rstrip()
+        # The traceback that the rank saved shows a notebook's source lines, and none of rankrun's frames.
+        own = (directory / f"traceback{rank}").read_text("utf-8").rstrip()
         cause = replace(cause, message=_TRACEBACK.sub(lambda _: own, cause.message, 1))
     texts = (finding.render().removeprefix("rankrun: ") for finding in (cause, *others))
     error = SpawnError("\n\n".join(texts), report)
     if rank is None:
         return error
-    with Guard("the rebuilding of the rank's exception"):  # its class may not take its own arguments
-        raised, arguments = pickle.loads((folder / f"error{rank}").read_bytes())
-        raised.args = arguments  # unpickling passes a formatted message through its constructor again
+    with Guard("the rebuilding of the rank's exception"):  # its constructor may reject its own `args`
+        raised, arguments = pickle.loads((directory / f"error{rank}").read_bytes())
+        raised.args = arguments  # unpickling calls the constructor, which may format the message twice
         raised.__cause__ = error
         return cast(Exception, raised)
     return error
 
 
-def _first_to_raise(folder: Path, ranks: Iterable[int]) -> int | None:
-    files = {rank: file for rank in ranks if (file := folder / f"traceback{rank}").exists()}
+def _first_to_raise(directory: Path, ranks: Iterable[int]) -> int | None:
+    files = {rank: file for rank in ranks if (file := directory / f"traceback{rank}").exists()}
     return min(files, key=lambda rank: files[rank].stat().st_mtime_ns, default=None)
 
 
 def _in_order(results: Iterable[dict[int, _T]]) -> list[_T]:
+    """Merges the ranks' results, each a dictionary by index, into one list."""
     by_index = {index: result for of_rank in results for index, result in of_rank.items()}
     return [by_index[index] for index in sorted(by_index)]

@@ -1,0 +1,109 @@
+"""The table of commands: what each is for, and which options it takes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rankrun.config.options import (
+    LAUNCH,
+    MEMORY,
+    DoctorOptions,
+    ExplainOptions,
+    Option,
+    Options,
+    RehearseCommandOptions,
+    ScanOptions,
+    StatusOptions,
+)
+
+
+class CommandSpec(NamedTuple):
+    """A command's help and options.
+
+    If it `takes_script`, its options end at the first operand, and all that follows belongs to the script.
+    """
+
+    operands: str
+    summary: str
+    details: str
+    options: Sequence[Option[Any]]
+    takes_script: bool = False
+
+
+# The command NAME is carried out by the function NAME in cli/NAME.py, which is imported only when it runs.
+# That function gets the raw options and the operands, and returns the exit code.
+COMMANDS = {
+    "run": CommandSpec(
+        "SCRIPT [ARGS]...",
+        "Check, start and supervise a job (the default command).",
+        "It takes all of torchrun's options.",
+        LAUNCH,
+        takes_script=True,
+    ),
+    "check": CommandSpec(
+        "[SCRIPT [ARGS]...]",
+        "Run the checks of a launch, but start no ranks.",
+        "It exits with 78 if a launch would be refused.",
+        (*LAUNCH, Options.json),
+        takes_script=True,
+    ),
+    "scan": CommandSpec(
+        "PATH...",
+        "Find collectives in code that only some ranks reach.",
+        "It runs nothing, and exits with 1 if it finds any. A PATH is a Python file or a directory of them. "
+        "Imports are followed within the project.",
+        ScanOptions.all(),
+    ),
+    "memory": CommandSpec(
+        "[SCRIPT [ARGS]...]",
+        "Estimate whether a job fits in HBM. Needs no device.",
+        "If SCRIPT has Hugging Face Trainer, MaxText or vLLM arguments, the job's settings are read from "
+        "them. A launch takes the same options, and checks the estimate before it starts any rank.",
+        (
+            *MEMORY,
+            *(Options.nnodes, Options.nproc_per_node, Options.config, Options.strict),
+            *(Options.report, Options.json),
+        ),
+        takes_script=True,
+    ),
+    "rehearse": CommandSpec(
+        "SCRIPT [ARGS]...",
+        "Find OOMs and hangs by running on simulated devices.",
+        "It reports whether the job fits in HBM, and whether all ranks call the same collectives.",
+        (
+            *(Options.device, Options.world_size, Options.nnodes, Options.nproc_per_node, Options.module),
+            *(Options.config, Options.env, Options.flag, Options.gate),
+            *(Options.rehearsal_steps, Options.rehearsal_seconds, Options.rehearsal_ram),
+            *(Options.allow_network, *RehearseCommandOptions.all()),
+            *(Options.strict, Options.report, Options.json),
+        ),
+        takes_script=True,
+    ),
+    "status": CommandSpec(
+        "[RUN]",
+        "Show what each rank of a running job is doing.",
+        "It also names a persistent straggler. RUN is a run's id, the start or end of an id, or a run "
+        "directory. The default is the newest run that is still running.",
+        StatusOptions.all(),
+    ),
+    "explain": CommandSpec(
+        "[RUN | LOG...]",
+        "Explain why a run ended, or diagnose any job's logs.",
+        "RUN is a run's id, the start or end of an id, a run directory, or a file written by --report. The "
+        "default is the run that ended last. A LOG is a file, a directory, or - for standard input.",
+        ExplainOptions.all(),
+    ),
+    "doctor": CommandSpec(
+        "",
+        "Test rankrun itself on this machine's devices.",
+        "It launches a few small jobs, both healthy and faulty, and prints a table that you can paste into a "
+        "bug report. This takes about a minute, and it exits with 1 if a test fails. NVIDIA GPUs that other "
+        "processes are using are left alone.",
+        DoctorOptions.all(),
+    ),
+    "completion": CommandSpec(
+        "bash|zsh|fish",
+        "Print the script for Tab completion in your shell.",
+        'For bash, add this line to ~/.bashrc: eval "$(rankrun completion bash)"',
+        (),
+    ),
+}

@@ -1,0 +1,141 @@
+"""Builds the requests for the checks before a launch, for the memory estimate and for a rehearsal."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rankrun.config import values
+from rankrun.config.options import MEMORY, EstimateOptions, Options
+from rankrun.config.settings import Settings
+from rankrun.core.plan import CHECKS, REHEARSAL, Limits, Preflight
+from rankrun.core.report import UsageError
+from rankrun.diagnose import VERDICTS, WARNINGS
+from rankrun_preflight.devices.check import CODES as DEVICE_CODES
+from rankrun_preflight.known_issues.catalogue import Catalogue, CatalogueError, load_catalogue
+from rankrun_preflight.memory.reading import ReadingError, read_file
+from rankrun_preflight.memory.request import Request
+from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
+from rankrun_preflight.scan import CODES as SCAN_CODES
+from rankrun_preflight.symmetry import SKIPPABLE as SYMMETRY_CODES
+from rankrun_preflight.userfiles import UnreadableFileError
+
+_SKIPPABLE = (
+    *CHECKS,
+    REHEARSAL,
+    *SCAN_CODES,
+    "memory-tight",
+    *SYMMETRY_CODES,
+    *REACHABILITY_CODES,
+    "changed-since-last-good",
+    *DEVICE_CODES,
+    *VERDICTS,
+    *WARNINGS,
+)
+# A Neuron job uses these even without a model.
+_USED_WITHOUT_A_MODEL = (Options.device, Options.tp, Options.pp, Options.cp)
+
+
+def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_only: bool) -> Preflight:
+    """Returns what the checks are to do, for `nproc` ranks on this node and the script's `arguments`."""
+    try:
+        catalogue = load_catalogue(settings.known_issues)
+        _validate_scan_files(settings)
+    except (CatalogueError, UnreadableFileError) as error:
+        raise UsageError(str(error)) from error
+    skip = _skipped(settings, catalogue)
+    memory = Request() if "memory" in skip else memory_request(settings, nproc, arguments, for_launch=True)
+    rehearses = settings.rehearse and not settings.no_preflight
+    return Preflight(
+        only=check_only,
+        skip=skip,
+        strict=settings.strict,
+        scan_knowledge=tuple(settings.scan_knowledge),
+        scan_baseline=settings.scan_baseline,
+        runtime=settings.runtime,
+        probe_timeout=settings.probe_timeout,
+        memory=memory,
+        rehearsal=rehearsal_limits(settings) if rehearses else None,
+        named_device=settings.device or "",
+        catalogue=catalogue,
+        shared_dirs=tuple(settings.shared_dir),
+        output_dirs=tuple(settings.output_dir),
+    )
+
+
+def _validate_scan_files(settings: Settings) -> None:
+    """The scan reads these files later, but a mistake in one is a usage error. Few launches have them."""
+    if settings.scan_knowledge:
+        from rankrun_preflight.scan.knowledge import Knowledge
+
+        Knowledge(settings.scan_knowledge)
+    if settings.scan_baseline:
+        from rankrun_preflight.scan.baseline import without_accepted
+
+        without_accepted((), settings.scan_baseline)
+
+
+def _skipped(settings: Settings, catalogue: Catalogue) -> frozenset[str]:
+    """Returns the names of the checks and the codes of the findings that the user has turned off."""
+    skip = set(CHECKS if settings.no_preflight else ())
+    skippable = values.Choice((*_SKIPPABLE, *catalogue.codes), listed=CHECKS)
+    for names, source in zip(settings.skip, settings.sources(Options.skip), strict=True):
+        try:
+            skip.update(map(skippable, names))
+        except ValueError as error:
+            raise UsageError(f"{source}: {error}") from error
+    return frozenset(skip)
+
+
+def rehearsal_limits(settings: Settings) -> Limits:
+    return Limits(
+        settings.rehearsal_steps, settings.rehearsal_seconds, settings.rehearsal_ram, settings.allow_network
+    )
+
+
+def memory_request(settings: Settings, nproc: int, arguments: Sequence[str], for_launch: bool) -> Request:
+    """Returns the input of the memory estimate.
+
+    Raises `UsageError` for every mistake that can be found before the world size is known.
+    """
+    given = {each.key: settings.value_of(each) for each in EstimateOptions.all() if settings.source(each)}
+    files = tuple(settings.settings_from)
+    request = Request(given=given, preset=settings.preset or "", settings_files=files)
+    for path, source in zip(files, settings.sources(Options.settings_from), strict=True):
+        try:
+            read_file(path, settings.world_size or 1)
+        except ReadingError as error:
+            raise UsageError(f"{source}: {error}") from error
+    if settings.device:
+        from rankrun_preflight.memory.device import UnknownDeviceError, device_named
+
+        try:
+            request = replace(request, device=device_named(settings.device, nproc))
+        except UnknownDeviceError as error:
+            raise settings.error(Options.device, error) from error
+    if settings.model is not None:
+        return _with_model(request, settings, settings.model, for_launch)
+    if not files and not arguments:  # either could still name the model
+        for option in MEMORY:
+            if option not in _USED_WITHOUT_A_MODEL:
+                settings.note_unused(option, "no --model is given")
+    return request
+
+
+def _with_model(request: Request, settings: Settings, name: str, for_launch: bool) -> Request:
+    from rankrun_preflight.memory import models
+    from rankrun_preflight.memory import settings as job
+    from rankrun_preflight.memory.layout import LayoutError, validate_layout
+
+    try:
+        model = models.read_model(name)
+    except models.ModelError as error:
+        # Many compute nodes cannot reach the Hub, which must not stop a launch.
+        if for_launch and isinstance(error, models.HubUnavailableError):
+            return replace(request, no_model=str(error))
+        raise settings.error(Options.model, error) from error
+    tp, pp, cp = settings.tp, settings.pp, settings.cp
+    layout = job.Settings(world_size=settings.world_size or tp * pp * cp, tp=tp, pp=pp, cp=cp)
+    try:
+        validate_layout(layout, model.shape, pads_heads=True)
+    except LayoutError as error:
+        raise UsageError(str(error)) from error
+    return replace(request, model=model)
