@@ -1,4 +1,4 @@
-# Two pods of eight GPUs. Each takes its node rank from its index, and finds the first pod by name.
+# Two pods with eight GPUs each. A pod's index is its node rank, and MASTER_ADDR names the first pod.
 apiVersion: jobset.x-k8s.io/v1alpha2
 kind: JobSet
 metadata:

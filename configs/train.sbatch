@@ -4,7 +4,7 @@
 #SBATCH --cpus-per-task=64
 #SBATCH --requeue
 
-# A warning for a script that handles it, five minutes before the time limit:
+# Uncomment to send SIGUSR1 five minutes before the time limit, if your script handles it:
 ##SBATCH --signal=USR1@300
 
 # One launcher on each node, and one rank for each of its GPUs. SLURM's signals go straight to the launchers.

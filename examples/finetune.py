@@ -1,4 +1,4 @@
-"""A plain Hugging Face Trainer script, with nothing of rankrun in it.
+"""A plain Hugging Face Trainer script, which needs no change to run under rankrun.
 
 rankrun --nproc-per-node 2 examples/finetune.py
 """
@@ -12,9 +12,9 @@ MODEL = "distilbert/distilgpt2"
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 sentences = [tokenizer(f"{n} plus one makes {n + 1}.")["input_ids"] for n in range(16)]
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as directory:
     settings = TrainingArguments(
-        folder,
+        directory,
         max_steps=3,
         per_device_train_batch_size=2,
         logging_steps=1,

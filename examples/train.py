@@ -55,7 +55,7 @@ def main() -> None:
         if dist.get_rank() == 0 and number % 10 == 0:
             print(f"step {number}: loss {loss:.3f}")
 
-    # Every rank takes this step, since it holds collectives. Only the gated ranks profile it.
+    # Every rank takes this step, because it runs collectives. Only the gated ranks profile it.
     with flags.gated("profile", torch.profiler.profile) as profiler:
         step(model, optimizer)
     if profiler:
