@@ -1,0 +1,3 @@
+import sitelib
+
+sitelib.wait_for_all()
