@@ -86,7 +86,7 @@ def test_environment_variables(record, tmp_path):
     (tmp_path / text).touch()  # for --config, which reads its file at once
     for variable in record["variables"]:
         settings = Settings({}, {variable: text})
-        assert settings.source(getattr(Options, key)) == variable
+        assert settings.source(Options.by_key(key)) == variable
         assert getattr(settings, key) == getattr(Settings({key: [text]}, {}), key)
 
 
@@ -101,7 +101,7 @@ def test_job_file_keys(record):
     value = text if record.get("switch") else f'"{text}"'
     for spelling in (record["name"], key):
         settings = Settings({"config": ["job.toml"]}, {}, f"{spelling} = {value}")
-        assert settings.source(getattr(Options, key)) == f"job.toml:1: {spelling}"
+        assert settings.source(Options.by_key(key)) == f"job.toml:1: {spelling}"
         assert getattr(settings, key) == getattr(Settings({key: [text]}, {}), key)
 
 

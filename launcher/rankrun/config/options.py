@@ -83,6 +83,11 @@ class OptionGroup:
         attributes = (value for base in cls.__mro__ for value in vars(base).values())
         return tuple(value for value in attributes if isinstance(value, Option))
 
+    @classmethod
+    def by_key(cls, key: str) -> Option[Any]:
+        """Returns the option for a key that is known only at run time. Elsewhere, name the attribute."""
+        return cast(Option[Any], getattr(cls, key))
+
     def value_of(self, option: Option[_T]) -> _T:
         texts = self.raw.get(option.key, ())
         if option.kind != "many":

@@ -76,7 +76,7 @@ def no_script(settings: Settings) -> UsageError:
     """Returns the error for a missing script. An option without a value may have consumed its name."""
     for key, texts in settings.raw.items():
         if texts[-1].endswith(".py"):
-            return values.usage_error(f"--{key.replace('_', '-')}", f"it needs a value before {texts[-1]}")
+            return settings.error(Options.by_key(key), f"it needs a value before {texts[-1]}")
     return UsageError("name the script to run, as in: rankrun --nproc-per-node 2 train.py (see --help)")
 
 

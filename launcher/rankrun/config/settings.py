@@ -49,12 +49,12 @@ class Settings(Options):
 
     def error(self, option: Option[Any] | str, problem: object) -> UsageError:
         """Returns an error that names the option as the user set it."""
-        option = getattr(Options, option) if isinstance(option, str) else option
+        option = Options.by_key(option) if isinstance(option, str) else option
         return usage_error(self.source(option) or f"--{option.name}", problem)
 
     def note_unused(self, option: Option[Any] | str, reason: str) -> None:
         """Notes that an option has no effect, if the user has set it."""
-        option = getattr(Options, option) if isinstance(option, str) else option
+        option = Options.by_key(option) if isinstance(option, str) else option
         if source := self.source(option):
             self.notes.append(f"{source} has no effect: {reason}")
 
@@ -64,7 +64,7 @@ class Settings(Options):
         return getattr(self, key)
 
     def place(self, key: str) -> str | None:
-        return self.source(getattr(Options, key))
+        return self.source(Options.by_key(key))
 
     @property
     def typed(self) -> RawOptions:

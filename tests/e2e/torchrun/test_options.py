@@ -26,7 +26,7 @@ def test_every_spelling_and_prefix_that_torchrun_takes(action):
     unique = {
         prefix for prefix in prefixes if not any(name.startswith(prefix) for name in [*others, "--help"])
     }
-    is_switch = getattr(Options, action.dest).kind == "switch"
+    is_switch = Options.by_key(action.dest).kind == "switch"
     for spelling in (unique - {f"--{option.name}" for option in Options.all()}) | set(action.option_strings):
         for words in [[spelling]] if is_switch else [[spelling, "1"], [f"{spelling}=1"]]:
             assert parsed(*words) == {action.dest: True if is_switch else ("1",), "words": ("job.py",)}
