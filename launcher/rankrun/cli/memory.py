@@ -33,7 +33,7 @@ def memory(raw: RawOptions, words: Sequence[str]) -> int:
     script = words or [word for word in (settings.job.script, *settings.job.arguments) if word]
     world_size, ranks_on_host = _size(settings)
     request = memory_request(settings, ranks_on_host, script[1:], for_launch=False)
-    counts_ranks = settings.source(Options.nproc_per_node) or settings.world_size
+    counts_ranks = settings.is_set(Options.nproc_per_node) or settings.world_size
     if request.device and request.device.cores and settings.nnodes > 1 and not counts_ranks:
         world_size = settings.nnodes * request.device.cores_per_host
     if world_size:
@@ -51,7 +51,7 @@ def memory(raw: RawOptions, words: Sequence[str]) -> int:
 
 def _size(settings: Settings) -> tuple[int | None, int]:
     """Returns the number of devices in the job, if the options state it, and the number on one host."""
-    if settings.source(Options.nproc_per_node):
+    if settings.is_set(Options.nproc_per_node):
         nproc = ranks_per_node(settings, Command("script", None, (), sys.executable), os.environ)
         return settings.world_size or settings.nnodes * nproc, nproc
     one_replica = settings.tp * settings.pp * settings.cp

@@ -78,7 +78,7 @@ def _size(settings: Settings, device: Device, is_jax: bool) -> tuple[int, int, i
 
     A JAX rank may drive several devices. Any other rank drives one.
     """
-    asked = settings.nproc_per_node if settings.source(Options.nproc_per_node) else None
+    asked = settings.nproc_per_node if settings.is_set(Options.nproc_per_node) else None
     nproc = None if isinstance(asked, str) else asked  # a word, such as gpu, asks for a rank on each device
     # JAX ranks divide up the devices of a slice or a machine type. If --device names only a chip, the number
     # of devices is unknown, and --nproc-per-node has to count them.
@@ -86,7 +86,7 @@ def _size(settings: Settings, device: Device, is_jax: bool) -> tuple[int, int, i
     if nproc and not ranks_divide_devices:
         devices_per_host, is_size_given = nproc, True
     else:
-        devices_per_host, is_size_given = device.cores_per_host or 1, bool(settings.source(Options.nnodes))
+        devices_per_host, is_size_given = device.cores_per_host or 1, settings.is_set(Options.nnodes)
     devices = settings.world_size or (settings.nnodes * devices_per_host if is_size_given else device.cores)
     if not devices:
         raise UsageError("give the job's size with --world-size")

@@ -96,7 +96,7 @@ def memory_request(settings: Settings, nproc: int, arguments: Sequence[str], for
 
     Raises `UsageError` for every mistake that can be found before the world size is known.
     """
-    given = {each.key: settings.value_of(each) for each in EstimateOptions.all() if settings.source(each)}
+    given = {each.key: settings.value_of(each) for each in EstimateOptions.all() if settings.is_set(each)}
     files = tuple(settings.settings_from)
     request = Request(given=given, preset=settings.preset or "", settings_files=files)
     for path, source in zip(files, settings.sources(Options.settings_from), strict=True):

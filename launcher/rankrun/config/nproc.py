@@ -1,11 +1,13 @@
 """Decides how many ranks this node starts: `--nproc-per-node N|auto|gpu|tpu|neuron|cpu`, and its default."""
 
+import asyncio
 import os
 import re
 import subprocess
 from collections.abc import Mapping
 from functools import cached_property
 
+from rankrun.checks.inspection import inspect
 from rankrun.config.options import Options
 from rankrun.config.settings import Settings
 from rankrun.core.child_output import ErrorOutput
@@ -45,11 +47,6 @@ class _Node:
     @cached_property
     def script(self) -> ScriptFacts | None:
         """What the script imports and calls, or None if it cannot be inspected."""
-        # Imported here so that a launch with a given number of ranks starts its forkserver sooner.
-        import asyncio
-
-        from rankrun.checks.inspection import inspect
-
         facts = asyncio.run(inspect(self.command, self.environ))
         return None if isinstance(facts, str) else facts
 
@@ -58,7 +55,7 @@ def ranks_per_node(
     settings: Settings, command: Command, environ: Mapping[str, str], member: Membership | None = None
 ) -> int:
     node = _Node(command, environ)
-    if not settings.source(Options.nproc_per_node):
+    if not settings.is_set(Options.nproc_per_node):
         return _default(settings, node, member)
     if isinstance(wanted := settings.nproc_per_node, int):
         return wanted
@@ -72,7 +69,7 @@ def _default(settings: Settings, node: _Node, member: Membership | None) -> int:
     if member and member.nproc:
         return member.nproc
     # A command line that was written for torchrun keeps torchrun's default.
-    is_for_torchrun = settings.source(Options.rdzv_endpoint) or settings.source(Options.node_rank)
+    is_for_torchrun = settings.is_set(Options.rdzv_endpoint, Options.node_rank)
     with Guard("the choice of --nproc-per-node") as guard:
         if member and member.fills_gpus and not is_for_torchrun and (gpus := _gpus_to_fill(node, settings)):
             return gpus

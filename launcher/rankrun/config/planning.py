@@ -40,7 +40,7 @@ def make_plan(
     share = member.share if member else None
     environment = {**(member.variables if member else {}), **environment}
     nproc = 1 if share else ranks_per_node(settings, command, environment, member)
-    nproc_is_given = settings.source(Options.nproc_per_node) or share or (member and member.nproc)
+    nproc_is_given = settings.is_set(Options.nproc_per_node) or share or (member and member.nproc)
     if nproc > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     flags = settings.flags()

@@ -38,6 +38,10 @@ class Settings(Options):
     def value_of(self, option: Option[_T]) -> _T:
         return option.combine([given.value for given in self._given(option)])
 
+    def is_set(self, *options: Option[Any]) -> bool:
+        """Whether the user has set any of these options, even if to its default value."""
+        return any(self._given(option) for option in options)
+
     def source(self, option: Option[Any]) -> str | None:
         """Says where an option was set, such as `--nnodes` or `PET_NNODES`. None if it has its default."""
         sources = self.sources(option)
