@@ -24,7 +24,7 @@ from rankrun.core.snapshots import (
     ProcessSnapshot,
     Track,
     Wait,
-    fold,
+    format_members,
 )
 from rankrun.diagnose.proofs import prove
 from rankrun.diagnose.status_view import build_status_view
@@ -58,11 +58,11 @@ def call(operation, site):
 
 
 CALLS = (call("all_reduce", SITES[0]), call("all_gather", SITES[3]), call("reduce_scatter", SITES[4]))
-EVERYONE = fold(range(size))
-STRIDES = [fold(range(local, size, nproc)) for local in range(nproc)]
+EVERYONE = format_members(range(size))
+STRIDES = [format_members(range(local, size, nproc)) for local in range(nproc)]
 
 
-def view(rank, keys):
+def snapshot(rank, keys):
     """All have issued STEPS calls in each group, and then one more in the world, unless they are odd."""
     recent = [Entry(keys[n % 3], STEPS - KEPT + 1 + n // 3, n % 3, rank + n / 7) for n in range(3 * KEPT)]
     tracks = {key: Track(STEPS, STEPS - KEPT + 1, (index,) * KEPT) for index, key in enumerate(keys[:3])}
@@ -93,17 +93,17 @@ def receiving(seen, key):
 
 
 def poll_reply(node):
-    groups, views = {}, []
+    groups, snapshots = {}, []
     for local, rank in enumerate(node.ranks):
-        members = (EVERYONE, fold(node.ranks), STRIDES[local])
+        members = (EVERYONE, format_members(node.ranks), STRIDES[local])
         keys = [f"{WORLD}/{name}/1c291ca3" for name in (0, 1 + nproc + node.node_rank, 1 + local)]
         groups |= {key: Group(WORLD, text, "host") for key, text in zip(keys, members, strict=True)}
         if case in ("pipeline", "ring"):
             keys.append(f"{WORLD}/0>{rank}#0/1c291ca3")
-            groups[keys[-1]] = Group(WORLD, fold([rank, (rank + 1) % size]), "channel")
-        views.append(view(rank, keys))
+            groups[keys[-1]] = Group(WORLD, format_members([rank, (rank + 1) % size]), "channel")
+        snapshots.append(snapshot(rank, keys))
     excerpts = dict.fromkeys(SITES, Excerpt("dist.all_reduce(gradients)"))
-    return PollReply(0, 20.0, {}, True, pack(NodeSnapshot(node.host, tuple(views), groups, excerpts)))
+    return PollReply(0, 20.0, {}, True, pack(NodeSnapshot(node.host, tuple(snapshots), groups, excerpts)))
 
 
 class Member(SimpleNamespace):

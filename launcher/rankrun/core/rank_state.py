@@ -1,21 +1,23 @@
-"""What an agent knows of one rank."""
+"""What an agent knows about one rank: whether it is running, and how it ended."""
 
 import signal
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from rankrun.core.tracebacks import echo_line
+from rankrun.core.tracebacks import secondary_error
 
-# The kernel's log names the process, or a counter of such kills rose in our cgroup or on the host.
+# The evidence that the kernel's OOM killer ended a rank: the count of OOM kills rose on the host or in the
+# job's cgroup, or the kernel's log named the process.
 OomEvidence = Literal["none", "on-host", "in-cgroup", "named"]
 
 
 @dataclass(frozen=True)
 class Raised:
-    """`shown` means that the traceback has already reached the console.
+    """An exception that a rank raised.
 
-    `caused_at` is an earlier line whose `deed` brought the error about, if one is known.
+    `shown` means that the traceback has already reached the console. `caused_at` is an earlier line that
+    brought the error about, if one is known, and `deed` says what that line did.
     """
 
     type: str
@@ -29,9 +31,11 @@ class Raised:
 
 @dataclass(frozen=True)
 class RankState:
-    """`handling` and `stack` are a glimpse of a living rank, taken when another had failed.
+    """The state of one rank.
 
-    `last_words` is the end of its standard error; `hidden_in` says where that went, if not to the console.
+    `handling` and `stack` are sampled from a running rank after another rank has failed. `last_words` is the
+    end of its standard error, and `hidden_in` is the file that this went to instead of the console.
+    `overstayed` means that it raised an exception and then never exited.
     """
 
     rank: int
@@ -50,7 +54,7 @@ class RankState:
 
     @property
     def failed(self) -> bool:
-        """It ended badly, by itself, or raised and then never ended."""
+        """Whether the rank failed without being stopped by us, or raised an exception and never exited."""
         return self.overstayed or (bool(self.returncode) and not self.stopped_by_us)
 
     @property
@@ -59,11 +63,11 @@ class RankState:
 
     @cached_property
     def echo(self) -> str:
-        """The line that shows its trouble to be a mere echo of a peer's, if there is one."""
+        """The line which shows that this rank failed only because a peer had gone, if there is one."""
         if self.raised:
-            return echo_line(self.raised.traceback)
-        # An exit may follow a printed error, and an abort the long native stack of one.
+            return secondary_error(self.raised.traceback)
+        # An exit may come just after a printed error. An abort prints a long native stack after the error.
         lines = self.last_words.strip().splitlines()
         if self.returncode == -signal.SIGABRT:
-            return echo_line("\n".join(lines[-60:]))
-        return echo_line("\n".join(lines[-3:])) if (self.returncode or 0) > 0 else ""
+            return secondary_error("\n".join(lines[-60:]))
+        return secondary_error("\n".join(lines[-3:])) if (self.returncode or 0) > 0 else ""

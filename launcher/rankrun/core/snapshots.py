@@ -1,6 +1,8 @@
-"""What an agent sees of its processes: the facts from which the watch concludes.
+"""Snapshots of a node's processes: the facts from which the watch diagnoses a job.
 
-A site is a source line, as "file:line". Times are on the host's monotonic clock.
+A site is a source line, written as "file:line". A world is a set of ranks that went through one rendezvous,
+such as one call of init_process_group. A position is the number of a call within its process group, counted
+from 1. Times are on the host's monotonic clock.
 """
 
 import itertools
@@ -11,20 +13,21 @@ from typing import Literal
 
 from rankrun_preflight.ranksets import MAX_RANK, format_ranks, parse_ranks
 
-# How a group's calls come to an end: on the host, as gloo's do; on a device, while the host runs ahead;
-# as a channel, from one rank to another; or as a meeting, such as a rendezvous.
-Pace = Literal["host", "device", "channel", "meeting"]
-# Whether a wait keeps the main thread from going on. It is "likely" if the thread stands still in a place
-# that we do not know, and only "possible" if there may also be other reasons for that.
-Hold = Literal["certain", "likely", "possible", "none"]
-# A "silent" process does not answer, most likely since native code holds the GIL.
+# Where a group's calls complete: on the "host", as with gloo; on a "device" while the host runs ahead, as
+# with NCCL; on a point-to-point "channel"; or at a "meeting", which is a rendezvous or the creation of a
+# group.
+GroupKind = Literal["host", "device", "channel", "meeting"]
+# Whether a wait blocks the main thread. It is "likely" if the thread stands still at a line that we do not
+# recognise, and only "possible" if the thread may also have other reasons to stand still.
+Blocking = Literal["certain", "likely", "possible", "none"]
+# A "silent" process does not answer our queries, most likely because native code holds the GIL.
 Condition = Literal["running", "silent", "stopped", "debugging", "exiting", "ended"]
 GuardKind = Literal["if", "loop", "exit", "handler"]
 
 
 @dataclass(frozen=True)
-class Caught:
-    """An exception in one line, and the innermost of the user's lines that it came through."""
+class CaughtException:
+    """An exception that a process caught: its summary, and the innermost user line that it came through."""
 
     site: str
     summary: str
@@ -33,10 +36,15 @@ class Caught:
 
 @dataclass(frozen=True)
 class Call:
-    """Ranks must agree on `family`, `terms`, `form` and `reduction`, each where both give it.
+    """One call of a collective. The field names are the keys of the records that a rank writes.
 
-    `site` is the user's lines, innermost first, and `called` the function that the first of them calls.
-    `gate` names the flag whose gated code made the call, and `handling` an exception that was in flight.
+    Ranks must agree on these fields wherever both fill them in: `family` (the kind of operation and its
+    root), `terms` (dtype and element count), `form` (shape) and `reduction` (the ReduceOp). `detail`
+    describes the data for messages.
+
+    `site` holds the user's lines, innermost first, and `called` is the function that the first of them calls.
+    `gate` names the feature flag whose gated code made the call. `handling` is the exception that was being
+    handled at the time.
     """
 
     operation: str
@@ -47,33 +55,36 @@ class Call:
     site: tuple[str, ...] = ()
     called: str = ""
     gate: str = ""
-    handling: Caught | None = None
+    handling: CaughtException | None = None
     reduction: str = ""
 
 
 @dataclass(frozen=True)
 class Group:
-    """`members` are ranks of the `world`, as in members.py. A `brief` group was given a short timeout.
+    """A process group, a point-to-point channel or a rendezvous.
 
-    A channel is `on_device` if the host only queues its transfers.
+    `members` are ranks of the `world`, in the form of `format_members`. A channel is `on_device` if the host
+    only queues its transfers.
     """
 
     world: str
     members: str
-    pace: Pace
-    brief: bool = False
+    kind: GroupKind
+    short_timeout: bool = False
     on_device: bool = False
 
     @property
     def runs_ahead(self) -> bool:
-        return self.on_device or self.pace == "device"
+        """Whether the host continues before a call has completed."""
+        return self.on_device or self.kind == "device"
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A process's rank in a world, which is `closed` if no other job's process can join it.
+    """The rank that a process claims in a world.
 
-    The world meets on a `host`, at a `place`: a port, a file or a kind of device.
+    The world is `closed` if no process of another job can join it. Its rendezvous is on `host`, at
+    `endpoint`, which is a port, a file or a kind of device.
     """
 
     world: str
@@ -82,12 +93,16 @@ class Claim:
     closed: bool
     state: Literal["joining", "joined", "left"] = "joining"
     host: str = ""
-    place: str = ""
+    endpoint: str = ""
 
 
 @dataclass(frozen=True)
 class Track:
-    """Of the `count` calls in a group, those from position `first` on, by their index in the view."""
+    """A process's latest calls in one group.
+
+    The process has made `count` calls there. `calls` holds those from position `first` on, as indexes into
+    `ProcessSnapshot.calls`.
+    """
 
     count: int
     first: int
@@ -96,6 +111,8 @@ class Track:
 
 @dataclass(frozen=True)
 class Entry:
+    """When a process made the call at one position of a group. `call` indexes `ProcessSnapshot.calls`."""
+
     group: str
     position: int
     call: int
@@ -104,16 +121,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Wait:
-    """The positions from `first`, or from some earlier one if that is 0, to `last` are unfinished.
+    """A process's unfinished calls in one group, from position `first` to `last`.
 
-    Unless it is `known`, the framework has not said so: they are merely the latest. A wait is `queued` if
-    the device has an earlier call of another group or channel to finish first.
+    `first` is 0 if the earliest unfinished position is unknown. `known` means that the framework reports
+    these calls as unfinished; otherwise they are merely the latest ones. A wait is `queued` if the device
+    must first finish an earlier call of another group or channel.
     """
 
     group: str
     first: int
     last: int
-    hold: Hold
+    blocking: Blocking
     known: bool
     since: float
     queued: bool = False
@@ -121,18 +139,21 @@ class Wait:
 
 @dataclass(frozen=True)
 class ProcessSnapshot:
-    """One Python process of a rank. It is `alone` if no other thread of it may issue a collective.
+    """The state of one Python process of a rank.
 
-    `stack` holds "file:line:function", innermost first, and `site` the user's lines in it.
-    `handling` is the exception with which it left its world or ended. It `may_catch` an error of the call
-    that it waits in.
+    `is_main` marks the process that the launcher started, as opposed to its children. `is_only_caller` means
+    that no other thread of the process may issue a collective.
+
+    `stack` holds "file:line:function" frames, innermost first, and `site` holds the user's lines among them.
+    `handling` is the exception with which the process left its world or ended. `may_catch` means that the
+    script may catch an error from the call that it is waiting in.
     """
 
     rank: int
     pid: int
     condition: Condition = "running"
-    is_top: bool = True
-    alone: bool = True
+    is_main: bool = True
+    is_only_caller: bool = True
     awaits_child: bool = False
     claims: tuple[Claim, ...] = ()
     calls: tuple[Call, ...] = ()
@@ -142,19 +163,21 @@ class ProcessSnapshot:
     waits: tuple[Wait, ...] = ()
     stack: tuple[str, ...] = ()
     site: tuple[str, ...] = ()
-    caught: tuple[Caught, ...] = ()
-    handling: Caught | None = None
+    caught: tuple[CaughtException, ...] = ()
+    handling: CaughtException | None = None
     may_catch: bool = False
 
 
 @dataclass(frozen=True)
-class Guard:
-    """A statement that decides whether a line is reached: it is in the `branch` of an "if" or in a "loop",
-    an earlier "exit" may jump past it, or a "handler" swallows the errors around it.
+class SourceGuard:
+    """A statement in the user's source that decides whether a line is reached.
 
-    `rank_test` is where its condition reads the rank, and `picks` the rank that it singles out there. That is
-    `by_index` if it counts as JAX or torch-xla does, which on a TPU need not be as the job does.
-    `raises` is a `raise` that the handler covers.
+    The line is in one `branch` of an "if" or inside a "loop", or an earlier "exit" may jump past it, or a
+    "handler" swallows the errors around it. `raises` is a `raise` statement that the handler covers.
+
+    `rank_test` is the site at which the condition reads the rank, and `selected_rank` is the rank that it
+    singles out there. With `by_index`, that number is a process index of JAX or torch-xla, which on a TPU can
+    differ from the job's rank.
     """
 
     kind: GuardKind
@@ -162,40 +185,47 @@ class Guard:
     text: str
     branch: bool = True
     rank_test: str = ""
-    picks: int | None = None
+    selected_rank: int | None = None
     raises: str = ""
     by_index: bool = False
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """`guards` are innermost first. `sets_port` is a line of the same file that sets MASTER_PORT."""
+    """A line of the user's source, with the statements that guard it, innermost first.
+
+    `sets_port` is a line of the same file that sets MASTER_PORT.
+    """
 
     text: str
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[SourceGuard, ...] = ()
     sets_port: str = ""
 
 
 @dataclass(frozen=True)
 class NodeSnapshot:
-    """One node. Ranks in `unseen` have a process that we cannot look into, and that may yet do anything."""
+    """The state of all watched processes on one node.
+
+    An `unobserved` rank has a process that the watch cannot look into, which might still do anything.
+    """
 
     host: str
-    views: tuple[ProcessSnapshot, ...] = ()
+    processes: tuple[ProcessSnapshot, ...] = ()
     groups: dict[str, Group] = field(default_factory=dict)
     excerpts: dict[str, Excerpt] = field(default_factory=dict)
     ended: tuple[int, ...] = ()
-    unseen: tuple[int, ...] = ()
+    unobserved: tuple[int, ...] = ()
 
-
-# A group's members as text. Every host sends it, so it must stay short however large the group is.
 
 _LONGEST_LIST = 8
-_SPAN = re.compile(r"([0-9]+)-([0-9]+)(?:/([0-9]+))?")
+_STRIDED_RANGE = re.compile(r"([0-9]+)-([0-9]+)(?:/([0-9]+))?")
 
 
-def fold(members: Iterable[int]) -> str:
-    """As "0-3,7", or as "0-16376/8" for every eighth rank, which is how data-parallel groups lie."""
+def format_members(members: Iterable[int]) -> str:
+    """Formats a group's members compactly, since every host sends them however large the group is.
+
+    The result looks like "0-3,7", or like "0-16376/8" for every eighth rank, as in a data-parallel group.
+    """
     ranks = sorted(set(members))
     strides = {after - before for before, after in itertools.pairwise(ranks)}
     if len(ranks) > _LONGEST_LIST and len(strides) == 1 and strides != {1}:
@@ -203,8 +233,8 @@ def fold(members: Iterable[int]) -> str:
     return format_ranks(ranks)
 
 
-def unfold(text: str) -> Sequence[int]:
-    """In order. Raises ValueError."""
-    if (span := _SPAN.fullmatch(text)) and int(span[2]) <= MAX_RANK:
+def parse_members(text: str) -> Sequence[int]:
+    """Parses the result of `format_members` into sorted ranks. Raises ValueError."""
+    if (span := _STRIDED_RANGE.fullmatch(text)) and int(span[2]) <= MAX_RANK:
         return range(int(span[1]), int(span[2]) + 1, int(span[3] or 1))
     return sorted(parse_ranks(text))

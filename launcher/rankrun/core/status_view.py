@@ -1,4 +1,8 @@
-"""Where the ranks were at one moment, as `status`, `explain` and the HTML page show it."""
+"""Where the ranks were at one moment, as `rankrun status`, `rankrun explain` and the HTML page show it.
+
+The field names and the values of `StepState` are released: they appear in a run directory's scene.json and in
+the output of `rankrun status --json`.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +12,10 @@ StepState = Literal["issued", "waiting", "parted"]
 
 @dataclass(frozen=True)
 class Frame:
-    """`own` frames are the user's, and the others a library's. `text` is the source line, if it was read."""
+    """One frame of a stack.
+
+    `own` marks the user's code, and `text` is the source line if it could be read.
+    """
 
     file: str
     line: int
@@ -19,9 +26,10 @@ class Frame:
 
 @dataclass(frozen=True)
 class Step:
-    """One collective. Steps of different lanes are the same one if `group` and `position` are equal.
+    """One collective in a lane. Steps in different lanes match if `group` and `position` are equal.
 
-    The ranks disagree at a "parted" step. `site` is the user's line, as "train.py:88".
+    The state "parted" marks the divergence point, where the ranks disagree. `site` is the user's line, such
+    as "train.py:88".
     """
 
     group: str
@@ -35,10 +43,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Lane:
-    """Ranks that are in one place, such as "0-3,7". `stack` is innermost last, and `steps` latest last.
+    """A set of ranks, such as "0-3,7", that are doing the same thing with the same stack.
 
-    `doing` completes a sentence about them, such as "in all_reduce, for 3 s". The `odd` ones are at fault,
-    or hold up the others.
+    `doing` describes their activity, such as "in all_reduce, for 3 s". `odd` marks ranks that are at fault or
+    are holding up the others. `stack` has the innermost frame last, and `steps` has the latest call last.
     """
 
     ranks: str
@@ -51,7 +59,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class StatusView:
-    """`taken` is a Unix time. `slowest` is a sentence on the rank that is persistently last, if one is."""
+    """All lanes at the Unix time `taken`. `slowest` is a sentence about a persistent straggler, if any."""
 
     taken: float
     lanes: tuple[Lane, ...]

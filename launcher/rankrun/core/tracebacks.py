@@ -1,20 +1,33 @@
-"""Reads printed Python tracebacks."""
+"""Parses printed Python tracebacks and the stacks that faulthandler dumps."""
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from rankrun_preflight.findings import Location
 
-_HEADER = "Traceback (most recent call last):"
-_FRAME = re.compile(r'^[ |]*File "(.+)", line (\d{1,9})', re.MULTILINE)
-_LIBRARY = re.compile(
-    r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/rankrun/(inrank|inside|_spawn|spawning)/|\.(pyx|pxi|pxd)$"
+TRACEBACK_HEADER = "Traceback (most recent call last)"
+_HEADER_LINE = f"{TRACEBACK_HEADER}:"
+# A file name never runs on into the next frame, which keeps the search linear on interleaved lines.
+# A traceback puts a comma before "in", and faulthandler does not.
+_FRAME = (
+    r'File "(?P<file>(?:[^"\n]|(?<!File )")+?)", line (?P<line>\d{1,9})'
+    r"(?:(?P<separator>,? in )(?P<function><[^>\n]{1,200}>|\S*))?"
+)
+_FRAME_AT_LINE_START = re.compile(rf"^[ |]*{_FRAME}", re.MULTILINE)
+# The second form is that of the `rich` library.
+_FRAME_ANYWHERE = re.compile(rf"{_FRAME}|│ (?P<rich_file>[^\s│]{{1,500}}):(?P<rich_line>\d{{1,9}}) in ")
+_LIBRARY_FILE = re.compile(
+    r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/rankrun/(inrank|inside|_spawn|spawning)/"
+    r"|\.(pyx|pxi|pxd)$"
 )
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# What the frameworks say when a peer has gone. A dropped download is a cause, not an echo,
-# so the line must also name a collective library.
-# Both are in lower case, since ignoring case is slow.
-_LIBRARY_NAMED = re.compile(
+_MAX_LOCATIONS = 5
+
+# What the frameworks print when a peer has gone. A dropped download uses the same words but is a root cause,
+# so the line must also name a collective library. Both are in lower case, because re.IGNORECASE is slow.
+_COLLECTIVE_LIBRARY = re.compile(
     r"\bgloo\b|\bnccl\b|nccl[a-z]+error|processgroup|c10d|tcpstore"
     r"|dist\w*error|coordination.service|jax distributed"
 )
@@ -23,40 +36,91 @@ _PEER_GONE = re.compile(
     r"|remote process exited|ncclremoteerror|timed out|operation timeout|failed to recv"
     r"|communicator was aborted|another task|tasks? (died|crashed)|detected fatal errors"
 )
-_OF_A_FRAME = ("    ", '  File "', _HEADER)
-# The libraries' own chatter, and errors of kinds that they never raise.
-_NOT_AN_ERROR = re.compile(r"\[[WI]\d* |NCCL INFO|^[\w.]*(Connection\w*|Timeout|OS|URL)Error")
-_MAX_LOCATIONS = 5
+_FRAME_LINE_STARTS = ("    ", '  File "', _HEADER_LINE)
+# The libraries' own log lines, and exception types that they never raise.
+_NOT_A_LIBRARY_ERROR = re.compile(r"\[[WI]\d* |NCCL INFO|^[\w.]*(Connection\w*|Timeout|OS|URL)Error")
+
+
+class PrintedFrame(NamedTuple):
+    """One frame of a printed stack. `is_dumped` means that faulthandler wrote it."""
+
+    file: str
+    line: int
+    function: str = ""
+    is_dumped: bool = False
+
+    @property
+    def location(self) -> Location:
+        return Location(self.file, self.line)
+
+
+def parse_frames(text: str) -> list[PrintedFrame]:
+    """Returns the frames of a traceback or a dumped stack, in the order in which they are printed."""
+    return [_frame(match) for match in _FRAME_AT_LINE_START.finditer(text)]
+
+
+def find_frame(line: str) -> tuple[PrintedFrame, int] | None:
+    """Finds a frame behind any prefix in a line of a log. Returns it with the column at which it starts."""
+    if 'File "' not in line and "│" not in line:  # much faster than the search
+        return None
+    match = _FRAME_ANYWHERE.search(line)
+    if match is None:
+        return None
+    if match["rich_file"]:
+        return PrintedFrame(match["rich_file"], int(match["rich_line"])), match.start()
+    return _frame(match), match.start()
+
+
+def _frame(match: re.Match[str]) -> PrintedFrame:
+    is_dumped = match["separator"] == " in "
+    return PrintedFrame(match["file"], int(match["line"]), match["function"] or "", is_dumped)
+
+
+def is_user_file(path: str) -> bool:
+    """Whether a file is the user's own code. Only the path decides, since it may come from another host."""
+    return not _LIBRARY_FILE.search(path)
+
+
+def select_user_locations(outermost_first: Iterable[Location]) -> tuple[Location, ...]:
+    """Returns the user's own lines, innermost first, or the innermost line if none is the user's."""
+    innermost_first = list(outermost_first)[::-1]
+    own = [location for location in innermost_first if is_user_file(location.file)]
+    return tuple(dict.fromkeys(own or innermost_first[:1]))[:_MAX_LOCATIONS]
+
+
+def user_locations(text: str) -> tuple[Location, ...]:
+    """Returns the user's own lines in a printed traceback or stack, innermost first."""
+    return select_user_locations(frame.location for frame in parse_frames(last_traceback(text) or text))
 
 
 def plain(text: str) -> str:
-    """Without colours, and without the prefix that torch puts on each line."""
+    """Removes colours, and the "[rank0]: " prefix that torch puts on each line."""
     text = _COLOUR.sub("", text)
     return _RANK_PREFIX.sub("", text) if "[rank" in text else text
 
 
 def last_traceback(text: str) -> str:
-    start = text.rfind(_HEADER)
+    """Returns the text from its last traceback on, or "" if it has none."""
+    start = text.rfind(_HEADER_LINE)
     return plain(text[start:]) if start >= 0 else ""
 
 
-def user_locations(text: str) -> tuple[Location, ...]:
-    """The user's own lines in a traceback or a stack, innermost first."""
-    frames = [Location(file, int(line)) for file, line in _FRAME.findall(last_traceback(text) or text)]
-    own = [frame for frame in reversed(frames) if not _LIBRARY.search(frame.file)]
-    return tuple(dict.fromkeys(own or frames[-1:]))[:_MAX_LOCATIONS]
-
-
 def summary(traceback: str) -> str:
-    """The line that gives the exception's type and message."""
+    """Returns the line of a traceback that gives the exception's type and message."""
     lines = (last_traceback(traceback) or traceback).splitlines()
-    return next((line for line in lines if line[:1].strip() and line != _HEADER), "".join(lines[-1:]).strip())
+    for line in lines:
+        if line[:1].strip() and line != _HEADER_LINE:
+            return line
+    return lines[-1].strip() if lines else ""
 
 
-def echo_line(text: str) -> str:
-    """The line that shows a failure to be a mere echo of a peer's, if there is one."""
-    for line in (line for line in plain(text).splitlines() if not line.startswith(_OF_A_FRAME)):
-        gone = _LIBRARY_NAMED.search(lowered := line.lower()) and _PEER_GONE.search(lowered)
-        if gone and not _NOT_AN_ERROR.search(line):
-            return line[gone.start() :].split(". ")[0]
+def secondary_error(text: str) -> str:
+    """Returns the words which show that a failure only followed from the loss of a peer, or ""."""
+    for line in plain(text).splitlines():
+        if line.startswith(_FRAME_LINE_STARTS):
+            continue
+        lowered = line.lower()
+        peer_gone = _COLLECTIVE_LIBRARY.search(lowered) and _PEER_GONE.search(lowered)
+        if peer_gone and not _NOT_A_LIBRARY_ERROR.search(line):
+            return line[peer_gone.start() :].split(". ")[0]
     return ""

@@ -1,6 +1,6 @@
-"""How the ranks ended, in; who is to blame, out. Pure functions of recorded facts."""
+"""Diagnoses hangs and failures, and names the ranks at fault. Everything here is a pure function of facts."""
 
-# The codes with which the watch stops a job, and those of its warnings.
+# The finding codes with which the watch stops a job, and those with which it only warns.
 VERDICTS = (
     "collective-mismatch",
     "collective-data-mismatch",

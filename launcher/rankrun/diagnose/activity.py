@@ -1,4 +1,4 @@
-"""Says in a few words what a process is doing."""
+"""Describes what each rank is doing, and lays that out as the table of a finding."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,8 @@ from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.ranksets import format_ranks, host_names, name_hosts, name_ranks
 
-# By a part of a frame, which is "file:line:function". The first that is anywhere in the stack counts.
+# Activities, each with the substrings of a "file:line:function$" frame that reveal it. The first activity
+# that matches anywhere in the stack wins.
 _ACTIVITIES = (
     (
         "compiling",
@@ -24,78 +25,103 @@ _ACTIVITIES = (
     ("downloading", ("/huggingface_hub/", "/urllib", "/requests/", "/httpx/")),
     ("importing", ("<frozen importlib",)),
 )
-# Callers that say more than the operation that they issue.
-_TELLING = ("sync_global_devices", "process_allgather", "broadcast_one_to_all", "assert_equal", "save")
+# Functions whose names tell the user more than the collective that they issue.
+_INFORMATIVE_CALLERS = (
+    "sync_global_devices",
+    "process_allgather",
+    "broadcast_one_to_all",
+    "assert_equal",
+    "save",
+)
+_NOT_VISIBLE = "running, but not visible to rankrun"
+_MAX_ROWS = 8
+_MAX_LOCATIONS = 8
 
 
-def describe(call: Call, with_data: bool = False) -> str:
-    """Such as "all_reduce of float32[4] (in backward)"."""
-    text = call.operation + (f" of {call.detail}" if with_data and call.detail else "")
+def name_call(call: Call, with_data: bool = False) -> str:
+    """Names a call, such as "all_reduce of float32[4]"."""
+    if call.operation.startswith("`_"):  # a library's private name would mean nothing to the user
+        return f"{call.called}()" if call.called else "a computation across processes"
+    if call.family in ("rendezvous", "barrier") and call.detail:
+        return f"{call.operation} ({call.detail})"
+    text = call.operation
+    if with_data and call.detail:
+        text += f" of {call.detail}"
     if with_data and call.reduction not in ("", "sum"):
         text += f" with {call.reduction.upper()}"
-    if call.family in ("rendezvous", "barrier") and call.detail:
-        text = f"{call.operation} ({call.detail})"
-    if call.operation.startswith("`_"):  # a library's private name says nothing
-        return f"{call.called}()" if call.called else "a computation across processes"
-    is_plain = not call.called or call.called.lstrip("i") in call.operation or call.operation[0] == "`"
-    return text if is_plain and call.called not in _TELLING else f"{text}, from {call.called}()"
+    return text
 
 
-def waiting_in(wait_graph: WaitGraph, each: Waiter) -> str:
-    group, members = wait_graph.groups[each.wait.group], wait_graph.members(each.wait.group)
-    claim = each.process.claims[group.world]
-    if each.call.family == "transfer":
+def describe_call(call: Call, with_data: bool = False) -> str:
+    """Names a call and, where that helps, the function that made it: "all_reduce, from backward()"."""
+    name = name_call(call, with_data)
+    if not call.called or call.operation.startswith("`_"):
+        return name
+    caller_is_obvious = call.called.lstrip("i") in call.operation or call.operation.startswith("`")
+    if caller_is_obvious and call.called not in _INFORMATIVE_CALLERS:
+        return name
+    return f"{name}, from {call.called}()"
+
+
+def describe_wait(wait_graph: WaitGraph, waiter: Waiter) -> str:
+    """Describes a wait, such as "in recv from rank 3" or "in all_reduce among ranks 0-3"."""
+    key, call = waiter.wait.group, waiter.call
+    members = wait_graph.members(key)
+    claim = waiter.process.claims[wait_graph.groups[key].world]
+    if call.family == "transfer":
         peer = min(members.keys() - {claim.rank}, default=claim.rank)
-        tag = each.wait.group.rpartition("/")[0].rpartition("#")[2]
-        direction = "to" if each.call.operation == "send" else "from"
-        return f"in {each.call.operation} {direction} rank {peer}" + f", tag {tag}" * (tag != "0")
-    among = f" among {wait_graph.name_members(each.wait.group)}" if len(members) < claim.size else ""
-    return f"in {describe(each.call)}{among}"
+        tag = key.rpartition("/")[0].rpartition("#")[2]
+        direction = "to" if call.operation == "send" else "from"
+        text = f"in {call.operation} {direction} rank {peer}"
+        return text if tag == "0" else f"{text}, tag {tag}"
+    among = f" among {wait_graph.name_members(key)}" if len(members) < claim.size else ""
+    return f"in {describe_call(call)}{among}"
 
 
-def doing(wait_graph: WaitGraph, process: Process) -> str:
-    view = process.view
-    if each := wait_graph.longest_wait(process):
-        return waiting_in(wait_graph, each)
-    if view.condition in ("exiting", "ended"):
-        return "ended with an error" if view.handling or process.has_fallen else "finished"
-    if view.claims and all(claim.state == "left" for claim in view.claims):
-        at_the_barrier = any("/jax/_src/distributed.py" in frame for frame in view.stack)
+def describe_process(wait_graph: WaitGraph, process: Process) -> str:
+    """Says in a few words what a process is doing."""
+    snapshot = process.snapshot
+    if waiter := wait_graph.longest_wait(process):
+        return describe_wait(wait_graph, waiter)
+    if snapshot.condition in ("exiting", "ended"):
+        return "ended with an error" if snapshot.handling or process.failed_in_collective else "finished"
+    if snapshot.claims and all(claim.state == "left" for claim in snapshot.claims):
+        at_the_barrier = any("/jax/_src/distributed.py" in frame for frame in snapshot.stack)
         return "finished the script, waiting to shut down" if at_the_barrier else "left the process group"
-    if view.condition == "stopped":
-        return f"stopped by a signal (resume it with: kill -CONT {view.pid})"
-    if view.condition == "debugging":
+    if snapshot.condition == "stopped":
+        return f"stopped by a signal (resume it with: kill -CONT {snapshot.pid})"
+    if snapshot.condition == "debugging":
         return "at a debugger's prompt"
-    if view.awaits_child:
+    if snapshot.awaits_child:
         return "waiting for a child process"
-    return _activity(view.stack) + " in native code, holding the GIL" * (view.condition == "silent")
+    if snapshot.condition == "silent":
+        return f"{_activity(snapshot.stack)} in native code, holding the GIL"
+    return _activity(snapshot.stack)
 
 
 @functools.lru_cache(maxsize=64)
 def _activity(stack: tuple[str, ...]) -> str:
     frames = "$".join(stack) + "$"
-    return next((name for name, signs in _ACTIVITIES if any(sign in frames for sign in signs)), "running")
+    return next((name for name, markers in _ACTIVITIES if any(sign in frames for sign in markers)), "running")
 
 
 @functools.lru_cache(maxsize=256)
-def shorts(sites: tuple[str, ...]) -> tuple[str, ...]:
-    """Thousands of ranks have the same few."""
+def short_sites(sites: tuple[str, ...]) -> tuple[str, ...]:
+    """Shortens each site. The result is cached because thousands of ranks have the same few sites."""
     return tuple(map(short, sites))
 
 
 def short(site: str) -> str:
+    """Removes the directory from a site or a frame."""
     return site.rpartition("/")[2]
 
 
-# Sides: ranks that do the same thing at the same line. A message has a row for each, up to a screenful.
-
-_MAX_ROWS = 8
-_MAX_LOCATIONS = 8
-
-
 @dataclass(eq=False)
-class Side:
-    """`site` is the user's lines, innermost first."""
+class RankBucket:
+    """Ranks that are doing the same thing at the same line: one row of a finding's table.
+
+    `site` holds the user's lines, innermost first.
+    """
 
     doing: str
     site: tuple[str, ...]
@@ -103,54 +129,61 @@ class Side:
     processes: list[Process] = field(default_factory=list)
 
 
-def sides(described: Iterable[tuple[int, Process | None, str, tuple[str, ...]]]) -> list[Side]:
-    """From each rank, its process, its doing and its site."""
-    found: dict[tuple[str, tuple[str, ...]], Side] = {}
+def bucket_ranks(described: Iterable[tuple[int, Process | None, str, tuple[str, ...]]]) -> list[RankBucket]:
+    """Sorts (rank, process, activity, site) tuples into buckets, ordered by their lowest rank."""
+    found: dict[tuple[str, tuple[str, ...]], RankBucket] = {}
     for rank, process, text, site in described:
-        # Hosts may keep the code in different folders.
-        key = (text, shorts(site))
-        side = found.get(key) or found.setdefault(key, Side(text, site))
-        side.ranks.append(rank)
-        side.processes += [process] if process else []
-    return sorted(found.values(), key=lambda side: min(side.ranks))
+        # Hosts may keep the code in different directories.
+        key = (text, short_sites(site))
+        bucket = found.get(key) or found.setdefault(key, RankBucket(text, site))
+        bucket.ranks.append(rank)
+        if process:
+            bucket.processes.append(process)
+    return sorted(found.values(), key=lambda bucket: min(bucket.ranks))
 
 
-def sides_of_ranks(wait_graph: WaitGraph, ranks: Iterable[int]) -> list[Side]:
-    return sides((rank, *whereabouts(wait_graph, rank)) for rank in ranks)
+def buckets_of_ranks(wait_graph: WaitGraph, ranks: Iterable[int]) -> list[RankBucket]:
+    """Sorts ranks into buckets by what they are doing at present."""
+    return bucket_ranks((rank, *locate_rank(wait_graph, rank)) for rank in ranks)
 
 
-def whereabouts(wait_graph: WaitGraph, rank: int) -> tuple[Process | None, str, tuple[str, ...]]:
-    """A rank is spoken for by its process that has most to do with the others."""
+def locate_rank(wait_graph: WaitGraph, rank: int) -> tuple[Process | None, str, tuple[str, ...]]:
+    """Returns the process of a rank that is most involved with other ranks, its activity and its site."""
     processes = wait_graph.by_rank.get(rank)
     if not processes:
-        return None, "finished" if rank in wait_graph.ended else "running, out of the watch's sight", ()
+        return None, "finished" if rank in wait_graph.ended else _NOT_VISIBLE, ()
     process = max(reversed(processes), key=_involvement) if processes[1:] else processes[0]
-    if process.view.condition == "ended" and rank not in wait_graph.ended:
-        return None, "running, out of the watch's sight", ()
+    if process.snapshot.condition == "ended" and rank not in wait_graph.ended:
+        return None, _NOT_VISIBLE, ()
     waiter = wait_graph.longest_wait(process)
-    return process, doing(wait_graph, process), wait_graph.site_of(process, waiter.call if waiter else None)
+    return (
+        process,
+        describe_process(wait_graph, process),
+        wait_graph.site_of(process, waiter.call if waiter else None),
+    )
 
 
-def table(wait_graph: WaitGraph, shown: Sequence[Side]) -> list[str]:
-    count = len(shown) if len(shown) == _MAX_ROWS + 1 else _MAX_ROWS  # one more takes no more room
+def format_table(wait_graph: WaitGraph, shown: Sequence[RankBucket]) -> list[str]:
+    """Returns one aligned row for each bucket, up to a screenful."""
+    count = len(shown) if len(shown) == _MAX_ROWS + 1 else _MAX_ROWS  # a ninth row is as short as "and more"
     cells = [
         (
-            name_ranks(side.ranks) + _indexes(side),
-            f"({name_hosts(wait_graph.hosts[rank] for rank in side.ranks)})",
-            side.doing,
-            _where(wait_graph, side),
+            name_ranks(bucket.ranks) + _process_indexes(bucket),
+            f"({name_hosts(wait_graph.hosts[rank] for rank in bucket.ranks)})",
+            bucket.doing,
+            _source_line(wait_graph, bucket),
         )
-        for side in shown[:count]
+        for bucket in shown[:count]
     ]
     widths = [max(len(row[column]) for row in cells) for column in range(2)]
     width = max((len(row[2]) for row in cells if row[3]), default=0)
     rows = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:{width}}  {d}".rstrip() for a, b, c, d in cells]
-    if rest := [rank for side in shown[count:] for rank in side.ranks]:
+    if rest := [rank for bucket in shown[count:] for rank in bucket.ranks]:
         rows.append(f"and {name_ranks(rest)}, in {len(shown) - count} more places")
     return rows
 
 
-def finding(
+def make_finding(
     wait_graph: WaitGraph,
     code: str,
     severity: Severity,
@@ -159,7 +192,7 @@ def finding(
     ranks: Iterable[int],
     sites: Iterable[str],
 ) -> Finding:
-    """The first paragraph is the headline."""
+    """Builds a finding from paragraphs of lines. The first paragraph is the headline."""
     headline, *rest = filter(None, map("\n".join, paragraphs))
     at_fault = tuple(sorted(set(ranks)))
     hosts = host_names(wait_graph.hosts[rank] for rank in at_fault)
@@ -168,24 +201,25 @@ def finding(
 
 
 def locations(sites: Iterable[str]) -> tuple[Location, ...]:
+    """Converts "file:line" sites to the locations of a finding, without duplicates."""
     places = (site.rpartition(":") for site in dict.fromkeys(sites))
     known = [Location(file, int(line)) for file, _, line in places if line.isdecimal()]
     return tuple(known[:_MAX_LOCATIONS])
 
 
 def _involvement(process: Process) -> tuple[bool, ...]:
-    view = process.view
-    return view.condition != "ended", bool(process.waits), not view.awaits_child, bool(process.claims)
+    snapshot = process.snapshot
+    return snapshot.condition != "ended", bool(process.waits), not snapshot.awaits_child, bool(process.claims)
 
 
-def _indexes(side: Side) -> str:
-    """Where the runtime numbers its processes otherwise. The script's own logs go by those numbers."""
-    indexes = {process.index for process in side.processes}
-    return f", process index {format_ranks(indexes)}" if not indexes <= set(side.ranks) else ""
+def _process_indexes(bucket: RankBucket) -> str:
+    """Names the runtime's process indexes if they differ from the ranks, since the script's logs use them."""
+    indexes = {process.index for process in bucket.processes}
+    return f", process index {format_ranks(indexes)}" if not indexes <= set(bucket.ranks) else ""
 
 
-def _where(wait_graph: WaitGraph, side: Side) -> str:
-    if not side.site:
+def _source_line(wait_graph: WaitGraph, bucket: RankBucket) -> str:
+    if not bucket.site:
         return ""
-    excerpt = wait_graph.excerpts.get(side.site[0])
-    return f"{short(side.site[0])}  {excerpt.text if excerpt else ''}"
+    excerpt = wait_graph.excerpts.get(bucket.site[0])
+    return f"{short(bucket.site[0])}  {excerpt.text if excerpt else ''}"

@@ -1,33 +1,37 @@
-"""Finds the statement at which two sides went different ways, and which of them is the odd one."""
+"""Finds the divergence point, where ranks took different paths through the source, and who is at fault."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Caught, Guard
-from rankrun.core.tracebacks import echo_line
-from rankrun.diagnose.activity import Side, short
+from rankrun.core.snapshots import CaughtException, SourceGuard
+from rankrun.core.tracebacks import secondary_error
+from rankrun.diagnose.activity import RankBucket, short
 from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun_preflight.ranksets import name_ranks
 
+# How likely each kind of statement is to be the divergence point.
 _WEIGHTS = {"handler": 4, "if": 3, "exit": 2, "loop": 1}
-_TESTS_RANK = 10
+_EVIDENCE_BONUS = 10
 _MAX_CAUGHT = 3
 _FIXES = {
-    "if": "let every rank run the block, and gate only its side effects (rankrun.flags.gated).",
-    "by data": "let all ranks decide alike: reduce or broadcast the value before you branch on it.",
-    "exit": "let all ranks jump there together: reduce or broadcast the condition first.",
+    "if": "run this block on every rank, and make only its side effects conditional (rankrun.flags.gated).",
+    "by data": "make all ranks take the same branch: all_reduce or broadcast the value before you test it.",
+    "exit": "make all ranks leave at the same point: all_reduce or broadcast the condition first.",
     "loop": "give every rank the same number of steps: pad or drop the last batches.",
-    "handler": "let the error end the job, or let all ranks agree to skip the step with an all_reduce.",
+    "handler": "let the error end the job, or use an all_reduce so that all ranks agree to skip the step.",
 }
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """`guard` stands over the line of `side`. A `rival` is a handler that may be the place instead."""
+    """A statement that guards the line of `bucket`.
 
-    guard: Guard
-    side: Side
-    rival: Guard | None = None
+    `alternative` is a handler that may be the cause instead.
+    """
+
+    guard: SourceGuard
+    bucket: RankBucket
+    alternative: SourceGuard | None = None
 
     @property
     def fix(self) -> str:
@@ -36,120 +40,155 @@ class Divergence:
 
     def lines(self) -> list[str]:
         guard = self.guard
-        how = "They parted" if guard.rank_test and not self.rival else "They may have parted"
-        lines = [f"{how} at {short(guard.site)}  {guard.text}", *_comment(guard)]
-        if self.rival:
-            lines += [f"Or at {short(self.rival.site)}  {self.rival.text}", *_comment(self.rival)]
+        how = (
+            "The ranks diverged"
+            if guard.rank_test and not self.alternative
+            else "The ranks may have diverged"
+        )
+        lines = [f"{how} at {short(guard.site)}  {guard.text}", *_explain_guard(guard)]
+        if self.alternative:
+            lines += [
+                f"They may instead have diverged at {short(self.alternative.site)}  {self.alternative.text}",
+                *_explain_guard(self.alternative),
+            ]
         return lines
 
 
-def find_parting(wait_graph: WaitGraph, one: Side, other: Side) -> Divergence | None:
+def find_divergence(wait_graph: WaitGraph, one: RankBucket, other: RankBucket) -> Divergence | None:
+    """Returns the likeliest statement that guards the line of one bucket but not that of the other."""
     if tuple(map(short, one.site)) == tuple(map(short, other.site)):
         return None
     ones, others = list(_guards(wait_graph, one)), list(_guards(wait_graph, other))
     shared = set(map(_identity, ones)) & set(map(_identity, others))
     candidates = [
-        Divergence(guard, side)
-        for side, guards in ((one, ones), (other, others))
+        Divergence(guard, bucket)
+        for bucket, guards in ((one, ones), (other, others))
         for guard in guards
         if _identity(guard) not in shared
     ]
-    has_caught = bool(swallowed(one, [other]) or swallowed(other, [one]))
+    has_caught = bool(swallowed_exceptions(one, [other]) or swallowed_exceptions(other, [one]))
     ranked = sorted(candidates, key=lambda each: -_weight(each.guard, candidates, has_caught))
     if not ranked:
         return None
-    # Without a record of what was caught, only a test that names the rank rules a handler out.
+    # Without a record of what was caught, only a test for a specific rank rules a handler out.
     handlers = (each.guard for each in ranked[1:] if each.guard.kind == "handler")
-    is_clear = ranked[0].guard.kind == "handler" or ranked[0].guard.picks is not None
-    return replace(ranked[0], rival=None if is_clear else next(handlers, None))
+    is_clear = ranked[0].guard.kind == "handler" or ranked[0].guard.selected_rank is not None
+    return replace(ranked[0], alternative=None if is_clear else next(handlers, None))
 
 
-def odd_sides(wait_graph: WaitGraph, camps: Sequence[Sequence[Side]]) -> list[Side]:
-    """Camps are sides that agree. All but the largest are odd; between two equals, the source decides."""
-    sizes = [sum(len(side.ranks) for side in camp) for camp in camps]
-    everyone = [side for camp in camps for side in camp]
-    if camps[1:] and sizes.count(max(sizes)) == 1:
-        largest = set(camps[sizes.index(max(sizes))])
-        return [side for side in everyone if side not in largest]
-    if len(camps) != 2:
-        return everyone
-    catchers = [camp for camp, rest in (camps, camps[::-1]) if any(swallowed(side, rest) for side in camp)]
-    if len(catchers) == 1:
-        return list(catchers[0])
-    if parting := find_parting(wait_graph, camps[0][0], camps[1][0]):
-        picked = [camp for camp in camps if any(_is_picked(parting.guard, side) for side in camp)]
-        if picked:
-            return list(picked[0])
-        under, beside = camps if parting.side in camps[0] else camps[::-1]
-        is_two_way = any(g.site == parting.guard.site for g in _guards(wait_graph, beside[0]))
-        if not is_two_way:
-            return list(under if parting.guard.kind in ("if", "loop") else beside)
+def buckets_at_fault(wait_graph: WaitGraph, sides: Sequence[Sequence[RankBucket]]) -> list[RankBucket]:
+    """Returns the buckets at fault, given sides that each hold the buckets which agree with each other.
+
+    All but the largest side are at fault. Between two equal sides, the source code decides. If nothing
+    decides, all buckets are returned.
+    """
+    sizes = [sum(len(bucket.ranks) for bucket in side) for side in sides]
+    everyone = [bucket for side in sides for bucket in side]
+    if len(sides) > 1 and sizes.count(max(sizes)) == 1:
+        majority = set(sides[sizes.index(max(sizes))])
+        return [bucket for bucket in everyone if bucket not in majority]
+    if len(sides) == 2 and (side := _break_tie(wait_graph, sides[0], sides[1])):
+        return list(side)
     return everyone
 
 
-def swallowed(side: Side, others: Sequence[Side]) -> list[Caught]:
-    """The exceptions that a side has caught more often than any other."""
+def _break_tie(
+    wait_graph: WaitGraph, one: Sequence[RankBucket], other: Sequence[RankBucket]
+) -> Sequence[RankBucket] | None:
+    """Picks the side that swallowed an exception, that the condition singles out, or that took the branch."""
+    one_caught = any(swallowed_exceptions(bucket, other) for bucket in one)
+    other_caught = any(swallowed_exceptions(bucket, one) for bucket in other)
+    if one_caught != other_caught:
+        return one if one_caught else other
+    divergence = find_divergence(wait_graph, one[0], other[0])
+    if divergence is None:
+        return None
+    guard = divergence.guard
+    for side in (one, other):
+        if any(_is_selected(guard, bucket) for bucket in side):
+            return side
+    guarded, unguarded = (one, other) if divergence.bucket in one else (other, one)
+    if any(each.site == guard.site for each in _guards(wait_graph, unguarded[0])):
+        return None  # each side is in one branch of the same statement
+    return guarded if guard.kind in ("if", "loop") else unguarded
+
+
+def swallowed_exceptions(bucket: RankBucket, others: Sequence[RankBucket]) -> list[CaughtException]:
+    """Returns the exceptions that a bucket has caught more often than any of the other buckets."""
     usual: dict[str, int] = {}
-    for caught in (c for other in others for process in other.processes for c in process.view.caught):
+    for caught in (c for other in others for process in other.processes for c in process.snapshot.caught):
         usual[short(caught.site)] = max(usual.get(short(caught.site), 0), caught.count)
-    own = {caught.site: caught for process in side.processes for caught in process.view.caught}
-    own = {site: caught for site, caught in own.items() if not echo_line(caught.summary)}
-    return [caught for caught in own.values() if caught.count > usual.get(short(caught.site), 0)][
-        -_MAX_CAUGHT:
-    ]
+    own = {caught.site: caught for process in bucket.processes for caught in process.snapshot.caught}
+    own = {site: caught for site, caught in own.items() if not secondary_error(caught.summary)}
+    unusual = [caught for caught in own.values() if caught.count > usual.get(short(caught.site), 0)]
+    return unusual[-_MAX_CAUGHT:]
 
 
-def handled(side: Side) -> Caught | None:
-    """The exception that was in flight at a side's last call, or when it left."""
-    views = [process.view for process in side.processes]
-    calls = [view.calls[entry.call] for view in views for entry in view.recent[-1:]]
-    lines = {site for call in calls for site in call.site[:1]}  # an error from the call itself is its effect
-    at_the_end = (view.handling for view in views if view.handling and view.handling.site not in lines)
+def handled_exception(bucket: RankBucket) -> CaughtException | None:
+    """Returns the exception that a bucket was handling at its last call, or when it left the world."""
+    snapshots = [process.snapshot for process in bucket.processes]
+    calls = [snapshot.calls[entry.call] for snapshot in snapshots for entry in snapshot.recent[-1:]]
+    # An error raised by the call itself is an effect of the divergence, not its cause.
+    lines = {site for call in calls for site in call.site[:1]}
+    at_the_end = (
+        snapshot.handling
+        for snapshot in snapshots
+        if snapshot.handling and snapshot.handling.site not in lines
+    )
     found = filter(None, (*at_the_end, *(call.handling for call in calls)))
-    return next((caught for caught in found if not echo_line(caught.summary)), None)
+    return next((caught for caught in found if not secondary_error(caught.summary)), None)
 
 
-def exception_lines(odd: Sequence[Side], others: Sequence[Side]) -> list[str]:
+def exception_lines(at_fault: Sequence[RankBucket], others: Sequence[RankBucket]) -> list[str]:
+    """Returns a line for each exception that the ranks at fault were handling or had swallowed."""
     lines = []
-    for side in odd[:_MAX_CAUGHT]:
-        who, live = name_ranks(side.ranks), handled(side)
-        lines += [f"{who} got there while handling {_exception(live)}"] if live else []
-        caught = (each for each in swallowed(side, others) if not live or each.summary != live.summary)
-        lines += [f"{who} swallowed {_exception(each)}" for each in caught]
+    for bucket in at_fault[:_MAX_CAUGHT]:
+        who, handled = name_ranks(bucket.ranks), handled_exception(bucket)
+        if handled:
+            lines.append(f"{who} got there while handling {_exception(handled)}")
+        for caught in swallowed_exceptions(bucket, others):
+            if not handled or caught.summary != handled.summary:
+                lines.append(f"{who} swallowed {_exception(caught)}")
     return lines
 
 
-def _is_picked(guard: Guard, side: Side) -> bool:
-    return guard.picks in ([p.index for p in side.processes] if guard.by_index else side.ranks)
+def _is_selected(guard: SourceGuard, bucket: RankBucket) -> bool:
+    return guard.selected_rank in ([p.index for p in bucket.processes] if guard.by_index else bucket.ranks)
 
 
-def _exception(caught: Caught) -> str:
-    return caught.summary + f" (raised at {short(caught.site)})" * bool(caught.site)
+def _exception(caught: CaughtException) -> str:
+    return f"{caught.summary} (raised at {short(caught.site)})" if caught.site else caught.summary
 
 
-def _guards(wait_graph: WaitGraph, side: Side) -> Iterator[Guard]:
-    for site in side.site:
+def _guards(wait_graph: WaitGraph, bucket: RankBucket) -> Iterator[SourceGuard]:
+    for site in bucket.site:
         if excerpt := wait_graph.excerpts.get(site):
             yield from excerpt.guards
 
 
-def _identity(guard: Guard) -> tuple[str, str, bool]:
+def _identity(guard: SourceGuard) -> tuple[str, str, bool]:
     return guard.kind, short(guard.site), guard.branch
 
 
-def _weight(guard: Guard, among: Sequence[Divergence], has_caught: bool) -> int:
-    """A `raise` that a handler covers does not leave by itself, so there the handler is what counts."""
-    if guard.kind != "handler":
-        return _WEIGHTS[guard.kind] + _TESTS_RANK * bool(guard.rank_test)
-    covers_an_exit = guard.raises and any(
-        each.guard.kind == "exit" and each.guard.rank_test for each in among
-    )
-    return _WEIGHTS["handler"] + _TESTS_RANK * bool(has_caught or covers_an_exit)
+def _weight(guard: SourceGuard, among: Sequence[Divergence], has_caught: bool) -> int:
+    if guard.kind == "handler":
+        # A `raise` under a handler does not leave the code by itself, so the handler is what counts.
+        rank_exits = (each for each in among if each.guard.kind == "exit" and each.guard.rank_test)
+        has_evidence = has_caught or (bool(guard.raises) and any(rank_exits))
+    else:
+        has_evidence = bool(guard.rank_test)
+    return _WEIGHTS[guard.kind] + (_EVIDENCE_BONUS if has_evidence else 0)
 
 
-def _comment(guard: Guard) -> list[str]:
+def _explain_guard(guard: SourceGuard) -> list[str]:
     if guard.kind == "handler":
         site, _, text = guard.raises.partition(": ")
-        return ["which swallows errors" + (f", such as {short(site)}  {text}" if site else ".")]
+        return [
+            "That handler swallows errors" + (f", such as the one at {short(site)}  {text}" if site else ".")
+        ]
     is_elsewhere = guard.rank_test not in ("", guard.site)
-    return [f"which depends on the rank through {short(guard.rank_test)}."] if is_elsewhere else []
+    return (
+        [f"That statement depends on the rank, which is read at {short(guard.rank_test)}."]
+        if is_elsewhere
+        else []
+    )

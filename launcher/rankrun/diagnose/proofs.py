@@ -1,32 +1,42 @@
-"""From a standoff to the finding that proves a job wrong, if there is one."""
+"""Turns a wait graph into a proof that the job cannot work, with the finding that explains it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rankrun.core.snapshots import Call, Entry
-from rankrun.core.tracebacks import echo_line
+from rankrun.core.tracebacks import secondary_error
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import Side, describe, short, waiting_in
+from rankrun.diagnose.activity import RankBucket, describe_call, describe_wait, name_call, short
 from rankrun.diagnose.deadlock import Deadlock, find_deadlock
-from rankrun.diagnose.divergence import exception_lines, find_parting, handled, odd_sides, swallowed
+from rankrun.diagnose.divergence import (
+    buckets_at_fault,
+    exception_lines,
+    find_divergence,
+    handled_exception,
+    swallowed_exceptions,
+)
 from rankrun.diagnose.mismatch import Mismatch, mismatches
 from rankrun.diagnose.setup_errors import find_setup_error, groups_out_of_step
 from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.ranksets import name_ranks
 
-_SAME_ORDER = "make every rank issue the same collectives, in the same order."
-_AFTER_A_SHIFT = ("collective-mismatch", "collective-data-mismatch", "collective-skipped")
+_SAME_ORDER_FIX = "make every rank call the same collectives, in the same order."
+_CODES_AFTER_MISALIGNMENT = ("collective-mismatch", "collective-data-mismatch", "collective-skipped")
 
 
 @dataclass(frozen=True)
 class Proof:
-    """Nodes are not seen at one instant, so it holds only if the same `steps` are found again.
+    """Evidence that a job cannot work, with the finding for the user.
 
-    A step is a group and a position. `rests_on_waits` unless the ledgers alone show it, and all of it.
-    `gone` ranks are waited for in vain. `stuck` ones can do nothing more, or have taken in wrong data.
-    It `follows_exception` if a rank issued the call at fault while it handled one. If it
-    `shows_wrong_calls`, a rank's failure is their effect; a mere wait may be the effect of that failure.
+    The nodes are not sampled at one instant, so a proof counts only once the same `steps` are found again. A
+    step is a group and a position. A proof `rests_on_waits` unless the recorded calls alone show all of it.
+
+    `gone` ranks are awaited but will never come. `stuck` ranks can do nothing more, or have received wrong
+    data. `follows_exception` means that a rank made the wrong call while it was handling an exception.
+
+    If a proof `shows_wrong_calls`, a rank's failure is the effect of those calls. A mere wait, on the other
+    hand, may be the effect of that failure.
     """
 
     finding: Finding
@@ -39,17 +49,19 @@ class Proof:
 
 
 def prove(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
+    """Returns the most informative proof, if there is any."""
     return next(proofs(wait_graph, gates), None)
 
 
 def proofs(
     wait_graph: WaitGraph, gates: Mapping[str, Collection[int]], unaligned: Collection[str] = ()
 ) -> Iterator[Proof]:
-    """The most telling first. `gates` are the ranks of each gated flag.
+    """Yields all proofs, the most informative first.
 
-    Positions in the `unaligned` groups mean nothing.
+    `gates` gives the ranks on which each gated flag is on. Positions in the `unaligned` groups cannot be
+    compared.
     """
-    if proof := _gated(wait_graph, gates):
+    if proof := _prove_gated_call(wait_graph, gates):
         yield proof
     unaligned = set(unaligned)
     for mismatch in (m for m in mismatches(wait_graph) if m.proven and m.group not in unaligned):
@@ -60,7 +72,7 @@ def proofs(
             wait_graph.waiting | {p.rank for p in mismatch.calls},
             follows_exception=_follow_an_exception(mismatch.calls.values()),
         )
-        if mismatch.unaligns:
+        if mismatch.breaks_alignment:
             unaligned.add(mismatch.group)
     deadlock = find_deadlock(wait_graph)
     if deadlock is None or any(each.wait.group in unaligned for each in deadlock.waiters):
@@ -69,49 +81,53 @@ def proofs(
     if error := find_setup_error(wait_graph, wait_graph.connecting()):
         finding = error.finding(wait_graph)
     else:
-        finding = {"unfilled": _unfilled, "skipped": _skipped, "cycle": _cycle}[deadlock.kind](
-            wait_graph, deadlock
-        )
+        explainers = {"unfilled": _explain_unfilled, "skipped": _explain_skipped, "cycle": _explain_cycle}
+        finding = explainers[deadlock.kind](wait_graph, deadlock)
     follows_exception = _follow_an_exception(each.call for each in deadlock.waiters)
     yield Proof(finding, steps, True, wait_graph.waiting, deadlock.gone, follows_exception, bool(error))
 
 
 def _follow_an_exception(calls: Iterable[Call]) -> bool:
-    return any(call.handling and not echo_line(call.handling.summary) for call in calls)
+    return any(call.handling and not secondary_error(call.handling.summary) for call in calls)
 
 
-def failed_setup(wait_graph: WaitGraph) -> Proof | None:
-    """For ranks that raised an error while they connected. A race decides whether such ranks fail or hang."""
+def prove_setup_error(wait_graph: WaitGraph) -> Proof | None:
+    """Explains ranks that raised an error while connecting.
+
+    A race decides whether such ranks fail or hang.
+    """
     failed = []
     for process in wait_graph.processes:
-        view = process.view
-        if view.handling and view.recent and (group := view.recent[-1].group) in wait_graph.groups:
-            call = view.calls[view.recent[-1].call]
-            if wait_graph.groups[group].pace == "meeting" and view.handling.site in call.site[:1]:
+        snapshot = process.snapshot
+        if (
+            snapshot.handling
+            and snapshot.recent
+            and (group := snapshot.recent[-1].group) in wait_graph.groups
+        ):
+            call = snapshot.calls[snapshot.recent[-1].call]
+            if wait_graph.groups[group].kind == "meeting" and snapshot.handling.site in call.site[:1]:
                 failed.append((process, group, call))
     error = find_setup_error(wait_graph, failed)
-    # Ranks that have connected to the wrong peer lose it only in their first collective.
-    if not error and any(process.has_fallen for process in wait_graph.processes):
+    # Ranks that have connected to the wrong peer notice it only in their first collective.
+    if not error and any(process.failed_in_collective for process in wait_graph.processes):
         error = groups_out_of_step(wait_graph, wait_graph.connecting())
     return Proof(error.finding(wait_graph), frozenset(), False, wait_graph.waiting) if error else None
 
 
-def traced_back(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
-    """`pairings` tell, by group, of unlike calls that answered each other, as NCCL lets them.
+def trace_to_first_mismatch(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
+    """Blames an earlier mismatch for a proof, if the same ranks differed from the rest at both.
 
-    If the same ranks later differ from the rest, that was where they fell out of step.
+    `pairings` holds, by group, the findings about different calls that NCCL matched with each other anyway.
     """
     later = proof.finding
     earlier = next((pairings[group] for group, _ in proof.steps if group in pairings), None)
-    if earlier is None or later.code not in _AFTER_A_SHIFT:
+    if earlier is None or later.code not in _CODES_AFTER_MISALIGNMENT:
         return proof
     ranks, others = set(earlier.ranks), set(later.ranks)
     if not (ranks <= others or ranks.isdisjoint(others)):
         return proof
     headline, _, details = earlier.message.partition("\n")
-    sequel = f"The ranks have been out of step since then, and now {later.message}".replace(
-        "now deadlock: ", "now "
-    )
+    sequel = f"The ranks have been out of step since then, and now {later.message.removeprefix('deadlock: ')}"
     message = f"{headline.partition(';')[0]}\n{details}\n\n{sequel}"
     locations = tuple(dict.fromkeys([*earlier.locations, *later.locations]))
     finding = replace(
@@ -121,167 +137,230 @@ def traced_back(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
 
 
 def explain_mismatch(wait_graph: WaitGraph, mismatch: Mismatch) -> Finding:
-    camps: dict[object, list[tuple[int, Process, str, tuple[str, ...]]]] = {}
-    operation, *other_operations = {call.operation for call in mismatch.calls.values()}
-    for process, call in mismatch.calls.items():
-        row = (process.rank, process, describe(call, not other_operations), wait_graph.site_of(process, call))
-        camps.setdefault((call.operation, call.family, call.terms, call.form, call.reduction), []).append(row)
-    sided = [activity.sides(camp) for camp in camps.values()]
-    odd = odd_sides(wait_graph, sided)
-    who, step = _who(odd), f"collective {mismatch.position} of {_group(wait_graph, mismatch.group)}"
-    usual = _without([side for camp in sided for side in camp], odd)
-    others = _who(usual) if len(_ranks(usual)) == 1 else "the other ranks"
-    what = "reduce operations" if mismatch.about == "reduction" else "shapes or dtypes"
-    of_data = f"{who} gave {operation} " + (f"other {what} than {others}" if usual else f"different {what}")
-    of_calls = f"{who} issued {f'another call than {others}' if usual else 'different calls'} as {step}"
-    if mismatch.about == "views":
-        headline = f"{of_data}; the job goes on, since they may be views of the same bytes"
-        fix = "give it the same shape and dtype on every rank. No action is needed if these views are meant."
-        return _parted(wait_graph, "collectives-differ", "warning", headline, odd, sided, fix)
+    """Returns the finding for a mismatch: an error if it is proven, and otherwise a warning."""
+    sides = _sides_of(wait_graph, mismatch)
+    at_fault = buckets_at_fault(wait_graph, sides)
+    everyone = [bucket for side in sides for bucket in side]
+    others = _without(everyone, at_fault)
+    where = _name_position(wait_graph, mismatch)
+    about_data = f"{_data_headline(mismatch, at_fault, others)} ({where})"
+    about_calls = f"{_calls_headline(mismatch, sides, at_fault, others)} ({where})"
+
+    def finding(code: str, severity: Severity, headline: str, fix: str) -> Finding:
+        return _divergence_finding(wait_graph, code, severity, headline, at_fault, sides, fix)
+
+    if mismatch.difference == "views":
+        headline = f"{about_data}; the job continues, since these may be views of the same bytes"
+        fix = "pass the same shape and dtype on every rank. No action is needed if these views are intended."
+        return finding("collectives-differ", "warning", headline, fix)
     if not mismatch.proven:
-        headline = f"{of_calls}; the job goes on, but its results may be wrong"
-        finding = _parted(wait_graph, "collectives-differ", "warning", headline, odd, sided, _SAME_ORDER)
-        reason = "NCCL's barrier is an all-reduce of one number, so these calls answer each other."
-        return (
-            replace(finding, message=f"{finding.message}\n\n{reason}")
-            if mismatch.about == "barrier"
-            else finding
-        )
-    is_one_line = len({tuple(map(short, side.site)) for camp in sided for side in camp}) == 1
-    if mismatch.about != "operation" and is_one_line:
-        fix = "give it the same shape and dtype on every rank; pad ragged data, or use all_gather_object."
-        if mismatch.about == "reduction":
-            fix = "give it the same ReduceOp on every rank."
-        return _parted(wait_graph, "collective-data-mismatch", "error", of_data, odd, sided, fix)
-    return _parted(wait_graph, "collective-mismatch", "error", of_calls, odd, sided, _SAME_ORDER)
+        headline = f"{about_calls}; the job continues, but its results may be wrong"
+        warning = finding("collectives-differ", "warning", headline, _SAME_ORDER_FIX)
+        if mismatch.difference != "barrier":
+            return warning
+        reason = "NCCL's barrier is an all_reduce of one number, so these calls matched each other."
+        return replace(warning, message=f"{warning.message}\n\n{reason}")
+    is_one_line = len({tuple(map(short, bucket.site)) for bucket in everyone}) == 1
+    if mismatch.difference != "operation" and is_one_line:
+        fix = "pass the same shape and dtype on every rank. Pad uneven data, or use all_gather_object."
+        if mismatch.difference == "reduction":
+            fix = "pass the same ReduceOp on every rank."
+        return finding("collective-data-mismatch", "error", about_data, fix)
+    return finding("collective-mismatch", "error", about_calls, _SAME_ORDER_FIX)
 
 
-def _gated(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
+def _sides_of(wait_graph: WaitGraph, mismatch: Mismatch) -> list[list[RankBucket]]:
+    """Sorts the members into sides that each made the same call."""
+    with_data = _is_one_operation(mismatch)
+    rows: dict[object, list[tuple[int, Process, str, tuple[str, ...]]]] = {}
+    for process, call in mismatch.calls.items():
+        row = (process.rank, process, describe_call(call, with_data), wait_graph.site_of(process, call))
+        rows.setdefault((call.operation, call.family, call.terms, call.form, call.reduction), []).append(row)
+    return [activity.bucket_ranks(side) for side in rows.values()]
+
+
+def _is_one_operation(mismatch: Mismatch) -> bool:
+    return len({call.operation for call in mismatch.calls.values()}) == 1
+
+
+def _calls_headline(
+    mismatch: Mismatch,
+    sides: Sequence[Sequence[RankBucket]],
+    at_fault: Sequence[RankBucket],
+    others: Sequence[RankBucket],
+) -> str:
+    """Names both calls if there are two: "rank 0 called all_reduce where ranks 1-2 called barrier"."""
+    if len(sides) == 2:
+        first, second = (at_fault, others) if others else sides
+        calls = (mismatch.calls[side[0].processes[0]] for side in (first, second))
+        one, other = (name_call(call, _is_one_operation(mismatch)) for call in calls)
+        if one != other:
+            return f"{_who(first)} called {one} where {_who(second)} called {other}"
+    if others:
+        return f"{_who(at_fault)} did not call the same collective as {_who(others)}"
+    return f"{_who(at_fault)} called different collectives"
+
+
+def _data_headline(mismatch: Mismatch, at_fault: Sequence[RankBucket], others: Sequence[RankBucket]) -> str:
+    operation = next(iter(mismatch.calls.values())).operation
+    is_reduction = mismatch.difference == "reduction"
+    if others:
+        what = "ReduceOp" if is_reduction else "shape or dtype"
+        return f"{_who(at_fault)} called {operation} with a different {what} than {_who(others)}"
+    what = "ReduceOps" if is_reduction else "shapes or dtypes"
+    return f"{_who(at_fault)} called {operation} with different {what}"
+
+
+def _name_position(wait_graph: WaitGraph, mismatch: Mismatch) -> str:
+    text = f"collective #{mismatch.position}"
+    if len(wait_graph.members(mismatch.group)) == len(wait_graph.hosts):
+        return text
+    return f"{text} in the process group of {wait_graph.name_members(mismatch.group)}"
+
+
+def _prove_gated_call(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
+    """Finds a collective that gated code called, and that needs ranks on which the gate is off."""
     firsts: dict[tuple[str, str], tuple[Process, Entry]] = {}
     for process in wait_graph.processes:
-        for entry in (entry for entry in process.view.gated if entry.group in wait_graph.groups):
-            firsts.setdefault((entry.group, process.view.calls[entry.call].gate), (process, entry))
+        for entry in (entry for entry in process.snapshot.gated if entry.group in wait_graph.groups):
+            firsts.setdefault((entry.group, process.snapshot.calls[entry.call].gate), (process, entry))
     for (group, flag), (process, entry) in firsts.items():
         ranks, gate = {p.rank for p in wait_graph.members(group).values() if p}, gates.get(flag)
         if gate and (outside := ranks.difference(gate, [process.rank])):
-            call, inside = process.view.calls[entry.call], sorted({process.rank, *ranks} - outside)
-            side = Side(describe(call), wait_graph.site_of(process, call), inside)
+            call, inside = process.snapshot.calls[entry.call], sorted({process.rank, *ranks} - outside)
+            bucket = RankBucket(describe_call(call), wait_graph.site_of(process, call), inside)
             paragraphs = [
-                [f"{name_ranks(inside)} issued {call.operation} in code that the flag {flag} gates"],
-                activity.table(wait_graph, [side]),
-                [f"It also needs {name_ranks(outside)}, outside the gate."],
+                [f"{name_ranks(inside)} called {call.operation} in code that is gated by the flag {flag}"],
+                activity.format_table(wait_graph, [bucket]),
+                [f"The call also needs {name_ranks(outside)}, where the gated code does not run."],
             ]
-            fix = "keep collectives out of the gated context; put them in the block, which every rank runs."
-            found = activity.finding(
-                wait_graph, "collective-gated", "error", paragraphs, fix, inside, side.site
+            fix = "move the collective out of the gated context manager, into the `with` block."
+            found = activity.make_finding(
+                wait_graph, "collective-gated", "error", paragraphs, fix, inside, bucket.site
             )
             return Proof(found, frozenset({(group, entry.position)}), False, wait_graph.waiting | set(inside))
     return None
 
 
-def _unfilled(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
-    first, waiting = deadlock.waiters[0], _waiting(wait_graph, deadlock.waiters)
+def _explain_unfilled(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    first, waiting = deadlock.waiters[0], _waiting_buckets(wait_graph, deadlock.waiters)
     world = wait_graph.groups[first.wait.group].world
-    size, job, came = first.process.claims[world].size, len(wait_graph.hosts), len(wait_graph.worlds[world])
-    headline = f"deadlock: a rendezvous expects {size} ranks, and only {came} can come"
-    remark = f"The job has {job} rank{'s' * (job != 1)}, and none of its processes is free to join."
-    fix = "look for a world size, such as WORLD_SIZE, left by an earlier phase; rankrun.spawn leaves none."
-    paragraphs = [[headline], activity.table(wait_graph, _with_the_rest(wait_graph, waiting)), [remark]]
-    sites = [site for side in waiting for site in side.site]
-    return activity.finding(wait_graph, "world-unfilled", "error", paragraphs, fix, _ranks(waiting), sites)
+    expected, joined = first.process.claims[world].size, len(wait_graph.worlds[world])
+    headline = f"deadlock: a rendezvous expects {expected} ranks, but only {joined} can join"
+    remark = f"The job's world size is {len(wait_graph.hosts)}, and none of its processes is free to join."
+    fix = (
+        "look for a stale world size, such as a WORLD_SIZE environment variable that an earlier phase left "
+        "behind. rankrun.spawn runs each phase in a clean environment."
+    )
+    table = activity.format_table(wait_graph, _with_all_other_ranks(wait_graph, waiting))
+    sites = [site for bucket in waiting for site in bucket.site]
+    paragraphs = [[headline], table, [remark]]
+    return activity.make_finding(
+        wait_graph, "world-unfilled", "error", paragraphs, fix, _ranks(waiting), sites
+    )
 
 
-def _skipped(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
-    waiting, gone = _waiting(wait_graph, deadlock.waiters), activity.sides_of_ranks(wait_graph, deadlock.gone)
-    for side in gone:  # where they are now says nothing of where they parted
-        side.site = ()
-    # Members that issued the call and went on are on the waiters' side.
+def _explain_skipped(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    waiting, gone = (
+        _waiting_buckets(wait_graph, deadlock.waiters),
+        activity.buckets_of_ranks(wait_graph, deadlock.gone),
+    )
+    for bucket in gone:  # their present line says nothing about where they diverged
+        bucket.site = ()
+    # Members that made the call and continued are on the same side as the waiters.
     first, group = deadlock.waiters[0], deadlock.waiters[0].wait.group
     came = {p.rank for p in wait_graph.members(group).values() if p and p.count(group) >= first.position}
-    ahead = activity.sides_of_ranks(wait_graph, came - set(_ranks(waiting)) - deadlock.gone)
-    odd = odd_sides(wait_graph, [[*waiting, *ahead], gone])
-    odd = gone if len(odd) == len(waiting) + len(ahead) + len(gone) else odd
-    waits = "waits" if len(set(_ranks(waiting))) == 1 else "wait"
+    ahead = activity.buckets_of_ranks(wait_graph, came - set(_ranks(waiting)) - deadlock.gone)
+    at_fault = buckets_at_fault(wait_graph, [[*waiting, *ahead], gone])
+    if len(at_fault) == len(waiting) + len(ahead) + len(gone):  # a tie
+        at_fault = gone
+    waits = "is waiting" if len(set(_ranks(waiting))) == 1 else "are waiting"
     have = "has" if len(deadlock.gone) == 1 else "have"
-    living = (p.view for side in gone for p in side.processes if not p.is_over)
-    has_moved_on = any(claim.state != "left" for view in living for claim in view.claims)
+    living = (p.snapshot for bucket in gone for p in bucket.processes if not p.is_over)
+    has_moved_on = any(claim.state != "left" for snapshot in living for claim in snapshot.claims)
     done = "left the process group" if has_moved_on else "already finished"
     headline = f"deadlock: {_who(waiting)} {waits} for {_who(gone)}, which {have} {done}"
-    fix = "make every rank reach the same collectives; look for an early return or an uneven loop."
-    return _parted(wait_graph, "collective-skipped", "error", headline, odd, [[*waiting, *ahead], gone], fix)
+    fix = "make every rank reach the same collectives. Look for an early return or an uneven loop."
+    return _divergence_finding(
+        wait_graph, "collective-skipped", "error", headline, at_fault, [[*waiting, *ahead], gone], fix
+    )
 
 
-def _cycle(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
-    camps = [[side] for side in _waiting(wait_graph, deadlock.waiters)]
-    odd, everyone = odd_sides(wait_graph, camps), [camp[0] for camp in camps]
-    usual = _without(everyone, odd)
-    headline = f"deadlock: {f'{_who(odd)} and {_who(usual)}' if usual else _who(odd)} wait for each other"
-    fix = _SAME_ORDER
-    if all(wait_graph.groups[each.wait.group].pace == "channel" for each in deadlock.waiters):
+def _explain_cycle(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
+    sides = [[bucket] for bucket in _waiting_buckets(wait_graph, deadlock.waiters)]
+    at_fault, everyone = buckets_at_fault(wait_graph, sides), [side[0] for side in sides]
+    others = _without(everyone, at_fault)
+    who = f"{_who(at_fault)} and {_who(others)}" if others else _who(at_fault)
+    headline = f"deadlock: {who} are waiting for each other"
+    fix = _SAME_ORDER_FIX
+    if all(wait_graph.groups[each.wait.group].kind == "channel" for each in deadlock.waiters):
         fix = (
             "pair each send with a recv of the same tag, in an order that can finish, or use isend and irecv."
         )
-    return _parted(wait_graph, "collective-cycle", "error", headline, odd, camps, fix)
+    return _divergence_finding(wait_graph, "collective-cycle", "error", headline, at_fault, sides, fix)
 
 
-def _parted(
+def _divergence_finding(
     wait_graph: WaitGraph,
     code: str,
     severity: Severity,
     headline: str,
-    odd: Sequence[Side],
-    camps: Sequence[Sequence[Side]],
+    at_fault: Sequence[RankBucket],
+    sides: Sequence[Sequence[RankBucket]],
     fix: str,
 ) -> Finding:
-    everyone = [side for camp in camps for side in camp]
-    usual = sorted(_without(everyone, odd), key=lambda side: -len(side.ranks))
-    other = next(iter([*usual, *odd[1:]]), None)
-    parting = find_parting(wait_graph, odd[0], other) if other else None
-    if handled(odd[0]) and not any(map(handled, usual)):
-        parting, fix = (
-            None,
-            "start with that error, and keep collectives out of `except` and `finally` blocks.",
-        )
-    shown = [*odd, *usual] if severity == "warning" else _with_the_rest(wait_graph, [*odd, *usual])
+    """Builds a finding with a table of the ranks and, if the source shows it, the divergence point."""
+    everyone = [bucket for side in sides for bucket in side]
+    others = sorted(_without(everyone, at_fault), key=lambda bucket: -len(bucket.ranks))
+    other = next(iter([*others, *at_fault[1:]]), None)
+    divergence = find_divergence(wait_graph, at_fault[0], other) if other else None
+    if handled_exception(at_fault[0]) and not any(map(handled_exception, others)):
+        divergence = None
+        fix = "fix that error first, and keep collectives out of `except` and `finally` blocks."
+    shown = (
+        [*at_fault, *others]
+        if severity == "warning"
+        else _with_all_other_ranks(wait_graph, [*at_fault, *others])
+    )
     paragraphs = [
         [headline],
-        activity.table(wait_graph, shown),
-        [*(parting.lines() if parting else ()), *exception_lines(odd, usual)],
+        activity.format_table(wait_graph, shown),
+        [*(divergence.lines() if divergence else ()), *exception_lines(at_fault, others)],
     ]
-    guards = [parting.guard, parting.rival] if parting else []
-    sites = [*odd[0].site[:1], *(g.site for g in guards if g), *odd[0].site[1:3]]
+    guards = [divergence.guard, divergence.alternative] if divergence else []
+    sites = [*at_fault[0].site[:1], *(g.site for g in guards if g), *at_fault[0].site[1:3]]
     sites += [guard.raises.partition(": ")[0] for guard in guards if guard]
-    sites += [caught.site for caught in (handled(odd[0]), *swallowed(odd[0], usual)) if caught]
-    sites += [site for side in [*odd[1:], *usual] for site in side.site[:3]]
-    fix = parting.fix if parting and code != "collective-cycle" else fix
-    return activity.finding(wait_graph, code, severity, paragraphs, fix, _ranks(odd), sites)
+    sites += [
+        caught.site
+        for caught in (handled_exception(at_fault[0]), *swallowed_exceptions(at_fault[0], others))
+        if caught
+    ]
+    sites += [site for bucket in [*at_fault[1:], *others] for site in bucket.site[:3]]
+    if divergence and code != "collective-cycle":
+        fix = divergence.fix
+    return activity.make_finding(wait_graph, code, severity, paragraphs, fix, _ranks(at_fault), sites)
 
 
-def _waiting(wait_graph: WaitGraph, waiters: Sequence[Waiter]) -> list[Side]:
+def _waiting_buckets(wait_graph: WaitGraph, waiters: Sequence[Waiter]) -> list[RankBucket]:
     each_once = {each.process: each for each in waiters}.values()
-    return activity.sides(
-        (w.process.rank, w.process, waiting_in(wait_graph, w), wait_graph.site_of(w.process, w.call))
+    return activity.bucket_ranks(
+        (w.process.rank, w.process, describe_wait(wait_graph, w), wait_graph.site_of(w.process, w.call))
         for w in each_once
     )
 
 
-def _with_the_rest(wait_graph: WaitGraph, shown: Sequence[Side]) -> list[Side]:
-    return [*shown, *activity.sides_of_ranks(wait_graph, wait_graph.hosts.keys() - _ranks(shown))]
+def _with_all_other_ranks(wait_graph: WaitGraph, shown: Sequence[RankBucket]) -> list[RankBucket]:
+    return [*shown, *activity.buckets_of_ranks(wait_graph, wait_graph.hosts.keys() - _ranks(shown))]
 
 
-def _group(wait_graph: WaitGraph, group: str) -> str:
-    is_everyone = len(wait_graph.members(group)) == len(wait_graph.hosts)
-    return "the job" if is_everyone else f"the group of {wait_graph.name_members(group)}"
-
-
-def _without(sides: Sequence[Side], others: Sequence[Side]) -> list[Side]:
+def _without(buckets: Sequence[RankBucket], others: Sequence[RankBucket]) -> list[RankBucket]:
     excluded = set(others)
-    return [side for side in sides if side not in excluded]
+    return [bucket for bucket in buckets if bucket not in excluded]
 
 
-def _ranks(sides: Sequence[Side]) -> list[int]:
-    return [rank for side in sides for rank in side.ranks]
+def _ranks(buckets: Sequence[RankBucket]) -> list[int]:
+    return [rank for bucket in buckets for rank in bucket.ranks]
 
 
-def _who(sides: Sequence[Side]) -> str:
-    return name_ranks(_ranks(sides))
+def _who(buckets: Sequence[RankBucket]) -> str:
+    return name_ranks(_ranks(buckets))

@@ -1,6 +1,7 @@
-"""Finds the rank that caused a failure, among those that it took down.
+"""Finds the root cause of a failure: the rank that failed first, as opposed to those that it took down.
 
-Every function takes the ranks in the order in which their trouble became known.
+A secondary failure is that of a rank which only lost a peer. Every function takes the ranks in the order in
+which their trouble became known.
 """
 
 import os
@@ -10,7 +11,7 @@ from dataclasses import replace
 
 from rankrun.core.rank_state import Raised, RankState
 from rankrun.core.report import Ending, signal_name
-from rankrun.core.tracebacks import echo_line, last_traceback, summary, user_locations
+from rankrun.core.tracebacks import last_traceback, secondary_error, summary, user_locations
 from rankrun.diagnose.activity import locations
 from rankrun.diagnose.proofs import Proof
 from rankrun_preflight.findings import Finding, Location, Severity
@@ -20,115 +21,157 @@ from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
 
 _MAX_FINDINGS = 4
 _MAX_ROWS = 4
-_LAST_WORDS_LINES = 12
+_MAX_RANKS_PLACED = 4
+_STDERR_LINES = 12
 _OOM_EVIDENCE = {
-    "named": "The kernel's log names its process.",
-    "in-cgroup": "It got SIGKILL, and the kernel counted an out-of-memory kill in the job's cgroup.",
-    "on-host": "It got SIGKILL, and the kernel counted an out-of-memory kill on that host.",
+    "named": "The kernel's log names its process as the OOM killer's victim.",
+    "in-cgroup": "It got SIGKILL, and the kernel counted an OOM kill in the job's cgroup.",
+    "on-host": "It got SIGKILL, and the kernel counted an OOM kill on that host.",
 }
 
 
+def judge(ranks: Sequence[RankState], proof: Proof | None) -> Ending:
+    """Decides how a failed attempt ended, weighing the watch's proof against how the ranks exited."""
+    with Guard("the search for the cause") as guard:
+        if proof is None or is_of_an_error(proof, ranks):
+            return find_root_cause(ranks)
+        findings = (proof.finding, *exception_warnings(ranks))
+        # The exception may not recur, so the job counts as failed and may be restarted.
+        return Ending("failed", 1, findings) if proof.follows_exception else Ending.diverged(findings)
+    return Ending.diverged([proof.finding]) if proof else _first_failure(ranks, guard.note)
+
+
+def _first_failure(ranks: Sequence[RankState], fault: str) -> Ending:
+    """Reports the first rank that failed, for when the search for the root cause has itself broken.
+
+    The rank's traceback has been kept off the console, and a restart may still be due.
+    """
+    first = next((state for state in ranks if state.failed), ranks[0])
+    code = first.returncode or 1
+    headline = f"rank {first.rank} ({first.host}) was the first to fail, and {fault}"
+    message = f"{headline}\n{first.raised.traceback}" if first.raised else headline
+    finding = Finding("rank-exited", "error", message, ranks=(first.rank,), hosts=(first.host,))
+    return Ending("failed", code if code > 0 else 128 - code, (finding,))
+
+
+def is_of_an_error(proof: Proof, ranks: Sequence[RankState]) -> bool:
+    """Whether the ranks of a proof are waiting only because a rank has failed.
+
+    That failure is then the root cause, and a restart may help. gloo answers a mismatch with a crash, so with
+    wrong calls the failure is the effect instead.
+    """
+    if proof.shows_wrong_calls:
+        return False
+    return any(is_failing(state) for state in ranks if state.failed or state.rank in proof.gone)
+
+
 def cause_is_clear(ranks: Sequence[RankState]) -> bool:
-    """False while a rank that is still running could yet turn out to be the cause."""
+    """Whether the root cause is known.
+
+    It is not while a running rank could still turn out to be the cause.
+    """
     running = [state for state in ranks if state.returncode is None]
-    first = next(filter(_at_fault, ranks), None)
+    first = next(filter(_is_at_fault, ranks), None)
     if not running or first is None:
         return not running
     if first.returncode is None:  # let it finish cleaning up
         return first.overstayed
-    return not (_could_be_echo(first) and any(map(_unwinding, running)))
+    return not (_could_be_secondary(first) and any(map(_is_unwinding, running)))
 
 
 def find_root_cause(ranks: Sequence[RankState]) -> Ending:
-    bystanders = list(filter(_is_a_bystander, ranks))
+    """Returns the ending of a failed job, with the root cause as its first finding."""
+    secondary = list(filter(_is_secondary, ranks))
     groups = _group_alike(_causes(ranks))
     if groups:
         first = _finding(groups[0], "error")
-        first = replace(first, message="\n\n".join([first.message, *_bystander_rows(bystanders)]))
+        first = replace(first, message="\n\n".join([first.message, *_secondary_rows(secondary)]))
         exit_code = _exit_code(groups[0][0])
     else:
-        first = _lost_peer(ranks, bystanders)
-        exit_code = _exit_code(bystanders[0]) if bystanders else 1
-    # Whatever else was raised has been kept off the console, so it is shown here.
-    listed = {state.rank for group in groups for state in group} | {state.rank for state in bystanders}
+        first = _lost_peer(ranks, secondary)
+        exit_code = _exit_code(secondary[0]) if secondary else 1
+    # All other exceptions have been kept off the console, so they are reported here.
+    listed = {state.rank for group in groups for state in group} | {state.rank for state in secondary}
     late = _group_alike([state for state in ranks if state.raised and state.rank not in listed])
     others = [_finding(group, "warning") for group in [*groups[1:], *late]]
-    return Ending("failed", exit_code, (first, *_cut_short(others)))
+    return Ending("failed", exit_code, (first, *_limit_findings(others)))
 
 
 def fallen(ranks: Sequence[RankState]) -> set[int]:
-    """Those that a peer's absence has brought down."""
-    return {state.rank for state in ranks if _is_a_bystander(state)}
+    """Returns the ranks that failed only because they lost a peer."""
+    return {state.rank for state in ranks if _is_secondary(state)}
 
 
 def fates(ranks: Sequence[RankState]) -> dict[int, str]:
-    """How those ended that failed by themselves, in a few words."""
-    return {state.rank: _fate(state) for state in ranks if _at_fault(state)}
+    """Says in a few words how each rank ended that failed by itself."""
+    return {state.rank: _outcome(state) for state in ranks if _is_at_fault(state)}
 
 
 def is_failing(state: RankState) -> bool:
-    """By an error of its own, even if it has not ended yet."""
-    return _at_fault(state) or (_unwinding(state) and not state.finished)
+    """Whether a rank has an error of its own, even if it has not exited yet."""
+    return _is_at_fault(state) or (_is_unwinding(state) and not state.finished)
 
 
-def exceptions(ranks: Sequence[RankState]) -> list[Finding]:
-    """As warnings. They have been kept off the console."""
+def exception_warnings(ranks: Sequence[RankState]) -> list[Finding]:
+    """Returns the ranks' own exceptions as warnings, since they have been kept off the console."""
     raised = _group_alike([state for state in ranks if state.raised and not state.echo])
-    return _cut_short([_finding(group, "warning") for group in raised])
+    return _limit_findings([_finding(group, "warning") for group in raised])
 
 
-def _fate(state: RankState) -> str:
+def _outcome(state: RankState) -> str:
     if state.raised:
         return f"raised {state.raised.type}"
     code = state.returncode or 0
     return f"killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
 
 
-def _is_a_bystander(state: RankState) -> bool:
+def _is_secondary(state: RankState) -> bool:
     return bool(state.echo and (state.failed or state.raised))
 
 
-def _could_be_echo(state: RankState) -> bool:
-    """A script may catch a peer's disappearance and exit with a word of its own."""
+def _could_be_secondary(state: RankState) -> bool:
+    """Whether an exit may be secondary: a script may catch the loss of a peer and exit in its own way."""
     return (state.returncode or 0) > 0 and (not state.raised or state.raised.type.startswith("Connection"))
 
 
-def _unwinding(state: RankState) -> bool:
-    """It is in a `finally` or `except` block, with an exception of its own."""
+def _is_unwinding(state: RankState) -> bool:
+    """Whether a rank is in a `finally` or `except` block, with an exception of its own."""
     handled = state.handling
     if not handled or handled.type in ("ImportError", "ModuleNotFoundError"):  # a fallback may run for hours
         return False
-    return bool(handled.exit_code and not echo_line(handled.traceback))
+    return bool(handled.exit_code and not secondary_error(handled.traceback))
 
 
-def _at_fault(state: RankState) -> bool:
+def _is_at_fault(state: RankState) -> bool:
     raised_by_itself = state.raised is not None and not state.raised.after_stop and not state.finished
     return (state.failed or raised_by_itself) and not state.echo
 
 
 def _causes(ranks: Sequence[RankState]) -> list[RankState]:
-    if not any(map(_at_fault, ranks)):
-        # Only echoes: the cause never got as far as exiting, or a wrapper swallowed its exit code.
-        unwinding = [replace(state, raised=state.handling) for state in ranks if _unwinding(state)]
+    if not any(map(_is_at_fault, ranks)):
+        # All failures are secondary: the cause has not exited yet, or a wrapper swallowed its exit code.
+        unwinding = [replace(state, raised=state.handling) for state in ranks if _is_unwinding(state)]
         return unwinding or [state for state in ranks if state.finished and state.raised and not state.echo]
-    causes = list(filter(_at_fault, ranks))
-    if _could_be_echo(causes[0]):
-        # A rank that died of what it was already handling when this one ended came first.
+    causes = list(filter(_is_at_fault, ranks))
+    if _could_be_secondary(causes[0]):
+        # A rank came first if it died of an exception that it was already handling when this one exited.
         causes.sort(key=lambda state: not _died_of_what_it_handled(state))
-    raised, kind = causes[0].raised, _kind(causes[0])
-    others = (s for s in ranks if s.raised and raised and s.raised.type == raised.type and not _at_fault(s))
-    return causes + [state for state in others if _kind(state) == kind]
+    raised, kind = causes[0].raised, _failure_kind(causes[0])
+    others = (
+        s for s in ranks if s.raised and raised and s.raised.type == raised.type and not _is_at_fault(s)
+    )
+    return causes + [state for state in others if _failure_kind(state) == kind]
 
 
 def _died_of_what_it_handled(state: RankState) -> bool:
-    if not state.handling or not _unwinding(state):
+    if not state.handling or not _is_unwinding(state):
         return False
     if state.raised:
         return summary(state.handling.traceback) in state.raised.traceback
     return state.handling.type == "SystemExit" and state.handling.exit_code == state.returncode
 
 
-def _kind(state: RankState) -> object:
+def _failure_kind(state: RankState) -> object:
     if state.raised:
         return state.raised.type, tuple((os.path.basename(at.file), at.line) for at in _locations(state))
     return state.returncode, state.oom, state.start_error
@@ -137,7 +180,7 @@ def _kind(state: RankState) -> object:
 def _group_alike(ranks: Sequence[RankState]) -> list[list[RankState]]:
     groups: dict[object, list[RankState]] = {}
     for state in ranks:
-        groups.setdefault(_kind(state), []).append(state)
+        groups.setdefault(_failure_kind(state), []).append(state)
     return list(groups.values())
 
 
@@ -148,70 +191,87 @@ def _exit_code(state: RankState) -> int:
 
 
 def _finding(group: Sequence[RankState], severity: Severity) -> Finding:
-    first, who = group[0], _who(group)
-    was = "was" if len(group) == 1 else "were"
-    details, fix, at = [], "", _locations(first)
+    """Returns the finding for ranks that failed in the same way."""
+    first = group[0]
+    at = _locations(first)
     if first.raised:
-        code, headline = "rank-raised", f"{who} raised {first.raised.type}{_at(_locations(first))}"
-        headline += " while being stopped" if first.raised.after_stop else ""
-        details = [_show(first.raised), *_other_messages(group)]
-        fix = f"start with the {first.raised.type}{_at(_locations(first))}." if severity == "error" else ""
-        if earlier := locations([first.raised.caused_at]):
-            fix, at = f"start with the line{_at(earlier)}, which {first.raised.deed}.", (*earlier, *at)
-    elif first.start_error:
-        code, headline = "rank-not-started", f"{who} could not be started: {first.start_error}"
-        fix = "check the command, its permissions and its first line."
-        if "Too many open files" in first.start_error or "temporarily unavailable" in first.start_error:
-            fix = "raise the limits on open files and processes (ulimit -n, ulimit -u)."
-    elif first.oom != "none":
-        how = "probably killed" if first.oom == "on-host" else "killed"
-        code, headline = "rank-out-of-memory", f"{who} {was} {how} by the kernel: the host ran out of memory"
-        details = [_OOM_EVIDENCE[first.oom]]
-        fix = "ask for more host memory, or use fewer ranks or loader workers on each host."
-    elif first.returncode is not None and first.returncode < 0:
-        code, headline = "rank-killed", f"{who} {was} killed by {signal_name(-first.returncode)}"
-        fix = _advice_on_signal(-first.returncode)
-    else:
-        code, headline = "rank-exited", f"{who} exited with code {first.returncode}"
-        if printed := last_traceback(first.last_words):
-            details = [f"The last traceback it printed{_at(_locations(first))} says {summary(printed)}"]
-        fix = "see its own output for the reason."
-    if first.hidden_in and first.last_words and not first.raised:
-        tail = "\n".join(first.last_words.splitlines()[-_LAST_WORDS_LINES:])
+        return _exception_finding(group, first.raised, severity)
+    code, what, details, fix = _describe_exit(first, "was" if len(group) == 1 else "were")
+    if first.hidden_in and first.last_words:
+        tail = "\n".join(first.last_words.splitlines()[-_STDERR_LINES:])
         details.append(f"The end of its standard error, which went to {first.hidden_in}:\n{tail}")
-    return _against(group, code, severity, "\n".join([headline, "\n\n".join(details)]), fix, at)
+    message = f"{_who(group)} {what}\n" + "\n\n".join(details)
+    return _blame(group, code, severity, message, fix, at)
 
 
-def _lost_peer(ranks: Sequence[RankState], bystanders: Sequence[RankState]) -> Finding:
-    """No rank failed by itself, yet some lost a connection."""
-    waiting_at = _locations(bystanders[0]) if bystanders else ()
-    rows = _bystander_rows(bystanders)
+def _exception_finding(group: Sequence[RankState], raised: Raised, severity: Severity) -> Finding:
+    at = _locations(group[0])
+    headline = f"{_who(group)} raised {raised.type}{_at(at)}"
+    if raised.after_stop:
+        headline += " while being stopped"
+    fix = f"start with the {raised.type}{_at(at)}." if severity == "error" else ""
+    if earlier := locations([raised.caused_at]):
+        fix = f"start with the line{_at(earlier)}, which {raised.deed}."
+    details = "\n\n".join([_format_exception(raised), *_other_messages(group)])
+    return _blame(group, "rank-raised", severity, f"{headline}\n{details}", fix, (*earlier, *at))
+
+
+def _describe_exit(state: RankState, was: str) -> tuple[str, str, list[str], str]:
+    """Returns the code, the rest of the headline, the details and the fix for a rank that did not raise."""
+    if state.start_error:
+        fix = "check the command, its permissions and its #! line."
+        if "Too many open files" in state.start_error or "temporarily unavailable" in state.start_error:
+            fix = "raise the limits on open files and processes (ulimit -n, ulimit -u)."
+        return "rank-not-started", f"could not be started: {state.start_error}", [], fix
+    if state.oom != "none":
+        how = "probably killed" if state.oom == "on-host" else "killed"
+        what = f"{was} {how} by the kernel's OOM killer: the host ran out of memory"
+        fix = "ask for more host memory, or use fewer ranks or data loader workers on each host."
+        return "rank-out-of-memory", what, [_OOM_EVIDENCE[state.oom]], fix
+    if state.returncode is not None and state.returncode < 0:
+        signum = -state.returncode
+        return "rank-killed", f"{was} killed by {signal_name(signum)}", [], _advice_on_signal(signum)
+    details = []
+    if printed := last_traceback(state.last_words):
+        details.append(f"The last traceback it printed{_at(_locations(state))} says {summary(printed)}")
+    return (
+        "rank-exited",
+        f"exited with code {state.returncode}",
+        details,
+        "look in that rank's output for the reason.",
+    )
+
+
+def _lost_peer(ranks: Sequence[RankState], secondary: Sequence[RankState]) -> Finding:
+    """Returns the finding for a job in which no rank failed by itself, but some lost a connection."""
+    waiting_at = _locations(secondary[0]) if secondary else ()
+    rows = _secondary_rows(secondary)
     if finished := [state for state in ranks if state.finished]:
-        headline = f"{_who(finished)} exited with code 0 while {_who(bystanders)} still needed a collective"
-        # One rank left early, or one rank went on alone.
-        odd = finished if 2 * len(finished) <= len(ranks) else bystanders
-        fix = "make every rank reach the same collectives; look for an early return or an uneven loop."
-        return _against(odd, "rank-left-early", "error", "\n".join([headline, *rows]), fix, waiting_at)
-    fallen = {state.rank for state in bystanders}
-    silent = [state for state in ranks if state.rank not in fallen]
+        headline = f"{_who(finished)} exited with code 0 while {_who(secondary)} still needed a collective"
+        # The minority is at fault: either a few ranks left early, or a few continued alone.
+        culprits = finished if 2 * len(finished) <= len(ranks) else secondary
+        fix = "make every rank reach the same collectives. Look for an early return or an uneven loop."
+        return _blame(culprits, "rank-left-early", "error", "\n".join([headline, *rows]), fix, waiting_at)
+    failed = {state.rank for state in secondary}
+    still_running = [state for state in ranks if state.rank not in failed]
     positions: dict[tuple[Location, ...], list[RankState]] = {}
-    for state in silent:
+    for state in still_running:
         positions.setdefault(user_locations(state.stack)[:1], []).append(state)
-    rows += [f"{_who(group)} still ran{_at(at)}" for at, group in list(positions.items())[:_MAX_ROWS]]
-    if bystanders and bystanders[0].raised:
-        rows += ["", _show(bystanders[0].raised)]
-    suspects = silent if 0 < len(silent) <= len(bystanders) else bystanders[:1]
-    headline = f"a collective broke off on {_who(bystanders)}, and no rank failed before it"
-    fix = "see what the ranks that still ran were doing; if there are none, check the network."
+    rows += [f"{_who(group)} kept running{_at(at)}" for at, group in list(positions.items())[:_MAX_ROWS]]
+    if secondary and secondary[0].raised:
+        rows += ["", _format_exception(secondary[0].raised)]
+    suspects = still_running if 0 < len(still_running) <= len(secondary) else secondary[:1]
+    headline = f"a collective failed on {_who(secondary)}, but no rank had failed before that"
+    fix = "look at what the ranks that kept running were doing. If there are none, check the network."
     at = (*user_locations(suspects[0].stack)[:1], *waiting_at) if suspects else ()
-    return _against(suspects, "peer-lost", "error", "\n".join([headline, *rows]), fix, at)
+    return _blame(suspects, "peer-lost", "error", "\n".join([headline, *rows]), fix, at)
 
 
-def _bystander_rows(bystanders: Sequence[RankState]) -> list[str]:
-    if not bystanders:
+def _secondary_rows(secondary: Sequence[RankState]) -> list[str]:
+    if not secondary:
         return []
-    first = bystanders[0]
-    return [f"{_who(bystanders)} lost a peer{_at(_locations(first))} ({first.echo[:80]})"]
+    first = secondary[0]
+    return [f"{_who(secondary)} lost a peer{_at(_locations(first))} ({first.echo[:80]})"]
 
 
 def _other_messages(group: Sequence[RankState]) -> list[str]:
@@ -224,25 +284,27 @@ def _other_messages(group: Sequence[RankState]) -> list[str]:
     return ["\n".join(rows)] if rows else []
 
 
-def _cut_short(findings: list[Finding]) -> list[Finding]:
+def _limit_findings(findings: list[Finding]) -> list[Finding]:
     if len(findings) < _MAX_FINDINGS:
         return findings
     kept, rest = findings[: _MAX_FINDINGS - 2], findings[_MAX_FINDINGS - 2 :]
     headlines = [finding.message.partition("\n")[0] for finding in rest[: 2 * _MAX_ROWS]]
     message = "\n".join([f"{len(rest)} more kinds of failure followed", *headlines])
     ranks = tuple(sorted(rank for finding in rest for rank in finding.ranks))
-    return [*kept, Finding("more-failures", "warning", message, "add --redirects 2 to keep them all.", ranks)]
+    return [*kept, Finding("more-failures", "warning", message, "add --redirects 2 to save them all.", ranks)]
 
 
 def _advice_on_signal(signum: int) -> str:
     if signum in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
-        return "this is a crash in native code; run with --env PYTHONFAULTHANDLER=1 to see the Python line."
+        return "this is a crash in native code. Run with --env PYTHONFAULTHANDLER=1 to see the Python line."
     if signum == signal.SIGBUS:
-        return "check that /dev/shm has room, and that no mapped file was cut short."
-    return "rankrun did not send it; look for a scheduler's limit, a memory watchdog or another user."
+        return "check that /dev/shm has room, and that no memory-mapped file was truncated."
+    return (
+        "rankrun did not send this signal. Look for a scheduler's limit, a memory watchdog or another user."
+    )
 
 
-def _show(raised: Raised) -> str:
+def _format_exception(raised: Raised) -> str:
     return (
         f"{summary(raised.traceback)}\nIts traceback is above." if raised.shown else raised.traceback.rstrip()
     )
@@ -260,7 +322,7 @@ def _who(ranks: Sequence[RankState]) -> str:
     return f"{name_ranks(state.rank for state in ranks)} ({name_hosts(state.host for state in ranks)})"
 
 
-def _against(
+def _blame(
     ranks: Sequence[RankState],
     code: str,
     severity: Severity,
@@ -272,45 +334,8 @@ def _against(
     return Finding(code, severity, message.rstrip(), fix, numbers, host_names(s.host for s in ranks), at)
 
 
-# Weighs the watch's proof against the way in which the ranks ended.
-
-
-def judge(ranks: Sequence[RankState], proof: Proof | None) -> Ending:
-    with Guard("the search for the cause") as guard:
-        if proof is None or is_of_an_error(proof, ranks):
-            return find_root_cause(ranks)
-        findings = (proof.finding, *exceptions(ranks))
-        # The exception may not come again, so a restart may mend it.
-        return Ending("failed", 1, findings) if proof.follows_exception else Ending.diverged(findings)
-    return Ending.diverged([proof.finding]) if proof else _first_failure(ranks, guard.note)
-
-
-def _first_failure(ranks: Sequence[RankState], fault: str) -> Ending:
-    """Its traceback has been kept off the console, and a restart may still be due."""
-    first = next((state for state in ranks if state.failed), ranks[0])
-    code = first.returncode or 1
-    headline = f"rank {first.rank} ({first.host}) was the first to fail, and {fault}"
-    message = f"{headline}\n{first.raised.traceback}" if first.raised else headline
-    finding = Finding("rank-exited", "error", message, ranks=(first.rank,), hosts=(first.host,))
-    return Ending("failed", code if code > 0 else 128 - code, (finding,))
-
-
-def is_of_an_error(proof: Proof, ranks: Sequence[RankState]) -> bool:
-    """Whether ranks wait in vain because one has failed. That is the cause then, and a restart may mend it.
-
-    gloo answers a mismatch with a crash, so there the failure is the effect.
-    """
-    if proof.shows_wrong_calls:
-        return False
-    return any(is_failing(state) for state in ranks if state.failed or state.rank in proof.gone)
-
-
-# Names a rank's place in neuronx-distributed's grid, which is how its user thinks of it.
-
-_MAX_RANKS = 4
-
-
 def with_places(finding: Finding, layout: Layout) -> Finding:
-    ranks = finding.ranks if len(finding.ranks) <= _MAX_RANKS else ()
+    """Adds each rank's coordinates in neuronx-distributed's parallel layout, as its users know them."""
+    ranks = finding.ranks if len(finding.ranks) <= _MAX_RANKS_PLACED else ()
     rows = [f"rank {rank} is {place}" for rank in ranks if (place := layout.place_of(rank))]
     return replace(finding, message="\n".join([finding.message, "", *rows])) if rows else finding

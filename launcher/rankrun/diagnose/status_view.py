@@ -1,40 +1,46 @@
-"""Draws the scene that `status` and `explain` show, with ranks in one place merged."""
+"""Builds the status view that `rankrun status` and `rankrun explain` show."""
 
 from collections.abc import Collection, Mapping
 
 from rankrun.core.status_view import Frame, Lane, StatusView, Step, StepState
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import short, shorts
+from rankrun.diagnose.activity import short, short_sites
 from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 _MAX_LANES = 200
 _MAX_STEPS = 24
-_STEPS_BEFORE_PARTING = 12
+_STEPS_BEFORE_DIVERGENCE = 12
 _Positions = dict[str, list[int]]
 
 
 def build_status_view(
     wait_graph: WaitGraph,
     taken: float,
-    odd: Collection[int],
-    parted: Collection[tuple[str, int]],
+    at_fault: Collection[int],
+    divergent: Collection[tuple[str, int]],
     slowest: str,
-    fates: Mapping[int, str],
+    outcomes: Mapping[int, str],
 ) -> StatusView:
-    """`parted` are the steps at which ranks disagree. `fates` say how some ranks have ended."""
+    """Builds a status view in which ranks with the same activity and stack share a lane.
+
+    `divergent` holds the groups and positions at which ranks disagree. `outcomes` says how the failed ranks
+    ended.
+    """
     merged: dict[object, tuple[Process | None, str, list[int]]] = {}
     for rank in wait_graph.hosts:
-        process, doing, _ = activity.whereabouts(wait_graph, rank)
-        doing = fates.get(rank, doing)
-        stack = shorts(process.view.stack) if process else ()
-        merged.setdefault((rank not in odd, doing, stack), (process, doing, []))[2].append(rank)
-    chosen = sorted(merged.values(), key=lambda lane: (lane[2][0] not in odd, lane[2][0]))
+        process, doing, _ = activity.locate_rank(wait_graph, rank)
+        doing = outcomes.get(rank, doing)
+        stack = short_sites(process.snapshot.stack) if process else ()
+        merged.setdefault((rank not in at_fault, doing, stack), (process, doing, []))[2].append(rank)
+    chosen = sorted(merged.values(), key=lambda lane: (lane[2][0] not in at_fault, lane[2][0]))
     names: dict[str, str] = {}
     by_group: _Positions = {}
-    for group, position in parted:
+    for group, position in divergent:
         by_group.setdefault(group, []).append(position)
-    lanes = [_lane(wait_graph, *lane, lane[2][0] in odd, by_group, names) for lane in chosen[:_MAX_LANES]]
+    lanes = [
+        _lane(wait_graph, *lane, lane[2][0] in at_fault, by_group, names) for lane in chosen[:_MAX_LANES]
+    ]
     if rest := [rank for _, _, ranks in chosen[_MAX_LANES:] for rank in ranks]:
         lanes.append(_lane(wait_graph, None, "in other places", rest, False, by_group, names))
     return StatusView(taken, tuple(lanes), slowest)
@@ -45,24 +51,26 @@ def _lane(
     process: Process | None,
     doing: str,
     ranks: list[int],
-    is_odd: bool,
-    parted: _Positions,
+    is_at_fault: bool,
+    divergent: _Positions,
     names: dict[str, str],
 ) -> Lane:
     hosts = name_hosts(wait_graph.hosts[rank] for rank in ranks)
     if process is None:
-        return Lane(format_ranks(ranks), hosts, doing, is_odd)
+        return Lane(format_ranks(ranks), hosts, doing, is_at_fault)
     waiter = wait_graph.longest_wait(process)
     if waiter and doing.startswith("in ") and (seconds := process.clock - waiter.wait.since) >= 1:
         doing += f", for {seconds:.0f} s"
-    parents = [p for p in wait_graph.by_rank[process.rank] if p.view.awaits_child and p is not process]
+    parents = [p for p in wait_graph.by_rank[process.rank] if p.snapshot.awaits_child and p is not process]
     stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(wait_graph, each))
-    return Lane(format_ranks(ranks), hosts, doing, is_odd, stack, _steps(wait_graph, process, parted, names))
+    return Lane(
+        format_ranks(ranks), hosts, doing, is_at_fault, stack, _steps(wait_graph, process, divergent, names)
+    )
 
 
 def _frames(wait_graph: WaitGraph, process: Process) -> list[Frame]:
     frames = []
-    for text in reversed(process.view.stack):
+    for text in reversed(process.snapshot.stack):
         site, _, function = text.rpartition(":")
         file, _, line = site.rpartition(":")
         excerpt = wait_graph.excerpts.get(site)
@@ -71,24 +79,27 @@ def _frames(wait_graph: WaitGraph, process: Process) -> list[Frame]:
 
 
 def _steps(
-    wait_graph: WaitGraph, process: Process, parted: _Positions, names: dict[str, str]
+    wait_graph: WaitGraph, process: Process, divergent: _Positions, names: dict[str, str]
 ) -> tuple[Step, ...]:
-    """Up to the parting, which a rank whose call returned may have left far behind."""
-    recent = {(entry.group, entry.position): entry for entry in process.view.recent}
-    calls = {step: process.view.calls[entry.call] for step, entry in recent.items()}
-    own = ((group, position) for group in process.view.tracks for position in parted.get(group, ()))
+    """Returns a process's latest calls, ending at the divergence point if there is one.
+
+    A rank whose mismatched call returned may have left that point far behind.
+    """
+    recent = {(entry.group, entry.position): entry for entry in process.snapshot.recent}
+    calls = {step: process.snapshot.calls[entry.call] for step, entry in recent.items()}
+    own = ((group, position) for group in process.snapshot.tracks for position in divergent.get(group, ()))
     for group, position in (step for step in own if process.call_at(*step) and step not in recent):
-        earlier = ((group, before) for before in range(position - _STEPS_BEFORE_PARTING, position + 1))
+        earlier = ((group, before) for before in range(position - _STEPS_BEFORE_DIVERGENCE, position + 1))
         calls = {step: call for step in earlier if (call := process.call_at(*step))}
-    waiting = {(wait.group, wait.last) for wait in process.waits if wait.hold != "none"}
+    waiting = {(wait.group, wait.last) for wait in process.waits if wait.blocking != "none"}
     steps = []
     for (group, position), call in calls.items():
-        entry = recent.get((group, position)) or process.view.recent[0]
+        entry = recent.get((group, position)) or process.snapshot.recent[0]
         state: StepState = "waiting" if (group, position) in waiting else "issued"
-        if position in parted.get(group, ()):
+        if position in divergent.get(group, ()):
             state = "parted"
         site = short(call.site[0]) if call.site else ""
-        name = _name(wait_graph, group, call.operation, names)
+        name = _group_name(wait_graph, group, call.operation, names)
         steps.append(
             Step(name, position, call.operation, call.detail, site, round(process.clock - entry.at, 3), state)
         )
@@ -97,12 +108,12 @@ def _steps(
     return tuple(steps[-_MAX_STEPS:])
 
 
-def _name(wait_graph: WaitGraph, group: str, operation: str, names: dict[str, str]) -> str:
-    """For people, yet different for each group."""
+def _group_name(wait_graph: WaitGraph, group: str, operation: str, names: dict[str, str]) -> str:
+    """Returns a readable name for a group that no other group has. `names` holds the names given so far."""
     if group not in names:
         name = "unknown"
         if group in wait_graph.groups:
-            members, is_meeting = wait_graph.members(group), wait_graph.groups[group].pace == "meeting"
+            members, is_meeting = wait_graph.members(group), wait_graph.groups[group].kind == "meeting"
             name = "all ranks" if len(members) == len(wait_graph.hosts) else wait_graph.name_members(group)
             name = f"{operation}, {name}" if is_meeting else name
         alike = sum(other.partition(" (")[0] == name for other in names.values())

@@ -1,10 +1,10 @@
-"""Says who is holding up the ranks that wait, where nothing proves that they wait in vain."""
+"""Names the stragglers that other ranks are waiting for, when nothing proves a deadlock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import Side, describe, short
+from rankrun.diagnose.activity import RankBucket, describe_call, short
 from rankrun.diagnose.setup_errors import find_setup_error
 from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Severity
@@ -18,59 +18,52 @@ _NOTICE: tuple[str, Severity] = ("ranks-waiting", "warning")
 
 @dataclass(frozen=True)
 class Straggler:
-    """`holders` are awaited, and do not wait themselves. `waiter` has waited longest, for `seconds`.
+    """Ranks that are `waiting`, and the `slow_ranks` that they wait for and that do not wait themselves.
 
-    If it is `on_busy_devices`, no rank waits for another: their devices' work is either long or stuck.
+    `waiter` has waited longest, for `seconds`. With `on_busy_devices`, no rank is waiting for another one:
+    the work on their devices is either long or stuck.
     """
 
     waiter: Waiter
     seconds: float
     waiting: frozenset[int]
-    holders: frozenset[int]
+    slow_ranks: frozenset[int]
     on_busy_devices: bool = False
 
 
 def find_straggler(wait_graph: WaitGraph) -> Straggler | None:
-    everyone = [each for process in wait_graph.processes if (each := wait_graph.longest_wait(process))]
+    """Returns who is waiting for whom, or None if no rank is waiting."""
+    everyone = [waiter for process in wait_graph.processes if (waiter := wait_graph.longest_wait(process))]
     if not everyone:
         return None
     busy = _on_busy_devices(wait_graph, everyone)
-    waiters = [each for each in everyone if each.process not in busy] or everyone
-    longest = max(waiters, key=lambda each: each.process.clock - each.wait.since)
-    waiting = frozenset(each.process.rank for each in waiters)
+    waiters = [waiter for waiter in everyone if waiter.process not in busy] or everyone
+    longest = max(waiters, key=lambda waiter: waiter.process.clock - waiter.wait.since)
+    waiting = frozenset(waiter.process.rank for waiter in waiters)
     awaited: set[int] = set()
-    for each in {each.absent: each for each in waiters}.values():
-        # If all have issued the call, it is held up by those that are not seen to be in it.
-        members = each.absent.processes if each.absent else wait_graph.members(each.wait.group).values()
-        awaited.update(
-            p.rank for p in members if p and (each.absent or p.view.condition in ("stopped", "silent"))
-        )
-        if wait_graph.is_the_job(wait_graph.groups[each.wait.group].world):
-            awaited.update(each.absent.vacant)
+    for waiter in {waiter.missing: waiter for waiter in waiters}.values():
+        if waiter.missing:
+            awaited.update(process.rank for process in waiter.missing.processes)
+        else:  # all members have made the call, so those that do not respond are holding it up
+            members = filter(None, wait_graph.members(waiter.wait.group).values())
+            awaited.update(p.rank for p in members if p.snapshot.condition in ("stopped", "silent"))
+        if wait_graph.is_the_job(wait_graph.groups[waiter.wait.group].world):
+            awaited.update(waiter.missing.unclaimed)
     seconds, are_all_busy = longest.process.clock - longest.wait.since, len(busy) == len(everyone)
     return Straggler(longest, seconds, waiting, frozenset(awaited - waiting), are_all_busy)
 
 
 def _on_busy_devices(wait_graph: WaitGraph, waiters: Sequence[Waiter]) -> set[Process]:
-    """Those whose device has a call next that every member has issued.
+    """Returns the processes whose device has a call next in line that every member has made.
 
-    A member may have that call queued behind another. The wait is then as good as that member's own.
+    If a member has that call queued behind another one, the wait counts as busy only if the member's does.
     """
-
-    def members_with_it_queued(group: str) -> list[Process] | None:
-        members = [process for process in wait_graph.members(group).values() if process]
-        if any(process.view.condition == "stopped" for process in members):
-            return None
-        return [p for p in members if any(wait.queued and wait.group == group for wait in p.waits)]
-
     behind: dict[str, list[Process]] = {}
-    for each in waiters:
-        is_next = each.wait.first in (0, each.position)
-        if wait_graph.groups[each.wait.group].runs_ahead and not (each.absent and is_next):
-            behind.setdefault(each.wait.group, []).append(each.process)
-    blockers = {
-        group: set(queued) for group in behind if (queued := members_with_it_queued(group)) is not None
-    }
+    for waiter in waiters:
+        is_next = waiter.wait.first in (0, waiter.position)
+        if wait_graph.groups[waiter.wait.group].runs_ahead and not (waiter.missing and is_next):
+            behind.setdefault(waiter.wait.group, []).append(waiter.process)
+    blockers = _members_with_call_queued(wait_graph, behind)
     blocked_by: dict[Process, list[str]] = {}
     for group, processes in blockers.items():
         for process in processes:
@@ -87,47 +80,71 @@ def _on_busy_devices(wait_graph: WaitGraph, waiters: Sequence[Waiter]) -> set[Pr
     return busy
 
 
-def explain_straggler(wait_graph: WaitGraph, delay: Straggler, seconds: float, is_fatal: bool) -> Finding:
-    holders, waiting = (
-        activity.sides_of_ranks(wait_graph, ranks) for ranks in (delay.holders, delay.waiting)
-    )
-    who, operation = name_ranks(delay.waiting), describe(delay.waiter.call)
-    waited = f"{who} {'has' if len(delay.waiting) == 1 else 'have'} waited {seconds:.0f} s"
+def _members_with_call_queued(wait_graph: WaitGraph, groups: Iterable[str]) -> dict[str, set[Process]]:
+    """Returns each group's members that have its call queued. Groups with a stopped member are left out."""
+    queued = {}
+    for group in groups:
+        members = [process for process in wait_graph.members(group).values() if process]
+        if all(process.snapshot.condition != "stopped" for process in members):
+            queued[group] = {p for p in members if any(w.queued and w.group == group for w in p.waits)}
+    return queued
+
+
+def explain_straggler(wait_graph: WaitGraph, straggler: Straggler, seconds: float, is_fatal: bool) -> Finding:
+    """Returns the finding for a long wait: a warning, or an error if --hang-timeout has run out."""
     code, severity = _FATAL if is_fatal else _NOTICE
-    connecting = wait_graph.connecting()
-    if error := find_setup_error(wait_graph, connecting):
+    have = "has" if len(straggler.waiting) == 1 else "have"
+    waited = f"{name_ranks(straggler.waiting)} {have} waited {seconds:.0f} s"
+    if error := find_setup_error(wait_graph, wait_graph.connecting()):
         finding = replace(error, headline=f"{waited}: {error.headline}").finding(wait_graph)
         return replace(finding, code=code, severity=severity)
-    fix = "no action is needed if this wait is expected. --hang-timeout sets a limit on it."
-    if holders:
-        headline = f"{waited} for {name_ranks(delay.holders)}"
-        fix = "see what holds them up, or raise --hang-timeout." if is_fatal else fix
-    elif delay.on_busy_devices:
-        headline = f"{waited} for their devices, which are either busy or stuck in a collective"
-        fix = "unless the devices have that much work queued, check them and the network."
-    elif vacant := delay.waiter.absent.vacant:
-        headline = f"{waited} in {operation}, for {name_ranks(vacant)} of a world that is not this job's"
-        fix = "unless another job is to join, look for a WORLD_SIZE that an earlier phase has left."
-    elif delay.waiter.absent or wait_graph.groups[delay.waiter.wait.group].runs_ahead:
-        headline = (
-            f"{waited} for each other, which is a deadlock unless another thread or a device sets one free"
+    reason, fix = _reason_and_fix(wait_graph, straggler, is_fatal)
+    slow = activity.buckets_of_ranks(wait_graph, straggler.slow_ranks)
+    waiting = activity.buckets_of_ranks(wait_graph, straggler.waiting)
+    paragraphs = [[f"{waited} {reason}"], activity.format_table(wait_graph, [*slow, *waiting])]
+    paragraphs += [_stack(bucket) for bucket in (slow or waiting)[:_STACKS_SHOWN]]
+    sites = [site for bucket in [*slow, *waiting] for site in bucket.site[:3]]
+    ranks = straggler.slow_ranks or straggler.waiting
+    return activity.make_finding(wait_graph, code, severity, paragraphs, fix, ranks, sites)
+
+
+def _reason_and_fix(wait_graph: WaitGraph, straggler: Straggler, is_fatal: bool) -> tuple[str, str]:
+    """Returns the words that follow "rank 1 has waited 20 s", and the advice."""
+    waiter = straggler.waiter
+    if straggler.slow_ranks:
+        slow = name_ranks(straggler.slow_ranks)
+        if is_fatal:
+            return f"for {slow}", f"find out what is holding up {slow}, or raise --hang-timeout."
+        return (
+            f"for {slow}",
+            "no action is needed if this wait is expected. --hang-timeout sets a limit on it.",
         )
-        fix = "make every rank issue its collectives and transfers in an order that can finish."
-    else:
-        headline = f"{waited} in {operation}, which all its members have issued"
-        fix = "unless it is a long one, check the network, and the order of overlapping groups."
-    paragraphs = [[headline], activity.table(wait_graph, [*holders, *waiting])]
-    paragraphs += [_stack(side) for side in (holders or waiting)[:_STACKS_SHOWN]]
-    sites = [site for side in [*holders, *waiting] for site in side.site[:3]]
-    return activity.finding(
-        wait_graph, code, severity, paragraphs, fix, delay.holders or delay.waiting, sites
+    if straggler.on_busy_devices:
+        return (
+            "for their devices, which are either busy or stuck in a collective",
+            "unless the devices really have that much work queued, check them and the network.",
+        )
+    operation = describe_call(waiter.call)
+    if waiter.missing.unclaimed:
+        return (
+            f"in {operation} for {name_ranks(waiter.missing.unclaimed)} of a world other than this job",
+            "unless another job is meant to join, look for a stale WORLD_SIZE left by an earlier phase.",
+        )
+    if waiter.missing or wait_graph.groups[waiter.wait.group].runs_ahead:
+        return (
+            "for each other, which is a deadlock unless another thread or a device unblocks one of them",
+            "make every rank call its collectives, sends and receives in an order that can finish.",
+        )
+    return (
+        f"in {operation}, although every member of the process group has called it",
+        "unless this collective is just slow, check the network and the call order in overlapping groups.",
     )
 
 
-def _stack(side: Side) -> list[str]:
-    """Innermost last: the user's own frames, and the one that is running."""
-    stack = side.processes[0].view.stack if side.processes else ()
-    own = [frame for frame in stack if frame.rpartition(":")[0] in side.processes[0].view.site]
+def _stack(bucket: RankBucket) -> list[str]:
+    """Formats a bucket's stack, innermost last: the user's own frames and the frame that is running."""
+    stack = bucket.processes[0].snapshot.stack if bucket.processes else ()
+    own = [frame for frame in stack if frame.rpartition(":")[0] in bucket.processes[0].snapshot.site]
     frames = list(dict.fromkeys([*stack[:1], *own[:_FRAMES_SHOWN]]))
     lines = ["  {} in {}".format(*short(frame).rsplit(":", 1)) for frame in reversed(frames)]
-    return [f"The stack of {name_ranks(side.ranks)}:", *lines] if lines[1:] else []
+    return [f"Stack of {name_ranks(bucket.ranks)}:", *lines] if lines[1:] else []

@@ -1,187 +1,215 @@
-"""All nodes' outlooks as one picture: who is in which group, and who has not yet come to a collective."""
+"""The wait graph: which process is in which group, and which members have not yet made a call."""
 
 import functools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Call, Claim, Excerpt, Group, NodeSnapshot, ProcessSnapshot, Wait, unfold
+from rankrun.core.snapshots import (
+    Call,
+    Claim,
+    Excerpt,
+    Group,
+    NodeSnapshot,
+    ProcessSnapshot,
+    Wait,
+    parse_members,
+)
 from rankrun_preflight.ranksets import name_ranks
 
 
 @dataclass(eq=False, slots=True)
 class Process:
-    """`clock` is the time on its host. One that `has_fallen` counts as still waiting, not as over."""
+    """One process in the wait graph. `clock` is the current time on its host.
 
-    view: ProcessSnapshot
+    A process that `failed_in_collective`, because it lost a peer there, counts as still waiting in that
+    collective and not as over.
+    """
+
+    snapshot: ProcessSnapshot
     rank: int
     clock: float
     waits: tuple[Wait, ...]
-    has_fallen: bool
+    failed_in_collective: bool
     is_over: bool
     claims: dict[str, Claim]
 
     @property
     def index(self) -> int:
-        """Its number in JAX's backend or in torch-xla, whose worlds have a kind of device for their place."""
+        """The process index in JAX or torch-xla, whose worlds have a kind of device as their endpoint."""
         of_devices = (
-            c for c in self.view.claims if c.world.startswith(("jax ", "xla ")) and c.place.isalpha()
+            c for c in self.snapshot.claims if c.world.startswith(("jax ", "xla ")) and c.endpoint.isalpha()
         )
         return next((claim.rank for claim in of_devices), self.rank)
 
     def has_quit(self, world: str) -> bool:
-        return self.is_over or (self.claims[world].state == "left" and not self.has_fallen)
+        return self.is_over or (self.claims[world].state == "left" and not self.failed_in_collective)
 
     def count(self, group: str) -> int:
-        return track.count if (track := self.view.tracks.get(group)) else 0
+        """Returns how many calls the process has made in a group."""
+        return track.count if (track := self.snapshot.tracks.get(group)) else 0
 
     def call_at(self, group: str, position: int) -> Call | None:
-        track = self.view.tracks.get(group)
+        track = self.snapshot.tracks.get(group)
         if track and 0 <= position - track.first < len(track.calls):
-            return self.view.calls[track.calls[position - track.first]]
+            return self.snapshot.calls[track.calls[position - track.first]]
         return None
 
     def call_in(self, wait: Wait, position: int) -> Call:
-        """The call at a position, or the nearest to it that is known."""
+        """Returns the call at a position of a wait, or the nearest known call if that one is forgotten."""
         if call := self.call_at(wait.group, position):
             return call
-        latest = (self.view.calls[e.call] for e in reversed(self.view.recent) if e.group == wait.group)
+        latest = (
+            self.snapshot.calls[e.call] for e in reversed(self.snapshot.recent) if e.group == wait.group
+        )
         return next(latest, Call("a collective", ""))
 
 
 @dataclass(eq=False, slots=True)
-class Absence:
-    """The members that have not issued a call: our processes, and the ranks of the world that none holds.
+class MissingMembers:
+    """The members of a group that have not made a certain call.
 
-    `earliest` is the first position that one of them has not issued. All who wait for a call share one.
+    All who wait in that call share one object.
+
+    `processes` are the members that we know, and `unclaimed` are the ranks of the world that no process has
+    claimed. `earliest` is the first position that one of them has not reached.
     """
 
     processes: list[Process]
-    vacant: list[int]
+    unclaimed: list[int]
     earliest: int
 
     @property
     def ranks(self) -> list[int]:
-        return self.vacant + [process.rank for process in self.processes]
+        return self.unclaimed + [process.rank for process in self.processes]
 
     def __bool__(self) -> bool:
-        return bool(self.processes or self.vacant)
+        return bool(self.processes or self.unclaimed)
 
 
 @dataclass(eq=False, slots=True)
 class Waiter:
+    """A process that waits at `position` of a group, with the members that are `missing` there."""
+
     process: Process
     wait: Wait
     position: int
     call: Call
-    absent: Absence
+    missing: MissingMembers
 
 
 class WaitGraph:
-    """`outlooks` come with their hosts' clocks. The `fallen` ranks died of their last collective.
+    """The snapshots of all nodes, joined into one picture of who waits for whom.
 
-    In a `misnumbered` world of the job's size, several of the job's ranks have claimed the same rank.
+    Each snapshot comes with the current time on its host. `secondary_failures` are the ranks that died in
+    their last collective because they lost a peer. A world is `misnumbered` if it has the job's size and
+    several of the job's ranks have claimed the same rank in it.
     """
 
     def __init__(
         self,
         node_snapshots: Iterable[tuple[NodeSnapshot, float]],
         hosts: Mapping[int, str],
-        fallen: Collection[int] = (),
+        secondary_failures: Collection[int] = (),
     ) -> None:
         self.hosts = hosts
         self.processes: list[Process] = []
         self.groups: dict[str, Group] = {}
         self.excerpts: dict[str, Excerpt] = {}
         self.ended: set[int] = set()
-        self.unseen = set(hosts)
+        self.unobserved = set(hosts)
         for node_snapshot, clock in node_snapshots:
             self.groups.update(node_snapshot.groups)
             self.excerpts.update(node_snapshot.excerpts)
             self.ended.update(node_snapshot.ended)
-            self.unseen -= {*node_snapshot.ended, *(view.rank for view in node_snapshot.views)} - set(
-                node_snapshot.unseen
-            )
-            self.processes += [_process(view, clock, fallen) for view in node_snapshot.views]
+            reported = {*node_snapshot.ended, *(snapshot.rank for snapshot in node_snapshot.processes)}
+            self.unobserved -= reported.difference(node_snapshot.unobserved)
+            self.processes += [
+                _process(snapshot, clock, secondary_failures) for snapshot in node_snapshot.processes
+            ]
         self.by_rank: dict[int, list[Process]] = {}
         self.worlds: dict[str, dict[int, Process]] = {}
         self.misnumbered: set[str] = set()
         self._index()
         self.members = functools.cache(self._members)
         self.name_members = functools.cache(lambda group: name_ranks(self.members(group)))
-        self.absence = functools.cache(self._absence)
+        self.missing_members = functools.cache(self._missing_members)
         self.is_the_job = functools.cache(self._is_the_job)
         self.waiters = functools.cache(self._waiters)
         self.longest_wait = functools.cache(self._longest_wait)
 
     @property
     def waiting(self) -> frozenset[int]:
-        return frozenset(p.rank for p in self.processes if any(wait.hold != "none" for wait in p.waits))
+        return frozenset(p.rank for p in self.processes if any(wait.blocking != "none" for wait in p.waits))
 
     def connecting(self) -> list[tuple[Process, str, Call]]:
-        """Those that wait in a rendezvous, for a new group, or in a group's first call."""
+        """Returns the processes that wait in a rendezvous, in new_group, or in a group's first call."""
         waiters = (each for process in self.processes for each in self.waiters(process))
         return [(each.process, each.wait.group, each.call) for each in waiters if each.position == 1]
 
     def site_of(self, process: Process, call: Call | None = None) -> tuple[str, ...]:
-        """The user's lines. For a child that has none, such as `python -c`, those of its parent."""
-        own = call.site if call else process.view.site
-        if process.view.is_top:
+        """Returns the user's lines of a call or a process. A child's are followed by those of its parent.
+
+        A child such as `python -c` has no lines of its own.
+        """
+        own = call.site if call else process.snapshot.site
+        if process.snapshot.is_main:
             return own
-        parents = (other.view.site for other in self.by_rank[process.rank] if other.view.awaits_child)
+        parents = (other.snapshot.site for other in self.by_rank[process.rank] if other.snapshot.awaits_child)
         return (*own, *(site for sites in parents for site in sites))
 
     def site_of_claim(self, process: Process, claim: Claim) -> tuple[str, ...]:
-        """Where it joined that world."""
-        groups = (key for key in process.view.tracks if key.startswith(f"{claim.world}//"))
+        """Returns the user's lines at which a process joined a world."""
+        groups = (key for key in process.snapshot.tracks if key.startswith(f"{claim.world}//"))
         return self.site_of(process, next((process.call_at(group, 1) for group in groups), None))
 
     def _waiters(self, process: Process) -> list[Waiter]:
-        """One for each wait that may hold the process."""
-        return [self._waiter(process, wait) for wait in process.waits if wait.hold != "none"]
+        """Returns a `Waiter` for each wait that may block the process."""
+        return [self._waiter(process, wait) for wait in process.waits if wait.blocking != "none"]
 
     def _waiter(self, process: Process, wait: Wait) -> Waiter:
-        """At the earliest of the wait's calls that a member has not issued, or else at its last."""
-        position = max(wait.first, self.absence(wait.group, wait.last).earliest)
-        call, absent = process.call_in(wait, position), self.absence(wait.group, position)
-        if not absent and wait.first:  # then the first is the one that holds it
+        """Places a wait at the earliest of its calls that a member has not made, or else at its last call."""
+        position = max(wait.first, self.missing_members(wait.group, wait.last).earliest)
+        call, missing = process.call_in(wait, position), self.missing_members(wait.group, position)
+        if not missing and wait.first:  # all members have made these calls, so the first one blocks
             call = process.call_in(wait, wait.first)
-        return Waiter(process, wait, position, call, absent)
+        return Waiter(process, wait, position, call, missing)
 
     def _longest_wait(self, process: Process) -> Waiter | None:
-        """One that lacks a member comes before one that does not."""
+        """Returns the wait that best explains a process. A wait that lacks a member is preferred."""
         waiters = [
             each
             for each in self.waiters(process)
-            if each.absent or each.wait.known or self._is_on_the_device(each.wait)
+            if each.missing or each.wait.known or self._is_on_the_device(each.wait)
         ]
-        return min(waiters, key=lambda w: (w.wait.queued, not w.absent, w.wait.since), default=None)
+        return min(waiters, key=lambda w: (w.wait.queued, not w.missing, w.wait.since), default=None)
 
     def _is_on_the_device(self, wait: Wait) -> bool:
-        return wait.hold == "likely" and self.groups[wait.group].runs_ahead
+        return wait.blocking == "likely" and self.groups[wait.group].runs_ahead
 
     def _index(self) -> None:
         claimants: dict[str, list[tuple[Process, Claim]]] = {}
         for process in self.processes:
             self.by_rank.setdefault(process.rank, []).append(process)
-            for claim in process.view.claims:
+            for claim in process.snapshot.claims:
                 claimants.setdefault(claim.world, []).append((process, claim))
                 self.worlds.setdefault(claim.world, {})[claim.rank] = process
-        contested, restarting, deserted = set(), set(), set()
+        ambiguous, restarting, abandoned = set(), set(), set()
         for world, claims in claimants.items():
             if len(claims) > len(self.worlds[world]) and self._is_misnumbered(claims):
                 self.misnumbered.add(world)
             elif len(taken := [c.rank for _, c in claims if c.state != "joining"]) > len(set(taken)):
-                contested.add(world)
-            if quitters := [process for process, _ in claims if process.has_quit(world)]:
-                deserted.add(world)
-            if any(map(_is_rejoining, quitters)):
+                ambiguous.add(world)
+            if departed := [process for process, _ in claims if process.has_quit(world)]:
+                abandoned.add(world)
+            if any(map(_is_rejoining, departed)):
                 restarting.add(world)
-        # Separate worlds of one size, on one port of several hosts, cannot be told apart.
-        self.groups = {key: group for key, group in self.groups.items() if group.world not in contested}
+        # Separate worlds with the same size and port on several hosts cannot be told apart, so they are left
+        # out.
+        self.groups = {key: group for key, group in self.groups.items() if group.world not in ambiguous}
         for process in self.processes:
             waits = [wait for wait in process.waits if wait.group in self.groups]
-            if process.view.may_catch and not process.has_fallen:
-                waits = [self._allowing_for_recovery(wait, restarting, deserted) for wait in waits]
+            if process.snapshot.may_catch and not process.failed_in_collective:
+                waits = [self._allowing_for_recovery(wait, restarting, abandoned) for wait in waits]
             process.waits = tuple(waits)
 
     def _is_misnumbered(self, claims: list[tuple[Process, Claim]]) -> bool:
@@ -189,49 +217,50 @@ class WaitGraph:
         are_all_different = len({p.rank for p, _ in claims if not p.is_over}) == len(claims)
         return size == len(self.hosts) and are_all_different and len(hosts) == 1 and "" not in hosts
 
-    def _allowing_for_recovery(self, wait: Wait, restarting: set[str], deserted: set[str]) -> Wait:
-        """A wait that will end in an error is no dead end for a script that may catch it.
+    def _allowing_for_recovery(self, wait: Wait, restarting: set[str], abandoned: set[str]) -> Wait:
+        """Downgrades a wait that will end in an error, for a script that may catch that error.
 
-        It does so if it times out soon, if its peers form a new world, or, on gloo, when a peer exits.
+        A wait ends in an error if it times out soon, if its peers form a new world or, on gloo, if a peer
+        exits.
         """
         group = self.groups[wait.group]
-        loses_a_peer = group.world in deserted and group.pace != "meeting" and not group.runs_ahead
-        will_raise = group.brief or group.world in restarting or loses_a_peer
-        return replace(wait, hold="possible") if will_raise and wait.hold != "none" else wait
+        loses_a_peer = group.world in abandoned and group.kind != "meeting" and not group.runs_ahead
+        will_raise = group.short_timeout or group.world in restarting or loses_a_peer
+        return replace(wait, blocking="possible") if will_raise and wait.blocking != "none" else wait
 
     def _members(self, group: str) -> dict[int, Process | None]:
-        holders = self.worlds.get(self.groups[group].world, {})
-        return {rank: holders.get(rank) for rank in unfold(self.groups[group].members)}
+        claimants = self.worlds.get(self.groups[group].world, {})
+        return {rank: claimants.get(rank) for rank in parse_members(self.groups[group].members)}
 
-    def _absence(self, group: str, position: int) -> Absence:
-        absent = Absence([], [], position)
+    def _missing_members(self, group: str, position: int) -> MissingMembers:
+        missing = MissingMembers([], [], position)
         for rank, process in self.members(group).items():
             if process is None:
-                absent.vacant.append(rank)
-                absent.earliest = 1
+                missing.unclaimed.append(rank)
+                missing.earliest = 1
             elif (count := process.count(group)) < position:
-                absent.processes.append(process)
-                absent.earliest = min(absent.earliest, count + 1)
-        return absent
+                missing.processes.append(process)
+                missing.earliest = min(missing.earliest, count + 1)
+        return missing
 
     def _is_the_job(self, world: str) -> bool:
-        """Whether a world's ranks are the job's own."""
+        """Whether the ranks of a world are the same as the job's ranks."""
         claims = ((process, process.claims[world]) for process in self.worlds[world].values())
         are_own = all(claim.size == len(self.hosts) and claim.rank == p.rank for p, claim in claims)
         return are_own and world not in self.misnumbered
 
 
 def _is_rejoining(process: Process) -> bool:
-    return any(claim.state == "joining" for claim in process.view.claims)
+    return any(claim.state == "joining" for claim in process.snapshot.claims)
 
 
-def _process(view: ProcessSnapshot, clock: float, fallen: Collection[int]) -> Process:
-    waits, has_fallen = view.waits, view.rank in fallen
-    if has_fallen and view.recent:
-        last = view.recent[-1]
+def _process(snapshot: ProcessSnapshot, clock: float, secondary_failures: Collection[int]) -> Process:
+    waits, failed_in_collective = snapshot.waits, snapshot.rank in secondary_failures
+    if failed_in_collective and snapshot.recent:
+        last = snapshot.recent[-1]
         waits = (Wait(last.group, last.position, last.position, "certain", True, last.at),)
-    # While Python exits, a destructor may still issue a collective. Not so once its connections have closed.
-    is_past_help = view.condition == "exiting" and bool(fallen or view.handling)
-    is_over = (view.condition == "ended" or is_past_help) and not has_fallen
-    claims = {claim.world: claim for claim in view.claims}
-    return Process(view, view.rank, clock, waits, has_fallen, is_over, claims)
+    # A destructor may still issue a collective while Python exits, but not once the connections have closed.
+    cannot_call_again = snapshot.condition == "exiting" and bool(secondary_failures or snapshot.handling)
+    is_over = (snapshot.condition == "ended" or cannot_call_again) and not failed_in_collective
+    claims = {claim.world: claim for claim in snapshot.claims}
+    return Process(snapshot, snapshot.rank, clock, waits, failed_in_collective, is_over, claims)

@@ -1,30 +1,29 @@
-"""Explains the plain logs of jobs that never used rankrun.
+"""Explains the plain logs of any distributed job, including jobs that never used rankrun.
 
-Files give lines, the `signs` in them give clues, and the roster says whose those are. Clues that the job did
-not survive make up `accounts`, among which the verdict tells cause from echo.
+`files` streams the logs as lines. `reader` turns lines into events, with the help of `patterns` and
+`tracebacks`, and the `RankMap` in `events` works out which rank each event belongs to. The three `hypotheses`
+modules propose explanations for the events, and `root_cause` chooses among them.
 """
 
 from collections.abc import Sequence
 
-from rankrun.logs.clues import Clue
+from rankrun.logs.events import Event, RankMap, source_of_file
 from rankrun.logs.files import LogError, LogFile, find_logs
-from rankrun.logs.reader import read_clues
-from rankrun.logs.roster import Roster
-from rankrun.logs.speakers import speaker_of_file
-from rankrun.logs.verdict import verdict
+from rankrun.logs.reader import read_events
+from rankrun.logs.root_cause import find_root_cause
 from rankrun_preflight.findings import Finding
 
 __all__ = ["LogError", "explain_logs"]
 
 
 def explain_logs(paths: Sequence[str]) -> tuple[Finding, ...]:
-    """The cause first, with its echoes, then other failures. Nothing, if nothing is recognised."""
+    """Returns the root cause followed by any other failures, or nothing if no failure is recognised."""
     files = [LogFile(path) for path in find_logs(paths)]
-    roster = Roster(several_files=len(files) > 1)
-    clues: list[Clue] = []
+    rank_map = RankMap(several_files=len(files) > 1)
+    events: list[Event] = []
     for file in files:
-        clues += read_clues(file, speaker_of_file(file.name, len(files) > 1), roster)
-    if not clues and all(file.is_binary for file in files) and files:
-        raise LogError(f"{files[0].name} is not text; unpack it, or name a log")
-    roster.identify(clues)
-    return verdict(clues, roster)
+        events += read_events(file, source_of_file(file.name, len(files) > 1), rank_map)
+    if files and not events and all(file.is_binary for file in files):
+        raise LogError(f"{files[0].name} is not text; unpack it, or name a log file")
+    rank_map.identify(events)
+    return find_root_cause(events, rank_map)

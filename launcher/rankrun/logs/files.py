@@ -1,28 +1,31 @@
-"""Finds log files and streams their text, however it is packed or encoded."""
+"""Finds log files and streams them as short, clean lines, however they are compressed or encoded."""
 
 import bz2
 import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from rankrun_preflight.guard import debug
 
 MAX_FILES = 20_000
 _BLOCK_BYTES = 1 << 17
-_LONGEST_HELD = 1 << 20
-# A folder also holds checkpoints, and source code that quotes error messages.
+_MAX_PENDING = 1 << 20
+# A directory is searched by file name, since it also holds checkpoints, and source code that quotes errors.
 _LOG_NAME = re.compile(
     r"([^.]+|.*\.(logs?|(std)?(out|err)|output|error|txt|jsonl|info|warning|[oe]?\d+)([._-][\d._T-]+)?)"
     r"(\.(gz|bz2|xz))?",
     re.IGNORECASE,
 )
 _NOT_LOGS = ("site-packages", "node_modules", "__pycache__")
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -31,11 +34,29 @@ _MARKS = (
 _NOT_TEXT = re.compile("[\x00-\x07\x0e-\x1a\ufffd]")
 
 
+_MAX_LINE_LENGTH = 2000
+_READ_IN_FULL_BYTES = 1 << 20  # the start of a log says who the ranks are, so it is never sampled
+_SAMPLED_LINES = 40
+# Every message of interest contains one of these, or is within a few lines of one. Further into a log, only
+# the first and last lines of a block are read if it has none.
+_KEYWORDS = (
+    'rror|ERROR|Traceback|File "|xception|ailed|ailure|imed out|imeout|of memory|of Memory|Of Memory|'
+    "on memory|stuck|Killed|killed|oom|OOM|signal|WARN|CANCELLED|nranks|HBM|hbm|EXHAUSTED|xhausted|"
+    "ast enqueued|heartbeat|Terminating|by peer|exitcode|return code|on fault|Abort|didn't join|Xid|"
+    "memory limit|enforce|taking more|remote process|RegisterTask|incarnation|terminated with|core dumped"
+).split("|")
+_ESCAPES = re.compile(r"(?:\x1b|#033|\^\[)\[[0-9;?]{0,30}[A-Za-z]|\x1b\][^\x07\x1b]{0,300}\x07|[\x00\ufeff]")
+# One rank's line may be joined to another rank's, or to a progress bar.
+_GLUED = re.compile(r"(?<=[^\s:])(?=\[rank\d{1,7}\]:)")
+_JSON_FIELDS = ("log", "textPayload", "message", "msg")
+
+
 class LogError(ValueError):
-    """The message names the file and the cause."""
+    """A log cannot be read. The message names the file and the reason."""
 
 
 def find_logs(paths: Sequence[str]) -> list[str]:
+    """Expands directories to the log files in them, and drops duplicates. "-" is standard input."""
     found: dict[str, str] = {}
     for path in paths:
         inside = _logs_in(path) if path != "-" and os.path.isdir(path) else [path]
@@ -51,33 +72,37 @@ def _logs_in(top: str) -> list[str]:
         raise LogError(f"cannot read {error.filename}: {error.strerror}")
 
     logs: list[str] = []
-    for folder, folders, names in os.walk(top, onerror=refuse):
-        folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_LOGS)
-        paths = (os.path.join(folder, name) for name in sorted(names) if _LOG_NAME.fullmatch(name))
-        logs += filter(os.path.isfile, paths)  # a pipe would never end
+    for directory, subdirectories, names in os.walk(top, onerror=refuse):
+        subdirectories[:] = sorted(
+            name for name in subdirectories if name[0] != "." and name not in _NOT_LOGS
+        )
+        paths = (os.path.join(directory, name) for name in sorted(names) if _LOG_NAME.fullmatch(name))
+        logs += filter(os.path.isfile, paths)  # reading a pipe might never end
         if len(logs) > MAX_FILES:
-            raise LogError(f"{top} holds more than {MAX_FILES:,} logs; name the folder of one job")
+            raise LogError(f"{top} holds more than {MAX_FILES:,} logs; name the directory of one job")
     return logs
 
 
 class LogFile:
+    """One log, which may be compressed and in any Unicode encoding. `is_binary` is set once it is read."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self.name = "standard input" if path == "-" else path
         self.is_binary = False
 
     def blocks(self) -> Iterator[str]:
-        """Pieces of text that end where a line does, unless the line is immense."""
-        held = ""
+        """Yields blocks of text that end at a line break, unless the line is extremely long."""
+        pending = ""
         for text in self._texts():
-            held += text.replace("\0", "")  # a file that was truncated while open has holes
-            end = max(held.rfind("\n"), held.rfind("\r")) + 1
-            if not end and len(held) > _LONGEST_HELD:
-                end = len(held) - _BLOCK_BYTES // 2
+            pending += text.replace("\0", "")  # a file that was truncated while open has holes
+            end = max(pending.rfind("\n"), pending.rfind("\r")) + 1
+            if not end and len(pending) > _MAX_PENDING:
+                end = len(pending) - _BLOCK_BYTES // 2
             if end:
-                yield held[:end]
-                held = held[end:]
-        yield held + "\n"
+                yield pending[:end]
+                pending = pending[end:]
+        yield pending + "\n"
 
     def _texts(self) -> Iterator[str]:
         chunks = self._chunks()
@@ -97,8 +122,8 @@ class LogFile:
                     if len(data) >= _BLOCK_BYTES:
                         yield data
                         data = b""
-        except EOFError:
-            pass  # a job that was killed leaves its compressed log unfinished
+        except EOFError:  # a job that was killed leaves its compressed log unfinished
+            debug(f"{self.name} ends in the middle of its compressed data")
         except (OSError, zlib.error, lzma.LZMAError) as error:
             raise LogError(f"cannot read {self.name}: {getattr(error, 'strerror', '') or error}") from error
         yield data
@@ -124,7 +149,7 @@ class LogFile:
 
 
 def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
     sample = head[:4096]
@@ -132,3 +157,53 @@ def _encoding(head: bytes) -> str:
     if 4 * abs(even - odd) > len(sample):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8-sig"
+
+
+def numbered_lines(blocks: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """Yields each line's number and its parts, which are what a terminal would have shown there in turn."""
+    number, size, had_keyword = 1, 0, False
+    for block in blocks:
+        has_keyword = any(word in block for word in _KEYWORDS)
+        lines = block.split("\n")
+        chosen: Iterable[int] = range(len(lines))
+        if (
+            size > _READ_IN_FULL_BYTES
+            and not (has_keyword or had_keyword)
+            and len(lines) > 2 * _SAMPLED_LINES
+        ):
+            chosen = (*range(_SAMPLED_LINES), *range(len(lines) - _SAMPLED_LINES, len(lines)))
+        for index in chosen:
+            if line := lines[index]:
+                for text in _unwrapped(line) if line[0] == "{" else (line,):
+                    yield number + index, _parts(text)
+        number += len(lines) - 1
+        size += len(block)
+        had_keyword = has_keyword
+
+
+def _unwrapped(line: str) -> list[str]:
+    """Extracts the text from the JSON object in which Docker and cloud consoles keep each line."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return [line]
+    texts = [text for name in _JSON_FIELDS if isinstance(text := record.get(name), str)]
+    return texts[0].split("\n") if texts else [line]
+
+
+def _parts(line: str) -> list[str]:
+    if not line.isprintable() or "033[" in line or "^[[" in line:
+        line = _ESCAPES.sub("", line).replace("\xa0", " ")
+    parts = line.rstrip().split("\r")
+    if line.find("[rank", 1) > 0:
+        parts = [piece for part in parts for piece in _GLUED.split(part)]
+    return parts if len(line) <= _MAX_LINE_LENGTH else [piece for part in parts for piece in _windows(part)]
+
+
+def _windows(text: str) -> list[str]:
+    """Cuts a long line into overlapping pieces, so that no pattern ever runs over a long text."""
+    if len(text) <= _MAX_LINE_LENGTH:
+        return [text]
+    stride = 3 * _MAX_LINE_LENGTH // 4
+    pieces = (text[start : start + _MAX_LINE_LENGTH] for start in range(stride, len(text), stride))
+    return [text[:_MAX_LINE_LENGTH], *(piece for piece in pieces if any(word in piece for word in _KEYWORDS))]

@@ -1,221 +1,338 @@
-"""Turns one file's lines into clues, in one pass and in bounded memory."""
+"""Turns the lines of one log file into events, in one pass and in bounded memory."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
-from rankrun.logs.clues import Clue, Weight
-from rankrun.logs.files import LogFile
-from rankrun.logs.lines import numbered_lines
-from rankrun.logs.progress import Progress
-from rankrun.logs.recognition import clue_in, recognise
-from rankrun.logs.roster import Roster
-from rankrun.logs.speakers import Speaker, split_prefixes, with_rank_in
-from rankrun.logs.summaries import Summary
-from rankrun.logs.tracebacks import Follower, Traceback, bare_exception, own_lines
+from rankrun.core.tracebacks import find_frame, select_user_locations
+from rankrun.logs.events import (
+    Event,
+    RankMap,
+    Source,
+    Weight,
+    split_prefixes,
+    with_rank_in,
+)
+from rankrun.logs.files import LogFile, numbered_lines
+from rankrun.logs.patterns import event_in, recognise
+from rankrun.logs.tracebacks import Traceback, TracebackParser, bare_exception
 from rankrun_preflight.findings import Location
 from rankrun_preflight.ranksets import parse_ranks
 
-_MAX_CLUES = 100_000
-_MAX_SPEAKERS = 50_000
-_MORE_LINES = {"jax-barrier": 40, "jax-heartbeat": 40, "nccl-error": 4, "peer-lost": 4, "raised": 2}
-_MOST_TASKS = 512
+_MAX_EVENTS = 100_000
+_MAX_SOURCES = 50_000
+# How many of its source's next lines belong to an event of each kind.
+_FOLLOWING_LINES = {"jax-barrier": 40, "jax-heartbeat": 40, "nccl-error": 4, "peer-lost": 4, "raised": 2}
+_MAX_TASKS = 512
 _LAUNCHER_ERRORS = ("ChildFailedError", "ProcessRaisedException", "SystemExit", "RayTaskError")
 _WRAPPERS = ("TrainingFailedError", "WorkerGroupError")
 _LAUNCHER_FILE = re.compile(r"/(?:accelerate/commands/launch|torch/distributed/launch)\.py$")
 _INCIDENTAL = ("StopIteration", "Empty", "ImportError", "ModuleNotFoundError")
-_DUMPED_FRAME = re.compile(r' *File "([^"]{1,500})", line (\d{1,9}) in ')
 _NUMBERS = re.compile(r"\d+")
 
 
-def read_clues(file: LogFile, owner: Speaker, roster: Roster) -> list[Clue]:
-    reader = _Reader(file.name, roster)
+def read_events(file: LogFile, owner: Source, rank_map: RankMap) -> list[Event]:
+    """Returns the events in a file, in order. `owner` is what the file's name reveals about its source."""
+    reader = _Reader(file.name, rank_map)
     for number, parts in numbered_lines(file.blocks()):
         outer = owner
         for index, part in enumerate(parts):
-            speaker, text = split_prefixes(part, outer)
-            if index == 0:  # a launcher labels a line once, however often it is redrawn
-                outer = speaker
+            source, text = split_prefixes(part, outer)
+            if index == 0:  # a launcher labels a line only once, however often it is redrawn
+                outer = source
             if text.strip():
-                reader.feed(number, speaker, text, speaker.rank is not None and part.endswith(f"]: {text}"))
+                reader.feed(number, source, text, source.rank is not None and part.endswith(f"]: {text}"))
     return reader.finish()
 
 
 class _Reader:
-    def __init__(self, file: str, roster: Roster) -> None:
-        self._file, self._roster = file, roster
+    def __init__(self, file: str, rank_map: RankMap) -> None:
+        self._file, self._rank_map = file, rank_map
         self._line = 0
-        self._clues: dict[object, Clue] = {}
-        self._followers: dict[Speaker, Follower] = {}
-        self._summaries: dict[Speaker, Summary] = {}
-        self._listening: dict[Speaker, Clue] = {}
-        self._progress = Progress()
+        self._events: dict[object, Event] = {}
+        self._parsers: dict[Source, TracebackParser] = {}
+        self._summaries: dict[Source, _TorchrunSummary] = {}
+        self._continuing: dict[Source, Event] = {}
+        self._progress = _Progress()
 
-    def feed(self, line: int, speaker: Speaker, text: str, by_hook: bool) -> None:
+    def feed(self, line: int, source: Source, text: str, from_excepthook: bool) -> None:
         self._line = line
-        speaker = self._through_summary(speaker, text)
-        self._roster.hear(speaker, text)
-        if not (follower := self._followers.get(speaker)):
-            if len(self._followers) > _MAX_SPEAKERS:
-                self._followers.clear()
-            follower = self._followers[speaker] = Follower()
-        if self._listening:
-            self._listen(speaker, text)
-        outcome = follower.feed(text, by_hook)
+        source = self._source_in_summary(source, text)
+        self._rank_map.observe(source, text)
+        if not (parser := self._parsers.get(source)):
+            if len(self._parsers) > _MAX_SOURCES:
+                self._parsers.clear()
+            parser = self._parsers[source] = TracebackParser()
+        if self._continuing:
+            self._add_following_line(source, text)
+        outcome = parser.feed(text, from_excepthook)
         if isinstance(outcome, Traceback):
-            follower.last = self._raised(speaker, outcome)
+            parser.last = self._raised(source, outcome)
         elif not outcome:
-            self._plain_line(speaker, text, by_hook, follower)
+            self._plain_line(source, text, from_excepthook, parser)
 
-    def finish(self) -> list[Clue]:
-        clues = sorted(self._clues.values(), key=lambda clue: clue.line)
-        for clue in clues:  # until now these held the counts at the time of the clue
-            total, own = self._progress.mark(clue.speaker)
-            clue.steps_after, clue.own_steps_after = total - clue.steps_after, own - clue.own_steps_after
-        return clues
+    def finish(self) -> list[Event]:
+        events = sorted(self._events.values(), key=lambda event: event.line)
+        for event in events:  # so far, these fields held the counts at the time of the event
+            total, own = self._progress.mark(event.source)
+            event.steps_after, event.own_steps_after = total - event.steps_after, own - event.own_steps_after
+        return events
 
-    def _through_summary(self, speaker: Speaker, text: str) -> Speaker:
-        if speaker not in self._summaries:
-            if not text.lstrip().startswith(("host ", "rank ")) or len(self._summaries) > _MAX_SPEAKERS:
-                return speaker
-            self._summaries[speaker] = Summary()
-        summary = self._summaries[speaker]
-        if (facts := summary.feed(text, speaker)) and summary.subject:
-            self._keep(Clue("exit", "fatal", summary.subject, self._file, self._line, text.strip(), facts))
-        return summary.subject or speaker
+    def _source_in_summary(self, source: Source, text: str) -> Source:
+        """Returns the rank that a line of torchrun's summary is about, or else the line's own source."""
+        if source not in self._summaries:
+            if not text.lstrip().startswith(("host ", "rank ")) or len(self._summaries) > _MAX_SOURCES:
+                return source
+            self._summaries[source] = _TorchrunSummary()
+        summary = self._summaries[source]
+        if (facts := summary.feed(text, source)) and summary.rank_source:
+            self._keep(
+                Event("exit", "fatal", summary.rank_source, self._file, self._line, text.strip(), facts)
+            )
+        return summary.rank_source or source
 
-    def _listen(self, speaker: Speaker, text: str) -> None:
-        if not (clue := self._listening.get(speaker)):
+    def _add_following_line(self, source: Source, text: str) -> None:
+        if not (event := self._continuing.get(source)):
             return
-        if clue.kind == "exit":  # faulthandler's stacks, innermost first
+        if event.kind == "exit":  # faulthandler's stacks follow, innermost frame first
             if "Current thread" in text or text.startswith("Stack ("):
-                clue.more = [text]
-            elif clue.more and (frame := _DUMPED_FRAME.match(text)):
-                clue.locations = own_lines([Location(frame[1], int(frame[2])), *reversed(clue.locations)])
-            elif clue.more or self._line > clue.line + 2000:
-                del self._listening[speaker]
-        elif len(clue.more) < _MORE_LINES.get(clue.kind, 0):
-            clue.more.append(f"{text[:400]}..." if text[400:] else text)  # the mark tells of a cut secret
+                event.following = [text]
+            elif event.following and (location := _dumped_location(text)):
+                event.locations = select_user_locations([location, *reversed(event.locations)])
+            elif event.following or self._line > event.line + 2000:
+                del self._continuing[source]
+        elif len(event.following) < _FOLLOWING_LINES.get(event.kind, 0):
+            # The dots show the redaction that a secret may have been cut short.
+            event.following.append(f"{text[:400]}..." if text[400:] else text)
         else:
-            del self._listening[speaker]
+            del self._continuing[source]
 
-    def _plain_line(self, speaker: Speaker, text: str, by_hook: bool, follower: Follower) -> None:
+    def _plain_line(self, source: Source, text: str, from_excepthook: bool, parser: TracebackParser) -> None:
         exception = bare_exception(text)
-        last = follower.last
+        last = parser.last
         continues = last is not None and self._line - last.line <= 12
-        if clue := clue_in(text, speaker, self._file, self._line):
-            if clue.kind == "harmless" or _only_continues(clue, self._listening.get(speaker)):
+        if event := event_in(text, source, self._file, self._line):
+            if event.kind == "harmless" or _only_continues(event, self._continuing.get(source)):
                 return
-            if last and continues and speaker.rank is not None and _explains(clue, last):
-                clue.exception, clue.locations, clue.weight = last.exception, last.locations, last.weight
+            if last and continues and source.rank is not None and _explains(event, last):
+                event.exception, event.locations, event.weight = last.exception, last.locations, last.weight
                 self._drop(last)
-            elif exception and not exception.startswith("nccl") and clue.weight == "hint":
-                clue.weight = "logged"
-            self._keep(clue, speaker)
-        elif exception and exception not in _LAUNCHER_ERRORS and not (continues and by_hook):
-            weight: Weight = "raised" if by_hook else "hint"
-            self._keep(Clue("raised", weight, speaker, self._file, self._line, text.strip(), {}, exception))
-        elif self._clues:
-            self._progress.feed(text, speaker)
+            elif exception and not exception.startswith("nccl") and event.weight == "hint":
+                event.weight = "logged"
+            self._keep(event, source)
+        elif exception and exception not in _LAUNCHER_ERRORS and not (continues and from_excepthook):
+            weight: Weight = "raised" if from_excepthook else "hint"
+            self._keep(Event("raised", weight, source, self._file, self._line, text.strip(), {}, exception))
+        elif self._events:
+            self._progress.feed(text, source)
 
-    def _raised(self, speaker: Speaker, traceback: Traceback) -> Clue | None:
-        if traceback.setting == "ignored":
+    def _raised(self, source: Source, traceback: Traceback) -> Event | None:
+        """Records a complete traceback as an event, unless it is ignored or only a launcher's wrapper."""
+        if traceback.context == "ignored":
             return None
-        clue = clue_in(traceback.text, speaker, self._file, self._line)
-        if not clue or clue.kind == "harmless":
+        event = event_in(traceback.text, source, self._file, self._line)
+        if not event or event.kind == "harmless":
             if traceback.exception in _LAUNCHER_ERRORS or (
                 traceback.exception == "CalledProcessError"
                 and any(_LAUNCHER_FILE.search(frame.file) for frame in traceback.frames)
             ):
                 return None
-            clue = Clue("raised", "raised", speaker, self._file, self._line, traceback.text)
-        elif len(traceback.text) - len(clue.text) < 80:
-            clue.text = traceback.text
+            event = Event("raised", "raised", source, self._file, self._line, traceback.text)
+        elif len(traceback.text) - len(event.text) < 80:
+            event.text = traceback.text
         if traceback.local is not None:
-            clue.speaker = clue.speaker._replace(local=traceback.local)
+            event.source = event.source._replace(local=traceback.local)
         elif _introduces(traceback):
-            clue.speaker = with_rank_in(traceback.lead, clue.speaker)
-        clue.exception, clue.locations = traceback.exception, traceback.locations()
+            event.source = with_rank_in(traceback.prefix, event.source)
+        event.exception, event.locations = traceback.exception, traceback.locations()
         if traceback.is_uncaught or traceback.local is not None:
-            clue.weight = "uncaught" if clue.weight != "fatal" else "fatal"
-        elif clue.weight != "fatal":
-            clue.weight = "hint" if traceback.setting == "thread" else "raised"
+            event.weight = "uncaught" if event.weight != "fatal" else "fatal"
+        elif event.weight != "fatal":
+            event.weight = "hint" if traceback.context == "thread" else "raised"
         if earlier := traceback.earlier:
-            clue = self._chained(earlier, clue, traceback.is_original)
-        self._keep(clue, speaker)
-        return clue
+            event = self._chained(earlier, event, traceback.is_original)
+        self._keep(event, source)
+        return event
 
-    def _chained(self, earlier: Clue, later: Clue, is_original: bool) -> Clue:
-        """One clue for a chain of exceptions: the link that says most."""
+    def _chained(self, earlier: Event, later: Event, is_original: bool) -> Event:
+        """Merges a chain of exceptions into one event, keeping the most informative one."""
         self._drop(earlier)
         if is_original:
             locations = tuple(dict.fromkeys(later.locations + earlier.locations))[:5]
-            return replace(later, weight=earlier.weight, speaker=earlier.speaker, locations=locations)
+            return replace(later, weight=earlier.weight, source=earlier.source, locations=locations)
         if earlier.kind == "raised":
             # A rank that cleans up after its own failure may meet a broken collective.
             cleaning_up = later.kind in ("peer-lost", "gloo-timeout", "nccl-error", "stopped")
             cleaning_up |= later.exception in _WRAPPERS
-            tells_more = (
+            is_better = (
                 cleaning_up and earlier.exception not in _INCIDENTAL and "Connection" not in earlier.text
             )
         else:
-            tells_more = later.kind in ("raised", "peer-lost")
+            is_better = later.kind in ("raised", "peer-lost")
         weight = "hint" if earlier.weight == "hint" and later.weight == "raised" else later.weight
-        return replace(earlier if tells_more else later, weight=weight, speaker=later.speaker)
+        return replace(earlier if is_better else later, weight=weight, source=later.source)
 
-    def _keep(self, clue: Clue, listen_to: Speaker | None = None) -> None:
-        if tasks := clue.facts.pop("tasks", ""):
+    def _keep(self, event: Event, continued_by: Source | None = None) -> None:
+        if tasks := event.facts.pop("tasks", ""):
             try:
-                numbers = sorted(parse_ranks(tasks))[:_MOST_TASKS]
+                numbers = sorted(parse_ranks(tasks))[:_MAX_TASKS]
             except ValueError:
                 numbers = []
             for task in numbers:
-                speaker = Speaker(clue.speaker.source, task=task, host=clue.speaker.host)
-                self._keep(replace(clue, speaker=speaker))
+                source = Source(event.source.log, task=task, host=event.source.host)
+                self._keep(replace(event, source=source))
             return
-        self._roster.hear(clue.speaker, "")
-        clue.steps_after, clue.own_steps_after = self._progress.mark(clue.speaker)
-        key = _key(clue)
-        first = self._clues.get(key)
-        if first and first.steps_after == clue.steps_after and not clue.exception:
+        self._rank_map.observe(event.source, "")
+        event.steps_after, event.own_steps_after = self._progress.mark(event.source)
+        key = _key(event)
+        first = self._events.get(key)
+        if first and first.steps_after == event.steps_after and not event.exception:
             return
-        self._clues[key] = clue  # what recurs is judged by its last time
-        if listen_to and (clue.kind in _MORE_LINES or clue.text.startswith("Fatal Python")):
-            self._listening[listen_to] = clue
-        if len(self._clues) > _MAX_CLUES:
-            self._clues = dict(list(self._clues.items())[_MAX_CLUES // 10 :])
+        self._events[key] = event  # a recurring message is judged by its last occurrence
+        if continued_by and (event.kind in _FOLLOWING_LINES or event.text.startswith("Fatal Python")):
+            self._continuing[continued_by] = event
+        if len(self._events) > _MAX_EVENTS:
+            self._events = dict(list(self._events.items())[_MAX_EVENTS // 10 :])
 
-    def _drop(self, clue: Clue) -> None:
-        if self._clues.get(_key(clue)) is clue:
-            del self._clues[_key(clue)]
+    def _drop(self, event: Event) -> None:
+        if self._events.get(_key(event)) is event:
+            del self._events[_key(event)]
 
 
-def _key(clue: Clue) -> object:
-    """Equal for a message that recurs."""
-    gist = _NUMBERS.sub("", clue.text[:200])
-    # Threads are counted, and only one of JAX's several accounts may be whole.
-    apart = clue.line if clue.kind.startswith(("xla-stuck", "xla-unstuck", "jax-")) else 0
-    facts = () if clue.kind.endswith("-oom") else tuple(clue.facts.values())
-    return clue.kind, clue.weight, clue.speaker, clue.exception, gist, facts, apart
+def _dumped_location(text: str) -> Location | None:
+    """Returns the location if the line is one frame of a stack that faulthandler dumped."""
+    if found := find_frame(text):
+        frame, column = found
+        if frame.is_dumped and not text[:column].strip(" "):
+            return frame.location
+    return None
+
+
+def _key(event: Event) -> object:
+    """Returns a key that is equal for all occurrences of a recurring message."""
+    without_numbers = _NUMBERS.sub("", event.text[:200])
+    # XLA's stuck threads are counted, and only one of JAX's several reports may be complete, so all are kept.
+    apart = event.line if event.kind.startswith(("xla-stuck", "xla-unstuck", "jax-")) else 0
+    facts = () if event.kind.endswith("-oom") else tuple(event.facts.values())
+    return event.kind, event.weight, event.source, event.exception, without_numbers, facts, apart
 
 
 def _introduces(traceback: Traceback) -> bool:
-    """Whether the words before it are a logger's for this traceback, and so may name its rank."""
-    lead = traceback.lead.strip()
-    announces = bool(traceback.column or re.search(r"(?i)error|exception|fail", lead))
-    return announces and not recognise(lead) and not bare_exception(lead)
+    """Whether the words before a traceback are a logger's introduction to it, and so may name its rank."""
+    prefix = traceback.prefix.strip()
+    announces = bool(traceback.column or re.search(r"(?i)error|exception|fail", prefix))
+    return announces and not recognise(prefix) and not bare_exception(prefix)
 
 
-def _only_continues(clue: Clue, listening: Clue | None) -> bool:
-    """A barrier's count, and NCCL's name for its error, are further lines of a message."""
-    if listening is None or clue.line - listening.line > 200:
+def _only_continues(event: Event, previous: Event | None) -> bool:
+    """Whether a line only continues the previous message, as a barrier's count and NCCL's error name do."""
+    if previous is None or event.line - previous.line > 200:
         return False
-    if clue.kind == "jax-barrier":
-        return listening.kind == clue.kind and clue.text.startswith("#")
-    return listening.kind == "nccl-error" == clue.kind and clue.text.startswith("nccl")
+    if event.kind == "jax-barrier":
+        return previous.kind == event.kind and event.text.startswith("#")
+    return previous.kind == "nccl-error" == event.kind and event.text.startswith("nccl")
 
 
-def _explains(clue: Clue, exception: Clue) -> bool:
-    """Whether the line is the rest of that exception's message, and says what it is about."""
+def _explains(event: Event, exception: Event) -> bool:
+    """Whether a line is the rest of an exception's message, and says what that exception is about."""
     if exception.kind == "nccl-error":
-        return clue.kind == "gpu-oom"
-    return exception.kind == "raised" and len(exception.more) <= 1 and clue.kind.endswith(("-oom", "-error"))
+        return event.kind == "gpu-oom"
+    return (
+        exception.kind == "raised"
+        and len(exception.following) <= 1
+        and event.kind.endswith(("-oom", "-error"))
+    )
+
+
+_STEP = re.compile(
+    r"\b(?:(?:global_)?step|iter(?:ation)?|epoch|batch)['\"]?[ :=#\[]{1,8}\d|loss['\"]?[ :=]{1,4}\d"
+    r"|\| {0,9}[1-9]\d{0,9}/\d{1,9} \["
+)
+_DONE = re.compile(
+    r"\b(?:training|run|job|export|compilation|evaluation) (?:is |has |was )?(?:complete|finished|done"
+    r"|succeeded)"
+    r"|(?:finished|completed) (?:training|successfully)|successfully (?:finished|completed)"
+    r"|exits successfully|^done\W{0,3}$"
+)
+_TROUBLE = re.compile(
+    r"error|fail|exception|skip|abort|traceback|of memory|\boom\b|timeout|timed out|crash|emergency"
+)
+_SMALLER_BATCH = re.compile(
+    r"\b(?:(?:re)?trying|found|using|reducing|decreasing|halving)\b.{0,40}batch[ _]size"
+    r"|batch[ _]size.{0,12} (?:succeeded|fits|works|ok)\b"
+)
+_DONE_COUNTS_AS = 3
+
+
+class _Progress:
+    """Counts the lines that show training to be making progress, in total and for each process."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._by_source: Counter[Source] = Counter()
+        self._last = ""
+
+    def feed(self, text: str, source: Source) -> None:
+        lower = text[:300].lower()
+        recovers = "batch" in lower and _SMALLER_BATCH.search(lower)
+        if _STEP.search(lower):
+            count = 1
+        elif recovers or _DONE.search(lower):
+            count = _DONE_COUNTS_AS
+        else:
+            return
+        # A progress bar is drawn once more as its process dies, which is not progress.
+        position = lower.partition(" [")[0] if "%|" in lower else lower
+        if position != self._last:
+            self._last = position
+            if recovers or not _TROUBLE.search(lower):
+                self._total += count
+                self._by_source[_process_of(source)] += count
+
+    def mark(self, source: Source) -> tuple[int, int]:
+        """Returns the counts so far: the total, and that of this source's process."""
+        return self._total, self._by_source[_process_of(source)]
+
+
+def _process_of(source: Source) -> Source:
+    """Identifies a source's process. torch labels a traceback with the rank, but not the script's output."""
+    return source._replace(rank=None) if source.local is not None or source.pid else source
+
+
+_SUMMARY_FIELD = re.compile(
+    r" {0,4}(?:host {1,9}: (?P<host>[\w.-]{1,253})$"
+    r"|rank {0,9}: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,4})\)"
+    r"|exitcode {0,9}: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
+)
+_SUMMARY_END = re.compile(r"={20}|-{20}|\[\d{1,4}\]:$")
+_MAX_ENTRY_LINES = 400
+
+
+class _TorchrunSummary:
+    """Reads the table of failures that torchrun prints when it exits."""
+
+    def __init__(self) -> None:
+        self.rank_source: Source | None = None  # the rank whose entry is being read
+        self._host = ""
+        self._lines = 0
+
+    def feed(self, text: str, launcher: Source) -> dict[str, str] | None:
+        """Returns the exit code and process id of the current entry's rank, on the line that gives them."""
+        self._lines += 1
+        # An entry is indented. In pasted text it may not be, and then its lines start with one of these
+        # letters.
+        if self.rank_source and (
+            _SUMMARY_END.match(text) or self._lines > _MAX_ENTRY_LINES or text[0] not in " ertTF"
+        ):
+            self.rank_source = None
+        if ": " not in text or not (field := _SUMMARY_FIELD.match(text)):
+            return None
+        if field["host"]:
+            self._host = field["host"]
+        elif field["rank"]:
+            rank, local = int(field["rank"]), int(field["local"])
+            self.rank_source = launcher._replace(rank=rank, local=local, host=self._host or launcher.host)
+            self._lines = 0
+        elif self.rank_source:
+            return {"code": field["code"], "pid": field["pid"]}
+        return None

@@ -1,135 +1,161 @@
-"""Follows one speaker's Python tracebacks, line by line."""
+"""Follows the Python tracebacks of one source through a log, line by line.
+
+In a log, tracebacks have prefixes, are interleaved with other lines, and may be cut off. The syntax of a
+single frame is in core/tracebacks.py.
+"""
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from rankrun.core.tracebacks import user_locations
-from rankrun.logs.clues import Clue
+from rankrun.core.tracebacks import (
+    TRACEBACK_HEADER,
+    PrintedFrame,
+    find_frame,
+    select_user_locations,
+)
+from rankrun.logs.events import (
+    Event,
+)
 from rankrun_preflight.findings import Location
 
-_HEADER = "Traceback (most recent call last)"
-_PATIENCE = 60  # other lines, before a traceback is taken to have been cut off
+_MAX_UNRELATED_LINES = 60  # after this many, a traceback counts as cut off
 _MAX_FRAMES = 200
-_FRAME = re.compile(
-    r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})(?:, in (?P<function>\S+))?'
-    r"|│ (?P<rich>[^\s│]{1,500}):(?P<rich_line>\d{1,9}) in "
-)
+
 _EXCEPTION = re.compile(
     r"[ |]{0,8}(?P<type>(?:[A-Za-z_]\w{0,80}\.(?:<locals>\.)?){0,12}[A-Za-z_]\w{0,80})(?:\(\w{1,80}\))?(?::"
     r"(?: |$)|$)"
 )
-_USUAL_NAME = re.compile(r"(?:Error|Exception|Interrupt|SystemExit|Iteration|\.\w*error|\.timeout|\.Empty)$")
+_USUAL_EXCEPTION_NAME = re.compile(
+    r"(?:Error|Exception|Interrupt|SystemExit|Iteration|\.\w*error|\.timeout|\.Empty)$"
+)
 _BEHIND_A_PREFIX = re.compile(r"(?<=[\]:>|] )(?=[A-Za-z_][\w.]{0,120}(?:Error|Exception): )")
-_SURVIVED = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
+_IGNORED_BY_PYTHON = re.compile(r"Exception ignored|--- Logging error|Error in atexit")
 _LOGGED_MILDLY = re.compile(r"^[WIV]\d{4} |\b(?:WARNING|DEBUG)\b")
 _WARNED_OF = re.compile(r"\b(?:WARNING|DEBUG)\b.*(?i:retry|fail|error|exception|ignor)")
-_LABELS = ("Warning", "Note", "Info", "Epoch", "Step", "Loss")
-_TOP = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
+_NOT_EXCEPTIONS = ("Warning", "Note", "Info", "Epoch", "Step", "Loss")
+_TOP_LEVEL_FUNCTIONS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _CHILD = re.compile(
     r"-- Process (\d{1,4}) terminated with the following error|Exception in device=\w+:(\d{1,4})"
 )
 
-Setting = Literal["plain", "ignored", "thread"]
+# Whether a traceback is an ordinary one, one that the program ignored, or one that did not end its process.
+Context = Literal["plain", "ignored", "thread"]
 
 
 @dataclass
 class Traceback:
-    setting: Setting = "plain"
-    lead: str = ""  # what stood before the header, or on the line above
+    """A traceback, while it is being read and once it is complete.
+
+    `local` is a child process's local rank.
+    """
+
+    context: Context = "plain"
+    prefix: str = ""  # the text before the header, and the line above it
     column: int = 0
     local: int | None = None
     is_uncaught: bool = False
-    earlier: Clue | None = None  # the exception that this one is chained to
-    is_original: bool = False  # a worker's, quoted in the message of `earlier`
+    earlier: Event | None = None  # the exception that this one is chained to
+    is_original: bool = False  # it is a worker's traceback, quoted in the message of `earlier`
     frames: deque[Location] = field(default_factory=lambda: deque(maxlen=_MAX_FRAMES))
-    others: int = 0  # unfinished tracebacks of unlabelled processes, whose frames are mixed in
+    others: int = 0  # unfinished tracebacks of unlabelled processes, whose frames are mixed into these
     is_mixed: bool = False
     exception: str = ""
     text: str = ""
 
     def locations(self) -> tuple[Location, ...]:
-        own, counts = own_lines(self.frames), Counter(self.frames)
-        # Mixed frames still place it if the processes all have the same ones.
+        own, counts = select_user_locations(self.frames), Counter(self.frames)
+        # Mixed frames still give the location if all the processes have the same ones.
         return () if self.is_mixed and any(counts[frame] < 2 for frame in own) else own
 
 
-class Follower:
+class TracebackParser:
+    """Assembles the tracebacks in the lines of one source."""
+
     def __init__(self) -> None:
-        self.last: Clue | None = None  # of the last traceback; the reader sets it
+        self.last: Event | None = None  # the event of the last traceback, which the reader sets
         self._open: Traceback | None = None
         self._previous = ""
-        self._source = ""
+        self._source_line = ""
         self._after_frame = False
-        self._strays = 0
-        self._setting: Setting = "plain"
+        self._unrelated_lines = 0
+        self._context: Context = "plain"
 
-    def feed(self, text: str, by_hook: bool) -> Traceback | bool:
-        """The traceback that this line ends, or else whether the line is part of one.
+    def feed(self, text: str, from_excepthook: bool) -> Traceback | bool:
+        """Returns the traceback that this line completes, or else whether the line is part of one.
 
-        `by_hook` says that it has the prefix which torch gives only to uncaught exceptions.
+        `from_excepthook` means that the line has the prefix which torch gives only to uncaught exceptions.
         """
         previous, self._previous = self._previous, text
-        if (column := text.find(_HEADER)) >= 0:
-            if self._open and not by_hook and self._strays < _PATIENCE // 6 and self._open.setting == "plain":
+        if (column := text.find(TRACEBACK_HEADER)) >= 0:
+            if (
+                self._open
+                and not from_excepthook
+                and self._unrelated_lines < _MAX_UNRELATED_LINES // 6
+                and self._open.context == "plain"
+            ):
                 self._open.others += 1
                 self._open.is_mixed = True
             else:
-                self._open, self._strays = self._begin(text[:column], previous, by_hook), 0
+                self._open, self._unrelated_lines = self._begin(text[:column], previous, from_excepthook), 0
             self._after_frame = False
             return True
-        if ('File "' in text or "│" in text) and (frame := _FRAME.search(text)):
-            self._add(frame, previous)
+        if found := find_frame(text):
+            self._add(*found, previous)
             return True
         if not (traceback := self._open):
             return False
         after_frame, self._after_frame = self._after_frame, False
-        if self._ends(traceback, text, by_hook, previous):
+        if self._ends(traceback, text, from_excepthook, previous):
             self._open = (
                 replace(traceback, others=traceback.others - 1, earlier=None) if traceback.others else None
             )
             return traceback
         if text[traceback.column :].startswith(("  ", "│")) and (after_frame or text[0] == "│"):
-            self._source = text
+            self._source_line = text
             return True
-        self._strays += 1
-        if self._strays > _PATIENCE:
+        self._unrelated_lines += 1
+        if self._unrelated_lines > _MAX_UNRELATED_LINES:
             self._open = None
         return False
 
-    def _begin(self, lead: str, previous: str, by_hook: bool) -> Traceback:
-        traceback = Traceback(lead=lead + " " + previous[:200], column=len(lead), is_uncaught=by_hook)
-        if _SURVIVED.search(previous[:200]) or _LOGGED_MILDLY.search(lead):
-            traceback.setting = "ignored"
+    def _begin(self, prefix: str, previous: str, from_excepthook: bool) -> Traceback:
+        traceback = Traceback(
+            prefix=prefix + " " + previous[:200], column=len(prefix), is_uncaught=from_excepthook
+        )
+        if _IGNORED_BY_PYTHON.search(previous[:200]) or _LOGGED_MILDLY.search(prefix):
+            traceback.context = "ignored"
         elif "Exception in thread" in previous or _WARNED_OF.search(previous[:200]):
-            traceback.setting = "thread" if not by_hook else "plain"
+            traceback.context = "thread" if not from_excepthook else "plain"
         if child := _CHILD.search(previous):
             traceback.local = int(child[1] or child[2])
-        traceback.is_original = lead.endswith("Original ")
+        traceback.is_original = prefix.endswith("Original ")
         if traceback.is_original or any(words in previous for words in _CHAINED):
             traceback.earlier = self.last
-            traceback.column *= not traceback.is_original
+            if traceback.is_original:
+                traceback.column = 0
             if self.last is None:
-                traceback.setting = self._setting
-        self._setting = traceback.setting
+                traceback.context = self._context
+        self._context = traceback.context
         return traceback
 
-    def _add(self, frame: re.Match[str], previous: str) -> None:
+    def _add(self, frame: PrintedFrame, column: int, previous: str) -> None:
         if not self._open and " ray::" in previous:  # Ray quotes a task's frames with no header
             self._open = Traceback(is_uncaught=True)
-        elif not self._open:  # its header was cut off or mixed up, or it is a syntax error's
-            self._open = Traceback(setting="thread", column=max(frame.start() - 2, 0))
-        if not self._open.frames and frame["function"] in _TOP:
+        elif not self._open:  # the header was cut off or mixed up, or this is a SyntaxError
+            self._open = Traceback(context="thread", column=max(column - 2, 0))
+        if not self._open.frames and not frame.is_dumped and frame.function in _TOP_LEVEL_FUNCTIONS:
             self._open.is_uncaught = True
-        self._open.frames.append(
-            Location(frame["file"] or frame["rich"], int(frame["line"] or frame["rich_line"]))
-        )
-        self._after_frame, self._strays = True, 0
+        self._open.frames.append(frame.location)
+        self._after_frame, self._unrelated_lines = True, 0
 
-    def _ends(self, traceback: Traceback, text: str, by_hook: bool, previous: str) -> bool:
+    def _ends(self, traceback: Traceback, text: str, from_excepthook: bool, previous: str) -> bool:
+        """Whether this line names the exception that ends a traceback.
+
+        If so, it is stored in the traceback.
+        """
         starts = [0, traceback.column]
         if traceback.column and (prefixed := _BEHIND_A_PREFIX.search(text)):
             starts.append(prefixed.start())
@@ -138,23 +164,23 @@ class Follower:
                 continue
             name = match["type"]
             last = name.rpartition(".")[2]
-            # Other ranks' lines come in between, and "Epoch: 3" is no exception.
+            # Other ranks' lines may come in between, and "Epoch: 3" is not an exception.
             is_class = last[0].isupper() and not last.isupper() and match.start("type") == start
             in_place = previous.startswith("    ") and text[match.end() : match.end() + 1].isalpha()
-            is_likely = by_hook or "." in name or last in self._source or (in_place and last not in _LABELS)
-            if _USUAL_NAME.search(name) or (is_class and is_likely):
+            is_likely = (
+                from_excepthook
+                or "." in name
+                or last in self._source_line
+                or (in_place and last not in _NOT_EXCEPTIONS)
+            )
+            if _USUAL_EXCEPTION_NAME.search(name) or (is_class and is_likely):
                 traceback.exception, traceback.text = last, text[match.start("type") :]
                 return True
         return False
 
 
-def own_lines(frames: Iterable[Location]) -> tuple[Location, ...]:
-    """Of frames that are outermost first, the user's own, innermost first."""
-    return user_locations("\n".join(f'File "{frame.file}", line {frame.line}' for frame in frames))
-
-
 def bare_exception(text: str) -> str:
-    """The type, if the line reads like the end of a traceback."""
+    """Returns the exception's type if a line reads like the last line of a traceback, and otherwise ""."""
     match = _EXCEPTION.match(text) if "Error: " in text or "Exception: " in text else None
-    name = match["type"].rpartition(".")[2] if match and _USUAL_NAME.search(match["type"]) else ""
+    name = match["type"].rpartition(".")[2] if match and _USUAL_EXCEPTION_NAME.search(match["type"]) else ""
     return name if name not in ("Error", "Exception") else ""

@@ -1,4 +1,8 @@
-"""The watch's part of the control protocol. A round is not a request: nothing waits for a slow agent."""
+"""The watch's messages in the control protocol.
+
+The coordinator sends each agent a `Poll` in every round. Unlike a request, a poll never makes the coordinator
+wait for a slow agent.
+"""
 
 import base64
 import functools
@@ -11,142 +15,17 @@ from typing import Any, overload
 from rankrun.core.codec import decode, to_json
 from rankrun.core.snapshots import Claim, Entry, Excerpt, NodeSnapshot, ProcessSnapshot, Wait
 
-# An outlook as it travels. A node's ranks are mostly alike, so what they share is sent and read once.
-
-
-@dataclass(frozen=True)
-class Own:
-    """What sets a process apart from the `shape` that it shares, which calls its groups "0", "1" and so on.
-
-    `groups` index the node's keys. `times` are doubles in base 64: of its waits, then of its recent entries.
-    """
-
-    shape: int
-    rank: int
-    pid: int
-    claimed: tuple[int, ...]
-    groups: tuple[int, ...]
-    times: str
-
-
-@dataclass(frozen=True)
-class PackedNodeSnapshot:
-    """The `shapes` and `excerpts` are JSON text, since many nodes send the same, which is then read once."""
-
-    rest: NodeSnapshot
-    shapes: tuple[str, ...]
-    excerpts: str
-    keys: tuple[str, ...]
-    processes: tuple[Own, ...]
-
-
-def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:
-    keys: dict[str, int] = {}
-    shapes: dict[str, int] = {}
-    processes = []
-    for view in node_snapshot.views:
-        steps: tuple[Entry | Wait, ...] = (*view.recent, *view.gated, *view.waits)
-        groups = dict.fromkeys([*view.tracks, *(step.group for step in steps)])
-        shape = to_json(_shape(view, {group: str(n) for n, group in enumerate(groups)}))
-        times = array("d", [*(wait.since for wait in view.waits), *(entry.at for entry in view.recent)])
-        own = Own(
-            shapes.setdefault(shape, len(shapes)),
-            view.rank,
-            view.pid,
-            tuple(claim.rank for claim in view.claims),
-            tuple(keys.setdefault(group, len(keys)) for group in groups),
-            base64.b64encode(times).decode(),
-        )
-        processes.append(own)
-    rest = replace(node_snapshot, views=(), excerpts={})
-    return PackedNodeSnapshot(
-        rest, tuple(shapes), to_json(node_snapshot.excerpts), tuple(keys), tuple(processes)
-    )
-
-
-def unpack(packed: PackedNodeSnapshot) -> NodeSnapshot:
-    """Raises ValueError, LookupError or RecursionError if its parts do not fit together."""
-    shapes = [_read(ProcessSnapshot, text) for text in packed.shapes]
-    views = tuple(_view(shapes[own.shape], own, packed.keys) for own in packed.processes)
-    return replace(packed.rest, views=views, excerpts=_read(dict[str, Excerpt], packed.excerpts))
-
-
-@functools.lru_cache(maxsize=32)
-def _read(kind: Any, text: str) -> Any:
-    return decode(kind, json.loads(text))
-
-
-def _shape(view: ProcessSnapshot, names: dict[str, str]) -> ProcessSnapshot:
-    return replace(
-        view,
-        rank=0,
-        pid=0,
-        claims=tuple(replace(claim, rank=0) for claim in view.claims),
-        tracks={names[group]: track for group, track in view.tracks.items()},
-        recent=tuple(Entry(names[e.group], e.position, e.call, 0) for e in view.recent),
-        gated=tuple(replace(entry, group=names[entry.group]) for entry in view.gated),
-        waits=tuple(replace(wait, group=names[wait.group], since=0) for wait in view.waits),
-    )
-
-
-def _view(shape: ProcessSnapshot, own: Own, keys: Sequence[str]) -> ProcessSnapshot:
-    groups = {str(n): keys[key] for n, key in enumerate(own.groups)}
-    times = array("d", base64.b64decode(own.times))
-    if len(times) != len(shape.waits) + len(shape.recent):
-        raise ValueError("not one time for each wait and entry")
-    claims, waits = zip(shape.claims, own.claimed, strict=True), zip(shape.waits, times, strict=False)
-    changes = {
-        "rank": own.rank,
-        "pid": own.pid,
-        "claims": tuple(
-            Claim(c.world, c.size, rank, c.closed, c.state, c.host, c.place) for c, rank in claims
-        ),
-        "tracks": {groups[name]: track for name, track in shape.tracks.items()},
-        "recent": _Recent(shape.recent, groups, times[len(shape.waits) :]),
-        "gated": shape.gated and tuple(replace(entry, group=groups[entry.group]) for entry in shape.gated),
-        "waits": tuple(
-            Wait(groups[w.group], w.first, w.last, w.hold, w.known, at, w.queued) for w, at in waits
-        ),
-    }
-    view = object.__new__(
-        ProcessSnapshot
-    )  # a frozen class's own constructor would take half of the time here
-    vars(view).update(vars(shape), **changes)
-    return view
-
-
-class _Recent(Sequence[Entry]):
-    """Entries are made when they are asked for, which for most ranks is never."""
-
-    def __init__(self, shapes: Sequence[Entry], groups: dict[str, str], times: Sequence[float]) -> None:
-        self._shapes, self._groups, self._times = shapes, groups, times
-
-    def __len__(self) -> int:
-        return len(self._shapes)
-
-    def __iter__(self) -> Iterator[Entry]:
-        return map(self._entry, self._shapes, self._times)
-
-    @overload
-    def __getitem__(self, at: int) -> Entry: ...
-    @overload
-    def __getitem__(self, at: slice) -> Sequence[Entry]: ...
-    def __getitem__(self, at: int | slice) -> Entry | Sequence[Entry]:
-        if isinstance(at, slice):
-            return tuple(map(self._entry, self._shapes[at], self._times[at]))
-        return self._entry(self._shapes[at], self._times[at])
-
-    def _entry(self, shape: Entry, at: float) -> Entry:
-        return Entry(self._groups[shape.group], shape.position, shape.call, at)
-
-
-# A device with work queued looks like one that is stuck in a collective, so this much of its time is excused.
+# A device with a long queue of work looks like one that is stuck in a collective, so this much of its waiting
+# time is not counted.
 BUSY_DEVICE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Span:
-    """A group's members agree up to `agreed`, and have all reached `reached`."""
+class CompareRange:
+    """The positions of a group to compare next.
+
+    Its members agree up to `agreed` and have all `reached` the end.
+    """
 
     agreed: int
     reached: int
@@ -154,18 +33,23 @@ class Span:
 
 @dataclass(frozen=True)
 class Poll:
-    """Only a `close` look takes stacks, and is answered with an outlook."""
+    """The coordinator's query in one round.
+
+    Only a `detailed` poll samples stacks and gets a snapshot back.
+    """
 
     round: int
-    spans: dict[str, Span]
-    close: bool
+    ranges: dict[str, CompareRange]
+    detailed: bool
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A group on one node: its size, how many members are here, and the position of the hindmost.
+class GroupProgress:
+    """How far a group's members on one node have come.
 
-    `digests` are of the calls within the span. Its first call was made between two times, last by `latest`.
+    The group has `size` members, of which `present` are on this node. `low` is the position of the one that
+    is furthest behind. `digests` are checksums of their calls within the `CompareRange`. They made the first
+    call of that range between `earliest_at` and `latest_at`, and `latest` is the rank that made it last.
     """
 
     size: int
@@ -178,8 +62,8 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Gap:
-    """Something that some ranks lack: the watch of a part of them, or a part of the planned job."""
+class CoverageGap:
+    """A warning that some ranks are not fully watched, or that they form a smaller job than was planned."""
 
     code: str
     text: str
@@ -187,17 +71,153 @@ class Gap:
 
 
 @dataclass(frozen=True)
-class PollReply:
-    """It raises the `alarm` to ask for a close look. `outlook` is None where it has not changed.
+class ProcessDelta:
+    """What sets one process apart from the `template` that it shares with others.
 
-    `waited` is the longest time for which a rank has surely waited for another, so that the timeout needs no
+    A template names its groups "0", "1" and so on, and `groups` gives their indexes in the node's `keys`.
+    `times` holds doubles in base 64: first those of the process's waits, then those of its recent calls.
+    """
+
+    template: int
+    rank: int
+    pid: int
+    claimed: tuple[int, ...]
+    groups: tuple[int, ...]
+    times: str
+
+
+@dataclass(frozen=True)
+class PackedNodeSnapshot:
+    """A `NodeSnapshot` as it is sent. A node's ranks are mostly alike, so what they share is sent once.
+
+    `templates` and `excerpts` are JSON text, because many nodes send the same text and it is then decoded
+    only once.
+    """
+
+    rest: NodeSnapshot
+    templates: tuple[str, ...]
+    excerpts: str
+    keys: tuple[str, ...]
+    processes: tuple[ProcessDelta, ...]
+
+
+@dataclass(frozen=True)
+class PollReply:
+    """An agent's answer to a `Poll`.
+
+    `wants_snapshot` asks for a detailed poll. `node_snapshot` is None if it has not changed. `waited` is the
+    longest time for which a rank has certainly been waiting, so that --hang-timeout works without a
     diagnosis.
     """
 
     round: int
     clock: float
-    standings: dict[str, Standing]
-    alarm: bool
+    group_progress: dict[str, GroupProgress]
+    wants_snapshot: bool
     node_snapshot: PackedNodeSnapshot | None = None
-    gaps: tuple[Gap, ...] = ()
+    gaps: tuple[CoverageGap, ...] = ()
     waited: float = 0.0
+
+
+def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:
+    keys: dict[str, int] = {}
+    templates: dict[str, int] = {}
+    processes = []
+    for snapshot in node_snapshot.processes:
+        steps: tuple[Entry | Wait, ...] = (*snapshot.recent, *snapshot.gated, *snapshot.waits)
+        groups = dict.fromkeys([*snapshot.tracks, *(step.group for step in steps)])
+        template = to_json(_template(snapshot, {group: str(n) for n, group in enumerate(groups)}))
+        times = array(
+            "d", [*(wait.since for wait in snapshot.waits), *(entry.at for entry in snapshot.recent)]
+        )
+        delta = ProcessDelta(
+            templates.setdefault(template, len(templates)),
+            snapshot.rank,
+            snapshot.pid,
+            tuple(claim.rank for claim in snapshot.claims),
+            tuple(keys.setdefault(group, len(keys)) for group in groups),
+            base64.b64encode(times).decode(),
+        )
+        processes.append(delta)
+    rest = replace(node_snapshot, processes=(), excerpts={})
+    return PackedNodeSnapshot(
+        rest, tuple(templates), to_json(node_snapshot.excerpts), tuple(keys), tuple(processes)
+    )
+
+
+def unpack(packed: PackedNodeSnapshot) -> NodeSnapshot:
+    """Reverses `pack`. Raises ValueError, LookupError or RecursionError if the parts do not fit together."""
+    templates = [_decode_cached(ProcessSnapshot, text) for text in packed.templates]
+    snapshots = tuple(_restore(templates[delta.template], delta, packed.keys) for delta in packed.processes)
+    return replace(
+        packed.rest, processes=snapshots, excerpts=_decode_cached(dict[str, Excerpt], packed.excerpts)
+    )
+
+
+@functools.lru_cache(maxsize=32)
+def _decode_cached(kind: Any, text: str) -> Any:
+    return decode(kind, json.loads(text))
+
+
+def _template(snapshot: ProcessSnapshot, names: dict[str, str]) -> ProcessSnapshot:
+    return replace(
+        snapshot,
+        rank=0,
+        pid=0,
+        claims=tuple(replace(claim, rank=0) for claim in snapshot.claims),
+        tracks={names[group]: track for group, track in snapshot.tracks.items()},
+        recent=tuple(Entry(names[e.group], e.position, e.call, 0) for e in snapshot.recent),
+        gated=tuple(replace(entry, group=names[entry.group]) for entry in snapshot.gated),
+        waits=tuple(replace(wait, group=names[wait.group], since=0) for wait in snapshot.waits),
+    )
+
+
+def _restore(template: ProcessSnapshot, delta: ProcessDelta, keys: Sequence[str]) -> ProcessSnapshot:
+    groups = {str(n): keys[key] for n, key in enumerate(delta.groups)}
+    times = array("d", base64.b64decode(delta.times))
+    if len(times) != len(template.waits) + len(template.recent):
+        raise ValueError("the number of times does not match the number of waits and recent calls")
+    claims = zip(template.claims, delta.claimed, strict=True)
+    waits = zip(template.waits, times, strict=False)
+    # The constructor of a frozen dataclass would take half of this function's time.
+    snapshot = object.__new__(ProcessSnapshot)
+    vars(snapshot).update(
+        vars(template),
+        rank=delta.rank,
+        pid=delta.pid,
+        claims=tuple(
+            Claim(c.world, c.size, rank, c.closed, c.state, c.host, c.endpoint) for c, rank in claims
+        ),
+        tracks={groups[name]: track for name, track in template.tracks.items()},
+        recent=_LazyEntries(template.recent, groups, times[len(template.waits) :]),
+        gated=template.gated and tuple(replace(entry, group=groups[entry.group]) for entry in template.gated),
+        waits=tuple(
+            Wait(groups[w.group], w.first, w.last, w.blocking, w.known, at, w.queued) for w, at in waits
+        ),
+    )
+    return snapshot
+
+
+class _LazyEntries(Sequence[Entry]):
+    """A process's recent calls, built on demand because those of most ranks are never read."""
+
+    def __init__(self, templates: Sequence[Entry], groups: dict[str, str], times: Sequence[float]) -> None:
+        self._templates, self._groups, self._times = templates, groups, times
+
+    def __len__(self) -> int:
+        return len(self._templates)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self._entry, self._templates, self._times)
+
+    @overload
+    def __getitem__(self, at: int) -> Entry: ...
+    @overload
+    def __getitem__(self, at: slice) -> Sequence[Entry]: ...
+    def __getitem__(self, at: int | slice) -> Entry | Sequence[Entry]:
+        if isinstance(at, slice):
+            return tuple(map(self._entry, self._templates[at], self._times[at]))
+        return self._entry(self._templates[at], self._times[at])
+
+    def _entry(self, template: Entry, at: float) -> Entry:
+        return Entry(self._groups[template.group], template.position, template.call, at)

@@ -1,1 +1,1 @@
-"""The small folder that each run leaves, and what `status`, `explain` and the HTML page make of it."""
+"""Run directories, and what `rankrun status`, `rankrun explain` and the HTML page show of them."""

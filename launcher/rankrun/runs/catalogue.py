@@ -1,4 +1,4 @@
-"""Finds the run that the user means, and opens its folder."""
+"""Finds the run that the user means, and opens its directory."""
 
 import os
 import re
@@ -8,72 +8,89 @@ from typing import Any, Literal
 
 from rankrun.core.status_view import StatusView
 from rankrun.runs import layout
-from rankrun.runs.layout import CARD, REPORT, RUN_ID, STATUS_VIEW, Life, RunError, RunInfo, Verdict, life_of
+from rankrun.runs.layout import (
+    REPORT,
+    RUN_ID,
+    RUN_INFO,
+    STATUS_VIEW,
+    Liveness,
+    ReportSummary,
+    RunError,
+    RunInfo,
+    liveness_of,
+)
 
 _MAX_MATCHES_SHOWN = 4
-# How our files begin, which tells them from logs and other tools' files even if they are cut short.
+# How our files begin. This tells them from logs and from other tools' files, even if they are truncated.
 _REPORT_START = re.compile(rb'\W*schema"\s*:\s*[0-9]+\s*,\s*"outcome"')
-_CARD_START = re.compile(rb'\W*format"\s*:\s*[0-9]+\s*,\s*"id"')
+_RUN_INFO_START = re.compile(rb'\W*format"\s*:\s*[0-9]+\s*,\s*"id"')
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    folder: str
+    """A run directory, as it was when it was opened. `last_seen` is the run's end or its last heartbeat."""
+
+    directory: str
     card: RunInfo
-    state: Life | Literal["ended"]
-    last_sign: float
+    state: Liveness | Literal["ended"]
+    last_seen: float
 
     @classmethod
-    def open(cls, folder: str) -> "StoredRun":
-        life, last_sign = life_of(folder)  # first, or a run that ends just now would seem dead
-        card = layout.read_card(folder)
-        if card.ended is not None:
-            return cls(folder, card, "ended", card.ended)
-        return cls(folder, card, life, last_sign or card.started)
+    def open(cls, directory: str) -> "StoredRun":
+        liveness, last_seen = liveness_of(directory)  # first, or a run that is just ending would seem dead
+        info = layout.read_run_info(directory)
+        if info.ended is not None:
+            return cls(directory, info, "ended", info.ended)
+        return cls(directory, info, liveness, last_seen or info.started)
 
-    def report(self) -> tuple[dict[str, Any], Verdict]:
-        return layout.read_report(os.path.join(self.folder, REPORT))
+    def report(self) -> tuple[dict[str, Any], ReportSummary]:
+        return layout.read_report(os.path.join(self.directory, REPORT))
 
     def status_view(self) -> StatusView | None:
-        path = os.path.join(self.folder, STATUS_VIEW)
-        return layout.rebuild(StatusView, layout.read_json(path), path) if os.path.exists(path) else None
+        path = os.path.join(self.directory, STATUS_VIEW)
+        return (
+            layout.decode_document(StatusView, layout.read_json(path), path) if os.path.exists(path) else None
+        )
 
 
 def all_runs(environ: Mapping[str, str], note: Callable[[str], None]) -> list[StoredRun]:
-    """Latest start first. It is noted if the very latest cannot be read, since the user may mean that one."""
+    """Returns the runs, newest first. `note` is told if the newest is unreadable, as the user may mean it."""
     runs: list[StoredRun] = []
-    for number, folder in enumerate(_folders(environ)):
+    for number, directory in enumerate(_directories(environ)):
         try:
-            runs.append(StoredRun.open(folder))
+            runs.append(StoredRun.open(directory))
         except (RunError, OSError) as error:
-            if number == 0 and os.path.exists(os.path.join(folder, CARD)):
-                note(f"passing over the latest run: {error}")
+            if number == 0 and os.path.exists(os.path.join(directory, RUN_INFO)):
+                note(f"skipping the latest run: {error}")
     return sorted(runs, key=lambda run: run.card.started, reverse=True)
 
 
 def preferring_this_folder(runs: Iterable[StoredRun]) -> list[StoredRun]:
+    """Sorts the runs that were started in the current directory first."""
     here = os.getcwd()
     return sorted(runs, key=lambda run: run.card.folder != here)
 
 
 def last_ended(runs: Iterable[StoredRun]) -> StoredRun | None:
-    over = sorted((run for run in runs if run.state != "live"), key=lambda run: run.last_sign, reverse=True)
+    over = sorted((run for run in runs if run.state != "live"), key=lambda run: run.last_seen, reverse=True)
     return next(iter(preferring_this_folder(over)), None)
 
 
 def find_run(name: str, environ: Mapping[str, str]) -> StoredRun | None:
-    """By path, by id, or by the start or end of an id. None for a path that is not a run's."""
+    """Finds a run by its path, its id, or the start or end of its id. Returns None for any other file."""
     if os.path.exists(name):
-        folder = os.path.dirname(os.path.abspath(name)) if os.path.basename(name) == CARD else name
-        return StoredRun.open(folder) if _is_run_folder(folder) else None
-    folders = {os.path.basename(folder): folder for folder in _folders(environ)}
-    matches = [each for each in folders if name and (each.startswith(name) or each.endswith(name))]
+        directory = os.path.dirname(os.path.abspath(name)) if os.path.basename(name) == RUN_INFO else name
+        return StoredRun.open(directory) if _is_run_directory(directory) else None
+    directories = {os.path.basename(directory): directory for directory in _directories(environ)}
+    matches = [each for each in directories if name and (each.startswith(name) or each.endswith(name))]
     if len(matches) > 1:
-        shown = ", ".join(matches[:_MAX_MATCHES_SHOWN]) + ", ..." * (len(matches) > _MAX_MATCHES_SHOWN)
+        shown = ", ".join(matches[:_MAX_MATCHES_SHOWN])
+        if len(matches) > _MAX_MATCHES_SHOWN:
+            shown += ", ..."
         raise RunError(f"{name} could be any of {len(matches)} runs: {shown}")
     if not matches:
-        raise RunError(f"{name} is no file, and no run in {where(environ)}")
-    return StoredRun.open(folders[matches[0]])
+        raise RunError(f"{name} is not a file, and no run in {where(environ)} has that id")
+    return StoredRun.open(directories[matches[0]])
 
 
 def is_report(path: str) -> bool:
@@ -88,13 +105,14 @@ def is_report(path: str) -> bool:
 
 
 def where(environ: Mapping[str, str]) -> str:
+    """Returns the directory that holds the runs. Raises RunError if there can be none."""
     try:
-        return layout.runs_folder(environ)
+        return layout.runs_directory(environ)
     except ValueError as error:
         raise RunError(f"{error}; set RANKRUN_STATE_DIR") from error
 
 
-def _folders(environ: Mapping[str, str]) -> list[str]:
+def _directories(environ: Mapping[str, str]) -> list[str]:
     runs = where(environ)
     try:
         names = os.listdir(runs)
@@ -103,14 +121,14 @@ def _folders(environ: Mapping[str, str]) -> list[str]:
     return [os.path.join(runs, name) for name in sorted(filter(RUN_ID.fullmatch, names), reverse=True)]
 
 
-def _is_run_folder(path: str) -> bool:
-    if _begins_with(os.path.join(path, CARD), _CARD_START):
+def _is_run_directory(path: str) -> bool:
+    if _begins_with(os.path.join(path, RUN_INFO), _RUN_INFO_START):
         return True
     return os.path.isdir(path) and bool(RUN_ID.fullmatch(os.path.basename(os.path.abspath(path))))
 
 
 def _begins_with(path: str, start: re.Pattern[bytes]) -> bool:
-    if not os.path.isfile(path):  # what is read from a pipe is gone
+    if not os.path.isfile(path):  # reading from a pipe would consume its data
         return False
     with open(path, "rb") as file:
         return bool(start.match(file.read(256).replace(b"\0", b"")))  # UTF-16 too

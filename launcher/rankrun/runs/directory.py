@@ -1,4 +1,7 @@
-"""A launcher's side of a run folder. It is a courtesy: whatever goes wrong with it, there is just none."""
+"""Writes a run's directory, and removes old ones.
+
+The directory is a convenience. If anything goes wrong with it, the job runs without one.
+"""
 
 import contextlib
 import json
@@ -8,103 +11,65 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rankrun.core.files import make_private, write_whole
+from rankrun.core.files import make_private_directory, write_atomically
 from rankrun.core.report import Report
 from rankrun.core.status_view import StatusView
 from rankrun.runs.layout import (
-    CARD,
     FORMAT,
     OWN_FILE,
     REPORT,
     REQUEST,
     RUN_ID,
+    RUN_INFO,
     STATUS_VIEW,
-    Launcher,
+    LauncherInfo,
     NewerFormatError,
     RunError,
     RunInfo,
-    life_of,
+    liveness_of,
     new_id,
-    read_card,
-    runs_folder,
+    read_run_info,
+    runs_directory,
 )
-
-# Removes the oldest run folders. It is on the path of each launch, so it opens only those that may go.
+from rankrun_preflight.guard import debug
 
 MAX_RUNS = 100
 MAX_REMOVED_AT_ONCE = 10
-# A job on another host that is silent may only be suspended.
+# A silent job on another host may only be suspended, so its directory is kept for this long.
 SILENCE_SECONDS = 7 * 24 * 3600
 
 
-def prune(runs: str) -> None:
-    with os.scandir(runs) as entries:
-        folders = [e for e in entries if RUN_ID.fullmatch(e.name) and e.is_dir(follow_symlinks=False)]
-    if len(folders) <= MAX_RUNS:
-        return
-    removed = 0
-    # By the last change and not by name, or a long run would go as soon as it had ended.
-    for folder in sorted(folders, key=_changed)[:-MAX_RUNS]:
-        with contextlib.suppress(OSError):  # another launch may be at it too
-            removed += _remove(folder.path)
-        if removed == MAX_REMOVED_AT_ONCE:
-            return
-
-
-def _changed(folder: os.DirEntry[str]) -> tuple[float, str]:
-    try:
-        return folder.stat().st_mtime, folder.name
-    except OSError:
-        return 0, folder.name
-
-
-def _remove(folder: str) -> bool:
-    names = os.listdir(folder)
-    if not all(map(OWN_FILE.fullmatch, names)):
-        return False
-    life, last_sign = life_of(folder)
-    if life == "live" or (life == "silent" and time.time() - last_sign < SILENCE_SECONDS):
-        return False
-    try:
-        read_card(folder)
-    except NewerFormatError:  # it may show life in a way that we do not know
-        return False
-    except RunError:
-        pass
-    for name in names:
-        os.unlink(os.path.join(folder, name))
-    os.rmdir(folder)
-    return True
-
-
 class RunFolder:
-    """`command` must be redacted already. `id` is empty while there is no folder."""
+    """The writer of one run directory. `command` must be redacted already. `id` is "" until it exists."""
 
     def __init__(self, environ: Mapping[str, str], command: str) -> None:
         self.id = ""
         self._environ, self._command = environ, command
-        self._folder = ""
+        self._directory = ""
         self._started = time.time()
-        # A driver and its node may share the folder, so each has a file of its own.
+        # A driver and one of its nodes may share the directory, so each launcher has a file of its own.
         self._launcher_file = f"launcher-{os.urandom(4).hex()}.json"
         self._last_request = b""
 
     def begin(self, report: Report) -> None:
-        """The ranks are about to start, or to start again."""
+        """Records that the ranks are about to start or restart."""
         if self.id:
-            self._remove(STATUS_VIEW)  # it is of ranks that are gone
+            self._remove(STATUS_VIEW)  # it shows the ranks of the previous attempt
         self._make(report)
-        self._write(self._launcher_file, asdict(Launcher.this()))
-        self._describe({**report.to_json(), "outcome": "unknown", "exit_code": None}, ended=None)
+        self._write(self._launcher_file, asdict(LauncherInfo.this()))
+        self._write_report({**report.to_json(), "outcome": "unknown", "exit_code": None}, ended=None)
 
     def status_view_wanted(self) -> bool:
-        """True once for each request by `rankrun status`. Calling it is also the sign of life."""
+        """Returns True once for each request from `rankrun status`.
+
+        Each call is also this launcher's heartbeat.
+        """
         if not self.id:
             return False
         with contextlib.suppress(OSError):
             os.utime(self._path(self._launcher_file))
         with contextlib.suppress(OSError):
-            if REQUEST in os.listdir(self._folder):  # a listing makes NFS forget that there was none
+            if REQUEST in os.listdir(self._directory):  # listing makes NFS drop its cached "no such file"
                 with open(self._path(REQUEST), "rb") as file:
                     previous, self._last_request = self._last_request, file.read(64)
                 return self._last_request != previous
@@ -112,45 +77,95 @@ class RunFolder:
 
     def show(self, status_view: StatusView) -> None:
         if self.id:
-            # The stamp tells `status` that this is a new answer, without comparing two hosts' clocks.
+            # The stamp tells `rankrun status` that this answer is new, without comparing two hosts' clocks.
             self._write(STATUS_VIEW, {"stamp": os.urandom(8).hex(), **asdict(status_view)}, indent=None)
 
     def end(self, report: Report) -> None:
         try:
             self._make(report)
-            self._describe(report.to_json(), ended=time.time())
+            self._write_report(report.to_json(), ended=time.time())
         finally:
-            if self._folder:
+            if self._directory:
                 self._remove(self._launcher_file)
 
     def _make(self, report: Report) -> None:
-        if not self._folder:
-            self._folder = os.path.join(runs_folder(self._environ), report.run.id if report.run else new_id())
-        make_private(os.path.dirname(self._folder))
-        os.makedirs(self._folder, 0o700, exist_ok=True)
+        if not self._directory:
+            self._directory = os.path.join(
+                runs_directory(self._environ), report.run.id if report.run else new_id()
+            )
+        make_private_directory(os.path.dirname(self._directory))
+        os.makedirs(self._directory, 0o700, exist_ok=True)
         if not self.id:
-            prune(os.path.dirname(self._folder))
+            prune(os.path.dirname(self._directory))
 
-    def _describe(self, report_json: dict[str, Any], ended: float | None) -> None:
-        """The card comes last, so that a reader who sees it finds the report that goes with it."""
-        card = RunInfo(os.path.basename(self._folder), self._command, _working_folder(), self._started, ended)
+    def _write_report(self, report_json: dict[str, Any], ended: float | None) -> None:
+        """Writes the report and then run.json, so that whoever sees run.json finds the matching report."""
+        info = RunInfo(
+            os.path.basename(self._directory), self._command, _working_directory(), self._started, ended
+        )
         self._write(REPORT, report_json)
-        self._write(CARD, {"format": FORMAT, **asdict(card)})
-        self.id = card.id
+        self._write(RUN_INFO, {"format": FORMAT, **asdict(info)})
+        self.id = info.id
 
     def _write(self, name: str, document: dict[str, Any], indent: int | None = 1) -> None:
-        write_whole(self._path(name), json.dumps(document, indent=indent) + "\n")
+        write_atomically(self._path(name), json.dumps(document, indent=indent) + "\n")
 
     def _remove(self, name: str) -> None:
         with contextlib.suppress(OSError, ValueError):
             os.unlink(self._path(name))
 
     def _path(self, name: str) -> str:
-        return os.path.join(self._folder, name)
+        return os.path.join(self._directory, name)
 
 
-def _working_folder() -> str:
+def _working_directory() -> str:
     try:
         return os.getcwd()
     except OSError:
         return ""
+
+
+def prune(runs: str) -> None:
+    """Removes the oldest run directories.
+
+    Every launch runs this, so it opens only those that may be removed.
+    """
+    with os.scandir(runs) as entries:
+        directories = [e for e in entries if RUN_ID.fullmatch(e.name) and e.is_dir(follow_symlinks=False)]
+    if len(directories) <= MAX_RUNS:
+        return
+    removed = 0
+    # Sorting by name would remove a long run as soon as it had ended, so the last change decides.
+    for directory in sorted(directories, key=_modified)[:-MAX_RUNS]:
+        with contextlib.suppress(OSError):  # another launch may be removing it too
+            if _remove(directory.path):
+                removed += 1
+        if removed == MAX_REMOVED_AT_ONCE:
+            return
+
+
+def _modified(directory: os.DirEntry[str]) -> tuple[float, str]:
+    try:
+        return directory.stat().st_mtime, directory.name
+    except OSError:
+        return 0, directory.name
+
+
+def _remove(directory: str) -> bool:
+    """Removes a run directory, unless its run may be alive or it holds files that are not ours."""
+    names = os.listdir(directory)
+    if not all(map(OWN_FILE.fullmatch, names)):
+        return False
+    liveness, last_seen = liveness_of(directory)
+    if liveness == "live" or (liveness == "silent" and time.time() - last_seen < SILENCE_SECONDS):
+        return False
+    try:
+        read_run_info(directory)
+    except NewerFormatError:  # its run may be alive in a way that we cannot see
+        return False
+    except RunError as error:
+        debug(f"removing a damaged run directory: {error}")
+    for name in names:
+        os.unlink(os.path.join(directory, name))
+    os.rmdir(directory)
+    return True

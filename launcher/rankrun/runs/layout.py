@@ -1,4 +1,7 @@
-"""The files of a run folder, and how each is read."""
+"""The files of a run directory, how each is read, and whether the run's launchers are still alive.
+
+The file names and the fields of the dataclasses here are a released format.
+"""
 
 import json
 import os
@@ -10,20 +13,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from rankrun.core.codec import decode
-from rankrun.core.files import state_folder
+from rankrun.core.files import state_directory
 from rankrun.core.report import SCHEMA
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 FORMAT = 1
-CARD = "run.json"
+RUN_INFO = "run.json"
 REPORT = "report.json"
 STATUS_VIEW = "scene.json"
 REQUEST = "request"
 RUN_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}")
 LAUNCHER = re.compile(r"launcher-[0-9a-f]{8}\.json")
 OWN_FILE = re.compile(
-    rf"({CARD}|{REPORT}|{STATUS_VIEW}|{REQUEST}|{LAUNCHER.pattern})(\.[0-9a-f]{{16}}\.part)?"
+    rf"({RUN_INFO}|{REPORT}|{STATUS_VIEW}|{REQUEST}|{LAUNCHER.pattern})(\.[0-9a-f]{{16}}\.part)?"
 )
 MAX_BYTES = 64 << 20
 
@@ -31,16 +34,16 @@ _T = TypeVar("_T")
 
 
 class RunError(Exception):
-    """An unknown run, or a file that cannot be read. The message names it."""
+    """A run is unknown, or one of its files cannot be read. The message names which."""
 
 
 class NewerFormatError(RunError):
-    pass
+    """A file was written by a later release, in a format that this one does not know."""
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """What was started, in which working `folder`, and when. The times are Unix times."""
+    """The content of run.json: what was started, in which working directory, and when, in Unix time."""
 
     id: str
     command: str
@@ -50,7 +53,9 @@ class RunInfo:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSummary:
+    """The part of a report's "run" that is shown."""
+
     id: str
     world_size: int
     hosts: str
@@ -58,40 +63,42 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The part of a report that is shown. Later releases may have more outcomes, so any is taken."""
+class ReportSummary:
+    """The part of a report that is shown. Any outcome is accepted, since later releases may add some."""
 
     outcome: str
     exit_code: int | None
     findings: tuple[Finding, ...]
     checks: dict[str, str] = field(default_factory=dict)
     check_notes: dict[str, str] = field(default_factory=dict)
-    run: Job | None = None
+    run: JobSummary | None = None
 
 
-def runs_folder(environ: Mapping[str, str]) -> str:
-    return os.path.abspath(os.path.join(state_folder(environ), "runs"))
+def runs_directory(environ: Mapping[str, str]) -> str:
+    return os.path.abspath(os.path.join(state_directory(environ), "runs"))
 
 
 def new_id() -> str:
+    """Returns a new run id, which begins with the time in UTC."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 
 
-def read_card(folder: str) -> RunInfo:
-    path = os.path.join(folder, CARD)
+def read_run_info(directory: str) -> RunInfo:
+    path = os.path.join(directory, RUN_INFO)
     document = read_json(path)
     _check_version(path, document, "format", FORMAT)
-    return rebuild(RunInfo, document, path)
+    return decode_document(RunInfo, document, path)
 
 
-def read_report(path: str) -> tuple[dict[str, Any], Verdict]:
+def read_report(path: str) -> tuple[dict[str, Any], ReportSummary]:
+    """Returns a report as it was written, and the part of it that is shown."""
     document = read_json(path)
     _check_version(path, document, "schema", SCHEMA)
-    return document, rebuild(Verdict, document, path)
+    return document, decode_document(ReportSummary, document, path)
 
 
 def read_json(path: str) -> dict[str, Any]:
-    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait for ever
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would block for ever
         raise RunError(f"{path} is not a file")
     try:
         document = json.loads(read_text(path, MAX_BYTES))
@@ -100,11 +107,11 @@ def read_json(path: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise RunError(f"{path} is damaged: {error}") from error
     if not isinstance(document, dict):
-        raise RunError(f"{path} is damaged: it holds no JSON object")
+        raise RunError(f"{path} is damaged: it does not contain a JSON object")
     return document
 
 
-def rebuild(kind: type[_T], document: dict[str, Any], path: str) -> _T:
+def decode_document(kind: type[_T], document: dict[str, Any], path: str) -> _T:
     try:
         return decode(kind, document)
     except ValueError as error:
@@ -119,19 +126,20 @@ def _check_version(path: str, document: dict[str, Any], key: str, known: int) ->
         raise RunError(f'{path} is damaged: it lacks "{key}": {known}')
 
 
-# Whether a run's launchers still live, seen from their own host or from another.
-
-
-# Well above the second between signs of life: NFS caches file times for up to a minute.
+# A launcher touches its file every second, but NFS caches file times for up to a minute.
 RECENT_SECONDS = 90
 
-# Of a "silent" run it is known only that it has given no recent sign of life.
-Life = Literal["live", "silent", "dead"]
+# A "silent" run has had no recent heartbeat. It may be dead, or only suspended.
+Liveness = Literal["live", "silent", "dead"]
 
 
 @dataclass(frozen=True)
-class Launcher:
-    """`pid` means something only within `pid_space`. `birth` tells it from a later process with that pid."""
+class LauncherInfo:
+    """The content of a launcher's file, which identifies its process.
+
+    `pid` means something only within `pid_space`. `birth` is the start time, which tells the process from a
+    later one with the same pid.
+    """
 
     host: str
     pid: int
@@ -139,36 +147,41 @@ class Launcher:
     birth: str
 
     @classmethod
-    def this(cls) -> "Launcher":
+    def this(cls) -> "LauncherInfo":
         return cls(socket.gethostname(), os.getpid(), _pid_space(), _birth(os.getpid()))
 
 
-def life_of(folder: str) -> tuple[Life, float]:
-    """Also the time of the last sign of life, or 0."""
-    lives, last_sign = set(), 0.0
-    for name in filter(LAUNCHER.fullmatch, os.listdir(folder)):
-        path = os.path.join(folder, name)
+def liveness_of(directory: str) -> tuple[Liveness, float]:
+    """Returns whether any of a run's launchers is alive, and the time of the last heartbeat or 0.
+
+    On a launcher's own host its process is looked up. From another host, the age of its file decides.
+    """
+    states, last_seen = set(), 0.0
+    for name in filter(LAUNCHER.fullmatch, os.listdir(directory)):
+        path = os.path.join(directory, name)
         try:
-            sign = os.path.getmtime(path)
-        except FileNotFoundError:  # it has just ended
+            heartbeat = os.path.getmtime(path)
+        except FileNotFoundError:  # the launcher has just exited
             continue
-        lives.add(_life(path, sign))
-        last_sign = max(last_sign, sign)
-    return "live" if "live" in lives else "silent" if "silent" in lives else "dead", last_sign
+        states.add(_launcher_liveness(path, heartbeat))
+        last_seen = max(last_seen, heartbeat)
+    if "live" in states:
+        return "live", last_seen
+    return ("silent" if "silent" in states else "dead"), last_seen
 
 
-def _life(path: str, sign: float) -> Life:
+def _launcher_liveness(path: str, heartbeat: float) -> Liveness:
     try:
-        launcher = rebuild(Launcher, read_json(path), path)
-    except RunError:
+        launcher = decode_document(LauncherInfo, read_json(path), path)
+    except RunError:  # the file's age still serves as a heartbeat
         launcher = None
     if launcher and launcher.birth and launcher.pid_space and launcher.pid_space == _pid_space():
         return "live" if _birth(launcher.pid) == launcher.birth else "dead"
-    return "live" if time.time() - sign < RECENT_SECONDS else "silent"
+    return "live" if time.time() - heartbeat < RECENT_SECONDS else "silent"
 
 
 def _pid_space() -> str:
-    """A host's name does not do: containers share it, and each has its own pids."""
+    """Identifies this boot and pid namespace. A host name is not enough, since containers share it."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -177,7 +190,10 @@ def _pid_space() -> str:
 
 
 def _birth(pid: int) -> str:
-    """In ticks since boot, as psutil's start time moves when the clock is set. Empty once it has exited."""
+    """Returns a process's start time in ticks since boot, or "" once it has exited.
+
+    psutil's start time would not do, because it moves when the clock is set.
+    """
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()

@@ -1,4 +1,4 @@
-"""Keeps a run's record from a thread, since the home folder may be on storage that hangs."""
+"""Writes a run's record from a thread, since the home directory may be on storage that hangs."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _LAST_WRITE_SECONDS = 3.0
 
 
 class Record(Protocol):
-    """A run folder, or the way to a driver that has one."""
+    """Where a run is recorded: a run directory, or the connection to a driver that has one."""
 
     id: str
 
@@ -27,16 +27,18 @@ class Record(Protocol):
 
 
 class RunRecorder:
-    """It holds the latest `scene`, and writes nothing until it is opened.
+    """Passes a run's events to its `Record`, and keeps the latest `status_view`.
 
-    `fault` tells of a fault of ours in the record. Storage that cannot be written is none.
+    It writes nothing until opened.
+
+    `fault` describes a bug of ours in the recording. Storage that cannot be written does not count as one.
     """
 
     def __init__(self, record: Record | None) -> None:
         self.status_view: StatusView | None = None
         self.fault = ""
         self._record = record
-        self._errands: queue.SimpleQueue[Callable[[Record], None] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[Record], None] | None] = queue.SimpleQueue()
         self._writing: asyncio.Future[None] | None = None
 
     def open(self, ask_for_status_view: Callable[[], None]) -> None:
@@ -49,24 +51,24 @@ class RunRecorder:
 
     def begin(self, report: Report) -> None:
         self.status_view = None
-        self._ask(lambda record: record.begin(report))
+        self._submit(lambda record: record.begin(report))
 
     def show(self, status_view: StatusView) -> None:
         self.status_view = status_view
-        self._ask(lambda record: record.show(status_view))
+        self._submit(lambda record: record.show(status_view))
 
     async def end(self, report: Report) -> str:
-        """Returns the id by which `rankrun explain` finds the run, if it does."""
+        """Writes the final report. Returns the id by which `rankrun explain` finds the run, or ""."""
         if not (self._record and self._writing):
             return ""
-        self._ask(lambda record: record.end(report))
-        self._errands.put(None)
+        self._submit(lambda record: record.end(report))
+        self._tasks.put(None)
         await asyncio.wait([self._writing], timeout=_LAST_WRITE_SECONDS)
         return self._record.id
 
-    def _ask(self, errand: Callable[[Record], None]) -> None:
+    def _submit(self, task: Callable[[Record], None]) -> None:
         if self._writing:
-            self._errands.put(errand)
+            self._tasks.put(task)
 
     def _write(
         self,
@@ -78,21 +80,21 @@ class RunRecorder:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             while True:
                 try:
-                    errand = self._errands.get(timeout=_POLL_SECONDS)
+                    task = self._tasks.get(timeout=_POLL_SECONDS)
                 except queue.Empty:
                     with self._guard():
                         if record.status_view_wanted():
                             loop.call_soon_threadsafe(ask_for_status_view)
                     continue
-                if errand is None:
+                if task is None:
                     break
                 with self._guard():
-                    errand(record)
+                    task(record)
             loop.call_soon_threadsafe(on_done)
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
-        with Guard("the run folder") as guard:
+        with Guard("the run directory") as guard:
             yield
         if guard.fault and not isinstance(guard.error, OSError):
             self.fault = guard.note

@@ -1,4 +1,4 @@
-"""What `status` and `explain` have to say, whichever way it is then shown."""
+"""The answers of `rankrun status` and `rankrun explain`, as text, as JSON and for the HTML page."""
 
 import contextlib
 import os
@@ -7,48 +7,51 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rankrun.core.files import write_whole
+from rankrun.core.files import write_atomically
 from rankrun.core.report import SCHEMA
 from rankrun.core.status_view import StatusView
 from rankrun.runs import text
 from rankrun.runs.catalogue import StoredRun
-from rankrun.runs.layout import REQUEST, STATUS_VIEW, Verdict, read_report
+from rankrun.runs.layout import REQUEST, STATUS_VIEW, ReportSummary, read_report
 from rankrun.runs.text import duration, ending, size
 from rankrun_preflight.findings import Finding
 
-# Asks a live run for a fresh scene. It goes through files, so that it works from a login node.
-
-PATIENCE_SECONDS = 6
+REPLY_SECONDS = 6
 _POLL_SECONDS = 0.1
 
 
-def ask(run: StoredRun) -> tuple[StoredRun, bool]:
-    """The run as it is afterwards, and whether it answered."""
+def request_status_view(run: StoredRun) -> tuple[StoredRun, bool]:
+    """Asks a live run for a fresh status view.
+
+    Returns the run as it is afterwards, and whether it answered.
+
+    The request goes through files, so that it works from a login node.
+    """
     if run.state not in ("live", "silent"):
         return run, False
-    before = _stamp(run.folder)
+    before = _stamp(run.directory)
     try:
-        write_whole(os.path.join(run.folder, REQUEST), f"{os.urandom(8).hex()}\n")
-    except OSError:  # a read-only folder still has the last scene
+        write_atomically(os.path.join(run.directory, REQUEST), f"{os.urandom(8).hex()}\n")
+    except OSError:  # a read-only directory still has the last status view
         return run, False
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + REPLY_SECONDS
     while run.state in ("live", "silent") and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        run = StoredRun.open(run.folder)  # it lists the folder, which makes NFS notice new files
-        if _stamp(run.folder) not in (before, b""):
+        run = StoredRun.open(run.directory)  # this lists the directory, so NFS notices new files
+        if _stamp(run.directory) not in (before, b""):
             return run, True
     return run, False
 
 
-def _stamp(folder: str) -> bytes:
-    with contextlib.suppress(OSError), open(os.path.join(folder, STATUS_VIEW), "rb") as file:
+def _stamp(directory: str) -> bytes:
+    with contextlib.suppress(OSError), open(os.path.join(directory, STATUS_VIEW), "rb") as file:
         return file.read(64)
     return b""
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`document` has the report's shape. `title` is for the page."""
+    """The output of a command. `document` is its JSON, shaped like a report, and `title` is for the page."""
 
     paragraphs: tuple[str, ...]
     document: dict[str, Any]
@@ -57,60 +60,66 @@ class Answer:
 
 
 def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answer:
-    run, fresh = ask(run)
+    """Answers `rankrun status` for one run. `others` are the other live runs."""
+    run, fresh = request_status_view(run)
     if fresh and run.state == "silent":  # its host's clock is behind ours
         run = replace(run, state="live")
-    (document, verdict), status_view = run.report(), run.status_view()
-    paragraphs = [text.summary(run, verdict)]
+    (document, report), status_view = run.report(), run.status_view()
+    paragraphs = [text.summary(run, report)]
     if run.state == "live":
         paragraphs += _live(status_view, fresh)
     else:
         if not was_named:
             paragraphs[0] = f"No run is live. The last one:\n{paragraphs[0]}"
-        paragraphs += [_headline(f) for f in verdict.findings[:1] if f.severity == "error"]
-        if verdict.findings or (status_view and status_view.lanes):
+        paragraphs += [_headline(f) for f in report.findings[:1] if f.severity == "error"]
+        if report.findings or (status_view and status_view.lanes):
             paragraphs.append(f"For more: rankrun explain {run.card.id}")
-    more: dict[str, Any] = {
+    extra: dict[str, Any] = {
         "state": _state(run),
         "launch": asdict(run.card),
         "scene": asdict(status_view) if status_view else None,
         "fresh": fresh,
         "also_live": [other.card.id for other in others],
     }
-    return Answer((*paragraphs, text.other_runs(others)), {**document, **more}, run.card.command, status_view)
+    return Answer(
+        (*paragraphs, text.other_runs(others)), {**document, **extra}, run.card.command, status_view
+    )
 
 
 def status_without_runs(where: str) -> Answer:
-    more: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
-    return Answer((f"No run is live, and {where} has no record of one.",), {**_report(()), **more}, "no run")
+    extra: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
+    return Answer((f"No run is live, and {where} has no record of one.",), {**_report(()), **extra}, "no run")
 
 
 def explain_run(run: StoredRun) -> Answer:
-    (document, verdict), status_view = run.report(), run.status_view()
-    paragraphs = [text.summary(run, verdict), *_findings(verdict)]
+    (document, report), status_view = run.report(), run.status_view()
+    paragraphs = [text.summary(run, report), *_findings(report)]
     if status_view and status_view.lanes:
         before = (
-            f"{duration(run.last_sign - status_view.taken)} before {'the end' if run.card.ended else 'that'}"
+            f"{duration(run.last_seen - status_view.taken)} before {'the end' if run.card.ended else 'that'}"
         )
         when = f"{duration(time.time() - status_view.taken)} ago" if run.state == "live" else before
         paragraphs += [f"Where the ranks were, {when}:", *_status_view(status_view)]
     if run.state == "live":
-        paragraphs.append(f"It has no verdict yet. To see where it is now: rankrun status {run.card.id}")
+        paragraphs.append(
+            f"It has not ended yet. To see where its ranks are now: rankrun status {run.card.id}"
+        )
     if run.state != "ended":
         document = {**document, "state": _state(run)}
     return Answer(tuple(paragraphs), document, run.card.command, status_view)
 
 
 def explain_report(path: str) -> Answer:
-    document, verdict = read_report(path)
-    job = f"; run {verdict.run.id}, {size(verdict.run)}" if verdict.run else ""
-    return Answer((f"{path}: {ending(verdict)}{job}", *_findings(verdict)), document, os.path.basename(path))
+    document, report = read_report(path)
+    job = f"; run {report.run.id}, {size(report.run)}" if report.run else ""
+    return Answer((f"{path}: {ending(report)}{job}", *_findings(report)), document, os.path.basename(path))
 
 
 def explain_findings(findings: Sequence[Finding], logs: Sequence[str]) -> Answer:
     names = ", ".join("standard input" if log == "-" else log for log in logs[:3])
-    names += f" and {len(logs) - 3} more" * (len(logs) > 3)
-    nothing = f"Nothing was recognised in {names}. That does not show that the job was healthy."
+    if len(logs) > 3:
+        names += f" and {len(logs) - 3} more"
+    nothing = f"Nothing was recognised in {names}. That does not prove that the job was healthy."
     return Answer(tuple(f.render() for f in findings) or (nothing,), _report(findings), names)
 
 
@@ -132,7 +141,7 @@ def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
     if status_view is None:
         return ["Its launcher did not answer, so it is not known where the ranks are."]
     if not status_view.lanes:
-        return ["The job runs with no watch, so it is not known where the ranks are."]
+        return ["The job runs with --no-watch, so it is not known where the ranks are."]
     if not fresh:
         age = duration(time.time() - status_view.taken)
         return [
@@ -142,18 +151,18 @@ def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
     return (
         _status_view(status_view)
         if status_view.slowest
-        else [*_status_view(status_view), "No rank is persistently slowest."]
+        else [*_status_view(status_view), "No rank is a persistent straggler."]
     )
 
 
 def _status_view(status_view: StatusView) -> list[str]:
-    return [text.lanes(status_view), f"Slowest: {status_view.slowest}" if status_view.slowest else ""]
+    return [text.lanes(status_view), f"Straggler: {status_view.slowest}" if status_view.slowest else ""]
 
 
-def _findings(verdict: Verdict) -> list[str]:
-    if not verdict.findings and verdict.outcome != "unknown":
+def _findings(report: ReportSummary) -> list[str]:
+    if not report.findings and report.outcome != "unknown":
         return ["There are no findings."]
-    return [finding.render() for finding in verdict.findings]
+    return [finding.render() for finding in report.findings]
 
 
 def _headline(finding: Finding) -> str:

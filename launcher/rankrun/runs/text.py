@@ -1,4 +1,4 @@
-"""A run and its scene in words. They fit a screen at any rank count."""
+"""Formats a run and its status view as text that fits on a screen at any world size."""
 
 import re
 import time
@@ -7,10 +7,8 @@ from dataclasses import replace
 
 from rankrun.core.status_view import Frame, Lane, StatusView
 from rankrun.runs.catalogue import StoredRun
-from rankrun.runs.layout import Job, Verdict
+from rankrun.runs.layout import JobSummary, ReportSummary
 from rankrun_preflight.ranksets import name_hosts, name_ranks, parse_ranks
-
-# Words that the terminal and the page share.
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NOT_PLAIN = re.compile(r"[^\n -~]")
@@ -18,12 +16,12 @@ _LIBRARY_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.[0-9]+t?)
 
 
 def printable(text: str) -> str:
-    """Recorded text is anybody's, and must not steer a terminal. Newlines stay."""
-    return _NOT_PLAIN.sub(_harmless, _ESCAPE_SEQUENCE.sub("", text).expandtabs(4))
+    """Removes control characters other than newlines, so that recorded text cannot control a terminal."""
+    return _NOT_PLAIN.sub(_replace_unprintable, _ESCAPE_SEQUENCE.sub("", text).expandtabs(4))
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def duration(seconds: float) -> str:
@@ -34,7 +32,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
-def moment(unix_time: float) -> str:
+def format_time(unix_time: float) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
     except (OverflowError, OSError, ValueError):
@@ -49,29 +47,32 @@ def all_ranks(lanes: Iterable[Lane]) -> str:
     ranks = ",".join(lane.ranks for lane in lanes)
     try:
         return name_ranks(parse_ranks(ranks)).partition(" ")[2]
-    except ValueError:  # a lane's ranks may have been cut short
+    except ValueError:  # a lane's list of ranks may have been truncated
         return ranks
 
 
 def place(frame: Frame) -> str:
+    """Returns a frame's file and line, with a library's path shortened to its package."""
     return f"{frame.file if frame.own else _LIBRARY_ROOT.sub('', frame.file)}:{frame.line}"
 
 
-def size(job: Job) -> str:
+def size(job: JobSummary) -> str:
     restarts = f", {count(job.restarts, 'restart')}" if job.restarts else ""
     return f"{count(job.world_size, 'rank')} on {job.hosts}{restarts}"
 
 
-def ending(verdict: Verdict) -> str:
-    return f"{verdict.outcome} (exit {verdict.exit_code})" if verdict.exit_code else verdict.outcome
+def ending(report: ReportSummary) -> str:
+    return f"{report.outcome} (exit {report.exit_code})" if report.exit_code else report.outcome
 
 
-def odd_first(lanes: Iterable[Lane]) -> list[Lane]:
+def at_fault_first(lanes: Iterable[Lane]) -> list[Lane]:
     return sorted(lanes, key=lambda lane: not lane.odd)
 
 
-def _harmless(match: re.Match[str]) -> str:
-    return match[0] if match[0].isprintable() else " " if match[0].isspace() else "?"
+def _replace_unprintable(match: re.Match[str]) -> str:
+    if match[0].isprintable():
+        return match[0]
+    return " " if match[0].isspace() else "?"
 
 
 MAX_LANES = 6
@@ -81,15 +82,16 @@ _MAX_OWN_FRAMES = 6
 _WIDTH = 160
 
 
-def summary(run: StoredRun, verdict: Verdict) -> str:
-    ago, lasted = duration(time.time() - run.last_sign), duration(run.last_sign - run.card.started)
+def summary(run: StoredRun, report: ReportSummary) -> str:
+    """Returns two lines: the run's state, and its command."""
+    ago, lasted = duration(time.time() - run.last_seen), duration(run.last_seen - run.card.started)
     state = {
-        "live": f"is live, for {duration(time.time() - run.card.started)}",
-        "ended": f"ended {ago} ago, after {lasted}: {ending(verdict)}",
-        "dead": f"is dead: its launcher went without a verdict, as after SIGKILL; last seen {ago} ago",
-        "silent": f"is dead, or suspended: it has no verdict, and gave its last sign of life {ago} ago",
+        "live": f"is live, started {duration(time.time() - run.card.started)} ago",
+        "ended": f"ended {ago} ago, after {lasted}: {ending(report)}",
+        "dead": f"is dead: its launcher exited without a result, as after SIGKILL; last seen {ago} ago",
+        "silent": f"is dead, or suspended: it has no result, and its last heartbeat was {ago} ago",
     }[run.state]
-    job = f" ({size(verdict.run)})" if verdict.run else ""
+    job = f" ({size(report.run)})" if report.run else ""
     return f"{_line(f'run {run.card.id} {state}')}\n{_line(f'  {_line(run.card.command, 100)}{job}')}"
 
 
@@ -101,7 +103,8 @@ def other_runs(runs: Sequence[StoredRun]) -> str:
 
 
 def lanes(status_view: StatusView) -> str:
-    ordered = odd_first(_merged(status_view.lanes))
+    """Lists where the ranks are, with the ranks at fault first."""
+    ordered = at_fault_first(_merged(status_view.lanes))
     shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
     lines = []
     for lane in shown:
@@ -116,7 +119,7 @@ def lanes(status_view: StatusView) -> str:
 
 
 def _merged(lanes: Sequence[Lane]) -> list[Lane]:
-    """Lanes that differ only in their steps, as tensor-parallel groups do, read the same here."""
+    """Merges lanes that differ only in their steps, which are not shown, as tensor-parallel groups do."""
     alike: dict[tuple[bool, str, tuple[Frame, ...]], list[Lane]] = {}
     for lane in lanes:
         alike.setdefault((lane.odd, lane.doing, lane.stack), []).append(lane)
@@ -129,7 +132,7 @@ def _all_hosts(lanes: Sequence[Lane]) -> str:
 
 
 def _stack(lane: Lane, room: int) -> list[str]:
-    """The user's innermost frames, and the library frame that they have led to."""
+    """Formats the user's innermost frames, and the library frame that they led to."""
     inside = [frame for frame in lane.stack[-1:] if not frame.own]
     own = [frame for frame in lane.stack if frame.own]
     frames = [*own[-min(_MAX_OWN_FRAMES, room - len(inside)) :], *inside]

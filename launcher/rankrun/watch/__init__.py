@@ -1,1 +1,1 @@
-"""Keeps track of the running ranks. Each agent has a lookout, and the coordinator calls the rounds."""
+"""Watches the running ranks. Each agent has a collector, and the coordinator polls them all."""

@@ -1,4 +1,4 @@
-"""An agent's part in the watch: reads its ranks' ledgers, and answers the coordinator's polls."""
+"""The agent's side of the watch: it reads what its ranks record and answers the coordinator's polls."""
 
 import asyncio
 import contextlib
@@ -10,64 +10,290 @@ from typing import Any
 from rankrun.core.snapshots import Call, Condition, Entry, NodeSnapshot, ProcessSnapshot, Track, Wait
 from rankrun.inrank.call_sites import LIBRARY, OWN, kind_of
 from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
-from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS, Gap, Poll, PollReply, Span, Standing, pack
-from rankrun.watch import process
-from rankrun.watch.process import STOPPED, TRACED, WatchedProcess, state_of
-from rankrun.watch.reader import CONTEXT, CallReader, CallSequence, Census
+from rankrun.protocol.watch_messages import (
+    BUSY_DEVICE_SECONDS,
+    CompareRange,
+    CoverageGap,
+    GroupProgress,
+    Poll,
+    PollReply,
+    pack,
+)
+from rankrun.watch.process import (
+    DEAD,
+    STOPPED,
+    TRACED,
+    ZOMBIE,
+    WatchedProcess,
+    ranks_with_unwatched_processes,
+    state_of,
+)
+from rankrun.watch.reader import CONTEXT_CALLS, CallReader, CallSequence, Census
 from rankrun.watch.source import Sources
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import Node
 
-# Puts what is known of a process into the form that the coordinator gets.
-
 _MAX_FRAMES = 60
 _MAX_CALLS = 8192
+_ANSWER_SECONDS = 0.3
+# A wait that is seen in two polls in a row is worth a detailed poll.
+_SNAPSHOT_AFTER_SECONDS = 0.2
+_ENDED_KEPT_PER_RANK = 8
+_MAX_GAPS = 8
+_HALTED = (STOPPED, TRACED)
 
 
-def view_of(
-    subject: WatchedProcess, rank: int, is_top: bool, spans: Mapping[str, Span], sources: Sources
-) -> ProcessSnapshot:
-    pose, condition = subject.pose, _condition(subject)
-    frames = [] if condition in ("exiting", "ended") else subject.stack
-    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == OWN]
-    view = ProcessSnapshot(
-        rank,
-        subject.pid,
-        condition,
-        is_top,
-        alone=pose.get("alone", False),
-        awaits_child=pose.get("awaits_child", False),
-        stack=tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0]),
-        site=_lines(frames, OWN) or _lines(frames, LIBRARY),
-        may_catch=bool(pose.get("waits")) and _may_catch([*frames, *pose.get("awaited_stack", ())], sources),
+class Collector:
+    """Collects the state of one node's processes. `main_pids` returns the process id of each running rank."""
+
+    def __init__(
+        self,
+        node: Node,
+        world_names: Census,
+        main_pids: Callable[[], dict[int, int]],
+        redact: Callable[[str], str],
+    ) -> None:
+        self._node, self._world_names, self._main_pids, self._redact = node, world_names, main_pids, redact
+        self._sources = Sources(redact)
+        self._processes: list[WatchedProcess] = []
+        self._node_snapshot: NodeSnapshot | None = None
+        self._gated_calls = 0
+        self._poll: Poll | None = None
+        self._answering: asyncio.Task[None] | None = None
+        self._gaps: dict[tuple[str, str], set[int]] = {}
+
+    def subject(self, local_rank: int, pid: int) -> WatchedProcess:
+        """Returns the record of a rank's process, and creates it if the process is new."""
+        for process in self._processes:
+            if process.pid == pid and not process.ended:
+                return process
+        self._processes.append(
+            WatchedProcess(local_rank, pid, lambda file: CallReader(file, self._world_names, self._redact))
+        )
+        return self._processes[-1]
+
+    def note_gap(self, text: str, local_rank: int | None = None, code: str = "watch-limited") -> None:
+        """Records a warning about one rank, or about all ranks of this node, for the next reply."""
+        ranks = self._node.ranks if local_rank is None else [self._node.first_rank + local_rank]
+        if (code, text) in self._gaps or len(self._gaps) < _MAX_GAPS:
+            self._gaps.setdefault((code, text), set()).update(ranks)
+
+    def take(self, poll: Poll, connection: Connection) -> None:
+        """Answers a poll in the background. Of the polls that arrive meanwhile, only the last is answered."""
+        self._poll = poll
+        if self._answering is None or self._answering.done():
+            self._answering = asyncio.create_task(self._answer_all(connection))
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.end()
+
+    async def _answer_all(self, connection: Connection) -> None:
+        while poll := self._poll:
+            self._poll = None
+            with Guard("the watch's poll") as guard:
+                poll_reply = await self._answer(poll)
+            if guard.fault:
+                # An empty snapshot marks the ranks as unobserved, so that no proof can rest on them.
+                self.note_gap(f"collectives are not watched, since {guard.note}")
+                self._node_snapshot = NodeSnapshot(self._node.host)
+                poll_reply = PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
+            with Guard("timing the waits"):
+                poll_reply = replace(poll_reply, waited=self._longest_wait())
+            connection.send(
+                replace(poll_reply, gaps=tuple(CoverageGap(*gap, tuple(r)) for gap, r in self._gaps.items()))
+            )
+
+    async def _answer(self, poll: Poll) -> PollReply:
+        processes = await self._refresh(poll.detailed)
+        group_progress = self._group_progress(processes, poll.ranges)
+        node_snapshot = (
+            await asyncio.to_thread(self._take_snapshot, processes, self._main_pids(), poll)
+            if poll.detailed
+            else None
+        )
+        changed = pack(node_snapshot) if node_snapshot and node_snapshot != self._node_snapshot else None
+        self._node_snapshot = node_snapshot or self._node_snapshot
+        poll_reply = PollReply(
+            poll.round, time.monotonic(), group_progress, self._wants_snapshot(processes), changed
+        )
+        if changed and len(encode(poll_reply)) > MAX_MESSAGE_BYTES:
+            raise ValueError("the recorded calls are too large to send")
+        return poll_reply
+
+    def _longest_wait(self) -> float:
+        now, longest = time.monotonic(), 0.0
+        for process in self._processes:
+            sequences = process.book.sequences if process.book else {}
+            for wait in process.sample.get("waits", ()):
+                if wait["known"] and wait["hold"] != "none" and (sequence := sequences.get(wait["group"])):
+                    allowance = BUSY_DEVICE_SECONDS if sequence.group.runs_ahead else 0
+                    longest = max(longest, now - process.since(wait) - allowance)
+        return longest
+
+    async def _refresh(self, detailed: bool) -> list[WatchedProcess]:
+        """Samples all processes and reads their new records.
+
+        Returns the processes that are still of interest.
+        """
+        asked = [process for process in self._processes if process.ask(detailed)]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
+        if detailed:
+            silent = (s for s in self._processes if s.is_silent and not (s.book and s.book.exiting))
+            running = (s for s in silent if state_of(s.pid) not in _HALTED)
+            await asyncio.gather(*(process.dump_stack() for process in running))
+        # Processes are read in the order of their start, which is the order in which they claimed their
+        # ranks.
+        for process in self._processes:
+            if process.is_disconnected and state_of(process.pid) in (DEAD, ZOMBIE):
+                process.end()
+            elif process.book:
+                process.book.read()
+            if process.book and process.book.fault:
+                self.note_gap(f"collectives are not watched, since {process.book.fault}", process.local_rank)
+        ended = [process for process in self._processes if process.ended and process.book]
+        kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
+        self._processes = [process for process in self._processes if not process.ended or process in kept]
+        return list(self._processes)
+
+    def _group_progress(
+        self, processes: list[WatchedProcess], ranges: Mapping[str, CompareRange]
+    ) -> dict[str, GroupProgress]:
+        by_group: dict[str, list[tuple[int, CallSequence]]] = {}
+        for process in processes:
+            for sequence in process.book.sequences.values() if process.book else ():
+                if sequence.is_compared:
+                    by_group.setdefault(sequence.key, []).append((self._rank(process), sequence))
+        return {
+            key: _progress_of(members, ranges.get(key, CompareRange(0, 0)))
+            for key, members in by_group.items()
+        }
+
+    def _wants_snapshot(self, processes: list[WatchedProcess]) -> bool:
+        gated, self._gated_calls = self._gated_calls, sum(len(s.book.gated) for s in processes if s.book)
+        overdue = time.monotonic() - _SNAPSHOT_AFTER_SECONDS
+        waits = ((s, wait) for s in processes for wait in s.sample.get("waits", ()) if wait["hold"] != "none")
+        return self._gated_calls > gated or any(process.since(wait) < overdue for process, wait in waits)
+
+    def _take_snapshot(
+        self, processes: list[WatchedProcess], main_pids: dict[int, int], poll: Poll
+    ) -> NodeSnapshot:
+        """Builds the node's snapshot. It runs in a thread, because the source may be on slow storage."""
+        snapshots = [
+            _snapshot_of(s, self._rank(s), main_pids.get(self._rank(s)) == s.pid, poll.ranges, self._sources)
+            for s in processes
+        ]
+        sites = {site for snapshot in snapshots for call in snapshot.calls for site in call.site}
+        sites |= {site for snapshot in snapshots for site in snapshot.site}
+        sequences = (each for s in processes if s.book for each in s.book.sequences.values())
+        groups = {sequence.key: sequence.group for sequence in sequences}
+        node_snapshot = NodeSnapshot(
+            self._node.host,
+            tuple(snapshots),
+            groups,
+            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == OWN},
+            ended=tuple(rank for rank in self._node.ranks if rank not in main_pids),
+            unobserved=tuple(main_pids),
+        )
+        # Only a world that is still forming can be joined, so the walk over the process tree is seldom
+        # needed.
+        if (
+            all(_has_formed(snapshot) for snapshot in snapshots if snapshot.condition != "ended")
+            and snapshots
+        ):
+            return node_snapshot
+        unwatched = ranks_with_unwatched_processes(main_pids, {s.pid for s in processes if not s.ended})
+        return replace(node_snapshot, unobserved=tuple(sorted(unwatched)))
+
+    def _rank(self, process: WatchedProcess) -> int:
+        return self._node.first_rank + process.local_rank
+
+
+async def _all_answered(processes: list[WatchedProcess]) -> None:
+    for process in processes:
+        await process.answered.wait()
+
+
+def _progress_of(members: list[tuple[int, CallSequence]], compare_range: CompareRange) -> GroupProgress:
+    for _, sequence in members:
+        sequence.forget_before(compare_range.agreed - CONTEXT_CALLS)
+    progress = GroupProgress(members[0][1].size, len(members), min(sequence.count for _, sequence in members))
+    digests = {sequence.digest(compare_range.agreed, compare_range.reached) for _, sequence in members}
+    if compare_range.reached <= compare_range.agreed or None in digests:
+        return progress
+    arrivals = sorted((s.times[compare_range.agreed + 1 - s.first], rank) for rank, s in members)
+    return replace(
+        progress,
+        digests=tuple(sorted(digest or 0 for digest in digests)),
+        earliest_at=arrivals[0][0],
+        latest_at=arrivals[-1][0],
+        latest=arrivals[-1][1],
     )
-    return _with_ledger(view, subject, subject.book, spans) if subject.book else view
 
 
-def _condition(subject: WatchedProcess) -> Condition:
-    if subject.ended:
+def _has_formed(snapshot: ProcessSnapshot) -> bool:
+    """Whether a process's world is complete.
+
+    With NCCL, a world may lack members until its first collective.
+    """
+    is_in = any(claim.state == "joined" for claim in snapshot.claims)
+    return (
+        is_in
+        and all(claim.state != "joining" for claim in snapshot.claims)
+        and all(w.first != 1 for w in snapshot.waits)
+    )
+
+
+def _snapshot_of(
+    process: WatchedProcess, rank: int, is_main: bool, ranges: Mapping[str, CompareRange], sources: Sources
+) -> ProcessSnapshot:
+    """Converts what is known about a process to the form that the coordinator receives."""
+    sample, condition = process.sample, _condition_of(process)
+    frames = [] if condition in ("exiting", "ended") else process.stack
+    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == OWN]
+    snapshot = ProcessSnapshot(
+        rank,
+        process.pid,
+        condition,
+        is_main,
+        is_only_caller=sample.get("alone", False),
+        awaits_child=sample.get("awaits_child", False),
+        stack=tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0]),
+        site=_sites(frames, OWN) or _sites(frames, LIBRARY),
+        may_catch=bool(sample.get("waits"))
+        and _may_catch([*frames, *sample.get("awaited_stack", ())], sources),
+    )
+    return _with_calls(snapshot, process, process.book, ranges) if process.book else snapshot
+
+
+def _condition_of(process: WatchedProcess) -> Condition:
+    if process.ended:
         return "ended"
-    state = state_of(subject.pid)
-    if state == TRACED or subject.pose.get("debugging"):
+    state = state_of(process.pid)
+    if state == TRACED or process.sample.get("debugging"):
         return "debugging"
-    if subject.book and subject.book.exiting:
+    if process.book and process.book.exiting:
         return "exiting"
-    return "stopped" if state == STOPPED else "silent" if subject.is_silent else "running"
+    if state == STOPPED:
+        return "stopped"
+    return "silent" if process.is_silent else "running"
 
 
 def _may_catch(frames: list[list[Any]], sources: Sources) -> bool:
-    """Where there is no source to read, as with `python -c`, it may."""
+    """Whether the script may catch an error at these frames. Without source, as with `python -c`, it may."""
     sites = [(file, line) for file, line, _ in frames if kind_of(file) in (OWN, LIBRARY)]
     return not sites or any(sources.may_catch(*site) for site in sites)
 
 
-def _lines(frames: list[list[Any]], kind: int) -> tuple[str, ...]:
-    return tuple(f"{file}:{line}" for file, line, _ in frames if kind_of(file) == kind)[:CONTEXT]
+def _sites(frames: list[list[Any]], kind: int) -> tuple[str, ...]:
+    return tuple(f"{file}:{line}" for file, line, _ in frames if kind_of(file) == kind)[:CONTEXT_CALLS]
 
 
-def _with_ledger(
-    view: ProcessSnapshot, subject: WatchedProcess, book: CallReader, spans: Mapping[str, Span]
+def _with_calls(
+    snapshot: ProcessSnapshot, process: WatchedProcess, reader: CallReader, ranges: Mapping[str, CompareRange]
 ) -> ProcessSnapshot:
+    """Adds a process's recorded calls and its waits to its snapshot."""
     indexes: dict[Call, int] = {}
 
     def index(call: Call) -> int:
@@ -77,215 +303,38 @@ def _with_ledger(
         return Entry(sequence.key, position, index(call), at)
 
     tracks = {}
-    for each in book.sequences.values():
-        settled = spans[each.key].agreed if each.key in spans else 0
-        first = max(each.first, (settled if each.is_compared else each.count) - CONTEXT + 1)
+    for each in reader.sequences.values():
+        settled = ranges[each.key].agreed if each.key in ranges else 0
+        first = max(each.first, (settled if each.is_compared else each.count) - CONTEXT_CALLS + 1)
         calls = each.calls[first - each.first :][:_MAX_CALLS]
         tracks[each.key] = Track(each.count, first, tuple(index(call) for call, _ in calls))
-    recent, waits = [entry(*each) for each in book.recent], []
-    for wait in subject.pose.get("waits", ()) if view.condition == "running" else ():
-        sequence = book.sequences.get(wait["group"])
-        # The ledger was read after the pose was taken. If it has moved on, the wait is over.
+    recent, waits = [entry(*each) for each in reader.recent], []
+    for wait in process.sample.get("waits", ()) if snapshot.condition == "running" else ():
+        sequence = reader.sequences.get(wait["group"])
+        # The ring buffer was read after the sample was taken. If it has moved on, the wait is over.
         if sequence is None or (wait["entering"] and wait["last"] != sequence.count + 1):
             continue
-        since = subject.since(wait)
+        since = process.since(wait)
         if wait["entering"]:
-            recent.append(entry(sequence, wait["last"], book.call_from(wait["entering"]), since))
+            recent.append(entry(sequence, wait["last"], reader.call_from(wait["entering"]), since))
             track = tracks[sequence.key]
             if track.first + len(track.calls) == wait["last"]:
                 track = replace(track, calls=(*track.calls, recent[-1].call))
             tracks[sequence.key] = replace(track, count=wait["last"])
-        first, last, hold, known, queued = (wait[key] for key in ("first", "last", "hold", "known", "queued"))
-        waits.append(Wait(sequence.key, first, last, hold, known, since, queued))
-    gated = tuple(entry(*each) for each in book.gated.values())
+        waits.append(
+            Wait(
+                sequence.key, wait["first"], wait["last"], wait["hold"], wait["known"], since, wait["queued"]
+            )
+        )
+    gated = tuple(entry(*each) for each in reader.gated.values())
     return replace(
-        view,
-        claims=tuple(book.claims.values()),
+        snapshot,
+        claims=tuple(reader.claims.values()),
         calls=tuple(indexes),
         tracks=tracks,
         recent=tuple(recent),
         gated=gated,
         waits=tuple(waits),
-        caught=tuple(book.caught.values()),
-        handling=book.handling,
-    )
-
-
-_ANSWER_SECONDS = 0.3
-# A wait that is seen in two polls running is worth a close look.
-_ALARM_SECONDS = 0.2
-_ENDED_KEPT_PER_RANK = 8
-_MAX_GAPS = 8
-_HALTED = (process.STOPPED, process.TRACED)
-
-
-class Collector:
-    """`tops` gives the process id of each rank that still runs."""
-
-    def __init__(
-        self, node: Node, census: Census, tops: Callable[[], dict[int, int]], scrub: Callable[[str], str]
-    ) -> None:
-        self._node, self._census, self._tops, self._scrub = node, census, tops, scrub
-        self._sources = Sources(scrub)
-        self._subjects: list[WatchedProcess] = []
-        self._node_snapshot: NodeSnapshot | None = None
-        self._gated = 0
-        self._poll: Poll | None = None
-        self._answering: asyncio.Task[None] | None = None
-        self._gaps: dict[tuple[str, str], set[int]] = {}
-
-    def subject(self, local_rank: int, pid: int) -> WatchedProcess:
-        for subject in self._subjects:
-            if subject.pid == pid and not subject.ended:
-                return subject
-        self._subjects.append(
-            WatchedProcess(local_rank, pid, lambda file: CallReader(file, self._census, self._scrub))
-        )
-        return self._subjects[-1]
-
-    def note_gap(self, text: str, local_rank: int | None = None, code: str = "watch-limited") -> None:
-        """In one rank, or in all."""
-        ranks = self._node.ranks if local_rank is None else [self._node.first_rank + local_rank]
-        if (code, text) in self._gaps or len(self._gaps) < _MAX_GAPS:
-            self._gaps.setdefault((code, text), set()).update(ranks)
-
-    def take(self, poll: Poll, link: Connection) -> None:
-        """Of the polls that come while one is being answered, only the last is."""
-        self._poll = poll
-        if self._answering is None or self._answering.done():
-            self._answering = asyncio.create_task(self._answer_all(link))
-
-    def close(self) -> None:
-        for subject in self._subjects:
-            subject.end()
-
-    async def _answer_all(self, link: Connection) -> None:
-        while poll := self._poll:
-            self._poll = None
-            with Guard("the watch's poll") as guard:
-                poll_reply = await self._answer(poll)
-            if guard.fault:
-                # Ranks of which nothing is seen might do anything, so no proof can rest on them.
-                self.note_gap(f"collectives are not watched, since {guard.note}")
-                self._node_snapshot = NodeSnapshot(self._node.host)
-                poll_reply = PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
-            with Guard("timing the waits"):
-                poll_reply = replace(poll_reply, waited=self._longest_wait())
-            link.send(replace(poll_reply, gaps=tuple(Gap(*gap, tuple(r)) for gap, r in self._gaps.items())))
-
-    async def _answer(self, poll: Poll) -> PollReply:
-        subjects = await self._catch_up(poll.close)
-        standings = self._standings(subjects, poll.spans)
-        node_snapshot = (
-            await asyncio.to_thread(self._look, subjects, self._tops(), poll) if poll.close else None
-        )
-        changed = pack(node_snapshot) if node_snapshot and node_snapshot != self._node_snapshot else None
-        self._node_snapshot = node_snapshot or self._node_snapshot
-        poll_reply = PollReply(poll.round, time.monotonic(), standings, self._alarm(subjects), changed)
-        if changed and len(encode(poll_reply)) > MAX_MESSAGE_BYTES:
-            raise ValueError("the ledgers are too large to send")
-        return poll_reply
-
-    def _longest_wait(self) -> float:
-        now, longest = time.monotonic(), 0.0
-        for subject in self._subjects:
-            sequences = subject.book.sequences if subject.book else {}
-            for wait in subject.pose.get("waits", ()):
-                if wait["known"] and wait["hold"] != "none" and (sequence := sequences.get(wait["group"])):
-                    excused = BUSY_DEVICE_SECONDS if sequence.group.runs_ahead else 0
-                    longest = max(longest, now - subject.since(wait) - excused)
-        return longest
-
-    async def _catch_up(self, close: bool) -> list[WatchedProcess]:
-        asked = [subject for subject in self._subjects if subject.ask(close)]
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
-        if close:
-            silent = (s for s in self._subjects if s.is_silent and not (s.book and s.book.exiting))
-            running = (s for s in silent if process.state_of(s.pid) not in _HALTED)
-            await asyncio.gather(*(subject.take_stack_by_force() for subject in running))
-        # In the order of their start, which is that of their claims to a rank.
-        for subject in self._subjects:
-            if subject.is_deaf and process.state_of(subject.pid) in (process.DEAD, process.ZOMBIE):
-                subject.end()
-            elif subject.book:
-                subject.book.read()
-            if subject.book and subject.book.fault:
-                self.note_gap(f"collectives are not watched, since {subject.book.fault}", subject.local_rank)
-        ended = [subject for subject in self._subjects if subject.ended and subject.book]
-        kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
-        self._subjects = [subject for subject in self._subjects if not subject.ended or subject in kept]
-        return list(self._subjects)
-
-    def _standings(self, subjects: list[WatchedProcess], spans: Mapping[str, Span]) -> dict[str, Standing]:
-        by_group: dict[str, list[tuple[int, CallSequence]]] = {}
-        for subject in subjects:
-            for sequence in subject.book.sequences.values() if subject.book else ():
-                if sequence.is_compared:
-                    by_group.setdefault(sequence.key, []).append((self._rank(subject), sequence))
-        return {key: _standing(members, spans.get(key, Span(0, 0))) for key, members in by_group.items()}
-
-    def _alarm(self, subjects: list[WatchedProcess]) -> bool:
-        gated, self._gated = self._gated, sum(len(s.book.gated) for s in subjects if s.book)
-        overdue = time.monotonic() - _ALARM_SECONDS
-        waits = ((s, wait) for s in subjects for wait in s.pose.get("waits", ()) if wait["hold"] != "none")
-        return self._gated > gated or any(subject.since(wait) < overdue for subject, wait in waits)
-
-    def _look(self, subjects: list[WatchedProcess], tops: dict[int, int], poll: Poll) -> NodeSnapshot:
-        """In a thread, since the source may be on storage that is slow."""
-        views = [
-            view_of(s, self._rank(s), tops.get(self._rank(s)) == s.pid, poll.spans, self._sources)
-            for s in subjects
-        ]
-        sites = {site for view in views for call in view.calls for site in call.site}
-        sites |= {site for view in views for site in view.site}
-        sequences = (each for s in subjects if s.book for each in s.book.sequences.values())
-        groups = {sequence.key: sequence.group for sequence in sequences}
-        node_snapshot = NodeSnapshot(
-            self._node.host,
-            tuple(views),
-            groups,
-            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == OWN},
-            ended=tuple(rank for rank in self._node.ranks if rank not in tops),
-            unseen=tuple(tops),
-        )
-        # Only a world that is still forming can be joined, which spares most walks through the processes.
-        if all(_has_formed(view) for view in views if view.condition != "ended") and views:
-            return node_snapshot
-        strangers = process.ranks_with_strangers(tops, {s.pid for s in subjects if not s.ended})
-        return replace(node_snapshot, unseen=tuple(sorted(strangers)))
-
-    def _rank(self, subject: WatchedProcess) -> int:
-        return self._node.first_rank + subject.local_rank
-
-
-async def _all_answered(subjects: list[WatchedProcess]) -> None:
-    for subject in subjects:
-        await subject.answered.wait()
-
-
-def _standing(members: list[tuple[int, CallSequence]], span: Span) -> Standing:
-    for _, sequence in members:
-        sequence.forget_before(span.agreed - CONTEXT)
-    standing = Standing(members[0][1].size, len(members), min(sequence.count for _, sequence in members))
-    digests = {sequence.digest(span.agreed, span.reached) for _, sequence in members}
-    if span.reached <= span.agreed or None in digests:
-        return standing
-    arrivals = sorted((s.times[span.agreed + 1 - s.first], rank) for rank, s in members)
-    return replace(
-        standing,
-        digests=tuple(sorted(digest or 0 for digest in digests)),
-        earliest_at=arrivals[0][0],
-        latest_at=arrivals[-1][0],
-        latest=arrivals[-1][1],
-    )
-
-
-def _has_formed(view: ProcessSnapshot) -> bool:
-    """With NCCL, a world may lack members until its first collective."""
-    is_in = any(claim.state == "joined" for claim in view.claims)
-    return (
-        is_in
-        and all(claim.state != "joining" for claim in view.claims)
-        and all(w.first != 1 for w in view.waits)
+        caught=tuple(reader.caught.values()),
+        handling=reader.handling,
     )

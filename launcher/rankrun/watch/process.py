@@ -1,4 +1,4 @@
-"""One Python process of a rank, as its agent follows it."""
+"""One Python process of a rank as its agent follows it, and the search for processes it cannot follow."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,11 @@ import ctypes
 import json
 import os
 import platform
-import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rankrun.core.tracebacks import parse_frames
 from rankrun.inrank.hook import POSE, STACK_SIGNAL, WAITS
 from rankrun.watch.reader import CallReader
 
@@ -18,17 +18,26 @@ if TYPE_CHECKING:  # slow to import, and a healthy job seldom needs it
     import psutil
 
 
-# Gets the stack of a process whose GIL is held, from the `faulthandler` that its hook registered.
-#
-# The signal goes to the hook's own thread. No thread of the script sees it, so no call is interrupted.
-
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _WRITING_SECONDS = 0.05
+# Python switches threads every 5 ms, so a process that does not answer for this long is in native code.
+_SILENT_SECONDS = 1.0
+_DUMP_INTERVAL_SECONDS = 5.0
+# Some waits are visible only while all threads sleep, so a heartbeat or a busy host can hide one briefly.
+_REMEMBERED_SECONDS = 10.0
+# Process states, as psutil names them.
+STOPPED, TRACED, DEAD, ZOMBIE = "stopped", "tracing-stop", "dead", "zombie"
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "time", "timeout", "xargs", "uv")
+_PIPE_FILTERS = ("tee", "cat", "ts", "grep", "sed", "awk")
+_PYTHON_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 
 
-class Dump:
-    """Raises OSError if the process's file for stacks cannot be opened."""
+class StackDumper:
+    """Gets the stack of a process whose GIL is held, through the faulthandler that our hook registered.
+
+    The signal goes to the hook's own thread, so no system call of the script is interrupted. The constructor
+    raises OSError if it cannot open the file that the process dumps its stacks to.
+    """
 
     def __init__(self, pid: int, thread: int, main_thread: int, descriptor: int) -> None:
         self._pid, self._thread, self._main_thread = pid, thread, main_thread
@@ -36,7 +45,7 @@ class Dump:
         self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115
 
     async def take(self) -> list[list[Any]]:
-        """The main thread's frames, innermost first, or none."""
+        """Returns the main thread's frames, innermost first, or an empty list if they cannot be had."""
         try:
             if not (self._is_safe() and platform.machine() in _TGKILL):
                 return []
@@ -44,45 +53,46 @@ class Dump:
             ctypes.CDLL(None).syscall(_TGKILL[platform.machine()], self._pid, self._thread, STACK_SIGNAL)
             await asyncio.sleep(_WRITING_SECONDS)
             threads = self._file.read().decode(errors="replace").split("\n\n")
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # the process has exited, or its file has been closed
             return []
         main = next((text for text in threads if f"0x{self._main_thread:016x}" in text), "")
-        return [[file, int(line), function] for file, line, function in _FRAME.findall(main)]
+        return [[frame.file, frame.line, frame.function] for frame in parse_frames(main)]
 
     def close(self) -> None:
         self._file.close()
 
     def _is_safe(self) -> bool:
-        """The script may have closed the file, or reset the signal, which would then kill it."""
+        """Whether the signal is harmless.
+
+        The script may have closed the file, or reset the signal's handler.
+
+        Without a handler, the signal would kill the process.
+        """
         with open(f"/proc/{self._pid}/status") as status:
             caught = next(int(line.split()[1], 16) for line in status if line.startswith("SigCgt:"))
         is_same_file = os.path.samestat(os.stat(self._path), os.fstat(self._file.fileno()))
         return is_same_file and bool(caught >> (STACK_SIGNAL - 1) & 1)
 
 
-# Python hands the GIL on every 5 ms, so a process that is quiet for this long is in native code.
-_SILENT_SECONDS = 1.0
-_RETAKE_SECONDS = 5.0
-# Some waits are seen only while all threads sleep, and a heartbeat or a busy host hides one for a moment.
-_REMEMBERED_SECONDS = 10.0
-
-
 class WatchedProcess:
-    """`pose` is its latest answer (see inside/evidence/pose.py), and empty while one is overdue."""
+    """One Python process of a rank, with the connection to the hook that runs inside it.
 
-    def __init__(self, local_rank: int, pid: int, make_book: Callable[[int], CallReader]) -> None:
+    `sample` is the hook's latest answer (see inrank/stack_sample.py). It is empty while an answer is overdue.
+    """
+
+    def __init__(self, local_rank: int, pid: int, make_reader: Callable[[int], CallReader]) -> None:
         self.local_rank, self.pid = local_rank, pid
         self.book: CallReader | None = None
-        self.pose: dict[str, Any] = {}
+        self.sample: dict[str, Any] = {}
         self.stack: list[list[Any]] = []
         self.ended = False
         self.answered = asyncio.Event()
-        self._make_book = make_book
+        self._make_reader = make_reader
         self._writer: asyncio.StreamWriter | None = None
-        self._dump: Dump | None = None
+        self._dumper: StackDumper | None = None
         self._asked_at: float | None = None
-        self._dumped_at = -_RETAKE_SECONDS
-        self._held_since: dict[tuple[int, ...], float] = {}
+        self._dumped_at = -_DUMP_INTERVAL_SECONDS
+        self._waiting_since: dict[tuple[int, ...], float] = {}
         self._remembered_until: dict[tuple[int, ...], float] = {}
 
     @property
@@ -90,89 +100,88 @@ class WatchedProcess:
         return self._asked_at is not None and time.monotonic() - self._asked_at > _SILENT_SECONDS
 
     @property
-    def is_deaf(self) -> bool:
-        """It lives on without its hook's thread."""
+    def is_disconnected(self) -> bool:
+        """Whether the hook's thread is gone although the process is not known to have ended."""
         return self._writer is None and not self.ended
 
     def connected(self, writer: asyncio.StreamWriter, thread: int, main_thread: int, stacks: int) -> None:
         self._writer = writer
         if thread and stacks >= 0:
             with contextlib.suppress(OSError):
-                self._dump = Dump(self.pid, thread, main_thread, stacks)
+                self._dumper = StackDumper(self.pid, thread, main_thread, stacks)
 
     def open_ledger(self, descriptor: int) -> None:
-        self.book = self._make_book(os.open(f"/proc/{self.pid}/fd/{descriptor}", os.O_RDONLY))
+        """Opens the ring buffer in which the process records its calls, given its file descriptor there."""
+        self.book = self._make_reader(os.open(f"/proc/{self.pid}/fd/{descriptor}", os.O_RDONLY))
 
     async def listen(self, reader: asyncio.StreamReader) -> None:
         try:
             while line := await reader.readline():
-                self._take(json.loads(line))
+                self._record_sample(json.loads(line))
         finally:
-            self._writer, self._asked_at, self.pose = None, None, {}
+            self._writer, self._asked_at, self.sample = None, None, {}
             self.answered.set()
-            if self._dump:
-                self._dump.close()
-                self._dump = None
+            if self._dumper:
+                self._dumper.close()
+                self._dumper = None
 
-    def ask(self, close: bool) -> bool:
-        """Returns whether an answer is worth waiting for."""
-        if self._writer is None or (self.book.exiting if self.book else not close):
+    def ask(self, detailed: bool) -> bool:
+        """Asks the hook for a sample, and returns whether an answer is worth waiting for."""
+        if self._writer is None or (self.book and self.book.exiting):
+            return False
+        if not self.book and not detailed:  # it has joined no world, so it has no waits to report
             return False
         if self._asked_at is not None:
-            self.pose = {}
+            self.sample = {}
             return False
         self._asked_at = time.monotonic()
         self.answered.clear()
-        self._writer.write(POSE if close else WAITS)
+        self._writer.write(POSE if detailed else WAITS)
         return True
 
-    async def take_stack_by_force(self) -> None:
-        if self._dump and time.monotonic() - self._dumped_at > _RETAKE_SECONDS:
+    async def dump_stack(self) -> None:
+        if self._dumper and time.monotonic() - self._dumped_at > _DUMP_INTERVAL_SECONDS:
             self._dumped_at = time.monotonic()
-            self.stack = await self._dump.take() or self.stack
+            self.stack = await self._dumper.take() or self.stack
 
     def since(self, wait: dict[str, Any]) -> float:
-        return self._held_since.get(_step(wait), time.monotonic())
+        """Returns the time at which a wait was first seen."""
+        return self._waiting_since.get(_wait_key(wait), time.monotonic())
 
     def end(self) -> None:
-        self.ended, self.pose = True, {}
+        self.ended, self.sample = True, {}
         if self.book:
             self.book.close()
 
-    def _take(self, pose: dict[str, Any]) -> None:
-        self._asked_at, self.pose, self._dumped_at = None, pose, -_RETAKE_SECONDS
-        self.stack = pose.get("stack", self.stack)
-        self._time_the_waits(pose.get("waits", ()))
+    def _record_sample(self, sample: dict[str, Any]) -> None:
+        self._asked_at, self.sample, self._dumped_at = None, sample, -_DUMP_INTERVAL_SECONDS
+        self.stack = sample.get("stack", self.stack)
+        self._time_the_waits(sample.get("waits", ()))
         self.answered.set()
 
     def _time_the_waits(self, waits: Sequence[dict[str, Any]]) -> None:
         now = time.monotonic()
-        until = {step: end for step, end in self._remembered_until.items() if end > now}
-        until |= {_step(w): now + _REMEMBERED_SECONDS * w["known"] for w in waits}
+        until = {key: end for key, end in self._remembered_until.items() if end > now}
+        for wait in waits:
+            until[_wait_key(wait)] = now + _REMEMBERED_SECONDS if wait["known"] else now
         self._remembered_until = until
-        self._held_since = {step: self._held_since.get(step, now) for step in until}
+        self._waiting_since = {key: self._waiting_since.get(key, now) for key in until}
 
 
-def _step(wait: dict[str, Any]) -> tuple[int, ...]:
-    """A device that works through its queue is a new wait at each call."""
+def _wait_key(wait: dict[str, Any]) -> tuple[int, ...]:
+    """Identifies a wait. A device that works through its queue starts a new wait at each call."""
     return wait["group"], wait["first"], wait["last"], wait.get("progress", 0)
 
 
-# Looks for a rank's processes that the watch cannot see into. Any of them might yet join a world.
+def ranks_with_unwatched_processes(main_pids: Mapping[int, int], known: Collection[int]) -> set[int]:
+    """Returns the ranks with a process that the watch cannot see into and that might still join a world.
 
-# As psutil names them.
-STOPPED, TRACED, DEAD, ZOMBIE = "stopped", "tracing-stop", "dead", "zombie"
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "time", "timeout", "xargs", "uv")
-_BYSTANDERS = ("tee", "cat", "ts", "grep", "sed", "awk")
-_PYTHON_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
-
-
-def ranks_with_strangers(tops: Mapping[int, int], known: Collection[int]) -> set[int]:
-    """`tops` is the process id of each living rank."""
+    `main_pids` gives the process id of each running rank, and `known` holds the ids of the watched processes.
+    """
     import psutil
 
     found, reaper, attributed = set(), None, set()
-    for rank, pid in tops.items():
+    for rank, pid in main_pids.items():
         try:
             top = psutil.Process(pid)
             reaper, family = top.parent(), [top, *top.children(recursive=True)]
@@ -180,12 +189,12 @@ def ranks_with_strangers(tops: Mapping[int, int], known: Collection[int]) -> set
             found.add(rank)
             continue
         attributed |= {process.pid for process in family}
-        if any(_is_stranger(process) for process in family if process.pid not in known):
+        if any(_may_join_a_world(process) for process in family if process.pid not in known):
             found.add(rank)
-    with contextlib.suppress(psutil.Error):  # the keeper has adopted the orphans, which may be any rank's
+    with contextlib.suppress(psutil.Error):  # the reaper adopts orphans, which may belong to any rank
         orphans = (p for p in (reaper.children(recursive=True) if reaper else ()) if p.pid not in attributed)
-        if any(_is_stranger(orphan) for orphan in orphans if orphan.pid not in known):
-            return set(tops)
+        if any(_may_join_a_world(orphan) for orphan in orphans if orphan.pid not in known):
+            return set(main_pids)
     return found
 
 
@@ -198,13 +207,13 @@ def state_of(pid: int) -> str:
         return DEAD
 
 
-def _is_stranger(process: "psutil.Process") -> bool:
+def _may_join_a_world(process: "psutil.Process") -> bool:
     import psutil
 
     try:
         name = process.name()
         only_waits = name in _SHELLS and bool(process.children())
-        is_helper = name in _BYSTANDERS or any(
+        is_helper = name in _PIPE_FILTERS or any(
             part in " ".join(process.cmdline()) for part in _PYTHON_HELPERS
         )
         return not (only_waits or is_helper or process.status() == ZOMBIE)

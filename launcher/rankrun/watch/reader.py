@@ -1,4 +1,4 @@
-"""The agent's copy of one process's ledger (see inside/evidence/ledger.py)."""
+"""Reads the collective calls that one process records in its ring buffer (see inrank/recorder.py)."""
 
 import contextlib
 import functools
@@ -12,13 +12,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankrun.core.codec import decode
-from rankrun.core.snapshots import Call, Caught, Claim, Group, fold
+from rankrun.core.snapshots import Call, CaughtException, Claim, Group, format_members
 from rankrun.inrank import ring_buffer
 from rankrun_preflight.guard import Guard
 
-# Until all members have got past them, or for groups that are not compared.
+# The most calls that are kept for a group while some member has not got past them.
 _CALLS_KEPT = 32768
-CONTEXT = 8
+# How many calls before a position are kept as its context.
+CONTEXT_CALLS = 8
 _RECENT = 24
 _MAX_GATED = 16
 _MAX_SUMMARY = 300
@@ -26,9 +27,10 @@ _LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
 
 class Census:
-    """Names the worlds on a node. Phases may meet at one place in turn, so a name has a generation.
+    """Gives the worlds on a node their names.
 
-    `private_ports` were picked at random for this job, so no other job's process can know them.
+    Successive phases of a job may use the same rendezvous, so each name ends in a generation number.
+    `private_ports` were picked at random for this job, so no process of another job can know them.
     """
 
     def __init__(self, host: str, private_ports: set[str]) -> None:
@@ -47,7 +49,7 @@ class Census:
 
 @dataclass(eq=False)
 class CallSequence:
-    """A process's calls in one group. `calls` and `times` end at position `count`."""
+    """A process's calls in one group, each with its checksum. `calls` and `times` end at position `count`."""
 
     key: str
     group: Group
@@ -58,13 +60,14 @@ class CallSequence:
 
     @property
     def is_compared(self) -> bool:
-        return self.group.pace in ("host", "device")
+        return self.group.kind in ("host", "device")
 
     @property
     def first(self) -> int:
         return self.count - len(self.calls) + 1
 
     def digest(self, after: int, through: int) -> int | None:
+        """Returns a checksum of the calls in a range of positions, or None if some of them are not known."""
         if after + 1 < self.first or through > self.count:
             return None
         within = self.calls[after + 1 - self.first : through + 1 - self.first]
@@ -76,41 +79,42 @@ class CallSequence:
 
 
 class CallReader:
-    """It owns `descriptor`. With a gap in its facts it is `spoilt`, and says nothing more.
+    """The agent's copy of what one process has recorded. It owns the file `descriptor`.
 
-    `fault` says why, unless the process has said so itself.
+    If a fact about worlds or groups is lost, the reader becomes invalid and reports nothing more. `fault`
+    then says why, unless the process has already reported the reason itself.
     """
 
-    def __init__(self, descriptor: int, census: Census, scrub: Callable[[str], str]) -> None:
-        self._descriptor, self._census, self._scrub = descriptor, census, scrub
+    def __init__(self, descriptor: int, world_names: Census, redact: Callable[[str], str]) -> None:
+        self._descriptor, self._world_names, self._redact = descriptor, world_names, redact
         self._facts, self._entries = (
             ring_buffer.Reader(descriptor, *ring) for ring in ring_buffer.rings(descriptor)
         )
         self._parse = functools.lru_cache(maxsize=2048)(self._parse_call)
         self.claims: dict[int, Claim] = {}
         self.sequences: dict[int, CallSequence] = {}
-        self.caught: dict[str, Caught] = {}
+        self.caught: dict[str, CaughtException] = {}
         self.recent: deque[tuple[CallSequence, int, Call, float]] = deque(maxlen=_RECENT)
         self.gated: dict[tuple[str, str], tuple[CallSequence, int, Call, float]] = {}
-        self.handling: Caught | None = None
-        self.exiting = self.spoilt = False
+        self.handling: CaughtException | None = None
+        self.exiting = self.is_invalid = False
         self.fault = ""
 
     def read(self) -> None:
-        if self._descriptor < 0 or self.spoilt:
+        if self._descriptor < 0 or self.is_invalid:
             return
-        with Guard("reading a ledger") as guard:
-            entries = self._entries.new_lines()  # first, so that their groups are among the facts
+        with Guard("reading the recorded calls") as guard:
+            entries = self._entries.new_lines()  # read first, so that the facts include their groups
             for line in self._facts.new_lines():
-                self._learn(json.loads(line))
+                self._apply_fact(json.loads(line))
             for line in entries:
-                self._enter(*line.split(b" ", 2))
-        self.fault = "its ledger has overflowed" if self._facts.overrun else guard.note
+                self._apply_entry(*line.split(b" ", 2))
+        self.fault = "the ring buffer that records them has overflowed" if self._facts.overrun else guard.note
         if self.fault:
             self.spoil()
 
     def spoil(self) -> None:
-        self.spoilt = True
+        self.is_invalid = True
         self.claims.clear()
         self.sequences.clear()
 
@@ -122,19 +126,19 @@ class CallReader:
 
     def call_from(self, fields: dict[str, Any]) -> Call:
         call = decode(Call, {**fields, "handling": None})
-        return replace(call, detail=self._scrub(call.detail), handling=self._caught(fields["handling"]))
+        return replace(call, detail=self._redact(call.detail), handling=self._caught(fields["handling"]))
 
-    def _caught(self, fields: list[str] | None) -> Caught | None:
-        return Caught(fields[0], self._scrub(fields[1])[:_MAX_SUMMARY]) if fields else None
+    def _caught(self, fields: list[str] | None) -> CaughtException | None:
+        return CaughtException(fields[0], self._redact(fields[1])[:_MAX_SUMMARY]) if fields else None
 
-    def _learn(self, fact: dict[str, Any]) -> None:
+    def _apply_fact(self, fact: dict[str, Any]) -> None:
         number = fact.get("number", 0)
         self.handling = self._caught(fact.get("handling")) or self.handling
         match fact["kind"]:
             case "world":
-                self.claims[number], self.handling = self._census.claim(fact), None
+                self.claims[number], self.handling = self._world_names.claim(fact), None
             case "joined":
-                self._census.joined(self.claims[number])
+                self._world_names.joined(self.claims[number])
                 self.claims[number] = replace(self.claims[number], state="joined")
             case "left" if number in self.claims:
                 self.claims[number] = replace(self.claims[number], state="left")
@@ -143,27 +147,29 @@ class CallReader:
                 self.sequences = {n: s for n, s in self.sequences.items() if s.group.world != world}
             case "group" if claim := self.claims.get(fact["world"]):
                 members = fact["members"] or range(claim.size)
-                group = Group(claim.world, fold(members), fact["pace"], fact["brief"], fact["on_device"])
+                group = Group(
+                    claim.world, format_members(members), fact["pace"], fact["brief"], fact["on_device"]
+                )
                 key = f"{claim.world}/{fact['name']}/{zlib.crc32(group.members.encode()):x}"
                 self.sequences[number] = CallSequence(key, group, len(members))
             case "forget":
                 self.sequences.pop(number, None)
             case "caught":
-                summary = self._scrub(fact["summary"])[:_MAX_SUMMARY]
-                self.caught[fact["site"]] = Caught(fact["site"], summary, fact["count"])
+                summary = self._redact(fact["summary"])[:_MAX_SUMMARY]
+                self.caught[fact["site"]] = CaughtException(fact["site"], summary, fact["count"])
             case "exiting":
                 self.exiting = True
 
-    def _enter(self, position_text: bytes, time_text: bytes, rest: bytes) -> None:
+    def _apply_entry(self, position_text: bytes, time_text: bytes, rest: bytes) -> None:
         number, entry = self._parse(rest)
         if (sequence := self.sequences.get(number)) is None:
             return
         position, at = int(position_text), int(time_text) / 1e9
-        if entry is None:  # retracted
+        if entry is None:  # the process has retracted its last call
             sequence.count = position - 1
             del sequence.calls[-1:], sequence.times[-1:]
             return
-        if position != sequence.count + 1:  # the writer has lapped us
+        if position != sequence.count + 1:  # the ring buffer wrapped around before we read it
             sequence.calls.clear()
             sequence.times.clear()
         sequence.count = position
@@ -172,9 +178,8 @@ class CallReader:
         self.recent.append((sequence, position, entry[0], at))
         if entry[0].gate and len(self.gated) < _MAX_GATED:
             self.gated.setdefault((sequence.key, entry[0].gate), self.recent[-1])
-        if len(sequence.calls) > 2 * CONTEXT and not (
-            sequence.is_compared and len(sequence.calls) < _CALLS_KEPT
-        ):
+        limit = _CALLS_KEPT if sequence.is_compared else 2 * CONTEXT_CALLS + 1
+        if len(sequence.calls) >= limit:
             sequence.forget_before(position - len(sequence.calls) // 2)
 
     def _parse_call(self, text: bytes) -> tuple[int, tuple[Call, int] | None]:
@@ -182,7 +187,5 @@ class CallReader:
         if fields == b"null":
             return int(number), None
         call = self.call_from(json.loads(fields))
-        return int(number), (
-            call,
-            zlib.crc32(f"{call.family} {call.terms} {call.form} {call.reduction}".encode()),
-        )
+        checksum = zlib.crc32(f"{call.family} {call.terms} {call.form} {call.reduction}".encode())
+        return int(number), (call, checksum)

@@ -1,4 +1,4 @@
-"""Reads the user's source for the statements that decide whether a line is reached."""
+"""Reads the user's source code to find the statements that decide whether a line is reached."""
 
 import ast
 import builtins
@@ -8,7 +8,8 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from rankrun.core.snapshots import Excerpt, Guard, GuardKind
+from rankrun.core.snapshots import Excerpt, GuardKind, SourceGuard
+from rankrun_preflight.guard import debug
 
 _MAX_BYTES = 2 << 20
 _MAX_TEXT = 100
@@ -17,18 +18,22 @@ _MAX_HOPS = 3
 _READS_RANK = re.compile(r"(^|_)(rank|ordinal)$|process_(index|id)|host_id|^here$", re.IGNORECASE)
 _READS_INDEX = re.compile(r"process_index|host_id|ordinal$")
 _IS_FIRST = re.compile(r"^is_.*(main|master|zero|chief|first)|^should_save$", re.IGNORECASE)
-_VARIABLES = ("RANK", "LOCAL_RANK")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK")
 _SETS_PORT = re.compile(r"""MASTER_PORT(["']\] *=[^=]|["'] *[:,] *[^ "'\d]|=)""")
 # Any other context manager may swallow an error.
-_PLAIN_MANAGER = re.compile(r"(torch|jax|dist|tempfile)\.|(open|nullcontext|[\w.]*\.(no_sync|accumulate))\(")
+_NON_SWALLOWING_MANAGER = re.compile(
+    r"(torch|jax|dist|tempfile)\.|(open|nullcontext|[\w.]*\.(no_sync|accumulate))\("
+)
 _TRIES: tuple[type[ast.Try], ...] = (ast.Try, getattr(ast, "TryStar", ast.Try))
 _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class Sources:
-    def __init__(self, scrub: Callable[[str], str]) -> None:
-        self._scrub = scrub
+    """A cache of the user's source files, which answers questions about their lines."""
+
+    def __init__(self, redact: Callable[[str], str]) -> None:
+        self._redact = redact
         self.excerpt = functools.lru_cache(maxsize=4096)(self._excerpt)
         self.may_catch = functools.lru_cache(maxsize=4096)(self._may_catch)
         self._file = functools.lru_cache(maxsize=32)(self._read)
@@ -42,37 +47,37 @@ class Sources:
     def _may_catch(self, path: str, line: int) -> bool:
         return self._file(path).may_catch(line)
 
-    def _read(self, path: str) -> "_Source":
+    def _read(self, path: str) -> "_SourceFile":
         try:
             if os.path.isfile(path) and os.path.getsize(path) <= _MAX_BYTES:
                 with open(path, "rb") as file:
-                    return _Source(path, importlib.util.decode_source(file.read()), self._scrub)
-        except (OSError, SyntaxError, ValueError):
-            pass
-        return _Source(path, "", self._scrub)
+                    return _SourceFile(path, importlib.util.decode_source(file.read()), self._redact)
+        except (OSError, SyntaxError, ValueError) as error:
+            debug(f"the watch cannot read {path}: {error}")
+        return _SourceFile(path, "", self._redact)
 
 
-class _Source:
-    def __init__(self, path: str, text: str, scrub: Callable[[str], str]) -> None:
-        self._path, self._lines, self._scrub = path, text.split("\n"), scrub
+class _SourceFile:
+    def __init__(self, path: str, text: str, redact: Callable[[str], str]) -> None:
+        self._path, self._lines, self._redact = path, text.split("\n"), redact
         try:
             self._tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):  # the rank's Python may be newer
             self._tree = ast.parse("")
 
     def text(self, line: int) -> str:
-        text = self._scrub("".join(self._lines[line - 1 : line]).partition("  #")[0].strip())
+        text = self._redact("".join(self._lines[line - 1 : line]).partition("  #")[0].strip())
         return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}..."
 
-    def guards(self, line: int) -> list[Guard]:
-        """Within the line's own function, innermost first."""
-        guards: list[Guard] = []
+    def guards(self, line: int) -> list[SourceGuard]:
+        """Returns the statements that guard a line within its own function, innermost first."""
+        guards: list[SourceGuard] = []
         node: ast.AST = self._tree
-        while block := next((b for b in _blocks(node) if any(_holds(each, line) for each in b)), None):
+        while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
             if isinstance(node, _SCOPES):
                 guards.clear()
             guards += self._around(node, block)
-            inner = next(each for each in block if _holds(each, line))
+            inner = next(each for each in block if _contains(each, line))
             for earlier in block[: block.index(inner)]:
                 guards += self._exits(earlier)
             node = inner
@@ -81,12 +86,12 @@ class _Source:
         return guards[::-1]
 
     def may_catch(self, line: int) -> bool:
-        """Whether a RuntimeError at that line may be swallowed, as a backend's errors all are such."""
+        """Whether a RuntimeError at a line may be swallowed. All errors of the backends are RuntimeErrors."""
         if not self._tree.body:
             return True
         catches = False
         node: ast.AST = self._tree
-        while block := next((b for b in _blocks(node) if any(_holds(each, line) for each in b)), None):
+        while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
             if isinstance(node, _SCOPES):
                 catches = False
             elif isinstance(node, _TRIES) and block[0] is node.body[0]:
@@ -94,8 +99,8 @@ class _Source:
                 catches |= any(_covers_runtime_errors(each.type) for each in swallowing)
                 catches |= _may_leave(node.finalbody)
             elif isinstance(node, ast.With | ast.AsyncWith):
-                catches |= not all(_PLAIN_MANAGER.match(ast.unparse(item)) for item in node.items)
-            node = next(each for each in block if _holds(each, line))
+                catches |= not all(_NON_SWALLOWING_MANAGER.match(ast.unparse(item)) for item in node.items)
+            node = next(each for each in block if _contains(each, line))
         return catches
 
     @functools.cached_property
@@ -103,7 +108,7 @@ class _Source:
         lines = (number for number, text in enumerate(self._lines, 1) if _SETS_PORT.search(text))
         return next((f"{self._path}:{number}: {self.text(number)}" for number in lines), "")
 
-    def _around(self, node: ast.AST, block: list[ast.AST]) -> Iterator[Guard]:
+    def _around(self, node: ast.AST, block: list[ast.AST]) -> Iterator[SourceGuard]:
         if isinstance(node, ast.If) and "__name__" not in self.text(node.lineno):
             yield self._guard("if", node, node.test, branch=block[0] is node.body[0])
         elif isinstance(node, ast.For | ast.While) and block[0] is node.body[0]:
@@ -113,8 +118,8 @@ class _Source:
             swallowing = (each for each in node.handlers if not isinstance(each.body[-1], ast.Raise))
             yield from (self._handler(node, handler) for handler in swallowing)
 
-    def _exits(self, node: ast.AST, jumps: tuple[type, ...] = _JUMPS) -> Iterator[Guard]:
-        """The conditions on which a statement jumps away."""
+    def _exits(self, node: ast.AST, jumps: tuple[type, ...] = _JUMPS) -> Iterator[SourceGuard]:
+        """Yields the conditions under which a statement jumps away."""
         if isinstance(node, ast.If):
             if any(isinstance(last, jumps) or _is_exit(last) for last in (node.body[-1], *node.orelse[-1:])):
                 yield self._guard("exit", node, node.test)
@@ -124,26 +129,29 @@ class _Source:
                 if isinstance(handler.body[-1], jumps) and not isinstance(handler.body[-1], ast.Raise):
                     yield self._handler(node, handler)
 
-    def _handler(self, node: ast.Try, handler: ast.ExceptHandler) -> Guard:
+    def _handler(self, node: ast.Try, handler: ast.ExceptHandler) -> SourceGuard:
         found = next((each for statement in node.body for each in self._raises(statement)), None)
         note = f"{self._site(found)}: {self.text(found.lineno)}" if found else ""
-        return Guard("handler", self._site(handler), self.text(handler.lineno), raises=note)
+        return SourceGuard("handler", self._site(handler), self.text(handler.lineno), raises=note)
 
     def _raises(self, code: ast.AST, hops: int = _MAX_HOPS) -> Iterator[ast.Raise]:
-        """Follows calls to the functions of this file."""
+        """Yields the `raise` statements in some code, following calls to functions of the same file."""
         nodes = list(ast.walk(code))
         yield from (node for node in nodes if isinstance(node, ast.Raise))
         for name in dict.fromkeys(_name(node.func) for node in nodes if hops and isinstance(node, ast.Call)):
             yield from self._raises(self._functions[name], hops - 1) if name in self._functions else ()
 
-    def _guard(self, kind: GuardKind, node: ast.stmt, test: ast.expr, branch: bool = True) -> Guard:
-        where, picks, by_index = self._rank_test(test) or ("", None, False)
-        return Guard(kind, self._site(node), self.text(node.lineno), branch, where, picks, by_index=by_index)
+    def _guard(self, kind: GuardKind, node: ast.stmt, test: ast.expr, branch: bool = True) -> SourceGuard:
+        where, selected_rank, by_index = self._rank_test(test) or ("", None, False)
+        return SourceGuard(
+            kind, self._site(node), self.text(node.lineno), branch, where, selected_rank, by_index=by_index
+        )
 
     def _rank_test(self, test: ast.AST, hops: int = _MAX_HOPS) -> tuple[str, int | None, bool] | None:
-        """Where it reads the rank, which it picks, and whether by the runtime's own index.
+        """Finds how a condition depends on the rank, following names to their definitions in the same file.
 
-        It follows names to their definitions in this file.
+        Returns the site that reads the rank, the rank that is singled out, and whether that is the runtime's
+        own process index.
         """
         found = None
         for node in ast.walk(test):
@@ -152,33 +160,29 @@ class _Source:
             if _reads_rank(node):
                 found = found or (self._site(node), None, False)
             elif isinstance(node, ast.Compare) and isinstance(last := node.comparators[-1], ast.Constant):
-                picks_one = isinstance(node.ops[-1], ast.Eq | ast.NotEq) or last.value == 0
-                if (
-                    picks_one
-                    and type(last.value) is int
-                    and _reads_rank(getattr(node.left, "func", node.left))
-                ):
-                    return self._site(node), last.value, _reads_index(getattr(node.left, "func", node.left))
-        meanings = (each for node in ast.walk(test) if hops for each in self._meanings.get(_name(node), ()))
-        return found or next(filter(None, (self._rank_test(each, hops - 1) for each in meanings)), None)
+                selects_one = isinstance(node.ops[-1], ast.Eq | ast.NotEq) or last.value == 0
+                left = getattr(node.left, "func", node.left)
+                if selects_one and type(last.value) is int and _reads_rank(left):
+                    return self._site(node), last.value, _reads_index(left)
+        definitions = (
+            each for node in ast.walk(test) if hops for each in self._definitions.get(_name(node), ())
+        )
+        return found or next(filter(None, (self._rank_test(each, hops - 1) for each in definitions)), None)
 
     @functools.cached_property
     def _functions(self) -> dict[str, ast.AST]:
         return {node.name: node for node in ast.walk(self._tree) if isinstance(node, _SCOPES)}
 
     @functools.cached_property
-    def _meanings(self) -> dict[str, list[ast.expr]]:
-        meanings: dict[str, list[ast.expr]] = {}
+    def _definitions(self) -> dict[str, list[ast.expr]]:
+        definitions: dict[str, list[ast.expr]] = {}
         for node in ast.walk(self._tree):
             if isinstance(node, _SCOPES):
-                meanings[node.name] = [
-                    n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value
-                ][:4]
-            elif isinstance(node, ast.Assign) and isinstance(
-                target := node.targets[0], ast.Name | ast.Attribute
-            ):
-                meanings.setdefault(_name(target), [node.value])
-        return meanings
+                returned = [n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value]
+                definitions[node.name] = returned[:4]
+            elif isinstance(node, ast.Assign) and (name := _name(node.targets[0])):
+                definitions.setdefault(name, [node.value])
+        return definitions
 
     def _site(self, node: ast.AST) -> str:
         return f"{self._path}:{getattr(node, 'lineno', 0)}"
@@ -189,7 +193,10 @@ def _name(node: ast.AST) -> str:
 
 
 def _always_raises_again(handler: ast.ExceptHandler) -> bool:
-    """An exception of another class may be caught further out, or end the script in success."""
+    """Whether a handler always re-raises the same exception.
+
+    An exception of another class may be caught further out, or may end the script successfully.
+    """
     last = handler.body[-1]
     is_same = isinstance(last, ast.Raise) and (last.exc is None or _name(last.exc) == handler.name)
     return is_same and not _may_leave(handler.body[:-1])
@@ -201,7 +208,10 @@ def _may_leave(block: list[ast.stmt]) -> bool:
 
 
 def _covers_runtime_errors(kinds: ast.expr | None) -> bool:
-    """A class that is not built in may be one of the backend's own."""
+    """Whether an `except` clause may catch a RuntimeError.
+
+    A class that is not built in may be the backend's.
+    """
     if isinstance(kinds, ast.Tuple):
         return any(map(_covers_runtime_errors, kinds.elts))
     name = _name(kinds) if kinds else "BaseException"
@@ -211,7 +221,7 @@ def _covers_runtime_errors(kinds: ast.expr | None) -> bool:
 
 def _reads_rank(node: ast.AST) -> bool:
     return bool(_READS_RANK.search(_name(node))) or (
-        isinstance(node, ast.Constant) and node.value in _VARIABLES
+        isinstance(node, ast.Constant) and node.value in _RANK_VARIABLES
     )
 
 
@@ -225,7 +235,7 @@ def _blocks(node: ast.AST) -> Iterator[list[ast.AST]]:
             yield block
 
 
-def _holds(node: ast.AST, line: int) -> bool:
+def _contains(node: ast.AST, line: int) -> bool:
     first, last = (node.pattern, node.body[-1]) if isinstance(node, ast.match_case) else (node, node)
     return getattr(first, "lineno", 0) <= line <= getattr(last, "end_lineno", 0)
 

@@ -58,7 +58,7 @@ def test_the_ways_to_name_a_run(lab, runs):
 def test_a_live_run_has_no_verdict_yet(lab, runs):
     run_id = runs.begun().id
     assert "rankrun status" in refusal(lab, "explain")
-    assert "no verdict yet" in lab.run("explain", run_id).out
+    assert "has not ended yet" in lab.run("explain", run_id).out
 
 
 def test_a_report_file_however_it_was_saved(lab, runs):

@@ -48,7 +48,7 @@ def test_the_verdict_the_timeline_and_the_stacks(runs, page):
         ["rank 0", "all_gather", "reduce_scatter", "broadcast"],
         ["ranks 1-15", "all_gather", "reduce_scatter", "all_reduce"],
     ]
-    assert words(root.find(".//th[@class='parting']")) == "parting pointworld #42"
+    assert words(root.find(".//th[@class='parting']")) == "divergence pointworld #42"
     assert len(root.findall(".//tr[@class='odd']")) == 1
     assert "float32[1] train.py:91" in root.find(".//div[@class='step parted']").get("title")
     assert "c10d_logger.py:83" in words(root.find(".//div[@class='frame library']"))
@@ -78,7 +78,7 @@ def test_without_a_status_view(page, status_view):
 def test_a_skipped_collective_leaves_a_marked_gap(page):
     lanes = (lane("0", ("w", 1), odd=True), lane("1", ("w", 1), ("w", 2, "waiting")), lane("2", ("x", 1)))
     assert grid(page(StatusView(0, lanes))) == [
-        ["rank 0", "w1", "not issued"],
+        ["rank 0", "w1", "not called"],
         ["rank 1", "w1", "w2"],
         ["rank 2", "", "x1"],
     ]

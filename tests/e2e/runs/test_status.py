@@ -25,7 +25,7 @@ idle()
 def hasty_status(runs, monkeypatch, capsys):
     """In this process, so that a launcher that does not answer is not waited for."""
     monkeypatch.setenv("RANKRUN_STATE_DIR", runs.environ["RANKRUN_STATE_DIR"])
-    monkeypatch.setattr(asking, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(asking, "REPLY_SECONDS", 0.1)
 
     def status():
         assert inspecting.status({}, ()) == 0
@@ -48,7 +48,7 @@ def test_it_shows_each_lane_and_the_slowest(lab, runs):
     assert "dist.broadcast(loss)" in out
     assert " torch/distributed/distributed_c10d.py:2810 in broadcast" in out
     assert "c10d_logger" not in out
-    assert "Slowest: rank 5" in out
+    assert "Straggler: rank 5" in out
     document = json.loads(lab.run(f"status {run_id[-6:]} --json --html page.html").out)
     assert (document["state"], document["fresh"], document["exit_code"]) == ("live", True, None)
     assert [lane["ranks"] for lane in document["scene"]["lanes"]] == ["1-15", "0"]
@@ -77,7 +77,7 @@ def test_with_none_live_it_says_how_the_last_ended(lab, runs):
 
 def test_a_job_with_no_watch(lab, runs):
     runs.live(StatusView(time.time(), ()))
-    assert "no watch" in lab.run("status").out
+    assert "--no-watch" in lab.run("status").out
 
 
 def test_an_old_status_view_is_shown_as_old(runs, hasty_status):

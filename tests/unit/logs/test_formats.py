@@ -15,7 +15,7 @@ from harness.log_samples import (
     traceback,
     watchdog,
 )
-from rankrun.logs import lines
+from rankrun.logs import files
 
 TASK = "/job:jax_worker/replica:0/task:{}"
 XLA = "2024-12-09 12:37:43.201690: E external/xla/xla/service/rendezvous.cc:55] "
@@ -191,7 +191,7 @@ FAILED = {
         (),
         "Not all 8 threads",
     ),
-    "xla-stuck": (steps() + STUCK, "xla-rendezvous-stuck", (), "when its log ends"),
+    "xla-stuck": (steps() + STUCK, "xla-rendezvous-stuck", (), "at the end of the log"),
     "xla-old": (
         f"{XLA}This thread has been waiting for 10 seconds and may be stuck:\n",
         "xla-rendezvous-stuck",
@@ -422,7 +422,7 @@ def test_failures(cause, log, code, ranks, words):
     assert (finding.code, finding.ranks) == (code, ranks)
     assert words in finding.message
     assert "job.log:" in finding.message
-    assert any(word in log for word in lines._ALARMS), "deep in a big file, it would be passed over"
+    assert any(word in log for word in files._KEYWORDS), "deep in a big file, it would be skipped"
 
 
 @pytest.mark.parametrize("log", HEALTHY.values(), ids=HEALTHY)

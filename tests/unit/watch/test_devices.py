@@ -14,7 +14,7 @@ GATHER = Call("all_gather", "all_gather", "float32 12", site=("train.py:20",))
 BARRIER = Call("barrier", "barrier", site=("train.py:30",))
 
 
-def rank(number, *calls, unfinished=0, hold="likely", state="joined", size=3, **more):
+def rank(number, *calls, unfinished=0, blocking="likely", state="joined", size=3, **more):
     """It stands at a line that needs a result, far from the call at fault."""
     first = len(calls) - unfinished + 1
     return ProcessSnapshot(
@@ -24,20 +24,22 @@ def rank(number, *calls, unfinished=0, hold="likely", state="joined", size=3, **
         calls=calls,
         tracks={GROUP: Track(len(calls), 1, tuple(range(len(calls))))},
         recent=tuple(Entry(GROUP, index + 1, index, 0.0) for index in range(len(calls))),
-        waits=(Wait(GROUP, first, len(calls), hold, True, 0.0),) if unfinished else (),
+        waits=(Wait(GROUP, first, len(calls), blocking, True, 0.0),) if unfinished else (),
         site=("train.py:99",),
         **more,
     )
 
 
-def wait_graph(*views):
-    groups = {GROUP: Group(WORLD, f"0-{len(views) - 1}", "device")}
-    node_snapshots = [(NodeSnapshot(f"gpu{view.rank // 8}", (view,), groups), 20.0) for view in views]
-    return WaitGraph(node_snapshots, {view.rank: f"gpu{view.rank // 8}" for view in views})
+def wait_graph(*snapshots):
+    groups = {GROUP: Group(WORLD, f"0-{len(snapshots) - 1}", "device")}
+    node_snapshots = [
+        (NodeSnapshot(f"gpu{snapshot.rank // 8}", (snapshot,), groups), 20.0) for snapshot in snapshots
+    ]
+    return WaitGraph(node_snapshots, {snapshot.rank: f"gpu{snapshot.rank // 8}" for snapshot in snapshots})
 
 
-def verdict(*views):
-    found = (proof := prove(wait_graph(*views), {})) and proof.finding
+def verdict(*snapshots):
+    found = (proof := prove(wait_graph(*snapshots), {})) and proof.finding
     return found and (found.code, found.ranks, found.locations[0].line)
 
 
@@ -52,9 +54,9 @@ def test_unlike_calls_that_finished_are_no_proof():
 
 
 def test_a_rank_that_runs_ahead_of_slow_ones_is_only_delayed():
-    views = [rank(0, REDUCE, REDUCE, REDUCE, unfinished=2), rank(1, REDUCE), rank(2, REDUCE)]
-    assert verdict(*views) is None
-    assert find_straggler(wait_graph(*views)).holders == {1, 2}
+    snapshots = [rank(0, REDUCE, REDUCE, REDUCE, unfinished=2), rank(1, REDUCE), rank(2, REDUCE)]
+    assert verdict(*snapshots) is None
+    assert find_straggler(wait_graph(*snapshots)).slow_ranks == {1, 2}
 
 
 @pytest.mark.parametrize("how", [{"state": "left"}, {"condition": "ended"}])
@@ -62,7 +64,7 @@ def test_a_wait_for_ranks_that_have_left(how):
     gone = [rank(n, REDUCE, **how) for n in (1, 2)]
     assert verdict(rank(0, REDUCE, GATHER, REDUCE, unfinished=2), *gone) == ("collective-skipped", (0,), 20)
     assert verdict(rank(0, REDUCE, unfinished=1), *gone) is None
-    assert verdict(rank(0, REDUCE, GATHER, unfinished=1, hold="none"), *gone) is None
+    assert verdict(rank(0, REDUCE, GATHER, unfinished=1, blocking="none"), *gone) is None
 
 
 @pytest.mark.parametrize(("other", "is_alike"), [("int32", True), ("uint8", True), ("bfloat16", False)])
@@ -86,7 +88,9 @@ def test_a_collective_that_all_have_issued_blames_nobody_in_particular():
 
 
 def test_a_verdict_on_a_thousand_ranks_fits_a_screen():
-    views = [rank(n, REDUCE, GATHER if n == 700 else REDUCE, unfinished=1, size=1000) for n in range(1000)]
-    finding = prove(wait_graph(*views), {}).finding
+    snapshots = [
+        rank(n, REDUCE, GATHER if n == 700 else REDUCE, unfinished=1, size=1000) for n in range(1000)
+    ]
+    finding = prove(wait_graph(*snapshots), {}).finding
     assert (finding.ranks, finding.hosts) == ((700,), ("gpu87",))
     assert len(finding.render()) < 600

@@ -18,8 +18,8 @@ from rankrun.core.snapshots import (
     ProcessSnapshot,
     Track,
     Wait,
-    fold,
-    unfold,
+    format_members,
+    parse_members,
 )
 from rankrun.diagnose.deadlock import find_deadlock
 from rankrun.diagnose.wait_graph import WaitGraph
@@ -48,47 +48,49 @@ VIEWS = st.builds(
 
 
 @given(few(VIEWS))
-def test_an_node_snapshot_arrives_as_it_was_seen(views):
-    twins = tuple(replace(view, rank=7, pid=8) for view in views)
-    node_snapshot = NodeSnapshot("a", views + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
+def test_an_node_snapshot_arrives_as_it_was_seen(snapshots):
+    twins = tuple(replace(snapshot, rank=7, pid=8) for snapshot in snapshots)
+    node_snapshot = NodeSnapshot("a", snapshots + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
     packed = decode(PackedNodeSnapshot, json.loads(to_json(pack(node_snapshot))))
     arrived = unpack(packed)
-    listed = tuple(replace(view, recent=tuple(view.recent)) for view in arrived.views)
-    assert replace(arrived, views=listed) == node_snapshot
-    assert len(packed.shapes) <= len(views)
+    listed = tuple(replace(snapshot, recent=tuple(snapshot.recent)) for snapshot in arrived.processes)
+    assert replace(arrived, processes=listed) == node_snapshot
+    assert len(packed.shapes) <= len(snapshots)
 
 
 @given(
     st.sets(st.integers(0, 40), min_size=1) | st.builds(range, SMALL, st.integers(3, 999), st.integers(1, 9))
 )
 def test_members_are_folded_without_loss(ranks):
-    assert list(unfold(fold(ranks))) == sorted(ranks)
+    assert list(parse_members(format_members(ranks))) == sorted(ranks)
 
 
 @given(st.text("0123456789-/,", max_size=9))
 def test_any_text_unfolds_or_is_a_value_error(text):
     with contextlib.suppress(ValueError):
-        assert all(rank >= 0 for rank in unfold(text)[:3])
+        assert all(rank >= 0 for rank in parse_members(text)[:3])
 
 
 def test_a_strided_group_has_a_short_name():
-    assert fold(range(3, 16384, 8)) == "3-16379/8"
+    assert format_members(range(3, 16384, 8)) == "3-16379/8"
 
 
 def receiving(sources):
     """Each rank waits in a recv from its source, or runs if it has none."""
-    views, groups = [], {}
+    snapshots, groups = [], {}
     for rank, source in enumerate(sources):
-        view = ProcessSnapshot(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
+        snapshot = ProcessSnapshot(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
         if source is not None and source != rank:
             key = f"{source}>{rank}"
-            groups[key] = Group("w", fold([rank, source]), "channel")
+            groups[key] = Group("w", format_members([rank, source]), "channel")
             waits = (Wait(key, 1, 1, "certain", True, 0),)
-            view = replace(
-                view, calls=(Call("recv", "transfer"),), tracks={key: Track(1, 1, (0,))}, waits=waits
+            snapshot = replace(
+                snapshot, calls=(Call("recv", "transfer"),), tracks={key: Track(1, 1, (0,))}, waits=waits
             )
-        views.append(view)
-    return WaitGraph([(NodeSnapshot("a", tuple(views), groups), 0)], dict.fromkeys(range(len(sources)), "a"))
+        snapshots.append(snapshot)
+    return WaitGraph(
+        [(NodeSnapshot("a", tuple(snapshots), groups), 0)], dict.fromkeys(range(len(sources)), "a")
+    )
 
 
 @given(st.lists(st.none() | st.integers(0, 7), min_size=8, max_size=8))

@@ -7,25 +7,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankrun.core.snapshots import (
+    Blocking,
     Call,
-    Caught,
+    CaughtException,
     Claim,
     Condition,
     Entry,
     Excerpt,
     Group,
-    Guard,
     GuardKind,
-    Hold,
     NodeSnapshot,
     ProcessSnapshot,
+    SourceGuard,
     Track,
     Wait,
-    fold,
+    format_members,
 )
 from rankrun.diagnose import VERDICTS
 from rankrun.diagnose.mismatch import mismatches
-from rankrun.diagnose.proofs import explain_mismatch, failed_setup, proofs, prove, traced_back
+from rankrun.diagnose.proofs import (
+    explain_mismatch,
+    proofs,
+    prove,
+    prove_setup_error,
+    trace_to_first_mismatch,
+)
 from rankrun.diagnose.status_view import build_status_view
 from rankrun.diagnose.straggler import explain_straggler, find_straggler
 from rankrun.diagnose.wait_graph import WaitGraph
@@ -57,7 +63,7 @@ class Job:
         self.issued[rank] += can_go_on
         return can_go_on
 
-    def view(self, rank):
+    def snapshot(self, rank):
         steps = self.programs[rank][: self.issued[rank]]
         own = {
             group: [index for index, (name, _) in enumerate(steps) if name == group]
@@ -83,11 +89,13 @@ class Job:
 
     def wait_graph(self):
         paces = {name: "channel" if ">" in name else "host" for name in self.groups}
-        groups = {name: Group(WORLD, fold(members), paces[name]) for name, members in self.groups.items()}
-        views = tuple(map(self.view, range(len(self.programs))))
-        ended = tuple(view.rank for view in views if view.condition == "ended")
-        hosts = dict.fromkeys(range(len(views)), "gpu-01")
-        return WaitGraph([(NodeSnapshot("gpu-01", views, groups, ended=ended), 30.0)], hosts)
+        groups = {
+            name: Group(WORLD, format_members(members), paces[name]) for name, members in self.groups.items()
+        }
+        snapshots = tuple(map(self.snapshot, range(len(self.programs))))
+        ended = tuple(snapshot.rank for snapshot in snapshots if snapshot.condition == "ended")
+        hosts = dict.fromkeys(range(len(snapshots)), "gpu-01")
+        return WaitGraph([(NodeSnapshot("gpu-01", snapshots, groups, ended=ended), 30.0)], hosts)
 
 
 @st.composite
@@ -100,7 +108,7 @@ def correct_jobs(draw):
         parts = (
             dict(zip(members, (SEND, RECV), strict=False)) if is_transfer else dict.fromkeys(members, REDUCE)
         )
-        name = "{}>{}#0/0".format(*members) if is_transfer else fold(members)
+        name = "{}>{}#0/0".format(*members) if is_transfer else format_members(members)
         groups[name] = list(parts)
         for rank, call in parts.items():
             programs[rank].append((name, call))
@@ -135,7 +143,7 @@ def some(values):
 
 
 SITE = st.sampled_from(SITES)
-CAUGHT = st.builds(Caught, SITE, st.just("ValueError: a bad batch"), st.integers(1, 2))
+CAUGHT = st.builds(CaughtException, SITE, st.just("ValueError: a bad batch"), st.integers(1, 2))
 CALLS = st.builds(
     lambda names, **more: Call(*names, **more),
     st.sampled_from(
@@ -156,7 +164,7 @@ CALLS = st.builds(
     reduction=st.sampled_from(["", "sum", "max"]),
 )
 GUARDS = st.builds(
-    Guard,
+    SourceGuard,
     st.sampled_from(get_args(GuardKind)),
     SITE,
     st.just("if rank == 0:"),
@@ -177,16 +185,16 @@ def any_view(random, calls, rank, claim, groups):
         tracks[name] = Track(count, forgotten + 1, tuple(indexes[forgotten:]))
         recent += [Entry(name, position, index, 0.0) for position, index in enumerate(indexes, 1)]
         if count and random.random() < 0.6:
-            hold = random.choice(["certain", *get_args(Hold)])
+            blocking = random.choice(["certain", *get_args(Blocking)])
             first = random.randrange(count + 1)
-            waits.append(Wait(name, first, count, hold, first > 0, 0.0, queued=random.random() < 0.2))
-    view = ProcessSnapshot(
+            waits.append(Wait(name, first, count, blocking, first > 0, 0.0, queued=random.random() < 0.2))
+    snapshot = ProcessSnapshot(
         rank, 100 + rank, claims=(claim,), calls=calls, tracks=tracks, recent=tuple(recent)
     )
     flags = {name: random.random() < 0.2 for name in ("awaits_child", "may_catch")}
-    flags |= {name: random.random() < 0.8 for name in ("alone", "is_top")}
+    flags |= {name: random.random() < 0.8 for name in ("is_only_caller", "is_main")}
     return replace(
-        view,
+        snapshot,
         condition=random.choice(["running"] * 6 + list(get_args(Condition))),
         waits=tuple(waits),
         gated=tuple(entry for entry in recent if calls[entry.call].gate),
@@ -205,9 +213,9 @@ def any_wait_graph(random, calls, excerpts):
         for name in ("", "new_group 1", "new_group 1", "0:gloo", "1:nccl")[: random.randint(1, 5)]:
             ranks = random.sample(range(count), random.randint(1, count)) if name else range(count)
             pace = random.choice(["host", "device", "channel"]) if ":" in name else "meeting"
-            key = f"{port}/{name}/{fold(ranks)}"
-            members[key], groups[key] = ranks, Group(port, fold(ranks), pace, random.random() < 0.2)
-    views = []
+            key = f"{port}/{name}/{format_members(ranks)}"
+            members[key], groups[key] = ranks, Group(port, format_members(ranks), pace, random.random() < 0.2)
+    snapshots = []
     for rank in [*range(size), *random.sample(range(size), random.randrange(2))]:
         port = random.choice(ports)
         claimed = rank if random.random() < 0.8 else random.randrange(size)
@@ -215,9 +223,9 @@ def any_wait_graph(random, calls, excerpts):
         claim = Claim(port, sizes[port], claimed, random.random() < 0.5, state, "gpu-01", port)
         own = [key for key, group in groups.items() if group.world == port and claimed in members[key]]
         if random.random() < 0.9:
-            views.append(any_view(random, calls, rank, claim, own))
-    ended, unseen, fallen = (tuple(r for r in range(size) if random.random() < 0.15) for _ in range(3))
-    node_snapshot = NodeSnapshot("gpu-01", tuple(views), groups, excerpts, ended, unseen)
+            snapshots.append(any_view(random, calls, rank, claim, own))
+    ended, unobserved, fallen = (tuple(r for r in range(size) if random.random() < 0.15) for _ in range(3))
+    node_snapshot = NodeSnapshot("gpu-01", tuple(snapshots), groups, excerpts, ended, unobserved)
     return WaitGraph([(node_snapshot, 30.0)], dict.fromkeys(range(size), "gpu-01"), fallen)
 
 
@@ -226,8 +234,8 @@ def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
     for _ in range(50):
         wait_graph = any_wait_graph(random, calls, excerpts)
         pairings = {each.group: explain_mismatch(wait_graph, each) for each in mismatches(wait_graph)}
-        found = filter(None, [failed_setup(wait_graph), *proofs(wait_graph, {"profile": [0]})])
-        findings = [traced_back(proof, pairings).finding for proof in found]
+        found = filter(None, [prove_setup_error(wait_graph), *proofs(wait_graph, {"profile": [0]})])
+        findings = [trace_to_first_mismatch(proof, pairings).finding for proof in found]
         if delay := find_straggler(wait_graph):
             findings.append(explain_straggler(wait_graph, delay, 30, is_fatal=True))
         for finding in findings:

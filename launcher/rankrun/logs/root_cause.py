@@ -1,0 +1,384 @@
+"""Chooses the root cause among the hypotheses, and tells it from the secondary errors that followed.
+
+The kind of an event decides, because the order of several ranks' lines says little. Errors from which the job
+recovered are dropped first.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rankrun.logs.events import (
+    Event,
+    RankMap,
+    of_kind,
+    ranks_of,
+)
+from rankrun.logs.hypotheses import (
+    Hypothesis,
+    at,
+    cite,
+    explain_cancellations,
+    explain_device_oom,
+    explain_exceptions,
+    explain_exits,
+    explain_host_oom,
+    explain_local_errors,
+    explain_stops,
+    own_exits,
+    quote,
+    scrub,
+    signal_of,
+    who,
+)
+from rankrun.logs.torch_hypotheses import (
+    explain_connection_failures,
+    explain_gloo_timeouts,
+    explain_lost_peers,
+    explain_mismatches,
+    explain_nccl_errors,
+    explain_watchdog,
+    lost_its_peer,
+)
+from rankrun.logs.xla_hypotheses import (
+    explain_barriers,
+    explain_lost_coordinator,
+    explain_lost_heartbeats,
+    explain_neuron_waits,
+    explain_stuck_rendezvous,
+)
+from rankrun_preflight.findings import Finding, Severity
+
+_MAX_OTHERS = 2
+_MAX_SECONDARY_ROWS = 3
+# The kinds of event that another rank's failure can cause, by how a message describes them.
+_SECONDARY_KINDS = {
+    "timed out in NCCL": ("nccl-timeout", "nccl-stuck"),
+    "timed out waiting": (
+        "gloo-timeout",
+        "gloo-absent",
+        "store-timeout",
+        "xla-stuck",
+        "neuron-wait",
+        "jax-key",
+    ),
+    "lost a peer": ("peer-lost", "gloo-connect"),
+    "got an NCCL error": ("nccl-error",),
+    "got an error from JAX's coordinator": (
+        "jax-barrier",
+        "jax-heartbeat",
+        "jax-start",
+        "jax-leader",
+        "jax-fatal",
+    ),
+}
+_WAITS = tuple(kind for kinds in _SECONDARY_KINDS.values() for kind in kinds)
+# Exceptions that are raised because another process has gone, although they name no collective library.
+_SECONDARY_EXCEPTION = re.compile(
+    r"Dist\w+Error|Actor\w*Error|RuntimeError: (?:Connection reset by peer|Broken pipe)"
+)
+# These may be secondary too, but are just as often a dropped download, which is a root cause.
+_CONNECTION_LOST = re.compile(
+    r"Connection(?:Reset|Refused|Aborted)Error|BrokenPipeError|EOFError|thread exited"
+)
+
+
+def find_root_cause(events: Sequence[Event], rank_map: RankMap) -> tuple[Finding, ...]:
+    """Returns the root cause as an error, followed by a few unrelated failures as warnings."""
+    events = [
+        replace(event, kind="peer-lost") if lost_its_peer(event) else event for event in unrecovered(events)
+    ]
+    events += _attributed_to_failed_ranks(events, rank_map)
+    own, doubtful = _own_failures(events, rank_map)
+    cause = next(iter(own), None) or next(_shared_failures(events, rank_map, doubtful), None)
+    if cause is None:
+        return ()
+    cause.rows += _secondary_rows(cause, events)
+    # A launcher's report that a rank exited adds nothing once the reason is known.
+    others = [
+        hypothesis
+        for hypothesis in own[1:]
+        if not hypothesis.ranks or set(hypothesis.ranks) - set(cause.ranks)
+    ]
+    others = [hypothesis for hypothesis in others if hypothesis.ranks or hypothesis.events[0].kind != "exit"]
+    findings = [_finding(replace(a, fix="", rows=[]), "warning", rank_map) for a in others[:_MAX_OTHERS]]
+    if rest := others[_MAX_OTHERS:]:
+        ranks = tuple(sorted({rank for hypothesis in rest for rank in hypothesis.ranks}))
+        message = f"the logs show {len(rest)} more {'kinds' if rest[1:] else 'kind'} of failure"
+        findings.append(Finding("more-failures", "warning", message, ranks=ranks))
+    return (_finding(cause, "error", rank_map), *findings)
+
+
+def _attributed_to_failed_ranks(events: Sequence[Event], rank_map: RankMap) -> list[Event]:
+    """Returns copies of unlabelled tracebacks, attributed to the ranks that the launcher saw fail.
+
+    Older releases of torch put no rank on a traceback. This works only if a file has one kind of traceback.
+    """
+    exceptions = [
+        event for event in events if event.exception and event.weight != "hint" and event.kind != "stopped"
+    ]
+    explained = ranks_of(exceptions)
+    failed: dict[str, list[Event]] = {}
+    for event in own_exits(events, rank_map):
+        if event.rank is not None and event.rank not in explained and event.facts.get("code") == "1":
+            failed.setdefault(event.file, []).append(event)
+    unlabelled: dict[str, list[Event]] = {}
+    for event in exceptions:
+        if event.rank is None and event.source.local is None and event.source.task is None:
+            unlabelled.setdefault(event.file, []).append(event)
+    attributed = []
+    for file, group in unlabelled.items():
+        own = [event for event in group if event.kind not in _WAITS]
+        # If only one rank failed, the error of its own is that rank's. The others were stopped after
+        # secondary errors.
+        if own and len(ranks_of(failed.get(file, ()))) == 1:
+            group = own
+        if len({(event.kind, event.exception) for event in group}) == 1:
+            attributed += [replace(group[0], rank=end.rank, host=end.host) for end in failed.get(file, ())]
+    return attributed
+
+
+def _own_failures(events: Sequence[Event], rank_map: RankMap) -> tuple[list[Hypothesis], list[Hypothesis]]:
+    """Returns the failures that no other rank explains, likeliest first, and those that one might."""
+    waits = [event for event in of_kind(events, *_WAITS) if event.weight != "hint"]
+    waited, exits = ranks_of(waits), own_exits(events, rank_map)
+    definite, hints, disconnected, secondary = [], [], [], []
+    for event in _before_the_end(events, waits):
+        start = event.text[:120] if event.kind == "raised" else ""
+        if event.weight == "hint":
+            if not (_SECONDARY_EXCEPTION.search(start) or _CONNECTION_LOST.search(start)):
+                hints.append(event)
+        elif _SECONDARY_EXCEPTION.search(start):
+            secondary.append(event)
+        elif _CONNECTION_LOST.search(start):
+            disconnected.append(event)
+        else:
+            definite.append(event)
+    hypotheses = _definite_failures(definite, exits, waits)
+    hypotheses = hypotheses or list(explain_exceptions([c for c in disconnected if c.rank not in waited]))
+    if not hypotheses:  # a rank may have swallowed its failure, and so left the others waiting
+        unsure = {None, *waited}
+        hypotheses = [*explain_device_oom(hints), *explain_host_oom(hints, ())]
+        hypotheses += explain_exceptions([c for c in hints if not waits or c.rank not in unsure])
+    # An exit without a message is the cause only if none of the secondary errors can be from that rank.
+    if not hypotheses and waits and not secondary and all(event.rank is not None for event in waits):
+        explained = {
+            None,
+            *ranks_of(event for event in events if event.kind != "exit" and event.weight != "hint"),
+        }
+        unexplained = [event for event in exits if event.rank not in explained]
+        hypotheses = (
+            list(explain_exits(unexplained))
+            if 2 * len(ranks_of(unexplained)) <= len(rank_map.all_ranks)
+            else []
+        )
+    return hypotheses, [*explain_exceptions(secondary), *explain_exits(exits)]
+
+
+def _definite_failures(
+    definite: Sequence[Event], exits: Sequence[Event], waits: Sequence[Event]
+) -> list[Hypothesis]:
+    # A rank whose collective has failed may abort, crash or be killed as a result.
+    excused = {*ranks_of(waits), *([None] if of_kind(waits, "nccl-timeout") else [])}
+    signalled = [c for c in exits if signal_of(c) not in ("", "SIGABRT") and c.rank not in excused]
+    killed = [event for event in signalled if signal_of(event) == "SIGKILL"]
+    raised = of_kind(definite, "raised")
+    oom = list(explain_host_oom(definite, killed or [c for c in raised if "by signal: Killed" in c.text]))
+    ended = list(explain_exits([c for c in signalled if not oom or signal_of(c) != "SIGKILL"]))
+    exceptions = _likeliest_first(list(explain_exceptions(raised)), exits)
+    first = next((event for event in signalled if "failed (exitcode" in event.text), None)
+    rest = ended + exceptions if first and first.rank not in ranks_of(raised) else exceptions + ended
+    return [
+        *oom,
+        *explain_device_oom(definite),
+        *explain_local_errors(definite),
+        *rest,
+        *explain_mismatches(definite),
+    ]
+
+
+def _before_the_end(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
+    """Drops what a process raised after its collective had failed, or after the job was told to stop."""
+    broke = {(c.file, c.rank): c for c in reversed(waits) if c.rank is not None and c.weight != "logged"}
+    stops = {
+        event.file: event
+        for event in reversed(of_kind(events, "cancelled", "stopped"))
+        if event.kind == "cancelled" or "death signal" in event.text
+    }
+
+    def is_late(event: Event) -> bool:
+        if event.rank is not None and (end := broke.get((event.file, event.rank))) and event.follows(end):
+            return True
+        if not (stop := stops.get(event.file)) or not event.follows(stop):
+            return False
+        if stop.kind == "stopped":
+            return event.weight != "uncaught"
+        # A scheduler that gives no reason of its own may have cancelled the job because a task failed.
+        return stop.facts.get("why", "TASK FAILURE") != "TASK FAILURE"
+
+    return [event for event in events if event.kind not in ("raised", "device-error") or not is_late(event)]
+
+
+def _likeliest_first(hypotheses: list[Hypothesis], exits: Sequence[Event]) -> list[Hypothesis]:
+    """Sorts exceptions: uncaught ones first, then that of the rank which its launcher saw fail first."""
+    first = ranks_of(event for event in exits if "failed (exitcode" in event.text)
+    return sorted(
+        hypotheses,
+        key=lambda a: (all(event.weight != "uncaught" for event in a.events), first.isdisjoint(a.ranks)),
+    )
+
+
+def _shared_failures(
+    events: Sequence[Event], rank_map: RankMap, doubtful: list[Hypothesis]
+) -> Iterator[Hypothesis]:
+    """Yields the failures that involve several ranks, ordered so that each can cause the later ones."""
+    cancelled = list(explain_cancellations(events))
+    yield from (hypothesis for hypothesis in cancelled if "time limit" not in hypothesis.headline)
+    errors, timeouts = of_kind(events, "nccl-error"), of_kind(events, "nccl-timeout")
+    # A watchdog's abort breaks the other ranks' connections, so NCCL errors after it are secondary.
+    if errors and not (timeouts and all(event.follows(timeouts[0]) for event in errors)):
+        yield from explain_nccl_errors(events)
+    if any(event.weight == "fatal" for event in of_kind(events, "xla-stuck")):
+        yield from explain_stuck_rendezvous(events)
+    yield from explain_lost_heartbeats(events)
+    for hypothesis in explain_watchdog(events, rank_map):
+        warnings = of_kind(events, "nccl-warning")
+        hypothesis.rows += [
+            f"NCCL warned at {cite(event)}: {quote(event.text, 140)}" for event in warnings[:1]
+        ]
+        yield hypothesis
+    yield from explain_gloo_timeouts(events, rank_map)
+    yield from explain_barriers(events)
+    yield from explain_stuck_rendezvous(events)
+    yield from explain_neuron_waits(events)
+    yield from explain_connection_failures(events, rank_map)
+    yield from cancelled  # a job that hangs also runs out of time
+    if any(re.search("NET/(IB|OFI)", event.text) for event in of_kind(events, "nccl-warning")):
+        yield from explain_nccl_errors(events)
+    lost = of_kind(events, "peer-lost", "jax-leader", "jax-fatal")
+    for hypothesis in explain_stops(of_kind(events, "cancelled", "stopped")):
+        if lost and all(event.follows(hypothesis.events[0]) for event in lost):
+            yield hypothesis
+    yield from explain_lost_coordinator(events)
+    yield from explain_lost_peers(events, rank_map)
+    yield from doubtful
+    yield from explain_stops(events)
+
+
+def _secondary_rows(cause: Hypothesis, events: Sequence[Event]) -> list[str]:
+    cited = {id(event) for event in cause.events}
+    covered = ranks_of(cause.events) | set(cause.ranks)
+    rest = [event for event in events if id(event) not in cited and event.weight != "hint"]
+    if cause.code.startswith("jax-"):
+        rest = [event for event in rest if not event.kind.startswith("jax-")]
+    groups = {what: of_kind(rest, *kinds) for what, kinds in _SECONDARY_KINDS.items()}
+    groups["got SIGTERM"] = [event for event in of_kind(rest, "exit") if signal_of(event) == "SIGTERM"]
+    rows = []
+    for what, group in groups.items():
+        if group := [event for event in group if event.rank not in covered]:
+            covered |= ranks_of(group)
+            first = min(group, key=lambda event: not event.locations)
+            rows.append(f"Secondary error: {who(group)} {what}{at(first.locations)} ({cite(first)})")
+    return rows[:_MAX_SECONDARY_ROWS]
+
+
+def _finding(hypothesis: Hypothesis, severity: Severity, rank_map: RankMap) -> Finding:
+    first = hypothesis.events[0]
+    at_fault = [event for event in hypothesis.events if event.rank in hypothesis.ranks]
+    if first.kind not in _WAITS and first.kind not in ("cancelled", "stopped", "mismatch", "host-oom"):
+        at_fault = list(hypothesis.events)
+    hosts = {
+        *hypothesis.hosts,
+        *rank_map.hosts_of(hypothesis.ranks),
+        *(event.host for event in at_fault if event.host),
+    }
+    message = "\n".join([hypothesis.headline, f"{cite(first)}: {quote(first.text)}", *hypothesis.rows])
+    locations = next((event.locations for event in [*at_fault, *hypothesis.events] if event.locations), ())
+    ranks = tuple(sorted(hypothesis.ranks))
+    return Finding(
+        hypothesis.code, severity, scrub(message), hypothesis.fix, ranks, tuple(sorted(hosts)), locations
+    )
+
+
+# How many later lines of progress show that the job recovered from an event of each weight.
+_STEPS_TO_RECOVER = {"hint": 1, "logged": 1, "raised": 2, "uncaught": 3}
+
+
+def unrecovered(events: Sequence[Event]) -> list[Event]:
+    """Returns the events that the job did not recover from, or nothing if the logs show no failure."""
+    events = _without_unstuck(_since_the_restart(events))
+    ended = _final_tracebacks(events)
+    kept = [event for event in events if id(event) in ended or not _recovered(event)]
+    # The other ranks may take a few more steps before they notice a failure, but then they fail too.
+    failed = any(
+        event.weight == "fatal"
+        or (event.weight != "hint" and event.steps_after < _STEPS_TO_RECOVER[event.weight])
+        for event in kept
+    )
+    return kept if failed else []
+
+
+def _recovered(event: Event) -> bool:
+    if event.weight == "fatal":
+        return False
+    if event.weight == "uncaught" and event.rank is not None:
+        return event.own_steps_after >= 2
+    if (
+        event.weight != "uncaught"
+        and event.rank is not None
+        and event.kind.endswith(("-oom", "raised", "-error"))
+    ):
+        return event.own_steps_after >= _STEPS_TO_RECOVER[event.weight] or event.steps_after >= 3
+    return event.steps_after >= _STEPS_TO_RECOVER[event.weight]
+
+
+def _since_the_restart(events: Sequence[Event]) -> list[Event]:
+    """Drops the events from before torchrun last restarted the ranks.
+
+    A restart shows as a failure that is followed by more training and by no summary.
+    """
+    ends = [event for event in of_kind(events, "exit") if "pid" in event.facts]
+    final = {event.facts["pid"] for event in ends if "local" not in event.facts}
+    restarts = {c.file: c for c in ends if c.facts["pid"] not in final and c.steps_after >= 10}
+    return [event for event in events if event.file not in restarts or event.follows(restarts[event.file])]
+
+
+def _final_tracebacks(events: Sequence[Event]) -> set[int]:
+    """Returns the ids of the last traceback of each process that its launcher saw fail.
+
+    Buffered output may follow such a traceback, and must not be taken for a recovery.
+    """
+    failed = {event.rank for event in of_kind(events, "exit") if int(event.facts.get("code", 0)) > 0}
+    last = {
+        event.source if event.rank is None else event.rank: event
+        for event in events
+        if event.exception
+        and event.weight != "hint"
+        and failed
+        and (event.rank is None or event.rank in failed)
+    }
+    return {id(event) for event in last.values() if event.weight == "uncaught" or event.steps_after < 10}
+
+
+def _without_unstuck(events: Sequence[Event]) -> list[Event]:
+    """Drops the "may be stuck" warnings that XLA later retracted. Older releases do not say which one."""
+    waiting: dict[object, list[Event]] = defaultdict(list)
+    for event in events:
+        if event.kind == "xla-stuck" and event.weight != "fatal":
+            waiting[event.source].append(event)
+        elif event.kind == "xla-unstuck":
+            name = event.facts.get("name")
+            of_others = [each for each in waiting[event.source] if name and _is_other_rendezvous(each, name)]
+            waiting[event.source] = of_others[-100:]
+    still = {id(event) for group in waiting.values() for event in group}
+    return [
+        event
+        for event in events
+        if event.kind not in ("xla-stuck", "xla-unstuck") or event.weight == "fatal" or id(event) in still
+    ]
+
+
+def _is_other_rendezvous(warning: Event, name: str) -> bool:
+    """Compares names by their letters, since each thread puts its own device's number in the name."""
+    return [c for c in warning.facts.get("name", name) if c.isalpha()] != [c for c in name if c.isalpha()]
