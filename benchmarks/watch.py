@@ -5,7 +5,7 @@
     python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
     python benchmarks/watch.py verdicts  time from a fault to the end of its job
 
-It wants an idle machine with a core for each of two ranks.
+It needs an idle machine with a CPU core for each of two ranks.
 """
 
 import argparse
@@ -32,12 +32,12 @@ LAUNCHERS = {
 
 
 def launch(command, words, variables=None, ranks=2):
-    with tempfile.TemporaryDirectory() as folder:
-        contained = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "RANKRUN_STATE_DIR": folder}
+    with tempfile.TemporaryDirectory() as directory:
+        contained = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "RANKRUN_STATE_DIR": directory}
         return subprocess.run(
             [*command, f"--nproc-per-node={ranks}", *map(str, words)],
             env={**os.environ, **contained, **(variables or {})},
-            cwd=folder,
+            cwd=directory,
             capture_output=True,
             text=True,
         )
@@ -60,7 +60,7 @@ def steps(rounds):
             print(f"  {detail:17} the job crashes")
             names.remove(detail)
         times = {name: [] for name in names}
-        for turn in range(rounds):  # in turns, so that a drift in the machine's speed meets all alike
+        for turn in range(rounds):  # the order rotates, so that a drift in speed affects all alike
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 command, variables = LAUNCHERS[name]
                 times[name].append(result_of(command, [script, size], variables))
@@ -84,15 +84,13 @@ def memory(_):
 
 
 def verdicts(_):
-    """The fault's time is when the first rank issued its last collective, by the run's own scene."""
+    """Times each faulty case from the first rank's last collective, by the run's status view, to its end."""
     for case in sorted(FAULTY.glob("*.py")):
         ranks = re.search(r"ranks=(\d+)", case.read_text())[1]
         with tempfile.TemporaryDirectory() as state:
             code = launch(RANKRUN, [case], {"RANKRUN_STATE_DIR": state}, ranks).returncode
-            ended, status_view = (
-                time.time(),
-                json.loads(next(Path(state).glob("runs/*/scene.json")).read_text()),
-            )
+            ended = time.time()
+            status_view = json.loads(next(Path(state).glob("runs/*/scene.json")).read_text())
         lanes = [lane for lane in status_view["lanes"] if lane["steps"]]
         fault = status_view["taken"] - max(lane["steps"][-1]["seconds_ago"] for lane in lanes)
         print(f"{case.stem:32} exit {code:3}  {ended - fault:.1f} s", flush=True)

@@ -1,4 +1,4 @@
-"""One close round of the watch over made-up ledgers, from the agents' bytes to the text of the verdict.
+"""One detailed poll of the watch over made-up snapshots, from the agents' bytes to the finding's text.
 
 Each rank is in three groups: the world, its host, and one that strides across all hosts.
 """
@@ -36,18 +36,18 @@ from rankrun_preflight.ranksets import Node
 
 case, hosts, nproc = sys.argv[1], *map(int, sys.argv[2:])
 size = hosts * nproc
-ODD, STEPS, KEPT = size // 2 + 3, 90_000, 8
+AT_FAULT, STEPS, KEPT = size // 2 + 3, 90_000, 8
 WORLD = f"torch 29500 {size} #0"
 SITES = [f"/home/user/project/train.py:{line}" for line in (88, 140, 212, 91, 95, 99)]
 LIBRARY = "/opt/venv/lib/python3.12/site-packages/torch"
 STACK = (*(f"{LIBRARY}/nn/modules/module.py:{1700 + n}:_call_impl" for n in range(12)),)
 STACK += tuple(f"{site}:main" for site in SITES[:3])
 EXPECTED = {
-    "skipped": ("collective-skipped", (ODD,)),
-    "mismatch": ("collective-mismatch", (ODD,)),
-    "cycle": ("collective-cycle", (ODD,)),
+    "skipped": ("collective-skipped", (AT_FAULT,)),
+    "mismatch": ("collective-mismatch", (AT_FAULT,)),
+    "cycle": ("collective-cycle", (AT_FAULT,)),
     "ring": ("collective-cycle", tuple(range(size))),
-    "delay": ("ranks-waiting", (ODD,)),
+    "delay": ("ranks-waiting", (AT_FAULT,)),
     "strides": ("ranks-waiting", tuple(range(nproc))),
     "pipeline": ("ranks-waiting", (size - 1,)),
 }
@@ -63,7 +63,7 @@ STRIDES = [format_members(range(local, size, nproc)) for local in range(nproc)]
 
 
 def snapshot(rank, keys):
-    """All have issued STEPS calls in each group, and then one more in the world, unless they are odd."""
+    """All have issued STEPS calls in each group, and then one more in the world, unless they are at fault."""
     recent = [Entry(keys[n % 3], STEPS - KEPT + 1 + n // 3, n % 3, rank + n / 7) for n in range(3 * KEPT)]
     tracks = {key: Track(STEPS, STEPS - KEPT + 1, (index,) * KEPT) for index, key in enumerate(keys[:3])}
     seen = ProcessSnapshot(
@@ -73,13 +73,13 @@ def snapshot(rank, keys):
     key, index = keys[0], 0
     if case in ("pipeline", "ring"):
         return receiving(seen, *keys[3:]) if (case, rank) != ("pipeline", size - 1) else seen
-    if rank == ODD and case in ("skipped", "delay"):
+    if rank == AT_FAULT and case in ("skipped", "delay"):
         return replace(seen, condition="exiting" if case == "skipped" else "running")
     if case == "strides" and rank < nproc:
         return seen
-    if case == "strides" or (rank == ODD and case == "cycle"):
+    if case == "strides" or (rank == AT_FAULT and case == "cycle"):
         key, index = keys[2], 2
-    if rank == ODD and case == "mismatch":
+    if rank == AT_FAULT and case == "mismatch":
         seen, index = replace(seen, calls=(*CALLS, call("broadcast", SITES[5]))), 3
     tracks[key] = Track(STEPS + 1, tracks[key].first, (*tracks[key].calls, index))
     wait = Wait(key, STEPS + 1, STEPS + 1, "certain", True, 0.0)
@@ -113,20 +113,20 @@ class Member(SimpleNamespace):
 def main():
     nodes = [Node(f"gpu{n:04}", n, n * nproc, nproc) for n in range(hosts)]
     received = {Member(node=node, lost=""): encode(poll_reply(node))[4:] for node in nodes}
-    rounds = Poller(list(received))
+    poller = Poller(list(received))
     began, cpu, memory = time.monotonic(), time.process_time(), psutil.Process().memory_info().rss
     for member, body in received.items():
-        rounds.hear(member, parse(body))
+        poller.hear(member, parse(body))
     read = time.process_time()
-    wait_graph = rounds.wait_graph()
+    wait_graph = poller.wait_graph()
     proof = prove(wait_graph, {})
-    delay = find_straggler(wait_graph)
-    finding = proof.finding if proof else explain_straggler(wait_graph, delay, delay.seconds, False)
+    straggler = find_straggler(wait_graph)
+    finding = proof.finding if proof else explain_straggler(wait_graph, straggler, straggler.seconds, False)
     build_status_view(wait_graph, 0.0, frozenset(finding.ranks), proof.steps if proof else (), "", {})
     text = finding.render()
     figures = {
         "wall time, s": time.monotonic() - began,
-        "CPU time to read the ledgers, s": read - cpu,
+        "CPU time to read the snapshots, s": read - cpu,
         "CPU time to judge them, s": time.process_time() - read,
         "added memory, MiB": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory) / 2**20,
         "coordinator's traffic, MiB": sum(map(len, received.values())) / 2**20,

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo")
 rank = psutil.Process()
-launcher = rank.parent().parent()  # the keeper stands between
+launcher = rank.parent().parent()  # the reaper is between them
 values, readings = torch.zeros(5000), []
 for count in range(1, 1_000_001):
     dist.broadcast(values[: 1 + count % 5000], src=0)

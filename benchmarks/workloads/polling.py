@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 dist.init_process_group("gloo")
 rank = psutil.Process()
-launcher = rank.parent().parent()  # the keeper stands between
+launcher = rank.parent().parent()  # the reaper is between them
 hook = min(thread.id for thread in rank.threads() if thread.id != threading.get_native_id())
 
 

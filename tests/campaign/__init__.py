@@ -1,1 +1,1 @@
-"""Seeded campaigns of faulty runs, of healthy runs and of damaged input. See docs/faults.md."""
+"""Seeded campaigns of faulty runs, of healthy runs and of damaged input."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from campaign import fuzzing, healthy
 from campaign.faults import Fault
-from campaign.trial import Trial
+from campaign.faulty_run import FaultyRun
 from harness.hosts import Hosts
 from harness.launching import Lab
 
@@ -20,21 +20,23 @@ from harness.launching import Lab
 @contextlib.contextmanager
 def scratch_lab():
     with (
-        tempfile.TemporaryDirectory(prefix="campaign-") as folder,
-        contextlib.closing(Lab(Path(folder))) as lab,
+        tempfile.TemporaryDirectory(prefix="campaign-") as directory,
+        contextlib.closing(Lab(Path(directory))) as lab,
     ):
         yield lab
 
 
 def faulty_run(seed):
     fault = Fault.drawn(seed)
-    with scratch_lab() as lab, Hosts(lab.folder / "bed", *["ssh"] * fault.through_ssh) as hosts:
-        trial = Trial(fault, lab, hosts)
-        wrong = trial.run()
+    with scratch_lab() as lab, Hosts(lab.folder / "bed", *fault.services) as hosts:
+        attempt = FaultyRun(fault, lab, hosts)
+        wrong = attempt.run()
         counted = (
-            f"{fault.action} {fault.target}: exit {trial.outcome}" if trial.has_struck else "came too late"
+            f"{fault.action} {fault.target}: exit {attempt.outcome}"
+            if attempt.is_injected
+            else "came too late"
         )
-        return [counted, *(kind.upper() for kind in wrong)], f"{fault} {wrong}\n{trial}" if wrong else ""
+        return [counted, *(kind.upper() for kind in wrong)], f"{fault} {wrong}\n{attempt}" if wrong else ""
 
 
 def healthy_run(seed):
@@ -80,8 +82,11 @@ def main():
     ):
         for counted, failure in pool.imap_unordered(run, range(asked.first, asked.first + asked.count)):
             counts.update(counted)
-            failures += bool(failure)
-            print((failure and f"\n{failure}\n") or "." * (run is not fuzzing_run), end="", flush=True)
+            if failure:
+                failures += 1
+                print(f"\n{failure}", flush=True)
+            elif run is not fuzzing_run:
+                print(".", end="", flush=True)
     print("", *(f"{count:6}  {what}" for what, count in sorted(counts.items())), sep="\n")
     print(f"{asked.count} runs, of which {failures} went wrong")
     return bool(failures)

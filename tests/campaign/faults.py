@@ -1,12 +1,12 @@
-"""What goes wrong in a run, where and when."""
+"""The faults that the campaign injects: what goes wrong, where and when."""
 
 import itertools
 import random
 from dataclasses import dataclass
 
-PHASES = ("roll call", "preflight", "start", "training", "ending")
+PHASES = ("rendezvous", "preflight", "start", "training", "ending")
 HOSTS, RANKS_PER_HOST = 3, 2
-# A pause and a blip are a stop and a cut that end in time, and so must do no harm.
+# A "pause" is a SIGSTOP and a "blip" is a network cut that ends in time, so they must do no harm.
 _ACTIONS = ("kill", "stop", "pause", "cut", "blip")
 _KINDS = [
     *itertools.product(("agent", "coordinator"), _ACTIONS, PHASES),
@@ -18,7 +18,7 @@ random.Random(0).shuffle(_KINDS)
 
 @dataclass(frozen=True)
 class Fault:
-    """`host` counts from 1, the coordinator's. `moment` is the part of the phase that has passed."""
+    """One fault. `host` counts from 1, the coordinator's. `moment` is the share of the phase that passed."""
 
     seed: int
     target: str
@@ -33,18 +33,18 @@ class Fault:
     @classmethod
     def drawn(cls, seed):
         """Successive seeds go through every kind."""
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         target, action, phase = _KINDS[seed % len(_KINDS)]
         return cls(
             seed,
             target,
             action,
             phase,
-            host=1 if target == "coordinator" else chance.randint(1 + (target == "agent"), HOSTS),
-            local_rank=chance.randrange(RANKS_PER_HOST),
-            moment=chance.random(),
-            through_ssh=chance.random() < 1 / 3,
-            uses_torch=chance.random() < 1 / 2 or (target, action) == ("rank", "stop"),
+            host=1 if target == "coordinator" else rng.randint(2 if target == "agent" else 1, HOSTS),
+            local_rank=rng.randrange(RANKS_PER_HOST),
+            moment=rng.random(),
+            through_ssh=rng.random() < 1 / 3,
+            uses_torch=rng.random() < 1 / 2 or (target, action) == ("rank", "stop"),
         )
 
     @property
@@ -52,11 +52,16 @@ class Fault:
         return self.action in ("pause", "blip", "fill")
 
     @property
+    def services(self):
+        """The services that the hosts must run."""
+        return ["ssh"] if self.through_ssh else []
+
+    @property
     def ranks(self):
-        """Those that may be blamed."""
+        """The ranks that may be blamed."""
         first = (self.host - 1) * RANKS_PER_HOST
         return {first + self.local_rank} if self.target == "rank" else {*range(first, first + RANKS_PER_HOST)}
 
     def __str__(self):
-        job = ("plain", "torch")[self.uses_torch] + ", ssh" * self.through_ssh
+        job = ", ".join(["torch" if self.uses_torch else "plain", *self.services])
         return f"{self.seed}: {self.action} {self.target} of host {self.host} in {self.phase} ({job})"

@@ -1,4 +1,4 @@
-"""Damages sound input at random. A parser must read it or give its own error, and be quick about it."""
+"""Damages valid input at random. A parser must read it or raise its own error, and do so quickly."""
 
 import contextlib
 import random
@@ -16,7 +16,7 @@ from rankrun_preflight.findings import CheckResult, Finding, Location
 from rankrun_preflight.ranksets import parse_ranks
 
 _SLOW_SECONDS = 2
-_SPLINTERS = [
+_FRAGMENTS = [
     *(bytes([each]) for each in b'[]{}(),:-=#@" \t\r\n\0\\\x1b\xff'),
     *(
         b"-1",
@@ -42,10 +42,10 @@ _MESSAGES = [
     messages.Verdict(Report(Ending.refused([_FINDING]), (CheckResult.of("scan", [_FINDING]),))),
 ]
 _LOGS = [
-    logs.steps() + logs.traceback("ValueError: why", 2) + logs.echoes(0, 1) + logs.torchrun_end(2, 1),
+    logs.steps() + logs.traceback("ValueError: why", 2) + logs.lost_peer(0, 1) + logs.torchrun_end(2, 1),
     logs.watchdog(0, 1) + logs.dump_signal(2, enqueued=807, completed=807),
     logs.prefixed("3: ", logs.traceback(logs.CUDA_OOM)) + logs.torchrun_end(3, -9),
-    logs.barrier("sync", 1, 3, 0, [1, 2]) + logs.JAX_FATAL + logs.echoes(0, last=logs.GLOO_TIMEOUT),
+    logs.barrier("sync", 1, 3, 0, [1, 2]) + logs.JAX_FATAL + logs.lost_peer(0, last=logs.GLOO_TIMEOUT),
 ]
 
 
@@ -63,14 +63,14 @@ def _as_an_argument(parse):
     return lambda data: parse(data.decode(errors="surrogateescape"))
 
 
-# What reads it, its own error, and sound samples.
+# For each kind of input: its parser, the parser's own error, and valid samples.
 PARSERS = {
     "control messages": (
         connection.parse,
         connection.ControlConnectionError,
         [connection.encode(each)[4:] for each in _MESSAGES],
     ),
-    "a carrier's frames": (
+    "a transport's frames": (
         lambda data: list(framing.Reader().feed(data)),
         (),
         [b"".join([b"Welcome\n", *framing.message_frames(3, "say", text="x" * 900)])],
@@ -86,30 +86,30 @@ PARSERS = {
 }
 
 
-def damaged(sample, chance):
+def damaged(sample, rng):
     data = bytearray(sample)
-    for _ in range(chance.randint(1, 6)):
-        start = chance.randrange(len(data) + 1)
+    for _ in range(rng.randint(1, 6)):
+        start = rng.randrange(len(data) + 1)
         numbers = [at for at, byte in enumerate(data) if chr(byte).isdigit()]
-        if numbers and chance.random() < 0.4:
-            start = chance.choice(numbers)
-        end = start + int(chance.expovariate(0.3))
-        piece = data[(elsewhere := chance.randrange(len(data) + 1)) : elsewhere + chance.randrange(200)]
-        data[start:end] = chance.choice(
-            [b"", chance.choice(_SPLINTERS), chance.choice(_SPLINTERS), piece, data[start:end] * 500]
+        if numbers and rng.random() < 0.4:
+            start = rng.choice(numbers)
+        end = start + int(rng.expovariate(0.3))
+        piece = data[(elsewhere := rng.randrange(len(data) + 1)) : elsewhere + rng.randrange(200)]
+        data[start:end] = rng.choice(
+            [b"", rng.choice(_FRAGMENTS), rng.choice(_FRAGMENTS), piece, data[start:end] * 500]
         )
     return bytes(data)
 
 
 def failure(parser, seed):
-    """Empty if the parser coped."""
+    """Describes how a parser failed on one seed, or returns "" if it coped."""
     read, own_error, samples = PARSERS[parser]
-    chance = random.Random(seed)
-    data, began = damaged(chance.choice(samples), chance), time.process_time()
+    rng = random.Random(seed)
+    data, began = damaged(rng.choice(samples), rng), time.process_time()
     try:
         with contextlib.suppress(own_error):
             read(data)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (any other exception is what the fuzzing looks for)
         return f"{parser}, seed {seed}: {error!r:.200}"
     is_slow = time.process_time() - began > _SLOW_SECONDS
-    return f"{parser}, seed {seed}: it took over {_SLOW_SECONDS} s" * is_slow
+    return f"{parser}, seed {seed}: it took over {_SLOW_SECONDS} s" if is_slow else ""

@@ -28,7 +28,7 @@ def test_a_host_that_spins_while_it_waits_is_explained_too(gpu, name):
 
 
 @pytest.mark.parametrize("name", ["metric_pairs_with_barrier", "swallowed_error", "uneven_batches"])
-def test_unlike_calls_that_finish_with_garbage_are_still_the_cause(gpu, name):
+def test_different_calls_that_finish_with_garbage_are_still_the_cause(gpu, name):
     job = Case(FAULTY / f"{name}.py").run_explained(gpu, "--no-preflight", env={"GPUSIM_GARBAGE": "1"})
     assert job.cause["code"] == "collective-mismatch"
 

@@ -1,21 +1,21 @@
-"""Whole jobs, faulty and healthy, and what must come of each.
+"""Runs the example jobs in tests/cases, faulty and healthy, and checks the outcome of each.
 
 A case's first line has, before its colon:
 
     ranks=N       how many ranks it has
     odd=A,B       the ranks at fault. `# cause` marks the lines, of which the finding must name one
     exits=N       the exit code of a faulty job, if it is not 70
-    code=CODE     the finding's code, where it is no proof. With `any`, a race decides
-    warns=A,B     the warnings that a healthy job rightly gets
+    code=CODE     the finding's code, if it is not one of the watch's proofs. With `any`, a race decides
+    warns=A,B     the warnings that a healthy job is expected to get
     options=WORD  an option of the launch
-    env=A=B       a variable
+    env=A=B       an environment variable
     torch=X.Y     the first release of torch on which the job itself works
     by-hand       it has a test of its own
 """
 
 import re
 
-# They speak of this machine, and not of the job. A busy one may keep ranks waiting, too.
+# These warnings are about this machine, not about the job.
 _OF_THE_MACHINE = {"cpus-few", "devices-idle", "memlock-low", "shm-small"}
 
 
@@ -40,7 +40,7 @@ class Case:
         return bool(re.search(rf"^(import|from) ({'|'.join(packages)})\b", self.text, re.MULTILINE))
 
     def run_unharmed(self, lab, env=None, tolerated=("ranks-waiting",)):
-        """With every check on. A busy machine may keep ranks waiting for long enough to be mentioned."""
+        """Runs a healthy job with every check on. A busy machine may cause a warning about a wait."""
         name, _, value = self.header.get("env", "").partition("=")
         job = lab.run(self.words, env={**(env or {}), **({name: value} if name else {})})
         expected = set(filter(None, self.header.get("warns", "").split(",")))
@@ -52,9 +52,11 @@ class Case:
 
     def run_explained(self, lab, options="", env=None):
         code = self.header.get("code")
-        # With such a grace period, a rank whose SIGTERM handler never runs would outlast the test's patience.
-        options += " --shutdown-timeout 999" * (self.header.get("exits") is None)
-        options += " --hang-timeout 4" * (code in ("hang-timeout", "any"))
+        if "exits" not in self.header:
+            # With this grace period, the test times out unless stuck ranks are killed promptly.
+            options += " --shutdown-timeout 999"
+        if code in ("hang-timeout", "any"):
+            options += " --hang-timeout 4"
         job = lab.run(f"{options} {self.words}", env=env, exits=int(self.header.get("exits", 70)))
         self.assert_explained(job)
         assert code in (None, "any", job.cause["code"]), job
@@ -73,6 +75,6 @@ class Case:
         assert any(re.search(rf"{self.path.name}:{line}\b", said) for line in causes), job
 
 
-def cases_in(folder):
-    """But for those that have a test of their own."""
-    return [case for case in map(Case, sorted(folder.glob("*.py"))) if "by-hand" not in case.header]
+def cases_in(directory):
+    """Returns the cases in a directory, except those that have a test of their own."""
+    return [case for case in map(Case, sorted(directory.glob("*.py"))) if "by-hand" not in case.header]

@@ -36,7 +36,7 @@ def traceback(last, rank=None, line=41, function="<module>"):
     return text if rank is None else prefixed(f"[rank{rank}]: ", text)
 
 
-def echoes(*ranks, last=CLOSED):
+def lost_peer(*ranks, last=CLOSED):
     return "".join(traceback(last, rank, line=50) for rank in ranks)
 
 

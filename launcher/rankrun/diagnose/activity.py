@@ -171,13 +171,15 @@ def format_table(wait_graph: WaitGraph, shown: Sequence[RankBucket]) -> list[str
             name_ranks(bucket.ranks) + _process_indexes(bucket),
             f"({name_hosts(wait_graph.hosts[rank] for rank in bucket.ranks)})",
             bucket.doing,
-            _source_line(wait_graph, bucket),
+            short(bucket.site[0]) if bucket.site else "",
+            _source_text(wait_graph, bucket),
         )
         for bucket in shown[:count]
     ]
     widths = [max(len(row[column]) for row in cells) for column in range(2)]
-    width = max((len(row[2]) for row in cells if row[3]), default=0)
-    rows = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:{width}}  {d}".rstrip() for a, b, c, d in cells]
+    # A long activity with no site after it does not widen the column.
+    widths += [max((len(row[column]) for row in cells if row[3]), default=0) for column in (2, 3)]
+    rows = ["  ".join(map(str.ljust, row, [*widths, 0])).rstrip() for row in cells]
     if rest := [rank for bucket in shown[count:] for rank in bucket.ranks]:
         rows.append(f"and {name_ranks(rest)}, in {len(shown) - count} more places")
     return rows
@@ -218,8 +220,6 @@ def _process_indexes(bucket: RankBucket) -> str:
     return f", process index {format_ranks(indexes)}" if not indexes <= set(bucket.ranks) else ""
 
 
-def _source_line(wait_graph: WaitGraph, bucket: RankBucket) -> str:
-    if not bucket.site:
-        return ""
-    excerpt = wait_graph.excerpts.get(bucket.site[0])
-    return f"{short(bucket.site[0])}  {excerpt.text if excerpt else ''}"
+def _source_text(wait_graph: WaitGraph, bucket: RankBucket) -> str:
+    excerpt = wait_graph.excerpts.get(bucket.site[0]) if bucket.site else None
+    return excerpt.text if excerpt else ""

@@ -68,10 +68,9 @@ class Process:
 class MissingMembers:
     """The members of a group that have not made a certain call.
 
-    All who wait in that call share one object.
-
-    `processes` are the members that we know, and `unclaimed` are the ranks of the world that no process has
-    claimed. `earliest` is the first position that one of them has not reached.
+    All who wait in that call share one object. `processes` are the members that we know, and `unclaimed` are
+    the ranks of the world that no process has claimed. `earliest` is the first position that one of them has
+    not reached.
     """
 
     processes: list[Process]

@@ -9,22 +9,6 @@ from typing import Literal, NamedTuple
 
 from rankrun_preflight.findings import Location
 
-
-class Source(NamedTuple):
-    """The process that wrote a line, as far as the line's prefixes and its file's name reveal.
-
-    `log` names the log, and `local` is the local rank. `task` is srun's task number or a number in the file's
-    name. It is the rank, unless a launcher such as torchrun runs inside the task.
-    """
-
-    log: str
-    rank: int | None = None
-    local: int | None = None
-    task: int | None = None
-    host: str = ""
-    pid: str = ""
-
-
 _PREFIX = re.compile(
     r" ?\[rank ?(?P<rank>\d{1,6})\]:?(?: |(?<=:)|$)"
     r"|\[(?:default|trainer|worker)_?(?P<local>\d{1,4})\]:"
@@ -51,6 +35,34 @@ _HOST_NAME = re.compile(
     r"(?<![a-z0-9])(?:ip(?:-\d{1,3}){4}|t1v-n-\w+-w-\d+|(?:[gt]pu-)?(?:node|host|gpu|worker|w|dgx|trn|nid)"
     r"[-_]?\d+)(?![a-z0-9])"
 )
+
+_MAX_SOURCES = 200_000
+_MAX_WORLD = 1 << 18
+_WORLD = re.compile(
+    r"(?<![\w-])(?:world[_ ]size|WORLD_SIZE|World [Ss]ize)['\"]?(?: ?[:=] ?| \.{3,60} | )['\"]?(\d{1,6})\b"
+)
+_NCCL_RANK = re.compile(
+    r"([\w.-]{1,80}):\d{1,9}:\d{1,9} \[\d{1,3}\] NCCL INFO .{0,80}?rank (\d{1,6}) n[rR]anks (\d{1,6})"
+)
+_GLOO_RANK = re.compile(r"\[Gloo\] Rank (\d{1,6}) is connected to (\d{1,6}) peer")
+# Does not match a setting such as LoRA's "rank: 64".
+_RANK_LABEL = re.compile(r"(?i)^rank \d|[\[(] ?rank[ =:]?\d")
+_STOPPED = re.compile(r"Sending process (\d{1,9}) closing signal|Unable to shutdown process (\d{1,9})")
+
+
+class Source(NamedTuple):
+    """The process that wrote a line, as far as the line's prefixes and its file's name reveal.
+
+    `log` names the log, and `local` is the local rank. `task` is srun's task number or a number in the file's
+    name. It is the rank, unless a launcher such as torchrun runs inside the task.
+    """
+
+    log: str
+    rank: int | None = None
+    local: int | None = None
+    task: int | None = None
+    host: str = ""
+    pid: str = ""
 
 
 def source_of_file(path: str, one_of_several: bool) -> Source:
@@ -147,19 +159,6 @@ def of_kind(events: Iterable[Event], *kinds: str) -> list[Event]:
 def ranks_of(events: Iterable[Event]) -> set[int]:
     return {event.rank for event in events if event.rank is not None}
 
-
-_MAX_SOURCES = 200_000
-_MAX_WORLD = 1 << 18
-_WORLD = re.compile(
-    r"(?<![\w-])(?:world[_ ]size|WORLD_SIZE|World [Ss]ize)['\"]?(?: ?[:=] ?| \.{3,60} | )['\"]?(\d{1,6})\b"
-)
-_NCCL_RANK = re.compile(
-    r"([\w.-]{1,80}):\d{1,9}:\d{1,9} \[\d{1,3}\] NCCL INFO .{0,80}?rank (\d{1,6}) n[rR]anks (\d{1,6})"
-)
-_GLOO_RANK = re.compile(r"\[Gloo\] Rank (\d{1,6}) is connected to (\d{1,6}) peer")
-# Does not match a setting such as LoRA's "rank: 64".
-_RANK_LABEL = re.compile(r"(?i)^rank \d|[\[(] ?rank[ =:]?\d")
-_STOPPED = re.compile(r"Sending process (\d{1,9}) closing signal|Unable to shutdown process (\d{1,9})")
 
 _Node = tuple[str, int | None]
 

@@ -33,7 +33,6 @@ _BYTE_ORDER_MARKS = (
 )
 _NOT_TEXT = re.compile("[\x00-\x07\x0e-\x1a\ufffd]")
 
-
 _MAX_LINE_LENGTH = 2000
 _READ_IN_FULL_BYTES = 1 << 20  # the start of a log says who the ranks are, so it is never sampled
 _SAMPLED_LINES = 40

@@ -19,6 +19,41 @@ from rankrun_preflight.findings import Location
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 from rankrun_preflight.redaction import Redactor, looks_secret, mask
 
+# Linux's signal numbers, since the log may come from another system than this one.
+_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL"}
+_SIGNAL_WORDS = {"Killed": 9, "Segmentation": 11, "Bus": 7, "Aborted": 6, "Illegal": 4, "Floating": 8}
+_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
+_NATIVE_CRASH_FIX = "this is a crash in native code. Run with PYTHONFAULTHANDLER=1 to see the Python line."
+_FIXES_BY_SIGNAL = {
+    "SIGKILL": "usually this is the kernel's OOM killer, but these logs do not prove it: look in dmesg or "
+    "sacct. If so, ask for more host memory, or use fewer ranks or data loader workers on each host.",
+    "SIGBUS": "check that /dev/shm has room, and that no memory-mapped file was truncated.",
+}
+_LOADER_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: (Killed|Bus)")
+
+_USE_LESS_MEMORY = (
+    "lower the micro-batch or the sequence length, recompute activations, or shard the model further"
+)
+_DEVICES = {
+    "neuron-oom": ("Neuron", f"{_USE_LESS_MEMORY}. rankrun memory shows which layouts fit a NeuronCore."),
+    "tpu-oom": ("TPU", f"{_USE_LESS_MEMORY}. rankrun memory shows which layouts fit."),
+    "gpu-oom": (
+        "GPU",
+        f"{_USE_LESS_MEMORY}, and see that no other process holds the GPU. rankrun memory shows what fits.",
+    ),
+    "xla-oom": ("", f"{_USE_LESS_MEMORY}. On a GPU, also see XLA_PYTHON_CLIENT_MEM_FRACTION."),
+}
+_FIGURES = {"needs": "needs {}", "asked": "asked for {}", "free": "{} free", "has": "capacity {}"}
+
+_LONGEST_QUOTE = 220
+_LONGEST_PATH = 100
+# `token=X`, `--token X`, `'api_key': 'X'` and the signature of a URL.
+_NAMED_VALUE = re.compile(
+    r"(?<![\w.-])(?:(?P<option>--[\w.-]{1,80}) +(?!-)|(?P<name>[\w.-]{1,80})(?:['\"]?(?:=|: ?)"
+    r"|['\"], )['\"]?)"
+    r"(?=(?!<secret )(?P<value>[^\s'\",;&)}]{1,2000}))"
+)
+
 
 @dataclass
 class Hypothesis:
@@ -37,19 +72,8 @@ class Hypothesis:
     hosts: Collection[str] = ()
 
 
-# Linux's signal numbers, since the log may come from another system than this one.
-_SIGNALS = {1: "SIGHUP", 2: "SIGINT", 4: "SIGILL", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 9: "SIGKILL"}
 _SIGNALS |= {11: "SIGSEGV", 13: "SIGPIPE", 15: "SIGTERM"}
-_SIGNAL_WORDS = {"Killed": 9, "Segmentation": 11, "Bus": 7, "Aborted": 6, "Illegal": 4, "Floating": 8}
 _SIGNAL_WORDS |= {"Terminated": 15, "Force": 15, "Interrupt": 2, "Hangup": 1}
-_STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP")
-_NATIVE_CRASH_FIX = "this is a crash in native code. Run with PYTHONFAULTHANDLER=1 to see the Python line."
-_FIXES_BY_SIGNAL = {
-    "SIGKILL": "usually this is the kernel's OOM killer, but these logs do not prove it: look in dmesg or "
-    "sacct. If so, ask for more host memory, or use fewer ranks or data loader workers on each host.",
-    "SIGBUS": "check that /dev/shm has room, and that no memory-mapped file was truncated.",
-}
-_LOADER_KILLED = re.compile(r"DataLoader worker \(pid \d+\) is killed by signal: (Killed|Bus)")
 
 
 def signal_of(event: Event) -> str:
@@ -160,21 +184,6 @@ def explain_stops(events: Sequence[Event]) -> Iterator[Hypothesis]:
         yield Hypothesis("job-stopped", headline, stopped, fix)
 
 
-_USE_LESS_MEMORY = (
-    "lower the micro-batch or the sequence length, recompute activations, or shard the model further"
-)
-_DEVICES = {
-    "neuron-oom": ("Neuron", f"{_USE_LESS_MEMORY}. rankrun memory shows which layouts fit a NeuronCore."),
-    "tpu-oom": ("TPU", f"{_USE_LESS_MEMORY}. rankrun memory shows which layouts fit."),
-    "gpu-oom": (
-        "GPU",
-        f"{_USE_LESS_MEMORY}, and see that no other process holds the GPU. rankrun memory shows what fits.",
-    ),
-    "xla-oom": ("", f"{_USE_LESS_MEMORY}. On a GPU, also see XLA_PYTHON_CLIENT_MEM_FRACTION."),
-}
-_FIGURES = {"needs": "needs {}", "asked": "asked for {}", "free": "{} free", "has": "capacity {}"}
-
-
 def explain_device_oom(events: Sequence[Event]) -> Iterator[Hypothesis]:
     """Explains running out of memory on a GPU, a TPU or a NeuronCore."""
     if not (ooms := of_kind(events, *_DEVICES)):
@@ -242,16 +251,6 @@ def find_missing_ranks(
 
 def parse_rank_list(text: str) -> set[int]:
     return {int(word) for word in text.replace(",", " ").split() if len(word) <= 6}
-
-
-_LONGEST_QUOTE = 220
-_LONGEST_PATH = 100
-# `token=X`, `--token X`, `'api_key': 'X'` and the signature of a URL.
-_NAMED_VALUE = re.compile(
-    r"(?<![\w.-])(?:(?P<option>--[\w.-]{1,80}) +(?!-)|(?P<name>[\w.-]{1,80})(?:['\"]?(?:=|: ?)"
-    r"|['\"], )['\"]?)"
-    r"(?=(?!<secret )(?P<value>[^\s'\",;&)}]{1,2000}))"
-)
 
 
 def who(events: Sequence[Event], nobody: str = "a process") -> str:

@@ -30,6 +30,33 @@ _LAUNCHER_FILE = re.compile(r"/(?:accelerate/commands/launch|torch/distributed/l
 _INCIDENTAL = ("StopIteration", "Empty", "ImportError", "ModuleNotFoundError")
 _NUMBERS = re.compile(r"\d+")
 
+_STEP = re.compile(
+    r"\b(?:(?:global_)?step|iter(?:ation)?|epoch|batch)['\"]?[ :=#\[]{1,8}\d|loss['\"]?[ :=]{1,4}\d"
+    r"|\| {0,9}[1-9]\d{0,9}/\d{1,9} \["
+)
+_DONE = re.compile(
+    r"\b(?:training|run|job|export|compilation|evaluation) (?:is |has |was )?(?:complete|finished|done"
+    r"|succeeded)"
+    r"|(?:finished|completed) (?:training|successfully)|successfully (?:finished|completed)"
+    r"|exits successfully|^done\W{0,3}$"
+)
+_TROUBLE = re.compile(
+    r"error|fail|exception|skip|abort|traceback|of memory|\boom\b|timeout|timed out|crash|emergency"
+)
+_SMALLER_BATCH = re.compile(
+    r"\b(?:(?:re)?trying|found|using|reducing|decreasing|halving)\b.{0,40}batch[ _]size"
+    r"|batch[ _]size.{0,12} (?:succeeded|fits|works|ok)\b"
+)
+_DONE_COUNTS_AS = 3
+
+_SUMMARY_FIELD = re.compile(
+    r" {0,4}(?:host {1,9}: (?P<host>[\w.-]{1,253})$"
+    r"|rank {0,9}: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,4})\)"
+    r"|exitcode {0,9}: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
+)
+_SUMMARY_END = re.compile(r"={20}|-{20}|\[\d{1,4}\]:$")
+_MAX_ENTRY_LINES = 400
+
 
 def read_events(file: LogFile, owner: Source, rank_map: RankMap) -> list[Event]:
     """Returns the events in a file, in order. `owner` is what the file's name reveals about its source."""
@@ -244,26 +271,6 @@ def _explains(event: Event, exception: Event) -> bool:
     )
 
 
-_STEP = re.compile(
-    r"\b(?:(?:global_)?step|iter(?:ation)?|epoch|batch)['\"]?[ :=#\[]{1,8}\d|loss['\"]?[ :=]{1,4}\d"
-    r"|\| {0,9}[1-9]\d{0,9}/\d{1,9} \["
-)
-_DONE = re.compile(
-    r"\b(?:training|run|job|export|compilation|evaluation) (?:is |has |was )?(?:complete|finished|done"
-    r"|succeeded)"
-    r"|(?:finished|completed) (?:training|successfully)|successfully (?:finished|completed)"
-    r"|exits successfully|^done\W{0,3}$"
-)
-_TROUBLE = re.compile(
-    r"error|fail|exception|skip|abort|traceback|of memory|\boom\b|timeout|timed out|crash|emergency"
-)
-_SMALLER_BATCH = re.compile(
-    r"\b(?:(?:re)?trying|found|using|reducing|decreasing|halving)\b.{0,40}batch[ _]size"
-    r"|batch[ _]size.{0,12} (?:succeeded|fits|works|ok)\b"
-)
-_DONE_COUNTS_AS = 3
-
-
 class _Progress:
     """Counts the lines that show training to be making progress, in total and for each process."""
 
@@ -297,15 +304,6 @@ class _Progress:
 def _process_of(source: Source) -> Source:
     """Identifies a source's process. torch labels a traceback with the rank, but not the script's output."""
     return source._replace(rank=None) if source.local is not None or source.pid else source
-
-
-_SUMMARY_FIELD = re.compile(
-    r" {0,4}(?:host {1,9}: (?P<host>[\w.-]{1,253})$"
-    r"|rank {0,9}: (?P<rank>\d{1,6}) \(local_rank: (?P<local>\d{1,4})\)"
-    r"|exitcode {0,9}: (?P<code>-?\d{1,3}) \(pid: (?P<pid>\d{1,9})\))"
-)
-_SUMMARY_END = re.compile(r"={20}|-{20}|\[\d{1,4}\]:$")
-_MAX_ENTRY_LINES = 400
 
 
 class _TorchrunSummary:

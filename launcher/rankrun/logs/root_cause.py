@@ -83,6 +83,9 @@ _CONNECTION_LOST = re.compile(
     r"Connection(?:Reset|Refused|Aborted)Error|BrokenPipeError|EOFError|thread exited"
 )
 
+# How many later lines of progress show that the job recovered from an event of each weight.
+_STEPS_TO_RECOVER = {"hint": 1, "logged": 1, "raised": 2, "uncaught": 3}
+
 
 def find_root_cause(events: Sequence[Event], rank_map: RankMap) -> tuple[Finding, ...]:
     """Returns the root cause as an error, followed by a few unrelated failures as warnings."""
@@ -299,10 +302,6 @@ def _finding(hypothesis: Hypothesis, severity: Severity, rank_map: RankMap) -> F
     return Finding(
         hypothesis.code, severity, scrub(message), hypothesis.fix, ranks, tuple(sorted(hosts)), locations
     )
-
-
-# How many later lines of progress show that the job recovered from an event of each weight.
-_STEPS_TO_RECOVER = {"hint": 1, "logged": 1, "raised": 2, "uncaught": 3}
 
 
 def unrecovered(events: Sequence[Event]) -> list[Event]:

@@ -43,6 +43,13 @@ _CAUSES = (
     ("(?i)socket|connect to", "check NCCL_SOCKET_IFNAME and the firewall; rankrun check tests the links."),
 )
 
+_FINGERPRINT = re.compile(
+    r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\((.{1,200}?)(?:, TensorDev|\))"
+)
+_PARAMETERS = re.compile(r"[Rr]ank (\d{1,6}) has (?:inconsistent )?(\d{1,9} params)")
+_REMOTE_HOST = re.compile(r"closed by remote peer ([\w.-]{1,80})")
+_ALL_STARTED = "check that every host started, with the same world size and address, and its own node rank."
+
 
 class _Work(NamedTuple):
     """A collective as the watchdog's WorkNCCL(...) describes it."""
@@ -241,14 +248,6 @@ def explain_nccl_errors(events: Sequence[Event]) -> Iterator[Hypothesis]:
 
 def _last_error(event: Event) -> str:
     return event.whole_text.partition("Last error:")[2].strip().partition("\n")[0]
-
-
-_FINGERPRINT = re.compile(
-    r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\((.{1,200}?)(?:, TensorDev|\))"
-)
-_PARAMETERS = re.compile(r"[Rr]ank (\d{1,6}) has (?:inconsistent )?(\d{1,9} params)")
-_REMOTE_HOST = re.compile(r"closed by remote peer ([\w.-]{1,80})")
-_ALL_STARTED = "check that every host started, with the same world size and address, and its own node rank."
 
 
 def explain_mismatches(events: Sequence[Event]) -> Iterator[Hypothesis]:

@@ -30,6 +30,13 @@ _NEVER_JOINED_FIX = (
     "its own. If hosts are only slow to start, raise initialization_timeout."
 )
 
+_THREADS = re.compile(r"Expected (\d{1,6}) threads(?:.{0,60}only (\d{1,6}) of them)?")
+_BOOTSTRAP = re.compile(r"(?i)bootstrap|CommInit|incoming connection|\broot\b|ROOT_COMM_ID")
+_MEMBER = re.compile(r"rank:? (\d{1,6})/(\d{1,6})")
+_RANK_COUNT = re.compile(
+    r"(\d{1,6}) ?(?:out of|of|/) ?(\d{1,6}) ranks|ranks\D{0,20}(\d{1,6}) ?(?:out of|of|/) ?(\d{1,6})"
+)
+
 
 def explain_lost_heartbeats(events: Sequence[Event]) -> Iterator[Hypothesis]:
     if lost := of_kind(events, "jax-heartbeat"):
@@ -120,14 +127,6 @@ def _tasks(event: Event) -> set[int]:
         if line[position:].strip() and (tasks or index > 3):
             break
     return tasks
-
-
-_THREADS = re.compile(r"Expected (\d{1,6}) threads(?:.{0,60}only (\d{1,6}) of them)?")
-_BOOTSTRAP = re.compile(r"(?i)bootstrap|CommInit|incoming connection|\broot\b|ROOT_COMM_ID")
-_MEMBER = re.compile(r"rank:? (\d{1,6})/(\d{1,6})")
-_RANK_COUNT = re.compile(
-    r"(\d{1,6}) ?(?:out of|of|/) ?(\d{1,6}) ranks|ranks\D{0,20}(\d{1,6}) ?(?:out of|of|/) ?(\d{1,6})"
-)
 
 
 def explain_stuck_rendezvous(events: Sequence[Event]) -> Iterator[Hypothesis]:

@@ -57,6 +57,28 @@ _KINDS: dict[str, Kind] = {
 }
 _PARTS = ("versions", *_KINDS, "sizes")
 
+FORMAT = 2
+_DIRECTORY = "last-good"
+_MAX_BYTES = 16 << 20
+
+_MAX_LINES = 14
+_MAX_NAME = 72
+_MAX_VALUE = 36
+_FRAMEWORK_PACKAGE = (
+    r"python|numpy|triton|transformers|accelerate|deepspeed|flax|optax|maxtext"
+    r"|(torch|jax|libtpu|nvidia|cuda|rocm|orbax|optimum|flash-attn|transformer-engine|megatron).*|.*neuron.*"
+)
+_FRAMEWORK_VARIABLE = (
+    r"(NCCL|XLA|NEURON|JAX|TORCH|PYTORCH|CUDA|CUDNN|CUBLAS|NVTE|LD_|GLOO|TPU|LIBTPU|PJRT|MEGASCALE|FI_|UCX|OMP_"
+    r"|HIP|HSA|RCCL|TF_|PYTHON).*"
+)
+
+# Format 1 cut values at 4,096 characters, after masks had changed their length.
+_SURELY_KEPT = 4000
+_MASK = r"(<secret [0-9a-f]{4}>)"
+# A value with a mask inside was masked again, as far as the inner mask's space.
+_MASKED_TWICE = r"> [0-9a-f]{4}>"
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -132,11 +154,6 @@ def _arguments_by_name(words: Sequence[str]) -> dict[str, str]:
     return {name: " ".join(of_name) for name, of_name in values.items()}
 
 
-FORMAT = 2
-_DIRECTORY = "last-good"
-_MAX_BYTES = 16 << 20
-
-
 class LastGoodRun(NamedTuple):
     """The stored record of a run.
 
@@ -207,19 +224,6 @@ def _redacted_record(snapshot: Snapshot, run_id: str, when: int) -> LastGoodRun:
         for part, entries in snapshot.parts.items()
     }
     return LastGoodRun(run_id, when, salt, parts, snapshot.script_digest)
-
-
-_MAX_LINES = 14
-_MAX_NAME = 72
-_MAX_VALUE = 36
-_FRAMEWORK_PACKAGE = (
-    r"python|numpy|triton|transformers|accelerate|deepspeed|flax|optax|maxtext"
-    r"|(torch|jax|libtpu|nvidia|cuda|rocm|orbax|optimum|flash-attn|transformer-engine|megatron).*|.*neuron.*"
-)
-_FRAMEWORK_VARIABLE = (
-    r"(NCCL|XLA|NEURON|JAX|TORCH|PYTORCH|CUDA|CUDNN|CUBLAS|NVTE|LD_|GLOO|TPU|LIBTPU|PJRT|MEGASCALE|FI_|UCX|OMP_"
-    r"|HIP|HSA|RCCL|TF_|PYTHON).*"
-)
 
 
 class _Change(NamedTuple):
@@ -315,13 +319,6 @@ def _excerpt(text: str, start: int, length: int) -> str:
 
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
-
-
-# Format 1 cut values at 4,096 characters, after masks had changed their length.
-_SURELY_KEPT = 4000
-_MASK = r"(<secret [0-9a-f]{4}>)"
-# A value with a mask inside was masked again, as far as the inner mask's space.
-_MASKED_TWICE = r"> [0-9a-f]{4}>"
 
 
 def _from_format_1(parts: dict[str, dict[str, str]], script_digest: str, present: Snapshot) -> Snapshot:

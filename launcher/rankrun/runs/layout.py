@@ -32,6 +32,9 @@ MAX_BYTES = 64 << 20
 
 _T = TypeVar("_T")
 
+# A launcher touches its file every second, but NFS caches file times for up to a minute.
+RECENT_SECONDS = 90
+
 
 class RunError(Exception):
     """A run is unknown, or one of its files cannot be read. The message names which."""
@@ -125,9 +128,6 @@ def _check_version(path: str, document: dict[str, Any], key: str, known: int) ->
     if version != known:
         raise RunError(f'{path} is damaged: it lacks "{key}": {known}')
 
-
-# A launcher touches its file every second, but NFS caches file times for up to a minute.
-RECENT_SECONDS = 90
 
 # A "silent" run has had no recent heartbeat. It may be dead, or only suspended.
 Liveness = Literal["live", "silent", "dead"]

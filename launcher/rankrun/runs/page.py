@@ -30,6 +30,22 @@ from rankrun.runs.text import (
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 
+_MAX_OPEN_CARDS = 8
+_MAX_LANES_NAMED = 3
+_MAX_LIBRARY_FRAMES_IN_A_ROW = 3
+
+_MAX_COLUMNS = 24
+_MAX_COLUMNS_AFTER_DIVERGENCE = 2
+_MANY_LANES = 12
+_LEGEND = {
+    "issued": "called",
+    "waiting": "waiting in it",
+    "parted": "the ranks disagree",
+    "absent": "not called, while others wait",
+}
+_TONES = {"ok": "good", "unknown": "", "pass": "good", "warn": "warning", "fail": "error"}
+_MAX_LOCATIONS = 4
+
 
 class Markup(str):
     """HTML that was built here. Any other string is escaped when it is put into a page."""
@@ -49,11 +65,6 @@ def join(*children: str) -> Markup:
 
 def _escape(text: str) -> str:
     return html.escape(printable(text))
-
-
-_MAX_OPEN_CARDS = 8
-_MAX_LANES_NAMED = 3
-_MAX_LIBRARY_FRAMES_IN_A_ROW = 3
 
 
 def stacks(lanes: Sequence[Lane]) -> Markup:
@@ -158,17 +169,6 @@ def _latest_first(lanes: Sequence[Lane], collectives: dict[_Key, Column]) -> Ite
                 heapq.heappush(ready, left[first])
 
 
-_MAX_COLUMNS = 24
-_MAX_COLUMNS_AFTER_DIVERGENCE = 2
-_MANY_LANES = 12
-_LEGEND = {
-    "issued": "called",
-    "waiting": "waiting in it",
-    "parted": "the ranks disagree",
-    "absent": "not called, while others wait",
-}
-
-
 def timeline(lanes: Sequence[Lane]) -> Markup:
     """Builds the table with a row for each lane and a column for each collective."""
     columns = align(lanes)
@@ -248,8 +248,6 @@ _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-_TONES = {"ok": "good", "unknown": "", "pass": "good", "warn": "warning", "fail": "error"}
-_MAX_LOCATIONS = 4
 
 
 def write_page(

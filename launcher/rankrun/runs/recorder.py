@@ -29,9 +29,8 @@ class Record(Protocol):
 class RunRecorder:
     """Passes a run's events to its `Record`, and keeps the latest `status_view`.
 
-    It writes nothing until opened.
-
-    `fault` describes a bug of ours in the recording. Storage that cannot be written does not count as one.
+    It writes nothing until opened. `fault` describes a bug of ours in the recording. Storage that cannot be
+    written does not count as one.
     """
 
     def __init__(self, record: Record | None) -> None:

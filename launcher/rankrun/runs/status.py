@@ -23,9 +23,8 @@ _POLL_SECONDS = 0.1
 def request_status_view(run: StoredRun) -> tuple[StoredRun, bool]:
     """Asks a live run for a fresh status view.
 
-    Returns the run as it is afterwards, and whether it answered.
-
-    The request goes through files, so that it works from a login node.
+    Returns the run as it is afterwards, and whether it answered. The request goes through files, so that it
+    works from a login node.
     """
     if run.state not in ("live", "silent"):
         return run, False

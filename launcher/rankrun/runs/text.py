@@ -14,6 +14,12 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _NOT_PLAIN = re.compile(r"[^\n -~]")
 _LIBRARY_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.[0-9]+t?)/")
 
+MAX_LANES = 6
+MAX_OTHER_RUNS = 3
+_MAX_FRAME_LINES = 20  # shared between the lanes
+_MAX_OWN_FRAMES = 6
+_WIDTH = 160
+
 
 def printable(text: str) -> str:
     """Removes control characters other than newlines, so that recorded text cannot control a terminal."""
@@ -73,13 +79,6 @@ def _replace_unprintable(match: re.Match[str]) -> str:
     if match[0].isprintable():
         return match[0]
     return " " if match[0].isspace() else "?"
-
-
-MAX_LANES = 6
-MAX_OTHER_RUNS = 3
-_MAX_FRAME_LINES = 20  # shared between the lanes
-_MAX_OWN_FRAMES = 6
-_WIDTH = 160
 
 
 def summary(run: StoredRun, report: ReportSummary) -> str:

@@ -107,11 +107,9 @@ class Collector:
     async def _answer(self, poll: Poll) -> PollReply:
         processes = await self._refresh(poll.detailed)
         group_progress = self._group_progress(processes, poll.ranges)
-        node_snapshot = (
-            await asyncio.to_thread(self._take_snapshot, processes, self._main_pids(), poll)
-            if poll.detailed
-            else None
-        )
+        node_snapshot = None
+        if poll.detailed:
+            node_snapshot = await asyncio.to_thread(self._take_snapshot, processes, self._main_pids(), poll)
         changed = pack(node_snapshot) if node_snapshot and node_snapshot != self._node_snapshot else None
         self._node_snapshot = node_snapshot or self._node_snapshot
         poll_reply = PollReply(
@@ -140,11 +138,10 @@ class Collector:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
         if detailed:
-            silent = (s for s in self._processes if s.is_silent and not (s.book and s.book.exiting))
-            running = (s for s in silent if state_of(s.pid) not in _HALTED)
+            silent = (p for p in self._processes if p.is_silent and not (p.book and p.book.exiting))
+            running = (p for p in silent if state_of(p.pid) not in _HALTED)
             await asyncio.gather(*(process.dump_stack() for process in running))
-        # Processes are read in the order of their start, which is the order in which they claimed their
-        # ranks.
+        # Processes are read in the order in which they started, and so in which they claimed their ranks.
         for process in self._processes:
             if process.is_disconnected and state_of(process.pid) in (DEAD, ZOMBIE):
                 process.end()
@@ -171,9 +168,9 @@ class Collector:
         }
 
     def _wants_snapshot(self, processes: list[WatchedProcess]) -> bool:
-        gated, self._gated_calls = self._gated_calls, sum(len(s.book.gated) for s in processes if s.book)
+        gated, self._gated_calls = self._gated_calls, sum(len(p.book.gated) for p in processes if p.book)
         overdue = time.monotonic() - _SNAPSHOT_AFTER_SECONDS
-        waits = ((s, wait) for s in processes for wait in s.sample.get("waits", ()) if wait["hold"] != "none")
+        waits = ((p, wait) for p in processes for wait in p.sample.get("waits", ()) if wait["hold"] != "none")
         return self._gated_calls > gated or any(process.since(wait) < overdue for process, wait in waits)
 
     def _take_snapshot(
@@ -181,12 +178,12 @@ class Collector:
     ) -> NodeSnapshot:
         """Builds the node's snapshot. It runs in a thread, because the source may be on slow storage."""
         snapshots = [
-            _snapshot_of(s, self._rank(s), main_pids.get(self._rank(s)) == s.pid, poll.ranges, self._sources)
-            for s in processes
+            _snapshot_of(p, self._rank(p), main_pids.get(self._rank(p)) == p.pid, poll.ranges, self._sources)
+            for p in processes
         ]
         sites = {site for snapshot in snapshots for call in snapshot.calls for site in call.site}
         sites |= {site for snapshot in snapshots for site in snapshot.site}
-        sequences = (each for s in processes if s.book for each in s.book.sequences.values())
+        sequences = (each for p in processes if p.book for each in p.book.sequences.values())
         groups = {sequence.key: sequence.group for sequence in sequences}
         node_snapshot = NodeSnapshot(
             self._node.host,
@@ -196,14 +193,10 @@ class Collector:
             ended=tuple(rank for rank in self._node.ranks if rank not in main_pids),
             unobserved=tuple(main_pids),
         )
-        # Only a world that is still forming can be joined, so the walk over the process tree is seldom
-        # needed.
-        if (
-            all(_has_formed(snapshot) for snapshot in snapshots if snapshot.condition != "ended")
-            and snapshots
-        ):
+        # Only a world that is still forming can be joined, which spares most walks over the process tree.
+        if snapshots and all(_has_formed(each) for each in snapshots if each.condition != "ended"):
             return node_snapshot
-        unwatched = ranks_with_unwatched_processes(main_pids, {s.pid for s in processes if not s.ended})
+        unwatched = ranks_with_unwatched_processes(main_pids, {p.pid for p in processes if not p.ended})
         return replace(node_snapshot, unobserved=tuple(sorted(unwatched)))
 
     def _rank(self, process: WatchedProcess) -> int:
@@ -252,6 +245,7 @@ def _snapshot_of(
     sample, condition = process.sample, _condition_of(process)
     frames = [] if condition in ("exiting", "ended") else process.stack
     kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == OWN]
+    waiting_frames = [*frames, *sample.get("awaited_stack", ())]
     snapshot = ProcessSnapshot(
         rank,
         process.pid,
@@ -261,8 +255,7 @@ def _snapshot_of(
         awaits_child=sample.get("awaits_child", False),
         stack=tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0]),
         site=_sites(frames, OWN) or _sites(frames, LIBRARY),
-        may_catch=bool(sample.get("waits"))
-        and _may_catch([*frames, *sample.get("awaited_stack", ())], sources),
+        may_catch=bool(sample.get("waits")) and _may_catch(waiting_frames, sources),
     )
     return _with_calls(snapshot, process, process.book, ranges) if process.book else snapshot
 

@@ -64,9 +64,8 @@ class StackDumper:
     def _is_safe(self) -> bool:
         """Whether the signal is harmless.
 
-        The script may have closed the file, or reset the signal's handler.
-
-        Without a handler, the signal would kill the process.
+        The script may have closed the file, or reset the signal's handler. Without a handler, the signal
+        would kill the process.
         """
         with open(f"/proc/{self._pid}/status") as status:
             caught = next(int(line.split()[1], 16) for line in status if line.startswith("SigCgt:"))

@@ -1,4 +1,4 @@
-"""`rankrun explain` replays a verdict from a run folder or a report, and reads other jobs' logs."""
+"""`rankrun explain` replays the findings in a run directory or a report, and reads other jobs' logs."""
 
 import json
 from dataclasses import replace
@@ -38,9 +38,9 @@ def test_it_replays_the_findings_and_then_the_stacks(lab, runs):
     assert not list(lab.folder.glob(".launch*.json")), "RANKRUN_REPORT is for launches"
 
 
-def test_it_prefers_a_run_from_this_folder(lab, runs, monkeypatch):
+def test_it_prefers_a_run_from_this_directory(lab, runs, monkeypatch):
     here = runs.ended(runs.report(cause=None)).id
-    monkeypatch.chdir(runs.folder)
+    monkeypatch.chdir(runs.directory)
     runs.ended()
     assert lab.run("explain").out.startswith(f"run {here} ")
 
@@ -48,14 +48,21 @@ def test_it_prefers_a_run_from_this_folder(lab, runs, monkeypatch):
 def test_the_ways_to_name_a_run(lab, runs):
     run_id = runs.ended().id
     runs.ended()
-    folder = runs.folder / run_id
-    for name in (run_id, run_id[:15], run_id[-4:], f"{folder}/", folder / "run.json", folder / "report.json"):
+    directory = runs.directory / run_id
+    for name in (
+        run_id,
+        run_id[:15],
+        run_id[-4:],
+        f"{directory}/",
+        directory / "run.json",
+        directory / "report.json",
+    ):
         assert json.loads(lab.run("explain", name, "--json").out)["run"]["id"] == run_id
     assert "any of 2 runs" in refusal(lab, "explain 2026")
     assert "no run in" in refusal(lab, "explain ffff")
 
 
-def test_a_live_run_has_no_verdict_yet(lab, runs):
+def test_a_live_run_has_no_result_yet(lab, runs):
     run_id = runs.begun().id
     assert "rankrun status" in refusal(lab, "explain")
     assert "has not ended yet" in lab.run("explain", run_id).out
@@ -89,21 +96,21 @@ def test_the_first_format_still_opens(lab):
         ("scene.json", "[]", "scene.json is damaged"),
     ],
 )
-def test_a_folder_that_cannot_be_read(lab, runs, name, text, message):
+def test_a_directory_that_cannot_be_read(lab, runs, name, text, message):
     run_id = runs.ended().id
-    (runs.folder / run_id / name).write_text(text)
+    (runs.directory / run_id / name).write_text(text)
     assert message in refusal(lab, f"explain {run_id}")
 
 
-def test_a_damaged_latest_run_is_not_passed_over_in_silence(lab, runs):
+def test_a_damaged_latest_run_is_not_skipped_silently(lab, runs):
     sound, damaged = runs.ended().id, runs.ended().id
-    (runs.folder / damaged / "run.json").write_text("{")
+    (runs.directory / damaged / "run.json").write_text("{")
     job = lab.run("explain")
     assert sound in job.out
     assert damaged in job.err
 
 
-def test_recorded_text_cannot_steer_the_terminal(lab, runs):
+def test_recorded_text_cannot_control_the_terminal(lab, runs):
     text = "caf\xe9\x1b[2J\x1b]0;title\x07\r\x9b\u202e\udc80"
     lane = replace(runs.status_view.lanes[0], doing=text)
     status_view = replace(runs.status_view, lanes=(lane,), slowest=text)

@@ -1,4 +1,4 @@
-"""`rankrun status` asks a live job where its ranks are, and knows a dead one."""
+"""`rankrun status` asks a live job where its ranks are, and recognises a dead one."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from rankrun.cli import status as inspecting
+from rankrun.cli import status as status_command
 from rankrun.core.status_view import StatusView
-from rankrun.runs import status as asking
+from rankrun.runs import status as runs_status
 
 LAUNCHER = """
 from rankrun.core.report import Ending, Report
@@ -22,25 +22,25 @@ idle()
 
 
 @pytest.fixture
-def hasty_status(runs, monkeypatch, capsys):
-    """In this process, so that a launcher that does not answer is not waited for."""
+def quick_status(runs, monkeypatch, capsys):
+    """Runs the command in this process, so that it need not wait for a launcher that does not answer."""
     monkeypatch.setenv("RANKRUN_STATE_DIR", runs.environ["RANKRUN_STATE_DIR"])
-    monkeypatch.setattr(asking, "REPLY_SECONDS", 0.1)
+    monkeypatch.setattr(runs_status, "REPLY_SECONDS", 0.1)
 
     def status():
-        assert inspecting.status({}, ()) == 0
+        assert status_command.status({}, ()) == 0
         return capsys.readouterr().out
 
     return status
 
 
-def move_to_another_host(folder):
-    (launcher,) = folder.glob("launcher-*")
+def move_to_another_host(directory):
+    (launcher,) = directory.glob("launcher-*")
     launcher.write_text(json.dumps({"host": "far", "pid": 1, "pid_space": "other", "birth": "1"}))
     return launcher
 
 
-def test_it_shows_each_lane_and_the_slowest(lab, runs):
+def test_it_shows_each_lane_and_the_straggler(lab, runs):
     run_id = runs.live().id
     out = lab.run("status").out
     assert f"run {run_id} is live" in out
@@ -55,9 +55,9 @@ def test_it_shows_each_lane_and_the_slowest(lab, runs):
     assert "<title>live: train.py" in (lab.folder / "page.html").read_text()
 
 
-def test_it_prefers_a_run_from_this_folder(lab, runs, monkeypatch):
+def test_it_prefers_a_run_from_this_directory(lab, runs, monkeypatch):
     here = runs.live().id
-    monkeypatch.chdir(runs.folder)
+    monkeypatch.chdir(runs.directory)
     newer = runs.live().id
     runs.ended()
     out = lab.run("status").out
@@ -80,11 +80,11 @@ def test_a_job_with_no_watch(lab, runs):
     assert "--no-watch" in lab.run("status").out
 
 
-def test_an_old_status_view_is_shown_as_old(runs, hasty_status):
-    folder = runs.begun()
-    assert "did not answer, so" in hasty_status()
-    folder.show(replace(runs.status_view, taken=time.time() - 600))
-    assert "where the ranks were 10 min ago" in hasty_status()
+def test_an_old_status_view_is_shown_as_old(runs, quick_status):
+    directory = runs.begun()
+    assert "did not answer, so" in quick_status()
+    directory.show(replace(runs.status_view, taken=time.time() - 600))
+    assert "where the ranks were 10 min ago" in quick_status()
 
 
 def test_a_killed_launcher_is_dead_even_before_it_is_reaped(lab, runs):
@@ -98,22 +98,22 @@ def test_a_killed_launcher_is_dead_even_before_it_is_reaped(lab, runs):
     assert "is dead" in lab.run("explain").out
 
 
-def test_a_pid_that_was_used_again_is_not_the_launcher(runs, hasty_status):
-    (launcher,) = (runs.folder / runs.begun().id).glob("launcher-*")
+def test_a_pid_that_was_used_again_is_not_the_launcher(runs, quick_status):
+    (launcher,) = (runs.directory / runs.begun().id).glob("launcher-*")
     launcher.write_text(json.dumps({**json.loads(launcher.read_text()), "birth": "1"}))
-    assert "is dead" in hasty_status()
+    assert "is dead" in quick_status()
 
 
-def test_on_another_host_the_sign_of_life_decides(runs, hasty_status):
-    folder = runs.begun()
-    os.utime(move_to_another_host(runs.folder / folder.id), (time.time() - 600,) * 2)
-    assert "is dead, or suspended" in hasty_status()
-    folder.status_view_wanted()
-    assert f"run {folder.id} is live" in hasty_status()
+def test_on_another_host_the_heartbeat_decides(runs, quick_status):
+    directory = runs.begun()
+    os.utime(move_to_another_host(runs.directory / directory.id), (time.time() - 600,) * 2)
+    assert "is dead, or suspended" in quick_status()
+    directory.status_view_wanted()
+    assert f"run {directory.id} is live" in quick_status()
 
 
 def test_an_answer_outweighs_a_clock_that_is_behind(lab, runs, monkeypatch):
-    launcher = move_to_another_host(runs.folder / runs.live().id)
+    launcher = move_to_another_host(runs.directory / runs.live().id)
     set_time = os.utime
     monkeypatch.setattr(os, "utime", lambda path: set_time(path, (time.time() - 600,) * 2))
     os.utime(launcher)

@@ -6,10 +6,13 @@ import pytest
 
 @pytest.fixture
 def gloo(lab):
-    """Writes job.py, in which the ranks have formed a world."""
+    """Writes job.py, which starts by initialising a gloo process group."""
     start = "import torch, torch.distributed as dist{}\ndist.init_process_group('gloo')\n"
-    # torch imports its compiler for these, in each rank, unless the script has begun with it.
+    # These make torch import its compiler in every rank, unless the script imports it at the top.
     compiler = re.compile(r"torch\.compile|torch\.optim|DistributedDataParallel")
-    return lambda text: lab.script(
-        start.format(", torch._dynamo" * bool(compiler.search(text))) + textwrap.dedent(text)
-    )
+
+    def write(text):
+        more_imports = ", torch._dynamo" if compiler.search(text) else ""
+        return lab.script(start.format(more_imports) + textwrap.dedent(text))
+
+    return write

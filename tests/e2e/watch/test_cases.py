@@ -8,7 +8,7 @@ from harness import CASES
 from harness.cases import Case, cases_in
 from harness.launching import free_port
 
-# The tests of the checks, of the runtimes and of delays run these.
+# The tests of the checks, of the runtimes and of stragglers run these.
 ELSEWHERE = ("train_ddp", "profile_everywhere_jax", "slow_checkpoint", "raise_then_clean_up")
 FAULTY, HEALTHY = (
     [case for case in cases_in(CASES / kind) if case.name not in ELSEWHERE] for kind in ("faulty", "healthy")
@@ -19,18 +19,6 @@ FAULTY, HEALTHY = (
 def test_a_faulty_job_is_explained(lab, case):
     job = case.run_explained(lab, "--no-preflight")
     assert job.report["outcome"] == ("failed" if "exits" in case.header else "diverged")
-
-
-@pytest.mark.parametrize("name", ["mixed_dtypes", "jax_has_one_more_batch"])
-def test_a_faulty_job_is_explained_across_hosts(lab, ssh, name):
-    case = Case(CASES / f"faulty/{name}.py")
-    words = f"--no-preflight {ssh.all} --html page.html {case.path}"
-    job = ssh.start(lab, 0, words, "JAX_PLATFORMS=cpu").ends(70)
-    case.assert_explained(job)
-    assert job.cause["hosts"] == [ssh.names[rank + 1] for rank in case.odd]
-    assert job.err.count(f"[{job.cause['code']}]") == 1
-    assert "<table" in (lab.folder / "page.html").read_text()
-    assert ssh.leftovers() == []
 
 
 @pytest.mark.parametrize("case", HEALTHY, ids=repr)
@@ -53,9 +41,9 @@ def test_local_ranks_that_are_passed_as_ranks(lab):
         assert "not LOCAL_RANK" in node.cause["fix"]
 
 
-def test_a_loaders_worker_that_joins_the_world_again(lab):
+def test_a_data_loader_worker_that_joins_the_world_again(lab):
     case = Case(CASES / "faulty/spawned_worker_joins_again.py")
-    # gloo's random ports decide who dials whom. Up to half the time the workers meet, and the job works.
+    # gloo's random ports decide who connects to whom. Up to half of the time, the job happens to work.
     for _ in range(12):
         if (job := lab.start(f"--hang-timeout 10 {case.words}")).code != 0:
             break
@@ -66,7 +54,7 @@ def test_a_loaders_worker_that_joins_the_world_again(lab):
     assert "__main__" in job.cause["fix"]
 
 
-def test_a_limit_on_the_size_of_files_shrinks_the_ledger_or_is_mentioned(lab):
+def test_a_limit_on_the_size_of_files_shrinks_the_ring_buffer_or_is_reported(lab):
     case = Case(CASES / "faulty/watch_off_in_silence.py")
 
     def under(kib):

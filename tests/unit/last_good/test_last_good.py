@@ -44,7 +44,7 @@ def changes(state, flags=None, digest="digest", **fields):
     return finding and [" ".join(line.split()) for line in finding.message.split("\n")[1:]]
 
 
-def test_changes_come_most_telling_first(state):
+def test_changes_come_likeliest_cause_first(state):
     environ = {"XLA_FLAGS": "--xla_b --xla_a=2", "FAST": "0", "CUDA_VISIBLE_DEVICES": "0"}
     packages = {"torch": "2.13.0", "rich": "15.0"}
     arguments = ("data", "--lr=0.2", "steps=5")
@@ -73,10 +73,10 @@ def test_the_finding_names_the_run(state):
 
 
 def test_a_new_login_allocation_or_spelling_is_no_change(state):
-    passing = (
+    volatile = (
         "SLURM_JOB_ID SSH_AUTH_SOCK OLDPWD SHLVL _ TMUX HOSTNAME MASTER_PORT XDG_SESSION_ID WANDB_RUN_ID"
     )
-    environ = {**GOOD.environ, **dict.fromkeys(passing.split(), "7"), "CUDA_VISIBLE_DEVICES": "4,5"}
+    environ = {**GOOD.environ, **dict.fromkeys(volatile.split(), "7"), "CUDA_VISIBLE_DEVICES": "4,5"}
     environ["XLA_FLAGS"] = " --xla_b=True  --xla_a=1"
     assert changes(state, environ=environ, arguments=("data", "steps=5", "--lr=0.1")) is None
 
@@ -164,17 +164,17 @@ def test_a_value_is_no_change_when_only_its_secrecy_is_new(state):
 
 
 @pytest.mark.parametrize(
-    ("variables", "folder"),
+    ("variables", "directory"),
     [
         (("RANKRUN_STATE_DIR", "XDG_STATE_HOME", "HOME"), "RANKRUN_STATE_DIR"),
         (("XDG_STATE_HOME", "HOME"), "XDG_STATE_HOME/rankrun"),
         (("HOME",), "HOME/.local/state/rankrun"),
     ],
 )
-def test_records_are_private_and_in_their_place(tmp_path, variables, folder):
+def test_records_are_private_and_in_their_place(tmp_path, variables, directory):
     remember("job", SNAPSHOT, "run-1", {name: str(tmp_path / name) for name in variables})
     (path,) = tmp_path.rglob("*.json")
-    assert path.parent == tmp_path / folder / "last-good"
+    assert path.parent == tmp_path / directory / "last-good"
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
@@ -197,7 +197,7 @@ def test_a_damaged_or_newer_record_is_no_history(state, record, damage):
     assert changes(state, nnodes=2) is None
 
 
-def test_a_folder_that_cannot_be_written_is_no_history(tmp_path, capfd):
+def test_a_directory_that_cannot_be_written_is_no_history(tmp_path, capfd):
     (tmp_path / "file").touch()
     state = {"RANKRUN_STATE_DIR": str(tmp_path / "file")}
     remember("job", SNAPSHOT, "run-1", state)

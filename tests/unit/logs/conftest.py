@@ -5,7 +5,7 @@ from rankrun.logs import explain_logs
 
 @pytest.fixture
 def explain(tmp_path, monkeypatch):
-    """Takes one log, or a folder's worth by name."""
+    """Explains one log, or a dictionary of logs by file name."""
     monkeypatch.chdir(tmp_path)
 
     def explain(logs):

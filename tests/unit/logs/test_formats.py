@@ -7,7 +7,7 @@ from harness.log_samples import (
     GLOO_TIMEOUT,
     JAX_FATAL,
     barrier,
-    echoes,
+    lost_peer,
     nccl_line,
     prefixed,
     steps,
@@ -120,7 +120,7 @@ FAILED = {
         "(Neuron) at train.py:41",
     ),
     "slurm-oom": (
-        echoes(0, 1) + SLURM_OOM + "srun: error: gpu-02: task 2: Out Of Memory\n",
+        lost_peer(0, 1) + SLURM_OOM + "srun: error: gpu-02: task 2: Out Of Memory\n",
         "rank-out-of-memory",
         (2,),
         "gpu-02",
@@ -131,7 +131,7 @@ FAILED = {
         (11,),
         "rank 11 (gpu-01)",
     ),
-    "sigkill": (echoes(0) + torchrun_end(1, -9), "rank-killed", (1,), "SIGKILL"),
+    "sigkill": (lost_peer(0) + torchrun_end(1, -9), "rank-killed", (1,), "SIGKILL"),
     "segfault": (
         "Fatal Python error: Segmentation fault\n\nCurrent thread 0x7f (most recent call first):\n  File "
         '"/job/ops.py", line 7 in fused\n'
@@ -140,7 +140,7 @@ FAILED = {
         (1,),
         "SIGSEGV at ops.py:7",
     ),
-    "exit": (echoes(0, 2) + torchrun_end(1, 42), "rank-exited", (1,), "code 42"),
+    "exit": (lost_peer(0, 2) + torchrun_end(1, 42), "rank-exited", (1,), "code 42"),
     "watchdog-old": ("".join(map(OLD_WATCHDOG.format, (1, 2, 3))), "nccl-timeout", (0,), "BROADCAST"),
     "heartbeat-monitor": (
         nccl_line(
@@ -163,13 +163,13 @@ FAILED = {
         "No route",
     ),
     "nccl-peer": (
-        echoes(0, 1, 3, last=SYSTEM + "socketProgress: Connection closed by remote peer gpu-02<50>"),
+        lost_peer(0, 1, 3, last=SYSTEM + "socketProgress: Connection closed by remote peer gpu-02<50>"),
         "peer-lost",
         (2,),
         "rank 2",
     ),
     "nccl-remote": (
-        echoes(0, 2, last=NCCL + "remote process exited or there was a network error"),
+        lost_peer(0, 2, last=NCCL + "remote process exited or there was a network error"),
         "peer-lost",
         (1,),
         "rank 1",
@@ -267,7 +267,7 @@ FAILED = {
         "3 of 4",
     ),
     "neuron-collective": (steps() + RX + "\n", "neuron-collective-timeout", (), "120 s"),
-    "gloo-timeout": (echoes(0, 1, 3, last=GLOO_TIMEOUT), "gloo-timeout", (2,), "1800 s"),
+    "gloo-timeout": (lost_peer(0, 1, 3, last=GLOO_TIMEOUT), "gloo-timeout", (2,), "1800 s"),
     "gloo-barrier": (
         traceback("RuntimeError: [Rank 0]: Ranks 1, 2 failed to pass monitoredBarrier in 2000 ms"),
         "gloo-timeout",
@@ -281,7 +281,7 @@ FAILED = {
         "connect",
     ),
     "fingerprints": (
-        echoes(
+        lost_peer(
             0,
             2,
             last="RuntimeError: Detected mismatch between collectives on ranks. "
@@ -349,7 +349,7 @@ FAILED = {
     ),
     "time-limit": (
         "slurmstepd: error: *** JOB 71 ON gpu-01 CANCELLED AT 2025-03-01T08:00:00 DUE TO TIME LIMIT ***\n"
-        + echoes(1)
+        + lost_peer(1)
         + traceback("OSError: closed", 2),
         "job-stopped",
         (),

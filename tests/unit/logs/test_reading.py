@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-from harness.log_samples import CLOSED, echoes, prefixed, steps, torchrun_end, traceback, watchdog
+from harness.log_samples import CLOSED, lost_peer, prefixed, steps, torchrun_end, traceback, watchdog
 from rankrun.logs import LogError, explain_logs
 
 BAD = traceback("ValueError: shard 17 is empty")
-LOG = echoes(0) + prefixed("[rank1]: ", BAD)
+LOG = lost_peer(0) + prefixed("[rank1]: ", BAD)
 
 
 @pytest.mark.parametrize(

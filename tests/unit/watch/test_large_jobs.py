@@ -1,4 +1,4 @@
-"""What lets the watch follow a large job must change none of its conclusions."""
+"""The optimisations that let the watch follow a large job must not change its conclusions."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ def few(strategy):
 
 
 ENTRIES = few(st.builds(Entry, KEYS, SMALL, SMALL, TIMES))
-VIEWS = st.builds(
+SNAPSHOTS = st.builds(
     ProcessSnapshot,
     SMALL,
     SMALL,
@@ -47,26 +47,26 @@ VIEWS = st.builds(
 )
 
 
-@given(few(VIEWS))
-def test_an_node_snapshot_arrives_as_it_was_seen(snapshots):
+@given(few(SNAPSHOTS))
+def test_a_node_snapshot_survives_packing(snapshots):
     twins = tuple(replace(snapshot, rank=7, pid=8) for snapshot in snapshots)
     node_snapshot = NodeSnapshot("a", snapshots + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
     packed = decode(PackedNodeSnapshot, json.loads(to_json(pack(node_snapshot))))
     arrived = unpack(packed)
     listed = tuple(replace(snapshot, recent=tuple(snapshot.recent)) for snapshot in arrived.processes)
     assert replace(arrived, processes=listed) == node_snapshot
-    assert len(packed.shapes) <= len(snapshots)
+    assert len(packed.templates) <= len(snapshots)
 
 
 @given(
     st.sets(st.integers(0, 40), min_size=1) | st.builds(range, SMALL, st.integers(3, 999), st.integers(1, 9))
 )
-def test_members_are_folded_without_loss(ranks):
+def test_members_are_formatted_without_loss(ranks):
     assert list(parse_members(format_members(ranks))) == sorted(ranks)
 
 
 @given(st.text("0123456789-/,", max_size=9))
-def test_any_text_unfolds_or_is_a_value_error(text):
+def test_any_text_parses_as_members_or_is_a_value_error(text):
     with contextlib.suppress(ValueError):
         assert all(rank >= 0 for rank in parse_members(text)[:3])
 

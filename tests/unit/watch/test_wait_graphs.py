@@ -60,7 +60,8 @@ class Job:
 
     def step(self, rank):
         can_go_on = self.issued[rank] < len(self.programs[rank]) and not self.is_blocked(rank)
-        self.issued[rank] += can_go_on
+        if can_go_on:
+            self.issued[rank] += 1
         return can_go_on
 
     def snapshot(self, rank):
@@ -88,9 +89,9 @@ class Job:
         )
 
     def wait_graph(self):
-        paces = {name: "channel" if ">" in name else "host" for name in self.groups}
+        kinds = {name: "channel" if ">" in name else "host" for name in self.groups}
         groups = {
-            name: Group(WORLD, format_members(members), paces[name]) for name, members in self.groups.items()
+            name: Group(WORLD, format_members(members), kinds[name]) for name, members in self.groups.items()
         }
         snapshots = tuple(map(self.snapshot, range(len(self.programs))))
         ended = tuple(snapshot.rank for snapshot in snapshots if snapshot.condition == "ended")
@@ -175,7 +176,7 @@ GUARDS = st.builds(
 EXCERPTS = st.dictionaries(SITE, st.builds(Excerpt, st.just("step()"), some(GUARDS)))
 
 
-def any_view(random, calls, rank, claim, groups):
+def any_snapshot(random, calls, rank, claim, groups):
     """Any counts, waits and states, whether or not a program could bring them about."""
     tracks, recent, waits = {}, [], []
     for name in groups:
@@ -207,14 +208,14 @@ def any_view(random, calls, rank, claim, groups):
 def any_wait_graph(random, calls, excerpts):
     size = random.randint(1, 5)
     ports = ["29500", "29501", "29502"][: random.choice([1, 1, 2, 3])]
-    sizes = {port: size + (random.random() < 0.2) for port in ports}
+    sizes = {port: size + 1 if random.random() < 0.2 else size for port in ports}
     members, groups = {}, {}
     for port, count in sizes.items():
         for name in ("", "new_group 1", "new_group 1", "0:gloo", "1:nccl")[: random.randint(1, 5)]:
             ranks = random.sample(range(count), random.randint(1, count)) if name else range(count)
-            pace = random.choice(["host", "device", "channel"]) if ":" in name else "meeting"
+            kind = random.choice(["host", "device", "channel"]) if ":" in name else "meeting"
             key = f"{port}/{name}/{format_members(ranks)}"
-            members[key], groups[key] = ranks, Group(port, format_members(ranks), pace, random.random() < 0.2)
+            members[key], groups[key] = ranks, Group(port, format_members(ranks), kind, random.random() < 0.2)
     snapshots = []
     for rank in [*range(size), *random.sample(range(size), random.randrange(2))]:
         port = random.choice(ports)
@@ -223,7 +224,7 @@ def any_wait_graph(random, calls, excerpts):
         claim = Claim(port, sizes[port], claimed, random.random() < 0.5, state, "gpu-01", port)
         own = [key for key, group in groups.items() if group.world == port and claimed in members[key]]
         if random.random() < 0.9:
-            snapshots.append(any_view(random, calls, rank, claim, own))
+            snapshots.append(any_snapshot(random, calls, rank, claim, own))
     ended, unobserved, fallen = (tuple(r for r in range(size) if random.random() < 0.15) for _ in range(3))
     node_snapshot = NodeSnapshot("gpu-01", tuple(snapshots), groups, excerpts, ended, unobserved)
     return WaitGraph([(node_snapshot, 30.0)], dict.fromkeys(range(size), "gpu-01"), fallen)
@@ -236,8 +237,8 @@ def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
         pairings = {each.group: explain_mismatch(wait_graph, each) for each in mismatches(wait_graph)}
         found = filter(None, [prove_setup_error(wait_graph), *proofs(wait_graph, {"profile": [0]})])
         findings = [trace_to_first_mismatch(proof, pairings).finding for proof in found]
-        if delay := find_straggler(wait_graph):
-            findings.append(explain_straggler(wait_graph, delay, 30, is_fatal=True))
+        if straggler := find_straggler(wait_graph):
+            findings.append(explain_straggler(wait_graph, straggler, 30, is_fatal=True))
         for finding in findings:
             assert finding.code in VERDICTS
             assert finding.ranks

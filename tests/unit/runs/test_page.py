@@ -1,4 +1,4 @@
-"""The HTML page stands alone, escapes what users wrote, and lines up the collectives."""
+"""The HTML page is self-contained, escapes what users wrote, and lines up the collectives."""
 
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -13,7 +13,7 @@ from rankrun.runs.page import align, write_page
 
 @pytest.fixture
 def page(runs, tmp_path):
-    """Parsed strictly, as XML, so that any stray markup is an error."""
+    """Writes a page and parses it strictly, as XML, so that any stray markup is an error."""
 
     def page(status_view, report=None, title="train.py"):
         path = tmp_path / "new/page.html"
@@ -40,7 +40,7 @@ def grid(page):
     return [[next(cell.itertext(), "") for cell in row] for row in page.iterfind(".//tbody/tr")]
 
 
-def test_the_verdict_the_timeline_and_the_stacks(runs, page):
+def test_the_outcome_the_timeline_and_the_stacks(runs, page):
     root = page(runs.status_view)
     assert "diverged (exit 70)" in words(root.find(".//header"))
     assert [words(h2)[:8] for h2 in root.iter("h2")] == ["deadlock", "Timeline", "Stacks"]
@@ -84,7 +84,7 @@ def test_a_skipped_collective_leaves_a_marked_gap(page):
     ]
 
 
-def test_a_long_timeline_ends_just_after_the_parting_point(page):
+def test_a_long_timeline_ends_just_after_the_divergence_point(page):
     steps = [("w", n, "parted" if n == 50 else "issued") for n in range(100)]
     (row,) = grid(page(StatusView(0, (lane("0", *steps),))))
     assert row[1:] == [f"w{n}" for n in range(29, 53)]

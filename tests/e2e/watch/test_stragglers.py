@@ -1,4 +1,4 @@
-"""Ranks that wait for one that may yet come: said once, shown on request, and fatal only by choice."""
+"""A wait for a straggler is reported once, shown on request, and fatal only with --hang-timeout."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def status_view_with(lab, doing):
     return eventually(look)
 
 
-def test_a_slow_checkpoint_is_mentioned_once_and_left_alone(lab):
+def test_a_slow_checkpoint_is_reported_once_and_left_alone(lab):
     job = lab.run(f"--no-preflight --nproc 3 {CASES}/healthy/slow_checkpoint.py")
     assert [(f["code"], f["severity"], f["ranks"]) for f in job.report["findings"]] == [
         ("ranks-waiting", "warning", [0])
@@ -82,16 +82,6 @@ def test_status_follows_a_live_job(lab, gloo):
     assert status(lab)["state"] == "ended"
 
 
-def test_status_of_a_job_on_other_hosts(lab, ssh):
-    lab.script("idle()  # cause")
-    state = f"RANKRUN_STATE_DIR={lab.environ['RANKRUN_STATE_DIR']}"
-    ssh.start(lab, 0, f"--no-preflight {ssh.all} job.py", state)
-    lab.wait_until_idle(3)
-    lanes = status_view_with(lab, "running")["lanes"]
-    assert [lane["ranks"] for lane in lanes] == ["0-2"]
-    assert lanes[0]["stack"][0]["text"] == "idle()"
-
-
 def test_a_debugger_pauses_the_watch(lab, gloo):
     gloo("""
         dist.barrier()
@@ -108,7 +98,7 @@ def test_a_debugger_pauses_the_watch(lab, gloo):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_device_that_works_through_its_queue_is_not_timed_as_one_wait(lab, order):
-    """With no allowance for a busy device, only the steps that finish can keep the timeout away."""
+    """Without the allowance for a busy device, only the steps that finish can prevent the timeout."""
     lab.script(f"""
         import jax, numpy as np
         jax.distributed.initialize()

@@ -1,4 +1,4 @@
-"""One job on three namespace hosts, with one fault, and what is wrong with the way that it ended."""
+"""Runs one job on three namespace hosts, injects one fault, and checks how the job ended."""
 
 import json
 import re
@@ -38,12 +38,12 @@ _LAUNCHER = re.compile(rf"{re.escape(RANKRUN[0])} .*(-m rankrun|node_main)")
 _SMALL_DISK = "/run/disk"
 
 
-class Trial:
+class FaultyRun:
     def __init__(self, fault, lab, hosts):
         self._fault, self._lab, self._hosts = fault, lab, hosts
         self._launches = {}
         self._stopped = None
-        self.has_struck = False
+        self.is_injected = False
 
     def run(self):
         """Returns what went wrong, by kind."""
@@ -55,7 +55,7 @@ class Trial:
             begin()
             if phase == fault.phase:
                 time.sleep(fault.moment * _SECONDS[phase][fault.uses_torch])
-                self._strike()
+                self._inject()
         if self._stopped:
             if hung := self._do_without_the_stopped():
                 return {"hung launcher": hung}
@@ -79,13 +79,16 @@ class Trial:
         )
 
     def _beginnings(self):
-        """The last host comes late, or through ssh the others have their answers to give."""
+        """Returns a function that starts each phase.
+
+        Without ssh, one host joins late, to prolong the first.
+        """
         first, last = ([0], []) if self._fault.through_ssh else ([1, 2], [3])
         if self._fault.host == HOSTS and last:
             first, last = [1, 3], [2]
         return (
             lambda: [self._start(number) for number in first],
-            lambda: [self._start(number) for number in last] or time.sleep(_SECONDS["roll call"][0]),
+            lambda: [self._start(number) for number in last] or time.sleep(_SECONDS["rendezvous"][0]),
             lambda: self._until(lambda: any("starting" in one.err for one in self._launches.values())),
             lambda: self._until(lambda: len([*self._lab.folder.glob("trains*")]) == HOSTS * RANKS_PER_HOST),
             lambda: self._lab.write("go", ""),
@@ -93,8 +96,8 @@ class Trial:
 
     def _start(self, number):
         names = self._hosts.names
-        meeting = f"--nnodes {HOSTS} --master-addr {names[1]} --node-rank {number - 1}"
-        place = meeting if number else f"--hosts {','.join(names[1:])}"
+        rendezvous = f"--nnodes {HOSTS} --master-addr {names[1]} --node-rank {number - 1}"
+        place = rendezvous if number else f"--hosts {','.join(names[1:])}"
         words = f"{place} {_OPTIONS} --tee 3 --log-dir {_SMALL_DISK}/logs job.py"
         variables = (f"RANKRUN_HOST_TIMEOUT={_HOST_TIMEOUT}", f"RANKRUN_STATE_DIR={self._state(number)}")
         self._launches[number] = self._hosts.start(
@@ -105,15 +108,16 @@ class Trial:
         return _SMALL_DISK if self._fault.target == "disk" else self._lab.folder / f"state{number}"
 
     def _until(self, condition):
-        """After a fault, the phase may never come."""
-        patience = time.monotonic() + _HUNG_SECONDS * (self._fault.is_harmless or not self.has_struck)
-        patience += _SECONDS["preflight"][self._fault.uses_torch]
-        eventually(lambda: condition() or self._is_over() or time.monotonic() > patience)
+        """Waits for a phase to begin, which may never happen after a fault."""
+        deadline = time.monotonic() + _SECONDS["preflight"][self._fault.uses_torch]
+        if self._fault.is_harmless or not self.is_injected:
+            deadline += _HUNG_SECONDS
+        eventually(lambda: condition() or self._is_over() or time.monotonic() > deadline)
 
     def _is_over(self):
         return all(launch.process.poll() is not None for launch in self._launches.values())
 
-    def _strike(self):
+    def _inject(self):
         fault, hosts = self._fault, self._hosts
         if fault.action == "fill":
             for number in (0, fault.host):
@@ -134,10 +138,10 @@ class Trial:
                 self._resume(pid)
             elif fault.action == "stop":
                 self._stopped = pid
-        self.has_struck = True
+        self.is_injected = True
 
     def _victim(self):
-        """A rank is known by its error file, which those of the trial collective lack."""
+        """Returns the pid to signal. A rank is known by its error file, which the probe's processes lack."""
         fault = self._fault
         if fault.target == "rank":
             mark = f"^TORCHELASTIC_ERROR_FILE=.*/{fault.local_rank}/error.json"
@@ -158,7 +162,10 @@ class Trial:
         return subprocess.run(self._hosts.on(number, "sh", "-c", command), capture_output=True, text=True)
 
     def _do_without_the_stopped(self):
-        """A rank that nobody waits for in a collective is only named, since it may yet be resumed."""
+        """Waits for the other launchers.
+
+        A stopped rank that nobody waits for is only named, as it may resume.
+        """
         fault, launches = self._fault, self._launches
         if fault.target != "rank":
             return self._outlast(
@@ -202,13 +209,13 @@ class Trial:
             return {}
         cause = launch.cause
         said = f"on host {number}: {cause['code']} of {cause['hosts']} {cause['ranks']}"
-        if fault.is_harmless or not self.has_struck:
+        if fault.is_harmless or not self.is_injected:
             return {"needless ending": said}
-        # A host that was asleep or alone cannot always tell that it was the one to leave.
+        # A host that was suspended or cut off cannot always tell that it was the one that left.
         is_the_victim = number == fault.host and fault.target != "rank"
         is_right = (
             set(cause["hosts"]) <= {self._hosts.names[fault.host]} and set(cause["ranks"]) <= fault.ranks
         )
-        # Launchers that were started by hand do not know the name of one that never came.
+        # Manually started launchers do not know the name of a host that never joined.
         is_right &= bool(cause["hosts"] or cause["ranks"]) or cause["code"] == "host-missing"
         return {} if is_right or is_the_victim else {"wrong blame": said}

@@ -1,4 +1,4 @@
-"""What follows a proof, and the proofs that need more than a script."""
+"""What happens after the watch has proved a job wrong, and the proofs that need more than one script."""
 
 import json
 import sys
@@ -44,7 +44,7 @@ def test_a_deadlock_that_follows_an_exception_is_restarted(lab, gloo):
     assert "while handling OSError" in job.err
 
 
-def test_a_skipped_verdict_is_a_warning_and_the_job_goes_on(lab, gloo):
+def test_a_skipped_finding_is_a_warning_and_the_job_continues(lab, gloo):
     gloo("dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32)); time.sleep(2)")
     job = lab.run(f"{TWO} --skip collective-data-mismatch job.py")
     assert [(f["code"], f["severity"]) for f in job.report["findings"]] == [
@@ -52,7 +52,7 @@ def test_a_skipped_verdict_is_a_warning_and_the_job_goes_on(lab, gloo):
     ]
 
 
-def test_the_hang_timeout_still_ends_a_deadlock_whose_verdict_is_skipped(lab, gloo):
+def test_the_hang_timeout_still_ends_a_deadlock_whose_finding_is_skipped(lab, gloo):
     gloo("dist.recv(torch.ones(1), 1 - rank)")
     job = lab.run(f"{TWO} --skip collective-cycle --hang-timeout 5 job.py", exits=70)
     assert {f["code"]: f["severity"] for f in job.report["findings"]} == {
@@ -126,14 +126,14 @@ def test_a_rank_that_failed_is_the_cause_although_others_wait_for_it(lab):
     assert "shard 1 is empty" in job.err
 
 
-def test_every_hand_started_node_hears_the_verdict(lab, gloo):
+def test_every_manually_started_node_gets_the_finding(lab, gloo):
     gloo("dist.all_reduce(torch.ones(2, dtype=torch.int32 if rank else torch.float32))")
     nodes = lab.nodes("job.py", "--html page.html job.py", options="--no-preflight")
     assert [node.ends(70).cause["code"] for node in nodes] == ["collective-data-mismatch"] * 2
     assert "<table" in (lab.folder / "page.html").read_text()
 
 
-def test_a_node_with_no_watch_is_never_judged(lab, gloo):
+def test_a_node_with_no_watch_is_never_blamed(lab, gloo):
     gloo("time.sleep(3 * rank); dist.barrier()")
     for node in lab.nodes("job.py", "--no-watch job.py", options="--no-preflight"):
         assert node.ends().report["findings"] == []
@@ -156,7 +156,7 @@ def test_python_3_12_tells_what_a_library_raised_and_the_script_swallowed(lab, g
 
 
 def test_torch_xla_ranks_that_trace_different_collectives_and_block(lab, xla):
-    """On the CPU each process is a world of one, so its place and its blocking are stood in for."""
+    """On the CPU each process is a world of one, so its rank and its blocking are simulated."""
     script = lab.script("""
         import torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
         xr.world_size, xr.global_ordinal = lambda: 3, lambda: rank
@@ -173,7 +173,7 @@ def test_torch_xla_ranks_that_trace_different_collectives_and_block(lab, xla):
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 
-def test_other_threads_may_set_a_rank_free(lab, gloo):
+def test_other_threads_may_unblock_a_rank(lab, gloo):
     lab.write(
         "site-packages/uploader.py",
         """

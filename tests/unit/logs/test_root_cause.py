@@ -1,4 +1,4 @@
-"""Cause and echo."""
+"""The root cause is told from the secondary errors that follow from it."""
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +10,7 @@ from harness.log_samples import (
     GLOO_TIMEOUT,
     barrier,
     dump_signal,
-    echoes,
+    lost_peer,
     prefixed,
     steps,
     torchrun_end,
@@ -35,8 +35,10 @@ def test_the_cause_is_found_however_the_ranks_interleave(cause, data):
     )
     queues = []
     for rank in range(size):
-        echo = data.draw(st.sampled_from([echoes(rank), echoes(rank, last=GLOO_TIMEOUT), watchdog(rank)]))
-        text = steps() + (traceback(last, rank) if rank == culprit else echo)
+        secondary = data.draw(
+            st.sampled_from([lost_peer(rank), lost_peer(rank, last=GLOO_TIMEOUT), watchdog(rank)])
+        )
+        text = steps() + (traceback(last, rank) if rank == culprit else secondary)
         queues.append(prefixed(label.format(rank), text).splitlines(keepends=True))
     turns = [rank for rank, queue in enumerate(queues) for _ in queue]
     data.draw(st.randoms(use_true_random=True)).shuffle(turns)
@@ -49,7 +51,7 @@ def test_the_cause_is_found_however_the_ranks_interleave(cause, data):
 @given(st.data())
 def test_torn_logs_never_break_it(explain, data):
     whole = (
-        echoes(0)
+        lost_peer(0)
         + watchdog(1)
         + traceback(CUDA_OOM)
         + DURING
@@ -65,7 +67,7 @@ WATCHDOGS = {
     "silent": (watchdog(0, 1, 3), "nccl-timeout", (2,)),
     "last-by-world-size": ("world_size=4\n" + watchdog(0, 1, 2), "nccl-timeout", (3,)),
     "last-by-torchrun": (watchdog(0, 1, 2) + torchrun_end(0, -6, stopped=3), "nccl-timeout", (3,)),
-    "silent-then-cut-off": (watchdog(1, 2, 3) + echoes(0), "nccl-timeout", (0,)),
+    "silent-then-cut-off": (watchdog(1, 2, 3) + lost_peer(0), "nccl-timeout", (0,)),
     "behind": (watchdog(0, 1, 2) + watchdog(3, seq=806), "collective-mismatch", (3,)),
     "ahead": (watchdog(0, seq=809) + watchdog(1, 2, 3), "collective-mismatch", (0,)),
     "operation": (watchdog(0, 2, 3) + watchdog(1, op="BROADCAST"), "collective-mismatch", (1,)),
@@ -116,7 +118,7 @@ def test_a_swallowed_failure_that_leaves_the_others_waiting(cause):
     assert (finding.code, finding.ranks) == ("device-out-of-memory", (2,))
 
 
-def test_what_was_survived_is_not_the_cause_of_a_later_failure(cause):
+def test_an_error_that_was_recovered_from_is_not_the_cause_of_a_later_failure(cause):
     assert cause(traceback(CUDA_OOM, function="find") + steps() + watchdog(0, 2)).code == "nccl-timeout"
 
 
@@ -128,7 +130,7 @@ def test_a_failure_while_cleaning_up_does_not_hide_the_first(cause):
     assert "shard 17" in cause(traceback(BAD) + DURING + traceback(CLOSED, line=60)).message
 
 
-def test_an_echo_in_the_scripts_own_words_is_still_an_echo(explain):
+def test_a_secondary_error_in_the_scripts_own_words_is_still_secondary(explain):
     wrapped = prefixed("[rank0]: ", traceback(CLOSED) + DURING + traceback("RuntimeError: step failed"))
     assert [finding.ranks for finding in explain(wrapped + traceback(BAD, 1))] == [(1,)]
 
@@ -192,12 +194,14 @@ def test_secrets_are_redacted(cause, monkeypatch, words):
 
 
 def test_a_dropped_download_is_a_cause(cause):
-    assert cause(echoes(0, 2) + traceback("ConnectionResetError: [Errno 104]", 1)).code == "rank-raised"
+    assert cause(lost_peer(0, 2) + traceback("ConnectionResetError: [Errno 104]", 1)).code == "rank-raised"
 
 
 def test_a_loader_worker_that_the_kernel_killed(explain):
     worker = traceback("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed. ", 1)
-    findings = explain(worker + echoes(0) + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n")
+    findings = explain(
+        worker + lost_peer(0) + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n"
+    )
     assert [(finding.code, finding.ranks) for finding in findings] == [("rank-out-of-memory", (1,))]
 
 
@@ -206,8 +210,8 @@ def mixed(*texts):
 
 
 def test_unlabelled_tracebacks_that_are_mixed_line_by_line(cause):
-    echo = traceback(CLOSED, line=50)
-    finding = cause(mixed(echo, traceback(BAD), echo) + torchrun_end(1, 1))
+    secondary = traceback(CLOSED, line=50)
+    finding = cause(mixed(secondary, traceback(BAD), secondary) + torchrun_end(1, 1))
     assert (finding.code, finding.ranks, finding.locations) == ("rank-raised", (1,), ())
     assert cause(mixed(traceback(BAD), traceback(BAD))).locations[0].line == 41
 
@@ -224,6 +228,6 @@ def test_an_exception_with_an_unusual_name(cause):
 
 
 @pytest.mark.parametrize(("words", "signal"), [("Illegal instruction", "SIGILL"), ("Aborted", "SIGABRT")])
-def test_a_shell_tells_of_a_crash(cause, words, signal):
+def test_a_shell_reports_a_crash(cause, words, signal):
     finding = cause(f"run.sh: line 3:  7712 {words:24}(core dumped) python train.py\n")
     assert finding.message.startswith(f"a process was killed by {signal}")

@@ -1,0 +1,12 @@
+import contextlib
+
+import pytest
+
+from harness.runs import Runs
+
+
+@pytest.fixture
+def runs(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    with contextlib.closing(Runs(lab)) as runs:
+        yield runs

@@ -1,0 +1,123 @@
+"""A run leaves a small private directory, old ones are pruned, and none of this can harm a job."""
+
+import errno
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from rankrun.core.report import Ending, Report
+from rankrun.runs import directory as directory_module
+from rankrun.runs.catalogue import StoredRun
+from rankrun.runs.directory import RunFolder
+from rankrun.runs.layout import RUN_ID
+
+DAY = 86400
+
+
+def age(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_a_run_leaves_its_report_and_status_view_in_private(runs):
+    RunFolder(runs.environ, "train.py").show(runs.status_view)
+    assert not runs.directory.parent.exists()
+    report = runs.report()
+    directory = runs.directory / runs.ended(report).id
+    assert directory.name == report.run.id
+    assert sorted(os.listdir(directory)) == ["report.json", "run.json", "scene.json"]
+    assert json.loads((directory / "report.json").read_text()) == json.loads(json.dumps(report.to_json()))
+    assert StoredRun.open(str(directory)).status_view() == runs.status_view
+    assert {
+        path.stat().st_mode & 0o077 for path in [runs.directory.parent, *runs.directory.parent.rglob("*")]
+    } == {0}
+
+
+def test_a_refusal_gets_an_id(runs):
+    directory = RunFolder(runs.environ, "train.py")
+    directory.end(Report(Ending.refused(), ()))
+    assert RUN_ID.fullmatch(directory.id)
+    assert StoredRun.open(str(runs.directory / directory.id)).report()[1].outcome == "refused"
+
+
+def test_each_request_is_seen_once(runs):
+    directory = runs.begun()
+    assert not directory.status_view_wanted()
+    for token in "ab":
+        (runs.directory / directory.id / "request").write_text(token)
+        assert [directory.status_view_wanted(), directory.status_view_wanted()] == [True, False]
+
+
+def test_a_restart_drops_the_old_status_view(runs):
+    report = runs.report()
+    directory = runs.begun(report)
+    directory.show(runs.status_view)
+    directory.begin(replace(report, restarts=1))
+    run = StoredRun.open(str(runs.directory / directory.id))
+    assert (run.state, run.status_view(), run.report()[1].run.restarts) == ("live", None, 1)
+
+
+def test_a_full_disk_keeps_no_half_written_file(runs, lab, monkeypatch):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", no_space)
+    directory = RunFolder({"HOME": str(lab.folder)}, "train.py")
+    for write in (directory.begin, directory.end):
+        with pytest.raises(OSError, match="No space"):
+            write(runs.report())
+    assert directory.id == ""
+    assert not list(lab.folder.rglob("*.part"))
+
+
+def test_launchers_may_share_a_run(runs):
+    report = runs.report()
+    path = str(runs.directory / runs.ended(report).id)
+
+    def write_and_read(_):
+        runs.ended(report)
+        run = StoredRun.open(path)
+        return run.status_view() == runs.status_view and run.report()[1].run.id
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, range(40))) == {report.run.id}
+    assert StoredRun.open(path).state == "ended"
+
+
+def test_the_runs_that_ended_first_are_pruned(runs, monkeypatch):
+    monkeypatch.setattr(directory_module, "MAX_RUNS", 3)
+    long, first, second = (runs.ended().id for _ in range(3))
+    age(runs.directory / first, 2 * DAY)
+    age(runs.directory / second, DAY)
+    newest = runs.begun().id
+    assert sorted(os.listdir(runs.directory)) == [long, second, newest]
+
+
+def test_pruning_spares_what_is_live_or_not_ours(runs, lab, monkeypatch):
+    def elsewhere(silence):
+        directory = runs.directory / runs.begun().id
+        (launcher,) = directory.glob("launcher-*")
+        launcher.write_text(json.dumps({"host": "far", "pid": 1, "pid_space": "other", "birth": "1"}))
+        age(launcher, silence)
+        return directory.name
+
+    live, suspended, gone = runs.begun().id, elsewhere(DAY), elsewhere(30 * DAY)
+    annotated, newer, damaged, moved = (runs.ended().id for _ in range(4))
+    (runs.directory / annotated / "notes.txt").touch()
+    (runs.directory / newer / "run.json").write_text('{"format": 2}')
+    (runs.directory / damaged / "run.json").write_text("{")
+    (runs.directory / moved).rename(lab.folder / "kept")
+    (runs.directory / moved).symlink_to(lab.folder / "kept")
+    lab.write(".state/runs/mine/report.json", "{}")
+    for directory in runs.directory.iterdir():
+        age(directory, 40 * DAY)
+    before = set(os.listdir(runs.directory))
+    monkeypatch.setattr(directory_module, "MAX_RUNS", 1)
+    runs.begun()
+    assert before - set(os.listdir(runs.directory)) == {gone, damaged}
+    assert all(
+        (runs.directory / name / "report.json").exists() for name in (live, suspended, annotated, moved)
+    )
