@@ -49,7 +49,8 @@ def test_reading_the_flight_recorder_does_not_ruin_a_graph_capture(gpu):
             return cuda.cudaStreamEndCapture(None, None)
         capture(0, token.item)
         watched = capture(6, token.item)
-        was_read = sys.modules["_rankrun.compat.torch.flight_recorder"]._ignores_captures.cache_info().currsize
+        recorder = sys.modules["_rankrun.compat.torch.flight_recorder"]
+        was_read = recorder._ignores_captures.cache_info().currsize
         careless = capture(2, torch._C._distributed_c10d._dump_nccl_trace)
         print(json.dumps([watched, was_read, careless]))
         dist.destroy_process_group()

@@ -150,7 +150,7 @@ def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
     return (
         _status_view(status_view)
         if status_view.slowest
-        else [*_status_view(status_view), "No rank is a persistent straggler."]
+        else [*_status_view(status_view), "No rank has been consistently slower than the others."]
     )
 
 
