@@ -46,11 +46,9 @@ class Divergence:
             else "The ranks may have diverged"
         )
         lines = [f"{how} at {short(guard.site)}  {guard.text}", *_explain_guard(guard)]
-        if self.alternative:
-            lines += [
-                f"They may instead have diverged at {short(self.alternative.site)}  {self.alternative.text}",
-                *_explain_guard(self.alternative),
-            ]
+        if other := self.alternative:
+            lines.append(f"They may instead have diverged at {short(other.site)}  {other.text}")
+            lines += _explain_guard(other)
         return lines
 
 
