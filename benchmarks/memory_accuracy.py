@@ -13,9 +13,8 @@ from pathlib import Path
 from memory_cases import job_of
 from rankrun_preflight.memory.budget import assess
 from rankrun_preflight.memory.device import GIB
-from rankrun_preflight.memory.estimates.holding import stage
-from rankrun_preflight.memory.estimates.overhead import reserved_bytes, runtime_bytes
-from rankrun_preflight.memory.estimates.peaks import peaks_on
+from rankrun_preflight.memory.estimates.peaks import peaks_on, reserved_bytes, runtime_bytes
+from rankrun_preflight.memory.estimates.state import build_stage
 
 VERDICTS = {"fits": "fits", "uncertain": "uncertain", "will-not-fit": "oom"}
 
@@ -34,7 +33,7 @@ def _quantity(fit, case):
     """The figure that the run's source would have reported, on the rank that reported it."""
     shape, setup, device = fit.job.model.shape, fit.job.usual, fit.job.device
     rank = {"first": 0, "last": setup.settings.pp - 1}.get((case.get("extra") or {}).get("rank"))
-    own = fit.peaks[fit.worst.name].stage if rank is None else stage(shape, setup, rank)
+    own = fit.peaks[fit.worst.name].stage if rank is None else build_stage(shape, setup, rank)
     peaks = peaks_on(own, shape, setup)
     peak = max(peaks.values(), key=sum)
     measures, runtime = (case.get("measures") or "").lower(), runtime_bytes(peak, setup, device)

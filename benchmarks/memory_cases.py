@@ -5,10 +5,17 @@ from dataclasses import replace
 
 from rankrun_preflight.memory.description import Description
 from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, device_named
-from rankrun_preflight.memory.models.model import Model
-from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, Mlp, Run, Shape
-from rankrun_preflight.memory.presets import PRESETS
-from rankrun_preflight.memory.settings import LORA_TARGETS
+from rankrun_preflight.memory.models.shape import (
+    Attention,
+    Experts,
+    Latent,
+    Layer,
+    LayerGroup,
+    Mlp,
+    Model,
+    Shape,
+)
+from rankrun_preflight.memory.settings import LORA_TARGETS, PRESETS
 
 # In each table the first pattern that is found in the case's text gives the value.
 PRESET_WORDS = {
@@ -111,7 +118,7 @@ def _loss(extra, preset):
     return loss or (PRESETS[preset].defaults.get("loss") if preset else None)
 
 
-def _precision(precision, adapts, autocast):
+def _precision(precision, uses_lora, autocast):
     weights, compute = precision.get("param") or "", precision.get("compute") or ""
     if not (weights or compute):
         return None
@@ -119,8 +126,8 @@ def _precision(precision, adapts, autocast):
         return "fp32"
     wide = "fp32" in f"{weights} {precision.get('optimizer')}"
     # PEFT keeps adapters in fp32 unless it is told otherwise.
-    wide = wide or (adapts and precision.get("optimizer") is None and autocast is not False)
-    return "bf16-mixed" if wide else "bf16" if precision.get("optimizer") or adapts else None
+    wide = wide or (uses_lora and precision.get("optimizer") is None and autocast is not False)
+    return "bf16-mixed" if wide else "bf16" if precision.get("optimizer") or uses_lora else None
 
 
 def _inference(case, extra, preset, device):
@@ -185,7 +192,7 @@ def _model(sizes, extra):
     norms = 4 if re.search("gemma-?[23](?!b)", name) else 2
     mlp = Mlp(sizes["intermediate_size"], gated)
     dense = Layer(hidden, attention, mlp, norms=norms, vector_parameters=norms * hidden)
-    runs = [Run(dense, sizes["num_hidden_layers"])]
+    layer_groups = [LayerGroup(dense, sizes["num_hidden_layers"])]
     if sizes.get("experts"):
         each = Mlp(sizes.get("moe_intermediate_size") or sizes["intermediate_size"], gated)
         shared = Mlp(each.width * sizes["shared_experts"]) if sizes.get("shared_experts") else None
@@ -193,12 +200,12 @@ def _model(sizes, extra):
             dense, mlp=shared, experts=Experts(sizes["experts"], sizes.get("experts_per_token") or 2, each)
         )
         first = sizes.get("dense_layers") or 0
-        runs = [Run(dense, first)] if first else []
-        runs.append(Run(sparse, sizes["num_hidden_layers"] - first))
+        layer_groups = [LayerGroup(dense, first)] if first else []
+        layer_groups.append(LayerGroup(sparse, sizes["num_hidden_layers"] - first))
     shape = Shape(
         hidden,
         sizes["vocab_size"],
-        tuple(runs),
+        tuple(layer_groups),
         tied=bool(sizes.get("tie_word_embeddings")),
         norm="rms-fp32" if "gemma" in name else "rms" if gated else "layer",
         dropout=bool(extra.get("dropout")),

@@ -27,7 +27,7 @@ from pathlib import Path
 from rankrun_preflight.hardware.specs import CHIPS
 from rankrun_preflight.memory.device import GIB
 from rankrun_preflight.memory.estimates import xla
-from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, Mlp, Run, Shape
+from rankrun_preflight.memory.models.shape import Attention, Experts, Latent, Layer, LayerGroup, Mlp, Shape
 from rankrun_preflight.memory.settings import Settings
 
 HERE = Path(__file__).parent
@@ -40,9 +40,9 @@ def shape_of(model):
     hidden, experts, dense = model["hidden"], model.get("experts"), model.get("dense")
     routed = experts and Experts(experts["count"], experts["active"], Mlp(experts["width"]))
     layer = Layer(hidden, attention, Mlp(model["mlp"]) if model["mlp"] else None, routed)
-    first = [Run(Layer(hidden, attention, Mlp(dense["mlp"])), dense["layers"])] if dense else []
-    runs = (*first, Run(layer, model["layers"] - sum(run.length for run in first)))
-    return Shape(hidden, model["vocabulary"], runs, tied=model.get("tied", False))
+    first = [LayerGroup(Layer(hidden, attention, Mlp(dense["mlp"])), dense["layers"])] if dense else []
+    layer_groups = (*first, LayerGroup(layer, model["layers"] - sum(run.length for run in first)))
+    return Shape(hidden, model["vocabulary"], layer_groups, tied=model.get("tied", False))
 
 
 def generation(step):

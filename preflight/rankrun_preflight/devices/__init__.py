@@ -1,1 +1,5 @@
-"""What this host has to compute on, read without taking hold of any device."""
+"""The devices check: whether this host's accelerators and limits suit the job."""
+
+from rankrun_preflight.devices.check import CODES, Demand, check_devices
+
+__all__ = ["CODES", "Demand", "check_devices"]

@@ -1,20 +1,24 @@
-"""The devices check: what a job asks of a host, against what the host has."""
+"""The devices check: compares what a job asks of a host with the host's accelerators and limits."""
 
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from rankrun_preflight.devices.findings import (
-    Demand,
-    limit_findings,
-    neuron_findings,
-    taken_count,
-    unit_findings,
-)
 from rankrun_preflight.findings import CheckResult, Finding, Severity
-from rankrun_preflight.hardware.facts import NOUNS, Inventory, Problem, counted
+from rankrun_preflight.hardware.facts import (
+    NOUNS,
+    Accelerator,
+    Holder,
+    Inventory,
+    Problem,
+    byte_size,
+    counted,
+)
 from rankrun_preflight.hardware.limits import Limits
+from rankrun_preflight.hardware.neuron_specs import FAMILIES, cores_of, family_of
 from rankrun_preflight.hardware.tpu import LOCK_FILE, OWNERS_PER_CHIP
-
-__all__ = ["CODES", "Demand", "check_devices"]
+from rankrun_preflight.ranksets import name_ranks
 
 NAME = "devices"
 CODES = (
@@ -39,29 +43,53 @@ CODES = (
     "neuron-workers-unsupported",
 )
 _FIXES = {
-    "device-mask-invalid": "name each device once, counting from 0, or unset the variable.",
+    "device-mask-invalid": "name each device once, counting from 0, or unset the environment variable.",
     "driver-mismatch": "reboot the host, or reload the nvidia kernel modules.",
     "tpu-lock-held": "wait for that process or stop it. Removing the file does not free the chips.",
     "tpu-lock-stale": f"if nobody is using the TPU, run sudo rm {LOCK_FILE}.",
 }
 
 
+@dataclass(frozen=True)
+class Demand:
+    """What a job asks of one host."""
+
+    nproc: int
+    nnodes: int = 1
+    runtime: str = "none"  # torch, jax, xla, neuron, or none for a program that we know nothing about
+    needs_device: bool = False  # sure to use the host's accelerator, under the masks that we see
+    needs_own_gpus: bool = True  # whether a torch job is sure to fail if ranks share a GPU
+    may_use_device: bool = True  # false for what is certainly a CPU job
+    drives_many: bool = False  # a rank drives count // nproc devices
+    has_neuron_backend: bool = False  # torch may use NeuronCores by itself, without torch-xla
+    tpu_rank_counts: tuple[int, ...] = ()  # the rank counts that this host's TPU is known to support
+    tp: int = 1
+    heads: int | None = None
+    kv_heads: int | None = None
+    named_device: str = ""  # the instance type to check against on a host without Neuron devices
+
+    @property
+    def certain(self) -> bool:
+        """Whether a fault in the devices is sure to stop the job."""
+        return self.needs_device and self.may_use_device and self.runtime != "none"
+
+
 def check_devices(inventory: Inventory, limits: Limits, demand: Demand) -> CheckResult:
-    concerned = _is_concerned(inventory, demand)
-    findings = list(_device_findings(inventory, demand)) if concerned else []
-    driven = taken_count(inventory, demand) if concerned and demand.runtime != "none" else 0
-    findings += neuron_findings(inventory, demand)
-    findings += limit_findings(limits, inventory, demand, driven)
-    if concerned and inventory.unread:
+    relevant = _may_use_accelerator(inventory, demand)
+    findings = list(_device_findings(inventory, demand)) if relevant else []
+    driven = _taken_count(inventory, demand) if relevant and demand.runtime != "none" else 0
+    findings += _neuron_findings(inventory, demand)
+    findings += _limit_findings(limits, inventory, demand, driven)
+    if relevant and inventory.unread:
         if not findings:
             return CheckResult.unchecked(NAME, inventory.unread)
         return CheckResult.of(NAME, findings, inventory.unread)
     cpus = counted(limits.cpus, "CPU") if limits.cpus else "CPU"
-    return CheckResult.of(NAME, findings, inventory.describe() if concerned and inventory.count else cpus)
+    return CheckResult.of(NAME, findings, inventory.describe() if relevant and inventory.count else cpus)
 
 
-def _is_concerned(inventory: Inventory, demand: Demand) -> bool:
-    # Without torch-xla, torch leaves TPUs alone, and NeuronCores too unless it has their own backend.
+def _may_use_accelerator(inventory: Inventory, demand: Demand) -> bool:
+    # Without torch-xla, torch cannot use TPUs, nor NeuronCores unless it has the native Neuron backend.
     foreign = ("tpu",) if demand.has_neuron_backend else ("tpu", "neuron")
     out_of_reach = demand.runtime == "torch" and inventory.kind in foreign
     return demand.may_use_device and (demand.needs_device or not out_of_reach)
@@ -72,17 +100,19 @@ def _device_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         # libtpu takes no lock under torch-xla, or when each rank is given a part of the host's chips.
         lock_free = demand.runtime == "xla" or (demand.runtime == "jax" and demand.nproc > 1)
         if not (problem.code.startswith("tpu-lock") and lock_free):
-            severity = _severity(problem.certain and demand.certain and _stops(problem, inventory, demand))
+            severity = _severity(
+                problem.certain and demand.certain and _stops_the_job(problem, inventory, demand)
+            )
             yield Finding(problem.code, severity, problem.message, _FIXES[problem.code])
     if inventory.count:
-        yield from unit_findings(inventory, demand)
+        yield from _unit_findings(inventory, demand)
         misfits = [*_too_many(inventory, demand)] or [*_indivisible(inventory, demand)]
         yield from misfits or _idle(inventory, demand)
     elif demand.certain and not inventory.unread and not inventory.problems:
         yield from _missing(inventory, demand)
 
 
-def _stops(problem: Problem, inventory: Inventory, demand: Demand) -> bool:
+def _stops_the_job(problem: Problem, inventory: Inventory, demand: Demand) -> bool:
     if problem.code == "driver-mismatch":
         return demand.runtime == "torch" and demand.needs_own_gpus and demand.nproc * demand.nnodes > 1
     if problem.code != "device-mask-invalid":
@@ -92,11 +122,11 @@ def _stops(problem: Problem, inventory: Inventory, demand: Demand) -> bool:
         return (
             demand.runtime in ("xla", "neuron") and inventory.exact and problem.sound_entries < demand.nproc
         )
-    # Naming a card that does not exist is also a way to ask for the CPU.
-    return inventory.exact and not inventory.count and bool(_insistence(inventory, demand))
+    # Naming a GPU that does not exist is also a way to ask for the CPU.
+    return inventory.exact and not inventory.count and bool(_why_not_cpu(inventory, demand))
 
 
-def _insistence(inventory: Inventory, demand: Demand) -> str:
+def _why_not_cpu(inventory: Inventory, demand: Demand) -> str:
     """Why the job cannot fall back to the CPU; empty if it can."""
     if demand.runtime == "torch":
         return "The script's backend does not run on the CPU."
@@ -105,9 +135,9 @@ def _insistence(inventory: Inventory, demand: Demand) -> str:
 
 
 def _missing(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
-    reason = _insistence(inventory, demand)
+    reason = _why_not_cpu(inventory, demand)
     if not reason and demand.runtime != "neuron":
-        return  # JAX and torch-xla are at home on a CPU host
+        return  # JAX and torch-xla also run on a CPU host
     wanted = {"torch": "a GPU", "neuron": "a NeuronCore"}.get(demand.runtime, "an accelerator")
     headline = f"the job needs {wanted}, and this host has none"
     fix = "run it on a host that has one, and pass the devices into any container."
@@ -143,7 +173,6 @@ def _too_many(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
 
 def _indivisible(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     if demand.tpu_rank_counts and demand.nproc not in demand.tpu_rank_counts:
-        *others, last = map(str, demand.tpu_rank_counts)
         result = (
             "would open every chip" if demand.runtime == "jax" else "would wait for ranks that never start"
         )
@@ -151,17 +180,17 @@ def _indivisible(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
             "tpu-indivisible",
             _severity(demand.certain and inventory.exact),
             f"{inventory.describe()} cannot be divided among {demand.nproc} ranks\nEach {result}.",
-            f"use --nproc-per-node {' or '.join(filter(None, [', '.join(others), last]))}.",
+            f"use --nproc-per-node {_either(demand.tpu_rank_counts)}.",
         )
 
 
 def _idle(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
-    # A lone process may drive any number of devices by itself.
+    # A single process may drive any number of devices by itself.
     lone = demand.nproc * demand.nnodes == 1 and not demand.needs_device
     chosen = inventory.kind == "neuron" and inventory.settings.any_free_cores
     if demand.runtime == "none" or lone or chosen or not inventory.exact:
         return
-    taken = taken_count(inventory, demand)
+    taken = _taken_count(inventory, demand)
     # What others are using is not idle.
     idle = inventory.count - taken - sum(bool(u.holders or u.fault) for u in inventory.units[taken:])
     if idle > 0:
@@ -177,3 +206,276 @@ def _idle(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
 
 def _severity(certain: bool) -> Severity:
     return "error" if certain else "warning"
+
+
+# Single devices that are lost, prohibited, held by another process, or nearly full.
+
+_MAX_ROWS = 6
+
+
+def _taken_count(inventory: Inventory, demand: Demand) -> int:
+    """How many units the ranks take, starting from the first."""
+    if demand.drives_many and 0 < demand.nproc <= inventory.count:
+        return inventory.count - inventory.count % demand.nproc
+    return min(demand.nproc, inventory.count)
+
+
+def _unit_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+    taken = inventory.units[: _taken_count(inventory, demand)]
+    elsewhere = f"or choose others with {inventory.mask}."
+    severity: Severity = "error" if _too_few_left(inventory, demand) else "warning"
+    # One lost card can stop CUDA from starting on any that is visible.
+    if lost := [unit for unit in inventory.units if unit.fault == "lost"]:
+        message = f"the driver has lost {_named(lost, inventory)}\nLook for Xid 79 in dmesg."
+        yield Finding("gpu-lost", severity, message, "reboot the host, or leave it out of the job.")
+    if prohibited := [unit for unit in taken if unit.fault == "prohibited"]:
+        message = f"the compute mode of {_named(prohibited, inventory)} allows no process"
+        yield Finding("gpu-prohibited", severity, message, f"run nvidia-smi -c DEFAULT as root, {elsewhere}")
+    if _finds_free_cores(inventory, demand):
+        return
+    if held := [unit for unit in taken if _is_held(unit)]:
+        if demand.certain and inventory.exact and _takes_a_held_unit(taken, inventory):
+            severity = "error"
+        lines = [f"another process holds {_named(held, inventory)}", *_holder_rows(held, inventory)]
+        yield Finding("device-held", severity, "\n".join(lines), f"wait for it or stop it, {elsewhere}")
+    if full := [unit for unit in taken if unit not in held and _is_mostly_used(unit)]:
+        least = min(full, key=lambda unit: unit.free_bytes or 0)
+        headline = (
+            f"most of the memory of {_named(full, inventory)} is in use: "
+            f"{'as little as ' if len(full) > 1 else ''}{byte_size(least.free_bytes or 0)} "
+            f"free of {byte_size(least.total_bytes or 0)}"
+        )
+        rows = _holder_rows(full, inventory) or ["No process is visible; it may be in another container."]
+        fix = f"stop what uses it, {elsewhere}"
+        yield Finding("device-memory-low", "warning", "\n".join([headline, *rows]), fix)
+
+
+def _is_held(unit: Accelerator) -> bool:
+    return unit.exclusive and bool(unit.holders)
+
+
+def _is_mostly_used(unit: Accelerator) -> bool:
+    return unit.free_bytes is not None and 2 * unit.free_bytes < (unit.total_bytes or 0)
+
+
+def _finds_free_cores(inventory: Inventory, demand: Demand) -> bool:
+    """Whether NEURON_RT_NUM_CORES lets the ranks take any free NeuronCores. torch-xla always sets a mask."""
+    wanted = inventory.settings.any_free_cores * demand.nproc
+    free = sum(not unit.holders for unit in inventory.units)
+    chooses = inventory.kind == "neuron" and (demand.drives_many or demand.runtime not in ("xla", "neuron"))
+    return chooses and 0 < wanted <= free
+
+
+def _too_few_left(inventory: Inventory, demand: Demand) -> bool:
+    """Whether the job fails whichever units its ranks choose."""
+    if not demand.certain or not inventory.exact:
+        return False
+    if inventory.has_gpus:
+        # A holder that we cannot see may be an MPS server, which shares its GPU.
+        blocked = sum(
+            bool(unit.fault) or (_is_held(unit) and all(holder.command for holder in unit.holders))
+            for unit in inventory.units
+        )
+        may_share = (
+            demand.runtime != "torch" or not demand.needs_own_gpus or inventory.settings.nccl_shares_gpus
+        )
+        needed = 1 if may_share else demand.nproc
+    else:
+        blocked = _surely_held(inventory.units, inventory)
+        needed = math.ceil(demand.nproc / OWNERS_PER_CHIP.get(inventory.family, 1))
+    return blocked > 0 and inventory.count - blocked < needed
+
+
+def _takes_a_held_unit(taken: Sequence[Accelerator], inventory: Inventory) -> bool:
+    if inventory.has_gpus or inventory.settings.any_free_cores:
+        return False
+    in_place = inventory.order_known or len(taken) == inventory.count
+    return in_place and _surely_held(taken, inventory) > 0
+
+
+def _surely_held(units: Sequence[Accelerator], inventory: Inventory) -> int:
+    """A lower bound on the held units: one for each held device whose units are all among these."""
+    cores = Counter(unit.index // inventory.cores_per_device for unit in units)
+    held = {unit.index // inventory.cores_per_device for unit in units if _is_held(unit)}
+    return sum(cores[device] == inventory.cores_per_device for device in held)
+
+
+def _holder_rows(units: Sequence[Accelerator], inventory: Inventory) -> list[str]:
+    by_holder: dict[Holder, list[Accelerator]] = {}
+    for unit in units:
+        for holder in unit.holders:
+            by_holder.setdefault(holder, []).append(unit)
+    rows = [f"{_named(held, inventory)}: {holder}" for holder, held in by_holder.items()]
+    if len(rows) > _MAX_ROWS:
+        rows[_MAX_ROWS - 1 :] = [f"and {len(rows) - _MAX_ROWS + 1} more processes"]
+    return rows
+
+
+def _named(units: Sequence[Accelerator], inventory: Inventory) -> str:
+    return name_ranks((unit.index for unit in units), NOUNS[inventory.kind])
+
+
+# Limits that are too low for a job. What a job really needs is never known, so these are only warnings.
+
+MIB = 1 << 20
+SHM_PER_RANK = 32 * MIB
+MIN_SHM = 128 * MIB  # above Docker's default
+MIN_MEMLOCK = 128 * MIB
+MIN_FILES_WITH_DEVICES = 1024
+CONFINED_TO_ONE_IN = 4  # a job with at most a quarter of the host's CPUs counts as confined
+
+
+def _limit_findings(limits: Limits, inventory: Inventory, demand: Demand, driven: int) -> Iterator[Finding]:
+    """The findings on the host's limits. `driven` is how many accelerators the ranks are likely to use."""
+    if driven:
+        yield from _shared_memory(limits, inventory, demand)
+        yield from _locked_memory(limits, inventory, demand)
+    yield from _open_files(limits, demand, driven)
+    yield from _cpus(limits, inventory, demand, driven)
+
+
+def _shared_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+    if limits.shm_bytes is None or limits.shm_free_bytes is None or demand.nproc == 1:
+        return
+    if demand.runtime == "jax" and not inventory.has_gpus:
+        return  # it uses neither NCCL nor torch's data loader
+    wanted = max(MIN_SHM, SHM_PER_RANK * demand.nproc)
+    if limits.shm_free_bytes < wanted:
+        full = limits.shm_bytes >= wanted
+        yield Finding(
+            "shm-small",
+            "warning",
+            f"/dev/shm has {byte_size(limits.shm_free_bytes)} free of {byte_size(limits.shm_bytes)}, "
+            f"for {demand.nproc} ranks\n"
+            "NCCL and data loader workers pass data through it, and die of a bus error when it fills.",
+            "remove what earlier jobs left in /dev/shm."
+            if full
+            else "start the container with --shm-size=8g, or mount an emptyDir of medium Memory there.",
+        )
+
+
+def _locked_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+    turned_off = inventory.has_gpus and inventory.settings.rdma_off
+    uses_rdma = limits.has_rdma and demand.nnodes > 1 and inventory.kind != "tpu" and not turned_off
+    if uses_rdma and limits.memlock_bytes is not None and limits.memlock_bytes < MIN_MEMLOCK:
+        yield Finding(
+            "memlock-low",
+            "warning",
+            f"a process may lock only {byte_size(limits.memlock_bytes)} of memory\n"
+            "InfiniBand and EFA lock their buffers, so the first collective across hosts may fail.",
+            "lift the hard limit: --ulimit memlock=-1 for Docker, LimitMEMLOCK=infinity for slurmd or sshd.",
+        )
+
+
+def _open_files(limits: Limits, demand: Demand, driven: int) -> Iterator[Finding]:
+    ranks = demand.nproc * demand.nnodes
+    # Rank 0 keeps one socket to each rank for the store, and one more for collectives.
+    wanted = max(64 + 2 * ranks, MIN_FILES_WITH_DEVICES if driven else 0)
+    if limits.open_files is not None and limits.open_files < wanted:
+        yield Finding(
+            "open-files-low",
+            "warning",
+            f"a process may open only {limits.open_files} files, "
+            f"and a job of {counted(ranks, 'rank')} may need {wanted}",
+            "lift the hard limit: --ulimit nofile=65536 for Docker, LimitNOFILE=65536 for slurmd or sshd.",
+        )
+
+
+def _cpus(limits: Limits, inventory: Inventory, demand: Demand, driven: int) -> Iterator[Finding]:
+    if limits.cpus is None:
+        return
+    confined = limits.cpus * CONFINED_TO_ONE_IN <= (limits.host_cpus or 0)
+    # A rank that feeds a device keeps one CPU busy by itself, and its data loader needs another.
+    starved = limits.cpus < driven or (confined and limits.cpus == driven)
+    if not starved and not (confined and limits.cpus < demand.nproc):
+        return
+    who = counted(demand.nproc, "rank")
+    if driven:
+        who += f" feeding {counted(driven, NOUNS[inventory.kind])}"
+    message = f"only {counted(limits.cpus, 'CPU')} for {who}"
+    fix = "use a host with more CPUs, or fewer ranks."
+    if limits.cpus < (limits.host_cpus or 0):
+        message += (
+            f"\nThe host has {limits.host_cpus}; CPU affinity or a cgroup limit keeps the job off the rest."
+        )
+        fix = (
+            "ask for more: --cpus-per-task for SLURM, --bind-to none for mpirun, or a container's CPU limit."
+        )
+    yield Finding("cpus-few", "warning", message, fix)
+
+
+# Whether a Neuron instance and a model support a TP degree and a number of workers. AWS's lists disagree with
+# each other and with neuronx-distributed, so these are only warnings.
+
+# By family and logical NeuronCore size. AWS publishes no list for the pairs that are absent.
+TP_DEGREES = {
+    ("inf2", 1): (1, 2, 4, 8, 12, 24),
+    ("trn1", 1): (1, 2, 4, 8, 16, 32),
+    ("trn2", 2): (1, 2, 4, 8, 16, 32, 64),
+    ("trn2", 1): (1, 2, 4, 8, 16, 32, 64, 128),
+}
+WORKER_COUNTS = {("trn1", 1): (1, 2, 8, 32), ("trn2", 2): (1, 4, 16, 32, 64)}
+
+
+def _neuron_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+    """The findings on this host's Neuron devices, or else on the instance type that the job names."""
+    if inventory.kind == "neuron":
+        if not demand.may_use_device or (demand.runtime == "torch" and not demand.needs_device):
+            return
+        family, size, cores = inventory.family, inventory.logical_core_size, inventory.count or None
+        name = inventory.instance_type or family or "Neuron"
+    elif family := family_of(demand.named_device):
+        default = FAMILIES[family].default_core_size
+        size = min(inventory.settings.logical_core_size or default, default)
+        name, cores = demand.named_device.strip(), cores_of(demand.named_device, size)
+    else:
+        return
+    listed = TP_DEGREES.get((family, size), ())
+    degrees = [degree for degree in listed if not cores or degree <= cores]
+    yield from _tp_findings(name, degrees, demand)
+    counts = WORKER_COUNTS.get((family, size), ())
+    # One TP group alone is as valid as its degree, except that trn1 spreads a group of 4 over a whole host.
+    one_group = demand.nproc == demand.tp and demand.tp in degrees and (family, demand.tp) != ("trn1", 4)
+    if not demand.may_use_device or demand.drives_many or one_group:
+        return
+    if cores and demand.nproc > cores and inventory.kind == "neuron":
+        return  # too-many-ranks says it better
+    counts = tuple(count for count in counts if not cores or count <= cores)
+    if counts and demand.nproc not in counts:
+        yield Finding(
+            "neuron-workers-unsupported",
+            "warning",
+            f"{name} is not known to support {demand.nproc} workers on a host\n"
+            "Collectives need a group of NeuronCores that are wired to each other.",
+            f"use --nproc-per-node {_either(counts)}.",
+        )
+
+
+def _tp_findings(name: str, degrees: list[int], demand: Demand) -> Iterator[Finding]:
+    if demand.tp < 1:
+        return
+    candidates = degrees or range(1, min(demand.heads or demand.kv_heads or 1, 128) + 1)
+    fix = f"use a TP degree of {_either(tp for tp in candidates if not _uneven_heads(tp, demand))}."
+    if degrees and demand.tp not in degrees:
+        message = f"{name} is not known to support a TP degree of {demand.tp}"
+        yield Finding("neuron-tp-unsupported", "warning", message, fix)
+    elif heads := _uneven_heads(demand.tp, demand):
+        message = (
+            f"a TP degree of {demand.tp} does not split the model's {heads} evenly\n"
+            "This works only if the script pads or copies heads."
+        )
+        yield Finding("neuron-heads-uneven", "warning", message, fix)
+
+
+def _uneven_heads(tp: int, demand: Demand) -> str:
+    if demand.heads and demand.heads % tp:
+        return f"{demand.heads} attention heads"
+    # With fewer KV heads than ranks, each is copied to a whole number of ranks.
+    if demand.kv_heads and demand.kv_heads % tp and tp % demand.kv_heads:
+        return f"{demand.kv_heads} KV heads"
+    return ""
+
+
+def _either(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last

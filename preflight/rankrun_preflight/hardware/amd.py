@@ -1,4 +1,4 @@
-"""The AMD GPUs that a job would see: those in the kernel's files, under ROCm's masks."""
+"""The AMD GPUs that a job would see: those in the kernel's files, filtered by ROCm's masks."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _MI300A = 0x74A0
 
 
 class Card(NamedTuple):
-    """Its memory is 0 where the kernel does not tell, or where the card's VRAM is not its limit."""
+    """One AMD GPU. Its memory is 0 if the kernel does not report it, or if its VRAM is not its limit."""
 
     number: int
     name: str
@@ -46,7 +46,7 @@ def read_amd(environ: Mapping[str, str], root: Path) -> Inventory | None:
 
 
 def read_cards(root: Path) -> list[Card]:
-    """In ROCm's order."""
+    """The GPUs that this process may open, in ROCm's order."""
     cards: list[Card] = []
     for number in numbered(root / _KFD / "topology/nodes"):
         node = root / _KFD / f"topology/nodes/{number}"
@@ -55,20 +55,23 @@ def read_cards(root: Path) -> list[Card]:
         # CPUs are nodes too, and a container sees the nodes of cards that it was not given.
         if not properties.get("simd_count") or not (root / "dev/dri" / render).exists():
             continue
-        folder = root / "sys/class/drm" / render / "device"
-        total, used = number_in(folder / "mem_info_vram_total") or 0, number_in(folder / "mem_info_vram_used")
-        # The two sizes differ on a partitioned card, and on one that computes in the host's memory.
+        directory = root / "sys/class/drm" / render / "device"
+        total, used = (
+            number_in(directory / "mem_info_vram_total") or 0,
+            number_in(directory / "mem_info_vram_used"),
+        )
+        # The two sizes differ on a partitioned GPU, and on one that uses the host's memory.
         bank = _properties(node / "mem_banks/0").get("size_in_bytes", 0)
         if used is None or abs(bank - total) > total // 50 or properties.get("device_id") == _MI300A:
             total = used = 0
-        name = text_of(folder / "product_name").removeprefix("AMD ").removeprefix("Instinct ") or "AMD GPU"
+        name = text_of(directory / "product_name").removeprefix("AMD ").removeprefix("Instinct ") or "AMD GPU"
         uuid, pids = f"GPU-{properties.get('unique_id', 0):016x}", _users(root, text_of(node / "gpu_id"))
         cards.append(Card(len(cards), name, uuid, total, max(total - used, 0), pids))
     return cards
 
 
 def apply_masks(cards: list[Card], environ: Mapping[str, str]) -> tuple[list[Card], Problem | None]:
-    """Each mask numbers the cards that the one before it leaves, and ends at its first bad entry."""
+    """The visible GPUs. Each mask indexes what the one before it leaves, and ends at its first bad entry."""
     visible = cards
     for name in amd_masks(environ):
         offered, visible = visible, []
@@ -78,9 +81,7 @@ def apply_masks(cards: list[Card], environ: Mapping[str, str]) -> tuple[list[Car
             elif END_OF_MASK.fullmatch(entry):
                 break
             else:
-                fault = (
-                    f"GPU {entry[:48]} twice" if card else f"{entry[:48]!r}, which is no GPU that it can see"
-                )
+                fault = f"GPU {entry[:48]} twice" if card else f"{entry[:48]!r}, which is not a visible GPU"
                 left = f"The host has {counted(len(cards), 'GPU')}, and this leaves {len(visible) or 'none'}."
                 message = f"{name} names {fault}\n{left}"
                 return visible, Problem("device-mask-invalid", message, True, sound_entries=len(visible))
@@ -105,6 +106,6 @@ def _unit(card: Card, environ: Mapping[str, str], root: Path) -> Accelerator:
     return Accelerator(card.number, card.name, card.total_bytes or None, free, holders)
 
 
-def _properties(folder: Path) -> dict[str, int]:
-    lines = re.findall(r"^(\w+) ([0-9]{1,20})$", text_of(folder / "properties"), re.MULTILINE)
+def _properties(directory: Path) -> dict[str, int]:
+    lines = re.findall(r"^(\w+) ([0-9]{1,20})$", text_of(directory / "properties"), re.MULTILINE)
     return {name: int(value) for name, value in lines}

@@ -1,4 +1,7 @@
-"""What the readers find out about a host's devices."""
+"""The types that describe a host's accelerators, and the environment variables that affect them.
+
+A mask is a variable such as CUDA_VISIBLE_DEVICES, which chooses the devices that a process sees.
+"""
 
 import re
 from collections import Counter
@@ -6,15 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-# The variables, other than masks, that change what a job asks of its devices.
-
 _JAX_ACCELERATORS = {"cuda", "gpu", "rocm", "tpu", "neuron"}
 _CORE_SIZE_FLAG = re.compile(r"(?<!\S)(?:--logical-nc-config|--?lnc)(?:=|\s+)['\"]?([12])['\"]?(?!\S)")
 
 
 @dataclass(frozen=True)
-class Settings:
-    # JAX and torch-xla fall back to the CPU unless a variable names an accelerator: "JAX_PLATFORMS=tpu".
+class DeviceSettings:
+    """The environment variables, other than masks, that change what a job asks of its devices."""
+
+    # JAX and torch-xla fall back to the CPU unless a variable names an accelerator. These hold that
+    # assignment, such as "JAX_PLATFORMS=tpu".
     jax_insists: str = ""
     xla_insists: str = ""
     nccl_shares_gpus: bool = False
@@ -23,12 +27,12 @@ class Settings:
     any_free_cores: int = 0  # a process takes this many NeuronCores, whichever are free
 
 
-def read_settings(environ: Mapping[str, str]) -> Settings:
+def read_device_settings(environ: Mapping[str, str]) -> DeviceSettings:
     platforms, device = environ.get("JAX_PLATFORMS", ""), environ.get("PJRT_DEVICE", "")
     # With a target named, Neuron compiles on a host that has no device.
     needs_neuron = device == "NEURON" and not environ.get("NEURON_PLATFORM_TARGET_OVERRIDE")
     cores = re.fullmatch(r"[0-9]{1,4}", environ.get("NEURON_RT_NUM_CORES", ""))
-    return Settings(
+    return DeviceSettings(
         jax_insists=f"JAX_PLATFORMS={platforms}" if set(platforms.split(",")) <= _JAX_ACCELERATORS else "",
         xla_insists=f"PJRT_DEVICE={device}" if device in ("TPU", "CUDA") or needs_neuron else "",
         nccl_shares_gpus=environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") not in ("", "0"),
@@ -64,7 +68,10 @@ MASKS: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Holder:
-    """`user` and `command` are empty for a process that we cannot see. `command` is already redacted."""
+    """A process that has a device open.
+
+    `user` and `command` are empty if the process is not visible to us. `command` is already redacted.
+    """
 
     pid: int
     user: str = ""
@@ -86,25 +93,26 @@ class Accelerator:
     total_bytes: int | None = None
     free_bytes: int | None = None
     holders: tuple[Holder, ...] = ()
-    exclusive: bool = False  # it takes one process at a time
+    exclusive: bool = False  # only one process at a time can use it
     fault: Literal["", "lost", "prohibited"] = ""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A fault that is not one unit's. If it is not `certain`, the ranks may never meet it."""
+    """A fault that is not of a single device. Unless it is `certain`, it may not affect the ranks."""
 
     code: Literal["device-mask-invalid", "driver-mismatch", "tpu-lock-held", "tpu-lock-stale"]
     message: str
     certain: bool = False
-    sound_entries: int = 0  # of a mask: how many come before the fault
+    sound_entries: int = 0  # for a mask, the valid entries before the invalid one
 
 
 @dataclass(frozen=True)
 class Inventory:
-    """`count` is in units that one process can own: GPUs, TPU chips or logical NeuronCores, after masks.
+    """A host's accelerators, as a job with a given environment would see them.
 
-    It is 0 on a CPU host and where it cannot be read. `family` is a name such as "v6e" or "trn1".
+    A unit is what one process can own: a GPU, a TPU chip or a logical NeuronCore. `count` is the number of
+    units after masks. It is 0 on a CPU host and if they cannot be read. `family` is a name such as "v6e".
     """
 
     kind: Kind = "cpu"
@@ -116,11 +124,11 @@ class Inventory:
     instance_type: str = ""
     unread: str = ""  # why the devices could not be read
     masked: bool = False
-    mask_name: str = ""  # where its kind has several masks, the one that is set
-    exact: bool = True  # false if the ranks might find other units than these
-    order_known: bool = True  # false if rank n might get another of the units than the nth
-    cores_per_device: int = 1  # Neuron names a device's holders, but not which of its cores they hold
-    settings: Settings = field(default_factory=Settings)
+    mask_name: str = ""  # the mask that is set, for a kind that has several
+    exact: bool = True  # false if the ranks might see other units than these
+    order_known: bool = True  # false if rank n might not get the nth unit
+    cores_per_device: int = 1  # Neuron reports who holds a device, but not which of its NeuronCores
+    settings: DeviceSettings = field(default_factory=DeviceSettings)
 
     @property
     def has_gpus(self) -> bool:
@@ -128,7 +136,7 @@ class Inventory:
 
     @property
     def mask(self) -> str:
-        """The variable that chooses among the units."""
+        """The environment variable that chooses among the units."""
         return self.mask_name or MASKS.get(self.kind, MASKS["nvidia"])
 
     def describe(self) -> str:
@@ -152,19 +160,19 @@ def byte_size(count: int) -> str:
     return f"{count >> 20} MiB" if count >= 1 << 20 else f"{count >> 10} KiB"
 
 
-# The variables that choose a process's GPUs, for either maker.
+# The environment variables that choose a process's NVIDIA or AMD GPUs.
 
 CUDA_MASK, HIP_MASK, ROCR_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
-# The ways to say "no more GPUs" on purpose.
+# The entries that end a mask on purpose.
 END_OF_MASK = re.compile(r"\s*(|-\d+|none|void|cpu|nodevfiles|\"\"|'')\s*", re.IGNORECASE)
 
 
 def amd_masks(environ: Mapping[str, str]) -> list[str]:
-    """Those that are set, in the order in which ROCm applies them. HIP takes CUDA's in place of its own."""
+    """The masks that are set, in the order that ROCm applies them. HIP falls back on CUDA's mask."""
     return [name for name in (ROCR_MASK, HIP_MASK if HIP_MASK in environ else CUDA_MASK) if name in environ]
 
 
 def granted_gpus(environ: Mapping[str, str]) -> int:
-    """How many GPUs the masks name, for where the cards cannot be counted. It is 0 without a mask."""
+    """How many GPUs the masks name, for when the GPUs cannot be counted. It is 0 without a mask."""
     entries = (environ[name].split(",") for name in amd_masks(environ))
     return min((sum(not END_OF_MASK.fullmatch(entry) for entry in each) for each in entries), default=0)

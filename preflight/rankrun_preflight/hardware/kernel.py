@@ -1,4 +1,4 @@
-"""Files under /sys and /proc, any of which may be absent, forbidden or gone a moment later."""
+"""Reads /sys, /proc and /dev, where any file may be absent, forbidden or gone a moment later."""
 
 import os
 import pwd
@@ -11,6 +11,7 @@ from rankrun_preflight.redaction import Redactor
 
 
 def text_of(file: Path) -> str:
+    """The file's text, stripped; empty if it cannot be read."""
     try:
         return file.read_text(errors="replace").strip()
     except OSError:
@@ -29,17 +30,17 @@ def target_of(link: Path | str) -> str:
         return ""
 
 
-def numbered(folder: Path, prefix: str = "") -> list[int]:
-    """The n of each entry called <prefix><n>, in order."""
+def numbered(directory: Path, prefix: str = "") -> list[int]:
+    """The sorted numbers n of the directory's entries that are called <prefix><n>."""
     try:
-        names = os.listdir(folder)
+        names = os.listdir(directory)
     except OSError:
         return []
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(f"{prefix}([0-9]+)", name)))
 
 
 def control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of our control group and its ancestors, in both versions of the hierarchy."""
+    """The directories of our cgroup and its ancestors, under both cgroup v1 and v2."""
     for line in text_of(root / "proc/self/cgroup").splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
@@ -49,7 +50,7 @@ def control_groups(root: Path, controller: str) -> Iterator[Path]:
         yield from (mount / ancestor for ancestor in (level, *level.parents))
 
 
-# Who has a device open or a file locked, read from /proc without touching either.
+# Which processes have a device open or a file locked, read from /proc without opening either.
 
 MAX_COMMAND = 72
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -57,7 +58,7 @@ _LOCK = re.compile(r"^\d+: (?:POSIX|OFDLCK) +\w+ +\w+ +(-?\d+) (\w+:\w+:\d+) ", 
 
 
 def holder(pid: int, environ: Mapping[str, str], root: Path, command: str = "") -> Holder:
-    """`command` is what a tool reported for the process, if it did."""
+    """The user and command of a process. `command` is what a tool has reported for it, if anything."""
     process = root / "proc" / str(pid)
     command = command or text_of(process / "cmdline").replace("\0", " ") or text_of(process / "comm")
     uid = re.search(r"^Uid:\s+(\d+)", text_of(process / "status"), re.MULTILINE)
@@ -65,7 +66,7 @@ def holder(pid: int, environ: Mapping[str, str], root: Path, command: str = "") 
 
 
 def host_holder(pid: int, node_prefix: str, environ: Mapping[str, str], root: Path) -> Holder:
-    """For a pid from the driver. Inside a container, the same number may belong to a bystander."""
+    """The holder of a pid that the driver reported. In a container, that pid may be an unrelated process."""
     on_host = target_of(root / "proc/self/ns/pid") == _HOST_PID_NAMESPACE
     if on_host or any(file.startswith(node_prefix) for file in _open_files(pid, root)):
         return holder(pid, environ, root)
@@ -73,7 +74,7 @@ def host_holder(pid: int, node_prefix: str, environ: Mapping[str, str], root: Pa
 
 
 def openers(nodes: Collection[str], root: Path) -> dict[str, list[int]]:
-    """The pids that have each node open. Only root sees other users' processes."""
+    """The pids that have each device node open. Only root sees other users' processes."""
     pids: dict[str, list[int]] = {node: [] for node in nodes}
     for pid in numbered(root / "proc"):
         for node in _open_files(pid, root).intersection(nodes):
@@ -104,12 +105,12 @@ def user_name(uid: int) -> str:
 
 
 def _open_files(pid: int, root: Path) -> set[str]:
-    folder = root / "proc" / str(pid) / "fd"
-    return {target_of(f"{folder}/{descriptor}") for descriptor in numbered(folder)}
+    directory = root / "proc" / str(pid) / "fd"
+    return {target_of(f"{directory}/{descriptor}") for descriptor in numbered(directory)}
 
 
 def _presentable(command: str, environ: Mapping[str, str]) -> str:
-    # Split at every space, so that a secret inside `sh -c "..."` is found too; clip only after that.
+    # Split at every space, so that a secret inside `sh -c "..."` is found too, and truncate only afterwards.
     words = Redactor(environ, command.split()).arguments
     if words and words[0].startswith("/"):
         words = (os.path.basename(words[0]), *words[1:])
@@ -117,7 +118,7 @@ def _presentable(command: str, environ: Mapping[str, str]) -> str:
     return text if len(text) <= MAX_COMMAND else text[: MAX_COMMAND - 3] + "..."
 
 
-# Which accelerators a host shows in /dev and on its PCI bus, whether or not we can read them.
+# Which accelerators are in /dev and on the PCI bus, whether or not they can be read.
 
 
 NODES = {
@@ -130,7 +131,7 @@ NODES = {
 # Gaudi, Jetson, Ascend and others, some of which run scripts that were written for CUDA.
 OTHER_NODES = "accel/* nvgpu nvhost-gpu davinci[0-9]* cambricon* mtgpu* mxcd iluvatar* vfio/[0-9]*".split()
 GOOGLE_VENDOR = "0x1ae0"
-# Google's network and disk controllers share the vendor, so the device id decides.
+# Google's network and disk controllers have the same vendor id, so the device id decides.
 TPU_DEVICES = {
     "0x0027": "v3",
     "0x005e": "v4",
@@ -153,7 +154,7 @@ def nodes_present(root: Path) -> set[str]:
 
 
 def other_node(root: Path) -> str:
-    """A node that may be an accelerator of a kind that we do not know."""
+    """A device node that may be an accelerator of an unknown kind; empty if there is none."""
     nodes = (node for pattern in OTHER_NODES for node in (root / "dev").glob(pattern))
     return next((f"/{node.relative_to(root)}" for node in nodes), "")
 

@@ -1,4 +1,4 @@
-"""What the host allows this process and its children: shared memory, locked memory, files and CPUs."""
+"""The host's limits on this process and its children: shared memory, locked memory, open files and CPUs."""
 
 import math
 import os
@@ -18,9 +18,9 @@ _CAP_IPC_LOCK = 1 << 14
 
 @dataclass(frozen=True)
 class Limits:
-    """None is unlimited, or unknown."""
+    """The limits that can starve a job. None means unlimited or unknown."""
 
-    cpus: int | None = None  # after affinity and quota
+    cpus: int | None = None  # those that affinity and the cgroup quota leave
     host_cpus: int | None = None
     shm_bytes: int | None = None
     shm_free_bytes: int | None = None
@@ -30,7 +30,7 @@ class Limits:
 
 
 def raise_soft_limits() -> None:
-    """As far as the hard limits allow. Children inherit the result."""
+    """Raises the locked-memory and open-file limits as far as the hard ones allow. Children inherit them."""
     for limit, wanted in ((resource.RLIMIT_MEMLOCK, math.inf), (resource.RLIMIT_NOFILE, OPEN_FILES_WANTED)):
         with suppress(OSError, ValueError):
             soft, hard = resource.getrlimit(limit)

@@ -1,4 +1,4 @@
-"""Logical NeuronCores, from `neuron-ls` and from the driver's files in sysfs."""
+"""The logical NeuronCores that a job would see, from `neuron-ls` and from the driver's files in sysfs."""
 
 import json
 import os
@@ -11,20 +11,30 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rankrun_preflight.hardware.facts import MASKS, Accelerator, Inventory, Problem, counted, read_settings
+from rankrun_preflight.hardware.facts import (
+    MASKS,
+    Accelerator,
+    Inventory,
+    Problem,
+    counted,
+    read_device_settings,
+)
 from rankrun_preflight.hardware.kernel import holder, number_in, numbered, text_of
 from rankrun_preflight.hardware.neuron_specs import DEVICE_COUNTS, FAMILIES, family_of
 
-# The devices that `neuron-ls` lists. It claims no core.
+# The devices that `neuron-ls` lists. Running it does not claim a NeuronCore.
 
-TOOL_FOLDER = "opt/aws/neuron/bin"
+TOOL_DIRECTORY = "opt/aws/neuron/bin"
 DEADLINE = 10.0
-MOST_CORES = 64  # on one device; more is garbage
+MAX_CORES = 64  # on one device; a larger count is garbage
 
 
 @dataclass(frozen=True)
 class NeuronDevice:
-    """Whatever was not reported is None or empty. `cores` are logical ones of `core_size`."""
+    """One Neuron device. What was not reported is None or empty.
+
+    `cores` counts logical NeuronCores, each made of `core_size` physical ones.
+    """
 
     index: int
     cores: int | None = None
@@ -36,7 +46,7 @@ class NeuronDevice:
 
 
 class NeuronLsError(Exception):
-    """`declined` means that the tool ran and failed, as it does on any host without the driver."""
+    """`neuron-ls` gave no list. `declined` means that it failed, as on any host without the driver."""
 
     def __init__(self, message: str, declined: bool = False) -> None:
         super().__init__(message)
@@ -44,9 +54,9 @@ class NeuronLsError(Exception):
 
 
 def list_devices(environ: Mapping[str, str], root: Path) -> list[NeuronDevice]:
-    """Empty if the tool is not installed."""
-    folders = [*filter(None, environ.get("PATH", "").split(os.pathsep)), str(root / TOOL_FOLDER)]
-    tool = shutil.which("neuron-ls", path=os.pathsep.join(folders))
+    """The devices that `neuron-ls` lists; empty if it is not installed."""
+    directories = [*filter(None, environ.get("PATH", "").split(os.pathsep)), str(root / TOOL_DIRECTORY)]
+    tool = shutil.which("neuron-ls", path=os.pathsep.join(directories))
     return _parse(_run(tool, environ)) if tool else []
 
 
@@ -95,7 +105,7 @@ def _device(row: dict[str, object], place: int) -> NeuronDevice:
     processes = (entry for entry in _list(row.get("neuron_processes")) if isinstance(entry, dict))
     return NeuronDevice(
         place if index is None else index,
-        cores if 0 < cores <= MOST_CORES else None,
+        cores if 0 < cores <= MAX_CORES else None,
         size if size in (1, 2) else None,
         ids,
         _number(row.get("memory_size")) or None,
@@ -118,6 +128,8 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
+# The NeuronCores as a job would see them.
+
 MASK = MASKS["neuron"]
 SYSFS = "sys/devices/virtual/neuron_device"
 _CORE_SIZE_FILE = "opt/aws/neuron/logical_nc_config"  # as EKS nodes set it
@@ -125,7 +137,7 @@ _RANGE = re.compile(r"\s*\+?([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?")
 
 
 def visible_cores(environ: Mapping[str, str]) -> list[int] | None:
-    """The cores of the mask, in its order. None if it is unset, malformed or names a core twice."""
+    """The NeuronCores in NEURON_RT_VISIBLE_CORES, in order. None if it is unset, malformed or repeats one."""
     try:
         return _parse_mask(environ[MASK]) if environ.get(MASK) else None
     except ValueError:
@@ -146,21 +158,21 @@ def read_neuron(environ: Mapping[str, str], root: Path) -> Inventory | None:
     if not devices:
         return Inventory("neuron", unread=unread) if nodes else None
     whole_host = in_sysfs in ([], [device.index for device in devices])
-    folder = root / SYSFS / f"neuron{in_sysfs[0] if in_sysfs else 0}"
-    family, instance_type = _identify(devices, folder, root)
+    directory = root / SYSFS / f"neuron{in_sysfs[0] if in_sysfs else 0}"
+    family, instance_type = _identify(devices, directory, root)
     size = _core_size(devices[0], family, environ, root)
     inventory = Inventory("neuron", family, logical_core_size=size, instance_type=instance_type)
-    per_device = _physical_cores(devices, family, folder) // size
+    per_device = _physical_cores(devices, family, directory) // size
     if not per_device:
         return replace(inventory, unread=unread)
     units: list[Accelerator] = []
     for device in devices:
-        # Under other numbers, sysfs would tell of somebody else's device.
+        # If the devices are renumbered, sysfs would describe somebody else's device.
         used = _used_bytes(root / SYSFS / f"neuron{device.index}", per_device, size) if whole_host else None
         units += _cores(device, len(units), used or [None] * per_device, family, environ, root)
     ids = [core for device in devices for core in device.core_ids]
     renumbered = ids != list(range(len(ids)))
-    # A mask that names only the ids that neuron-ls shows is taken to count in those, and not from 0.
+    # A mask that names only ids that neuron-ls shows is assumed to use those ids, and not to count from 0.
     if renumbered and len(ids) == len(units) and set(visible_cores(environ) or [-1]) <= set(ids):
         units = [replace(unit, index=core) for unit, core in zip(units, ids, strict=True)]
     visible, problem = _apply_mask(units, environ)
@@ -175,12 +187,12 @@ def read_neuron(environ: Mapping[str, str], root: Path) -> Inventory | None:
     )
 
 
-def _identify(devices: list[NeuronDevice], folder: Path, root: Path) -> tuple[str, str]:
+def _identify(devices: list[NeuronDevice], directory: Path, root: Path) -> tuple[str, str]:
     """The family and the instance type. Sysfs calls only the family "instance_type"."""
     names = [
         devices[0].instance_type,
-        text_of(folder / "info/architecture/instance_type"),
-        text_of(folder / "info/architecture/device_name"),
+        text_of(directory / "info/architecture/instance_type"),
+        text_of(directory / "info/architecture/device_name"),
         text_of(root / "sys/devices/virtual/dmi/id/product_name"),
     ]
     instance_type = next((name for name in names if re.fullmatch(r"(inf|trn)[\w-]+\.\w+", name)), "")
@@ -193,28 +205,30 @@ def _identify(devices: list[NeuronDevice], folder: Path, root: Path) -> tuple[st
 
 
 def _core_size(device: NeuronDevice, family: str, environ: Mapping[str, str], root: Path) -> int:
-    """Physical cores in a logical one. A family's default is also the largest that it has."""
-    default = FAMILIES[family].default_core_size if family else 2 if device.core_size else 1
+    """The physical NeuronCores in a logical one. A family's default is also its maximum."""
+    default = 2 if device.core_size else 1
+    if family:
+        default = FAMILIES[family].default_core_size
     of_the_host = re.search(r"NEURON_LOGICAL_NC_CONFIG=([12])", text_of(root / _CORE_SIZE_FILE))
-    chosen = read_settings(environ).logical_core_size or device.core_size
+    chosen = read_device_settings(environ).logical_core_size or device.core_size
     return min(chosen or (int(of_the_host[1]) if of_the_host else default), default)
 
 
-def _physical_cores(devices: list[NeuronDevice], family: str, folder: Path) -> int:
-    """Of one device; 0 if nothing says."""
+def _physical_cores(devices: list[NeuronDevice], family: str, directory: Path) -> int:
+    """The physical NeuronCores of one device; 0 if unknown."""
     told = next((device for device in devices if device.cores), NeuronDevice(0))
     if told.cores and told.core_size:
         return told.cores * told.core_size
     if family and FAMILIES[family].default_core_size > 1:
-        return FAMILIES[family].physical_cores  # a bare count might be of either size
-    in_sysfs = min(number_in(folder / "core_count") or 0, MOST_CORES)
+        return FAMILIES[family].physical_cores  # a count without a size could be logical or physical
+    in_sysfs = min(number_in(directory / "core_count") or 0, MAX_CORES)
     return told.cores or in_sysfs or (FAMILIES[family].physical_cores if family else 0)
 
 
-def _used_bytes(folder: Path, cores: int, size: int) -> list[int | None]:
+def _used_bytes(directory: Path, cores: int, size: int) -> list[int | None]:
     def used(core: int) -> int | None:
         parts = [
-            number_in(folder / f"neuron_core{physical}/stats/memory_usage/device_mem/total")
+            number_in(directory / f"neuron_core{physical}/stats/memory_usage/device_mem/total")
             for physical in range(core * size, (core + 1) * size)
         ]
         return None if parts[0] is None else sum(filter(None, parts))
@@ -239,7 +253,7 @@ def _cores(
             family,
             total,
             None if total is None or taken is None else max(total - taken, 0),
-            # Memory in use shows which of the device's cores its holders have.
+            # Memory in use shows which of the device's NeuronCores its holders have.
             () if taken == 0 and any(used) else holders,
             exclusive=True,
         )
@@ -260,7 +274,7 @@ def _apply_mask(
     visible = [by_index[core] for core in cores if core in by_index]
     for place, core in enumerate(cores):
         if core not in by_index:
-            message = f"{MASK} names core {core}, and the host has {counted(len(units), 'NeuronCore')}"
+            message = f"{MASK} names NeuronCore {core}, and the host has {counted(len(units), 'NeuronCore')}"
             return visible, Problem("device-mask-invalid", message, certain=True, sound_entries=place)
     return visible, None
 
@@ -270,9 +284,9 @@ def _parse_mask(mask: str) -> list[int]:
     for entry in mask.split(","):
         match = _RANGE.fullmatch(entry)
         if not match or int(match[1]) > int(match[2] or match[1]):
-            raise ValueError(f"has {entry[:48]!r}, which is not a core or a range like 0-7")
+            raise ValueError(f"has {entry[:48]!r}, which is not a number or a range like 0-7")
         for core in range(int(match[1]), int(match[2] or match[1]) + 1):
             if core in cores:
-                raise ValueError(f"names core {core} twice")
+                raise ValueError(f"names NeuronCore {core} twice")
             cores[core] = None
     return list(cores)

@@ -1,4 +1,4 @@
-"""The Neuron instance families, and how many cores each instance has."""
+"""The Neuron instance families, their NeuronCores, and how neuronx-distributed arranges ranks on them."""
 
 import re
 from dataclasses import dataclass
@@ -30,19 +30,20 @@ DEVICE_COUNTS = {
 
 
 def family_of(name: str) -> str:
-    """Of a name such as "ml.trn1n.32xlarge", "Trn1" or "Trainium1"; empty if it is no known family's."""
+    """The family in a name such as "ml.trn1n.32xlarge", "Trn1" or "Trainium1"; empty if it is unknown."""
     short = name.lower().replace("trainium", "trn").replace("inferentia", "inf")
     match = re.search(r"\b(?:inf|trn)\d(?!\d)", short)
     return match[0] if match and match[0] in FAMILIES else ""
 
 
 def cores_of(instance_type: str, logical_core_size: int) -> int | None:
+    """The logical NeuronCores of an instance type; None if it is unknown."""
     family = family_of(instance_type)
     devices = DEVICE_COUNTS.get((family, instance_type.strip().lower().rpartition(".")[2]))
     return devices and devices * FAMILIES[family].physical_cores // logical_core_size
 
 
-# A rank's place in the groups that neuronx-distributed forms.
+# A rank's position in the process groups that neuronx-distributed forms.
 
 # neuronx-distributed treats Inferentia2 as Trainium1.
 _STRIDED_FAMILIES = ("trn1", "inf2")
@@ -52,6 +53,8 @@ _ROW_ORDER = (0, 3, 1, 2)
 
 @dataclass(frozen=True)
 class Place:
+    """A rank's index along each parallel axis."""
+
     tp: int
     pp: int
     dp: int
@@ -63,6 +66,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Layout:
+    """A job's parallel degrees, and the Neuron hosts that it runs on."""
+
     world_size: int
     local_size: int
     tp: int = 1
@@ -72,7 +77,7 @@ class Layout:
     logical_core_size: int = 1
 
     def place_of(self, rank: int) -> Place | None:
-        """None if the degrees do not divide the world, or if neuronx-distributed cannot arrange them."""
+        """The rank's indexes. None if the degrees do not divide the world size, or cannot be arranged."""
         if min(self.local_size, self.tp, self.pp, self.cp) < 1 or not 0 <= rank < self.world_size:
             return None
         dp, left_over = divmod(self.world_size, self.tp * self.pp * self.cp)
@@ -93,7 +98,7 @@ class Layout:
         return Place(tp_rank, pp_rank, dp_rank, cp_rank)
 
     def _strided_slot(self, rank: int, dp: int) -> int | None:
-        """A group takes one rank from each quarter of a host."""
+        """The rank's slot where a TP group takes one rank from each quarter of a host."""
         stride = self.local_size // self.tp
         if not stride or dp % stride or self.cp > 1:
             return None

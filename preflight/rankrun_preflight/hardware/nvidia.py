@@ -1,4 +1,7 @@
-"""The NVIDIA GPUs that a job would see: NVML's cards, under CUDA's order and mask."""
+"""The NVIDIA GPUs that a job would see: those that NVML reports, in CUDA's order and filtered by its mask.
+
+Reading them creates no CUDA context.
+"""
 
 import os
 import re
@@ -8,12 +11,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rankrun_preflight.hardware.facts import END_OF_MASK, MASKS, Accelerator, Inventory, Problem, counted
+from rankrun_preflight.hardware.facts import CUDA_MASK, END_OF_MASK, Accelerator, Inventory, Problem, counted
 from rankrun_preflight.hardware.kernel import host_holder, nodes_present
-
-# The cards that NVML reports. Reading them creates no CUDA context.
 
 LIBRARY = "libnvidia-ml.so.1"
 NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, NO_LIBRARY, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 9, 12, 15, 18
@@ -23,7 +24,7 @@ PROHIBITED_MODE, EXCLUSIVE_MODE = 2, 3
 
 @dataclass(frozen=True)
 class Gpu:
-    """A whole card, or one MIG instance of it. Its memory is 0 where NVML does not tell."""
+    """A whole GPU, or one MIG instance of it. Its memory is 0 if NVML does not report it."""
 
     name: str
     uuid: str
@@ -43,7 +44,7 @@ class NvmlError(Exception):
 
 
 def read_cards() -> list[Gpu]:
-    """All the cards that CUDA numbers, or none: leaving one out would shift the index of every later one."""
+    """All the GPUs that CUDA numbers. Any error is raised, since a gap would shift the later indexes."""
     try:
         import pynvml
     except ImportError as error:
@@ -61,7 +62,7 @@ def read_cards() -> list[Gpu]:
 
 
 def _read_card(nvml: Any, index: int) -> Gpu | None:
-    """None for one that this process may not use. NVML counts those, and CUDA does not."""
+    """One GPU; None if this process may not use it. NVML counts such GPUs, and CUDA does not."""
     handle = None
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -73,7 +74,7 @@ def _read_card(nvml: Any, index: int) -> Gpu | None:
     except nvml.NVMLError as error:
         if handle is None and _code(error) == NO_PERMISSION:
             return None
-        # A card that has fallen off the bus often has no handle, and no better error than this.
+        # A GPU that has fallen off the bus often has no handle, and gives only UNKNOWN_ERROR.
         if _code(error) != GPU_IS_LOST and not (handle is None and _code(error) == UNKNOWN_ERROR):
             raise
         return Gpu("", f"lost-{index}", 0, 0, "", lost=True)
@@ -113,9 +114,9 @@ def _text(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-__all__ = ["MASK", "ORDER", "Gpu", "all_hidden", "in_bus_order", "read_nvidia", "visible_gpus"]
+# The GPUs as CUDA would show them to a job.
 
-MASK = MASKS["nvidia"]
+MASK = CUDA_MASK
 ORDER = "CUDA_DEVICE_ORDER"
 # Without persistence mode, a healthy driver takes a second or two for each card.
 DEADLINE = 30.0
@@ -137,13 +138,13 @@ def in_bus_order(environ: Mapping[str, str]) -> bool:
 
 
 def all_hidden(environ: Mapping[str, str]) -> bool:
-    """Whether the mask turns CUDA off, whatever cards the host has."""
-    return MASK in environ and not re.match(r"\s*(\+?\d|GPU-|MIG-)", environ[MASK])
+    """Whether the mask hides all GPUs, whichever the host has."""
+    return CUDA_MASK in environ and not re.match(r"\s*(\+?\d|GPU-|MIG-)", environ[CUDA_MASK])
 
 
 def turned_off(environ: Mapping[str, str]) -> bool:
-    """Whether the mask turns CUDA off on purpose, and not by a slip."""
-    return MASK in environ and bool(END_OF_MASK.fullmatch(environ[MASK]))
+    """Whether the mask hides all GPUs on purpose, and not by a typo."""
+    return CUDA_MASK in environ and bool(END_OF_MASK.fullmatch(environ[CUDA_MASK]))
 
 
 def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
@@ -159,8 +160,8 @@ def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
         return None if absent else Inventory("nvidia", unread=str(error))
     if not cards:
         return Inventory("nvidia", unread="NVML lists no GPU") if has_nodes else None
-    if "MIG-GPU-" in environ.get(MASK, ""):
-        return Inventory("nvidia", unread=f"{MASK} names MIG instances in their old form")
+    if "MIG-GPU-" in environ.get(CUDA_MASK, ""):
+        return Inventory("nvidia", unread=f"{CUDA_MASK} names MIG instances in their old form")
     gpus, problem = _apply_mask(cards, environ)
     # NVML's numbers are the ones that nvidia-smi shows.
     by_bus = _in_cuda_order(cards, {ORDER: "PCI_BUS_ID"})
@@ -169,22 +170,22 @@ def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
     lost = any(card.lost for card in cards)
     alike = len({card.name for card in cards if not card.lost}) <= 1
     # A script may give each rank a MIG instance of its own, and CUDA may number around a lost card.
-    exact = not any(card.instances for card in cards) and not (lost and MASK in environ)
-    by_index = MASK in environ and not environ[MASK].lstrip().startswith("GPU-")
+    exact = not any(card.instances for card in cards) and not (lost and CUDA_MASK in environ)
+    by_index = CUDA_MASK in environ and not environ[CUDA_MASK].lstrip().startswith("GPU-")
     return Inventory(
         "nvidia",
         next((unit.name for unit in units if unit.name), ""),
         len(units),
         units=units,
         problems=(problem,) if problem else (),
-        masked=MASK in environ,
+        masked=CUDA_MASK in environ,
         exact=exact and (alike or in_bus_order(environ) or not by_index),
         order_known=False,  # the script chooses its GPU
     )
 
 
 def _has_library() -> bool:
-    """Much quicker than importing the binding, on a host that turns out to have no driver."""
+    """Whether NVML loads. On a host without the driver, this is much quicker than importing pynvml."""
     if "pynvml" in sys.modules:
         return True
     import ctypes
@@ -197,13 +198,13 @@ def _has_library() -> bool:
 
 
 def _read_in_time() -> list[Gpu]:
-    """A wedged driver blocks NVML for ever, and a thread is the only thing that can be left behind."""
+    """Reads the GPUs in a thread, which can be abandoned if a hung driver blocks NVML for ever."""
     outcome: list[list[Gpu] | Exception] = []
 
     def read() -> None:
         try:
             outcome.append(read_cards())
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the waiting thread raises it
             outcome.append(error)
 
     thread = threading.Thread(target=read, name="nvml", daemon=True)
@@ -229,17 +230,17 @@ def _in_cuda_order(cards: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     if any(card.lost for card in cards):
         return cards  # a lost card has no address or size to sort by
     cards = sorted(cards, key=lambda card: card.pci_bus_id)
-    # CUDA puts the fastest card first by a rule that it does not publish; size stands in for speed.
+    # CUDA puts the fastest GPU first, by an unpublished rule. Memory size stands in for speed.
     return cards if in_bus_order(environ) else sorted(cards, key=lambda card: -card.total_bytes)
 
 
 def _apply_mask(cards: list[Gpu], environ: Mapping[str, str]) -> tuple[list[Gpu], Problem | None]:
-    chosen, fault = _chosen_by(environ[MASK], cards) if MASK in environ else (cards, "")
+    chosen, fault = _chosen_by(environ[CUDA_MASK], cards) if CUDA_MASK in environ else (cards, "")
     gpus = [gpu.instances[0] if gpu.instances else gpu for gpu in chosen]
     if not fault:
         return gpus, None
     left = counted(len(gpus), "GPU") if gpus else "no GPU"
-    message = f"{MASK} {fault}\nThe host has {counted(len(cards), 'GPU')}, and this mask leaves {left}."
+    message = f"{CUDA_MASK} {fault}\nThe host has {counted(len(cards), 'GPU')}, and this mask leaves {left}."
     return gpus, Problem("device-mask-invalid", message, certain=True, sound_entries=len(gpus))
 
 
@@ -250,7 +251,7 @@ def _chosen_by(mask: str, cards: list[Gpu]) -> tuple[list[Gpu], str]:
         gpu = _named_by(entry, cards)
         if gpu is None:
             on_purpose = END_OF_MASK.fullmatch(entry) and (entry or len(entries) == 1)
-            return chosen, "" if on_purpose else f"names {entry[:48]!r}, which is no GPU of this host"
+            return chosen, "" if on_purpose else f"names {entry[:48]!r}, which is not a GPU of this host"
         if gpu in chosen:
             return [], f"names GPU {entry[:48]} twice"
         chosen.append(gpu)
@@ -270,7 +271,7 @@ def _named_by(entry: str, cards: list[Gpu]) -> Gpu | None:
 
 def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Accelerator:
     holders = tuple(host_holder(pid, "/dev/nvidia", environ, root) for pid in gpu.pids)
-    # An MPS server takes an exclusive card in order to share it out.
+    # An MPS server holds an exclusive GPU in order to share it among its clients.
     shared_out = any("nvidia-cuda-mps" in holder.command for holder in holders)
     return Accelerator(
         number,
@@ -279,5 +280,11 @@ def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Acce
         gpu.free_bytes if gpu.total_bytes else None,
         holders,
         exclusive=gpu.compute_mode == EXCLUSIVE_MODE and not shared_out,
-        fault="lost" if gpu.lost else "prohibited" if gpu.compute_mode == PROHIBITED_MODE else "",
+        fault=_fault(gpu),
     )
+
+
+def _fault(gpu: Gpu) -> Literal["", "lost", "prohibited"]:
+    if gpu.lost:
+        return "lost"
+    return "prohibited" if gpu.compute_mode == PROHIBITED_MODE else ""

@@ -1,4 +1,7 @@
-"""What each accelerator offers, and what its runtime takes. Sizes are GiB for one device."""
+"""The HBM of each accelerator, its runtime's overhead, and the chips in cloud machine types.
+
+Sizes are in GiB per device.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -6,9 +9,11 @@ Kind = Literal["cpu", "gpu", "tpu", "neuron"]
 
 
 class Runtime(NamedTuple):
+    """The memory that an accelerator's runtime takes for itself."""
+
     kind: Kind
     fixed: float  # before any tensor
-    group: float  # for each collective group
+    group: float  # for each process group
 
 
 # A context with cuBLAS is a round figure, higher on cards with more multiprocessors. NCCL's buffers grow
@@ -19,16 +24,16 @@ CUDA_NVLINK = Runtime("gpu", 0.6, 0.6)
 ROCM = Runtime("gpu", 0.4, 0.65)
 # XLA's limit already leaves out what the runtime reserves, and collectives are part of the program.
 XLA = Runtime("tpu", 0, 0)
-# AWS documents 96 MiB of microcode for a physical core; later chips join two into a logical one.
-# The collectives' figure is from one inf2 core's allocation report, which showed 367 MiB.
+# AWS documents 96 MiB of microcode per physical NeuronCore, and later chips pair them into logical ones. The
+# figure for collectives is from one inf2 NeuronCore's allocation report, which showed 367 MiB.
 NEURON = Runtime("neuron", 96 / 1024, 0.35)
 NEURON_PAIRED = NEURON._replace(fixed=2 * NEURON.fixed)
 
 
 class Chip(NamedTuple):
     runtime: Runtime
-    usable: float  # the total in torch's out-of-memory message, or XLA's limit
-    most: float  # of any card sold under the name, with ECC off; the nominal size where in doubt
+    usable: float  # the total in torch's OOM message, or XLA's limit
+    most: float  # the most of any model sold under the name, with ECC off; if in doubt, the nominal size
     per_host: int = 8
 
 
@@ -134,7 +139,7 @@ ALIASES = {
 
 
 def runtime_of(kind: Kind, gib: float) -> Runtime:
-    """For a device known only by its size, which tells a PCIe card from most of those with NVLink."""
+    """The runtime of a device known only by its size, which tells PCIe GPUs from most with NVLink."""
     if kind == "gpu":
         return CUDA_NVLINK if gib > 48 else CUDA_PCIE
     if kind == "neuron":
@@ -156,7 +161,7 @@ def _tpus(*counts: int) -> dict[str, int]:
     return {f"{count}t": count for count in counts}
 
 
-# A family's name, its chip, and the devices in each size. Neuron's are in rankrun_preflight.neuron.
+# Each family's chip, and the devices in each size. Neuron's are in neuron_specs.py.
 _AWS: dict[str, tuple[str, dict[str, int]]] = {
     "p3": ("v100-16gb", {"2xlarge": 1, "8xlarge": 4, "16xlarge": 8}),
     "p3dn": ("v100-32gb", {"24xlarge": 8}),

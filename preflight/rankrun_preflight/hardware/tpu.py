@@ -1,4 +1,4 @@
-"""TPU chips as the PCI bus shows them, with whoever holds a chip or libtpu's lock."""
+"""The TPU chips on the PCI bus, and the processes that hold a chip or libtpu's lock."""
 
 import errno
 import os
@@ -27,7 +27,7 @@ def read_tpu(environ: Mapping[str, str], root: Path) -> Inventory | None:
         return Inventory("tpu", unread=unread) if numbered(root / "dev", "accel") else None
     family = next(iter(families.values()))
     on_bus = _nodes_by_chip(list(families), family, root)
-    # A container sees the whole bus, but only the nodes of its own chips.
+    # A container sees the whole bus, but only the device nodes of its own chips.
     chips = [nodes for nodes in on_bus if any((root / node[1:]).exists() for node in nodes)] or on_bus
     pids = kernel.openers([node for nodes in chips for node in nodes], root)
     units = []
@@ -40,10 +40,10 @@ def read_tpu(environ: Mapping[str, str], root: Path) -> Inventory | None:
     halves = OWNERS_PER_CHIP.get(family, 1)
     fault = _mask_fault(name, mask, len(on_bus) * halves) if mask else None
     indexes = [int(entry) for entry in mask.split(",")] if mask and not fault else []
-    # A mask that we cannot follow counts in the host's numbers, or in halves of chips.
+    # A mask that cannot be applied here uses the host's chip numbers, or counts halves of chips.
     followed = bool(indexes) and max(indexes) < len(units)
     visible = [units[index] for index in indexes] if followed else units
-    # The runtime's numbering is only beyond doubt where the bus and the nodes agree.
+    # The runtime's numbering is certain only if the bus and the device nodes are in the same order.
     numbers = [int(re.sub(r"\D", "", nodes[0])) for nodes in chips]
     order_known = halves == 1 and numbers == sorted(numbers)
     return Inventory(
@@ -59,7 +59,7 @@ def read_tpu(environ: Mapping[str, str], root: Path) -> Inventory | None:
 
 
 def has_busy_chip(root: Path) -> bool:
-    """The kernel may hold a chip for a moment after its process has gone, and then refuses its VFIO group."""
+    """Whether a chip's VFIO group is busy. The kernel may hold it for a moment after its process exits."""
     families = tpu_functions(root)
     chips = _nodes_by_chip(list(families), next(iter(families.values()), ""), root)
     for node in (node for nodes in chips for node in nodes if "/vfio/" in node):
@@ -83,7 +83,7 @@ def _nodes_by_chip(functions: list[Path], family: str, root: Path) -> list[list[
 
 
 def _mask_fault(name: str, mask: str, limit: int) -> Problem | None:
-    """Never certain, since libtpu's parser is not published."""
+    """What is wrong with the mask. It is never certain, since libtpu's parser is not published."""
     entries = [entry.strip() for entry in mask.split(",")]
     if not all(re.fullmatch(r"[0-9]{1,4}", entry) for entry in entries):
         fault = f"is {mask[:48]!r}, which is not a list like 0,1"

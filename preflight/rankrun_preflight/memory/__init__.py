@@ -1,4 +1,75 @@
-"""The memory check: what a job needs on each core, against what the core has.
+"""The memory check: the HBM that a job needs on each device, against the HBM that the device has.
 
-Nothing is imported here, so that a launch with no model pays for none of it.
+A check passes through the modules in this order:
+
+- `request` holds the user's options, and `reading` adds the settings in the script's arguments and files.
+- `models` reads the model's config into a shape, and `device` finds the device's memory.
+- `description` fills in the settings that nobody gave, once with defaults and once with the cheapest values.
+- `estimates` computes the bytes, and `fit` turns them into a range for each phase and a verdict.
+- `advice` searches for options that fit, and `budget` presents it all.
+
+Names are exported lazily, so that a launch without a model imports no estimate.
 """
+
+from typing import TYPE_CHECKING
+
+from rankrun_preflight.exports import lazy_exports
+
+if TYPE_CHECKING:
+    from rankrun_preflight.memory.budget import Budget, assess, bars, gib, phase_table
+    from rankrun_preflight.memory.description import Description, LayoutError, validate_layout
+    from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, device_found, device_named
+    from rankrun_preflight.memory.estimates.setup import Terms
+    from rankrun_preflight.memory.fit import Phase, Verdict
+    from rankrun_preflight.memory.models import HubUnavailableError, ModelError, read_model
+    from rankrun_preflight.memory.reading import ReadingError, read_file
+    from rankrun_preflight.memory.request import NO_DEVICE, Request, Script, UnanswerableError, read_settings
+    from rankrun_preflight.memory.settings import CHOICES, LORA_TARGETS, PRESETS, Settings
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "budget": ("Budget", "assess", "bars", "gib", "phase_table"),
+            "description": ("Description", "LayoutError", "validate_layout"),
+            "device": ("Device", "GIB", "UnknownDeviceError", "device_found", "device_named"),
+            "estimates.setup": ("Terms",),
+            "fit": ("Phase", "Verdict"),
+            "models": ("HubUnavailableError", "ModelError", "read_model"),
+            "reading": ("ReadingError", "read_file"),
+            "request": ("NO_DEVICE", "Request", "Script", "UnanswerableError", "read_settings"),
+            "settings": ("CHOICES", "LORA_TARGETS", "PRESETS", "Settings"),
+        },
+    )
+
+__all__ = [
+    "CHOICES",
+    "GIB",
+    "LORA_TARGETS",
+    "NO_DEVICE",
+    "PRESETS",
+    "Budget",
+    "Description",
+    "Device",
+    "HubUnavailableError",
+    "LayoutError",
+    "ModelError",
+    "Phase",
+    "ReadingError",
+    "Request",
+    "Script",
+    "Settings",
+    "Terms",
+    "UnanswerableError",
+    "UnknownDeviceError",
+    "Verdict",
+    "assess",
+    "bars",
+    "device_found",
+    "device_named",
+    "gib",
+    "phase_table",
+    "read_file",
+    "read_model",
+    "read_settings",
+    "validate_layout",
+]

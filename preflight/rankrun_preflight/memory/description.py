@@ -1,21 +1,30 @@
-"""What is known of a job, from whom, and how the gaps are filled."""
+"""A job as the memory check knows it: its settings, where each came from, and whether they are valid."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from math import gcd, lcm
 from typing import Any
 
 from rankrun_preflight.memory.device import Device
 from rankrun_preflight.memory.estimates.setup import Setup
-from rankrun_preflight.memory.layout import option
-from rankrun_preflight.memory.models.model import Model
-from rankrun_preflight.memory.presets import PLAIN, PRESETS, USUAL_ON, Preset
-from rankrun_preflight.memory.settings import Settings
+from rankrun_preflight.memory.models.shape import Model, Shape
+from rankrun_preflight.memory.settings import (
+    CHOICES,
+    LORA_TARGETS,
+    MAX_COUNT,
+    PLAIN,
+    PRESETS,
+    USUAL_ON,
+    Preset,
+    Settings,
+)
+from rankrun_preflight.spelling import did_you_mean
 
-# The value that needs least, which a refusal assumes of each of these unless the user has stated another.
-# The rest, such as ZeRO, LoRA and the optimizer, make a different job, and have to be said.
-_FAVOURABLE: dict[str, Any] = {
+# For each of these settings, the value that needs the least memory. A refusal assumes it unless the user has
+# stated another. The other settings, such as ZeRO, LoRA and the optimizer, make a different job, so the user
+# has to state them.
+_BEST_CASE: dict[str, Any] = {
     "virtual_stages": 1,
     "sequence_parallel": True,
     "engine": "auto",
@@ -37,43 +46,50 @@ _FAVOURABLE: dict[str, Any] = {
     "sampler": "greedy",
     "memory_fraction": 1.0,
 }
-_USUAL_LORA_RANK = 16
+_DEFAULT_LORA_RANK = 16
 _JAX_GPU_FRACTION = 0.75
 
 
 @dataclass(frozen=True)
 class Description:
-    """`given` and `preset` are the user's word. All that is `guessed` can warn, but not refuse."""
+    """A model, a device and all that is known of the job's settings.
+
+    The user stated `given` and `preset`. What is `inferred` from the script and its files can cause a
+    warning, but never a refusal.
+    """
 
     model: Model
     device: Device
     given: Mapping[str, Any]
     preset: str = ""
-    guessed: Mapping[str, Any] = field(default_factory=dict)  # settings, and "preset" and "model"
-    origins: Mapping[str, str] = field(default_factory=dict)  # of the guesses
-    notes: tuple[str, ...] = ()  # what was seen and could not be read
-    doubt: str = ""  # why the job may be lighter than described
+    inferred: Mapping[str, Any] = field(default_factory=dict)  # settings, and "preset" and "model"
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each inferred value was read
+    notes: tuple[str, ...] = ()  # settings that were seen but could not be read
+    why_not_refuse: str = ""  # why the job may need less memory than described
 
     def changed(self, **options: Any) -> "Description":
         return replace(self, given={**self.given, **options})
 
     @property
     def read_from(self) -> dict[str, str]:
-        """The origins of the guesses that the user has not overruled."""
-        stated = {*self.given, *(["preset"] if self.preset else [])}
+        """Where each inferred value was read, leaving out those that the user has overridden."""
+        stated = set(self.given)
+        if self.preset:
+            stated.add("preset")
         return {
-            key: place for key, place in self.origins.items() if key in self.guessed and key not in stated
+            key: place for key, place in self.origins.items() if key in self.inferred and key not in stated
         }
 
     @cached_property
     def framework(self) -> Preset:
         usual = USUAL_ON.get(self.device.kind, PLAIN)
-        if not (name := self.preset or self.guessed.get("preset")):
+        if not (name := self.preset or self.inferred.get("preset")):
             return usual
         return PRESETS[name] if PRESETS[name].compiler else replace(PRESETS[name], compiler=usual.compiler)
 
     @cached_property
     def usual(self) -> Setup:
+        """The job with each unknown setting at its default. The expected peak is estimated from it."""
         settings, model = Settings(**self._filled), self.model
         packed = 0.0
         if model.shape and model.stored_bytes and settings.quantization == model.quantization != "none":
@@ -82,52 +98,59 @@ class Description:
         return Setup(settings, self.framework, self.device.kind, packed)
 
     @cached_property
-    def favourable(self) -> Setup:
-        unsettled = self.framework.unsettled if self.preset else _FAVOURABLE
-        stated = {key for key in self.framework.defaults if key not in unsettled and key not in self.guessed}
-        values = self._filled | {key: value for key, value in _FAVOURABLE.items() if key not in stated}
+    def best_case(self) -> Setup:
+        """The job with each unknown setting at its cheapest. The lower bound is estimated from it."""
+        variable_defaults = self.framework.variable_defaults if self.preset else _BEST_CASE
+        stated = {
+            key
+            for key in self.framework.defaults
+            if key not in variable_defaults and key not in self.inferred
+        }
+        values = self._filled | {key: value for key, value in _BEST_CASE.items() if key not in stated}
         if self._filled.get("optimizer_step") == "in-backward":
             values["optimizer_step"] = "in-backward"
         if self.model.is_pipeline and values["workload"] == "inference":
             values["offload"] = "components"
-        if self.model.quantization != "none":  # only adapters can be trained on it as it is
+        if self.model.quantization != "none":  # a quantised checkpoint can only be trained through adapters
             values |= {"quantization": self.model.quantization, "lora_rank": 1}
         values |= {key: self._filled[key] for key in self.given}
-        if values["activation_checkpointing"] == "selective":  # every framework has several such policies
+        if values["activation_checkpointing"] == "selective":  # each framework has several selective policies
             values["activation_checkpointing"] = "full"
         ranks, shape = values["world_size"] // (values.get("tp", 1) * values.get("pp", 1)), self.model.shape
         if "ep" not in self.given and (shape is None or shape.experts):
             values["ep"] = gcd(ranks, shape.experts.count) if shape and shape.experts else max(1, ranks)
         as_stored = values.get("quantization") == self.model.quantization
-        packed = self.model.quantization_bits / 8 * as_stored
+        packed = self.model.quantization_bits / 8 if as_stored else 0.0
         return Setup(Settings(**values), self.framework, self.device.kind, packed)
 
     @cached_property
     def _filled(self) -> dict[str, Any]:
-        guessed = {key: value for key, value in self.guessed.items() if key not in ("preset", "model")}
-        values = {**self.framework.defaults, **guessed, **self.given}
-        if self.device.kind == "cpu":  # there is no other memory to offload to
+        """All known settings. The user's override the script's, which override the preset's."""
+        inferred = {key: value for key, value in self.inferred.items() if key not in ("preset", "model")}
+        values = {**self.framework.defaults, **inferred, **self.given}
+        if self.device.kind == "cpu":  # a CPU job has nowhere to offload to
             values["offload"] = "none"
         return {**self._from_model_and_device(values), **values}
 
     def _from_model_and_device(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that depend on the model and the device."""
         model, shape = self.model, self.model.shape
         tp, pp, cp, ep = (known.get(degree, 1) for degree in ("tp", "pp", "cp", "ep"))
-        cores = self.device.cores
+        devices = self.device.cores
         values: dict[str, Any] = {
-            "world_size": cores if cores and cores % (tp * pp * cp) == 0 else pp * lcm(tp * cp, ep),
+            "world_size": devices if devices and devices % (tp * pp * cp) == 0 else pp * lcm(tp * cp, ep),
             "workload": "inference" if model.is_pipeline else "training",
             "seq_len": min(Settings.seq_len, (shape and shape.learned_positions) or Settings.seq_len),
             "precision": "fp32" if model.dtype == "float32" else Settings.precision,
         }
         if known.get("workload", values["workload"]) == "inference":
             values |= {"precision": "bf16", "quantization": model.quantization}
-            if self.device.kind == "neuron":  # its prefill is compiled for one sequence at a time
+            if self.device.kind == "neuron":  # Neuron compiles prefill for one sequence at a time
                 values["prefill_tokens"] = known.get("seq_len", values["seq_len"])
             if self.framework.name == "vllm" and model.context_length:
                 values["seq_len"] = model.context_length
         elif known.get("quantization", model.quantization).startswith("int") or known.get("lora_rank"):
-            values |= {"quantization": model.quantization, "lora_rank": _USUAL_LORA_RANK}
+            values |= {"quantization": model.quantization, "lora_rank": _DEFAULT_LORA_RANK}
         if known.get("engine", "").startswith("fsdp") or known.get("shard_size"):
             values["zero"] = 3
         if self.framework.compiler == "xla" and self.device.kind == "gpu":
@@ -135,71 +158,156 @@ class Description:
         return values
 
 
-# Every setting that an answer rests on, and who said it.
+# Validation of the settings.
 
-GLUE = "\N{NO-BREAK SPACE}"  # keeps an option on the same line as its value
+
+class LayoutError(ValueError):
+    """The options describe no possible job."""
+
+
+def option(name: str) -> str:
+    """The command-line option of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+def validate_values(given: Mapping[str, Any]) -> None:
+    """Raises LayoutError for an unknown setting or an invalid value."""
+    names = [setting.name for setting in fields(Settings)]
+    for name, value in given.items():
+        if name not in names:
+            raise LayoutError(f"there is no setting {name}{did_you_mean(name, names)}")
+        if wanted := _requirement(name, value):
+            raise LayoutError(f"{option(name)} must be {wanted}")
+
+
+def validate_layout(settings: Settings, shape: Shape | None, pads_heads: bool) -> None:
+    """Raises LayoutError if the parallel degrees do not suit each other or the model."""
+    tp, pp, cp, ep = settings.tp, settings.pp, settings.cp, settings.ep
+    if settings.world_size % (replica := tp * pp * cp):
+        raise LayoutError(
+            f"--tp {tp} x --pp {pp} x --cp {cp} takes {replica} devices for one copy of the "
+            f"model, so the world size must be a multiple of {replica}, not {settings.world_size}"
+        )
+    if settings.replicas % settings.shards:
+        raise LayoutError(
+            f"--shard-size {settings.shards} must divide the {settings.replicas} ranks with the same weights"
+        )
+    if (settings.world_size // pp) % ep:
+        raise LayoutError(f"--ep {ep} must divide the {settings.world_size // pp} ranks of a pipeline stage")
+    if settings.workload == "training" and settings.quantization.startswith("int") and not settings.lora_rank:
+        raise LayoutError("quantised weights cannot be trained; give --lora-rank, or --workload inference")
+    if shape is not None:
+        _validate_for_model(shape, settings, pads_heads)
+
+
+def _validate_for_model(shape: Shape, settings: Settings, pads_heads: bool) -> None:
+    if settings.offload == "components":
+        raise LayoutError("--offload components is for a diffusers pipeline, and this is a single model")
+    # The embedding and the loss may each have a stage to themselves.
+    if settings.pp * settings.virtual_stages > shape.layers + 2:
+        virtual = f" x --virtual-stages {settings.virtual_stages}" if settings.virtual_stages > 1 else ""
+        raise LayoutError(
+            f"--pp {settings.pp}{virtual} is more stages than the model's {shape.layers} layers can fill"
+        )
+    if settings.ep > 1 and shape.experts is None:
+        raise LayoutError(f"--ep {settings.ep} spreads experts, and this model has none")
+    if shape.experts and shape.experts.count % settings.ep:
+        raise LayoutError(f"--ep {settings.ep} must divide the model's {shape.experts.count} experts")
+    heads = shape.attention.heads
+    if heads % settings.tp and not pads_heads:
+        even = [str(tp) for tp in range(1, min(heads, 128) + 1) if heads % tp == 0]
+        raise LayoutError(
+            f"--tp {settings.tp} does not divide the model's {heads} attention heads; "
+            f"these do: {', '.join(even)}"
+        )
+
+
+def _requirement(name: str, value: Any) -> str:
+    """What the value must be, for the error message; empty if it is valid."""
+    default = getattr(Settings, name)
+    if choices := CHOICES.get(name):
+        names = [str(choice) for choice in choices]
+        valid = value in choices and type(value) is type(default)
+        return "" if valid else f"one of {', '.join(names)}, not {value}{did_you_mean(str(value), names)}"
+    if name == "lora_targets":
+        valid = isinstance(value, tuple) and bool(value) and all(target in LORA_TARGETS for target in value)
+        return "" if valid else f"some of {', '.join(LORA_TARGETS)}, not {value}"
+    if isinstance(default, bool):
+        return "" if isinstance(value, bool) else f"true or false, not {value}"
+    if isinstance(default, float):
+        return "" if type(value) in (int, float) and 0 < value <= 1 else f"above 0 and at most 1, not {value}"
+    lowest = min(default, 1)
+    valid = type(value) is int and lowest <= value < MAX_COUNT
+    return "" if valid else f"from {lowest} to {MAX_COUNT - 1}, not {value}"
+
+
+# The list of the settings that an estimate rests on, by source.
+
+NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"  # keeps an option on the same line as its value
 _ALWAYS = ("world_size", "micro_batch", "seq_len", "precision", "attention")
 _IN_TRAINING = ("optimizer", "optimizer_step", "activation_checkpointing", "loss")
-# These change nothing where only weights can be counted.
+# These have no effect when only the weights can be counted.
 _NEED_LAYERS = {"micro_batch", "seq_len", "attention", "activation_checkpointing", "loss", "optimizer_step"}
 
 
 def assumptions(job: Description) -> list[str]:
-    usual, favourable = _relevant(job), asdict(job.favourable.settings)
+    """One line for each source of settings, such as "Given: --tp 2"."""
+    usual, best_case = _relevant(job), asdict(job.best_case.settings)
     groups: dict[str, dict[str, Any]] = {"Given": {}}
     for name, value in {**usual, **job.given}.items():
         groups.setdefault(_source(name, job), {})[name] = value
     kv_cache = ["kv_cache"] if job.model.shape and not job.usual.trains else []
-    groups['Assumed for "at least"'] = {
-        field: favourable[field]
-        for field in dict.fromkeys([*usual, "ep", "lora_rank", *kv_cache])
-        if favourable[field] != getattr(job.usual.settings, field)
+    groups["Assumed for the lower bound"] = {
+        name: best_case[name]
+        for name in dict.fromkeys([*usual, "ep", "lora_rank", *kv_cache])
+        if best_case[name] != getattr(job.usual.settings, name)
     }
     return [f"{title}: {as_options(values)}" for title, values in groups.items() if values]
 
 
 def as_options(values: Mapping[str, Any]) -> str:
+    """Settings as they would be typed on the command line."""
     return " ".join(
-        option(field) if field == "compile" and value else f"{option(field)}{GLUE}{_typed(value)}"
-        for field, value in values.items()
+        option(name) if name == "compile" and value else f"{option(name)}{NO_BREAK_SPACE}{_typed(value)}"
+        for name, value in values.items()
     )
 
 
 def _relevant(job: Description) -> dict[str, Any]:
-    """The settings that bear on this job: the main ones, and any other that is not at its default."""
+    """The settings that matter to this job: the main ones, and any other that is not at its default."""
     setup, shape = job.usual, job.model.shape
     values = asdict(setup.settings)
-    fields = {*_ALWAYS, *(field for field, value in values.items() if value != getattr(Settings, field))}
+    shown = {*_ALWAYS, *(name for name, value in values.items() if value != getattr(Settings, name))}
     if setup.trains:
-        fields |= {"zero", *_IN_TRAINING}
+        shown |= {"zero", *_IN_TRAINING}
     else:
-        fields -= {"engine", "gradient_precision", *_IN_TRAINING}
+        shown -= {"engine", "gradient_precision", *_IN_TRAINING}
     if setup.trains and setup.settings.pp > 1:
-        fields.add("grad_accum")
+        shown.add("grad_accum")
         values["grad_accum"] = setup.micro_batches
-    if setup.adapts:
-        fields.add("lora_targets")
+    if setup.uses_lora:
+        shown.add("lora_targets")
     if setup.settings.tp > 1:
-        fields.add("sequence_parallel")
+        shown.add("sequence_parallel")
     else:
-        fields.discard("sequence_parallel")
+        shown.discard("sequence_parallel")
     if setup.framework.compiler:
-        fields -= {"optimizer_step", "engine"}
+        shown -= {"optimizer_step", "engine"}
     if shape is None:
-        fields -= _NEED_LAYERS
+        shown -= _NEED_LAYERS
     elif shape.experts:
-        fields.add("ep")
-    return {field: value for field, value in values.items() if field in fields}
+        shown.add("ep")
+    return {name: value for name, value in values.items() if name in shown}
 
 
-def _source(field: str, job: Description) -> str:
-    if field in job.given:
+def _source(name: str, job: Description) -> str:
+    if name in job.given:
         return "Given"
-    if field in job.guessed:
-        origin = job.origins.get(field, "")
+    if name in job.inferred:
+        origin = job.origins.get(name, "")
         is_argument = origin.startswith("-") or not origin
         return "Read from the script's arguments" if is_argument else f"Read from {origin}"
-    if job.framework.name and field in job.framework.defaults:
+    if job.framework.name and name in job.framework.defaults:
         return f"Default of {job.framework.name}"
     return "Assumed"
 

@@ -1,27 +1,35 @@
-"""One way of running a model on a device: each phase's peak as a range, and the verdict."""
+"""Whether one job fits on one device: the range of each phase's peak, and the verdict.
+
+Each phase has a lower bound, an expected peak and an upper estimate. A job fits if every upper estimate fits,
+and is refused only if a lower bound does not.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from rankrun_preflight.memory.estimates.lower_bound import least_parameters, lower_bound_peaks
+from rankrun_preflight.memory.estimates.peaks import reserved_bytes, runtime_bytes, warm_up_bytes
+from rankrun_preflight.memory.estimates.setup import Terms, fullest
+
 from .description import Description
 from .estimates import xla
-from .estimates.bound import least_parameters, least_peaks
-from .estimates.loading import warm_up_bytes
-from .estimates.overhead import reserved_bytes, runtime_bytes
 from .estimates.peaks import Peak, expected_peaks, peaks_on
-from .terms import Terms, fullest
 
 Verdict = Literal["fits", "uncertain", "will-not-fit"]
 
-# Beyond the framework's own: experts' loads vary unless shapes are compiled in, and FSDP1 fragments memory.
-_ROUTING_SPREAD = 0.2
-_FSDP1_SPREAD = 0.1
+# Margins on top of the preset's. The load on experts varies unless shapes are compiled in, and FSDP1
+# fragments memory.
+_ROUTING_MARGIN = 0.2
+_FSDP1_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Bytes on the fullest core, the runtime's among them. With only weights known, there is no `high`."""
+    """One phase's peak on the fullest device, in bytes that include the runtime's overhead.
+
+    `high` is None if only the weights can be counted. The field names are JSON keys.
+    """
 
     name: str
     low: int
@@ -34,6 +42,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class Fit:
+    """The estimates for one job, computed on demand."""
+
     job: Description
 
     def changed(self, **options: Any) -> "Fit":
@@ -41,22 +51,33 @@ class Fit:
 
     @property
     def verdict(self) -> Verdict:
-        return "will-not-fit" if self.impossible else "fits" if self.comfortable else "uncertain"
+        if self.surely_ooms:
+            return "will-not-fit"
+        return "fits" if self.surely_fits else "uncertain"
 
     @property
-    def impossible(self) -> bool:
-        """A guess can save a job from refusal, but cannot cause one."""
+    def surely_ooms(self) -> bool:
+        """Whether the lower bound exceeds the device.
+
+        An inferred setting can prevent this, but not cause it.
+        """
         job = self.job
-        if job.doubt or "model" in job.guessed or max(self.lows.values()) <= self.most_bytes:
+        if (
+            job.why_not_refuse
+            or "model" in job.inferred
+            or max(self.lower_bounds.values()) <= self.most_bytes
+        ):
             return False
-        return not job.guessed or Fit(replace(job, guessed={})).impossible
+        return not job.inferred or Fit(replace(job, inferred={})).surely_ooms
 
     @property
-    def comfortable(self) -> bool:
+    def surely_fits(self) -> bool:
+        """Whether even the upper estimate fits."""
         return bool(self.peaks) and self.high <= self.usable_bytes
 
     @property
     def high(self) -> int:
+        """The upper estimate of the highest phase."""
         return max(map(self._high, self.peaks))
 
     @property
@@ -65,14 +86,14 @@ class Fit:
 
     @property
     def most_bytes(self) -> int:
-        return int(self.job.device.most_bytes * self.job.favourable.settings.memory_fraction)
+        return int(self.job.device.most_bytes * self.job.best_case.settings.memory_fraction)
 
     @cached_property
     def phases(self) -> list[Phase]:
         job = self.job
-        floors = {} if self.peaks else least_peaks(job.model, job.usual)
+        floors = {} if self.peaks else lower_bound_peaks(job.model, job.usual)
         phases = []
-        for name, low in self.lows.items():
+        for name, low in self.lower_bounds.items():
             peak = self.peaks.get(name)
             terms = peak.terms if peak else floors[name]
             runtime = runtime_bytes(terms, job.usual, job.device)
@@ -84,19 +105,19 @@ class Fit:
     @property
     def worst(self) -> Phase:
         """The phase that decides the verdict."""
-        if self.impossible:
+        if self.surely_ooms:
             return max(self.phases, key=lambda phase: (phase.low, phase.expected))
         return max(self.phases, key=lambda phase: phase.high or phase.expected)
 
     @property
-    def parameters_on_core(self) -> int:
+    def parameters_per_device(self) -> int:
         if not self.peaks:
             return least_parameters(self.job.model, self.job.usual)[0]
-        return max(peak.stage.held.own for peak in self.peaks.values())
+        return max(peak.stage.counts.own for peak in self.peaks.values())
 
     @property
     def reserved(self) -> int | None:
-        """What nvidia-smi would show for a PyTorch job on a card with room to spare."""
+        """What nvidia-smi would show for a PyTorch training job on a GPU with memory to spare."""
         setup, shape = self.job.usual, self.job.model.shape
         if shape is None or setup.kind != "gpu" or setup.framework.compiler or not setup.trains:
             return None
@@ -105,18 +126,18 @@ class Fit:
 
     @cached_property
     def peaks(self) -> dict[str, Peak]:
-        """Empty if the model's layers are not understood."""
+        """The expected peak of each phase. It is empty if the model's architecture is unknown."""
         shape = self.job.model.shape
         return expected_peaks(shape, self.job.usual) if shape else {}
 
     @cached_property
-    def least(self) -> dict[str, Terms]:
-        """The bound, raised to the framework's own least where the user has named one."""
-        job, shape, setup = self.job, self.job.model.shape, self.job.favourable
-        least = least_peaks(job.model, setup)
+    def lower_bound_terms(self) -> dict[str, Terms]:
+        """The lower bound of each phase, raised to the framework's own if the user has named a preset."""
+        job, shape, setup = self.job, self.job.model.shape, self.job.best_case
+        bounds = lower_bound_peaks(job.model, setup)
         if shape is None:
-            return least
-        # Parts that are not understood, or that need not be loaded, leave only the bound.
+            return bounds
+        # With parts that are not modelled, or that need not be loaded, only the general bound holds.
         if not job.preset or shape.has_two_sequences or job.model.components:
             loads = setup.settings.loading != "sharded" and not job.model.components
             own = {"load": expected_peaks(shape, setup)["load"].terms} if loads else {}
@@ -126,40 +147,51 @@ class Fit:
             peaks = expected_peaks(shape, setup)
             own = {name: self._lowered(peak.terms) for name, peak in peaks.items()}
             own["load"] = peaks["load"].terms
-        return {name: fullest(terms, own.get(name, terms)) for name, terms in least.items()}
+        return {name: fullest(terms, own.get(name, terms)) for name, terms in bounds.items()}
 
     @cached_property
-    def lows(self) -> dict[str, int]:
-        """The runtime's size is a typical one, so half of it counts, and only once the framework is known."""
+    def lower_bounds(self) -> dict[str, int]:
+        """The lower bound of each phase, in bytes.
+
+        The runtime's overhead is only a typical figure, so half of it counts, and only with a preset.
+        """
         job = self.job
-        lows = {}
-        for name, terms in self.least.items():
-            runtime = min(runtime_bytes(terms, setup, job.device) for setup in (job.favourable, job.usual))
-            lows[name] = terms.total + (runtime // 2 if job.preset else 0)
-        return lows
+        lower_bounds = {}
+        for name, terms in self.lower_bound_terms.items():
+            runtime = min(runtime_bytes(terms, setup, job.device) for setup in (job.best_case, job.usual))
+            lower_bounds[name] = terms.total + (runtime // 2 if job.preset else 0)
+        return lower_bounds
 
     @property
-    def _spread(self) -> float:
+    def _margin(self) -> float:
         shape, setup = self.job.model.shape, self.job.usual
-        routes = bool(shape and shape.experts) and not setup.framework.compiler
+        margin = setup.framework.margin
+        if shape and shape.experts and not setup.framework.compiler:
+            margin += _ROUTING_MARGIN
         # The margin without a preset already covers any engine.
-        fragments = setup.engine == "fsdp1" and bool(setup.framework.name)
-        return setup.framework.spread + _ROUTING_SPREAD * routes + _FSDP1_SPREAD * fragments
+        if setup.engine == "fsdp1" and setup.framework.name:
+            margin += _FSDP1_MARGIN
+        return margin
 
     def _lowered(self, terms: Terms) -> Terms:
-        """Buffers depend on how finely the model is wrapped, and DeepSpeed's on sizes that can be set."""
-        buffers = 0 if self.job.favourable.engine == "deepspeed" else terms.buffers // 2
-        return _scaled(terms, 1 - self._spread)._replace(buffers=buffers)
+        """The expected terms less the margin.
+
+        Buffers are lowered further: they depend on how finely the model is wrapped, and DeepSpeed's have
+        sizes that the user can set.
+        """
+        buffers = 0 if self.job.best_case.engine == "deepspeed" else terms.buffers // 2
+        return _scaled(terms, 1 - self._margin)._replace(buffers=buffers)
 
     def _high(self, name: str) -> int:
         job, (terms, stage) = self.job, self.peaks[name]
         runtime = runtime_bytes(terms, job.usual, job.device)
         if name == "load" and job.model.shape and (block := warm_up_bytes(job.model.shape, stage, job.usual)):
-            return block + terms.weights + runtime  # with no pool, the block may outlast the first weights
-        return _scaled(terms, 1 if name == "load" else 1 + self._spread).total + runtime
+            # without a caching allocator, the block may outlive the first weights
+            return block + terms.weights + runtime
+        return _scaled(terms, 1 if name == "load" else 1 + self._margin).total + runtime
 
 
 def _scaled(terms: Terms, factor: float) -> Terms:
-    """State is known to the byte, and stays as it is."""
+    """Scales all terms but the model's state and KV cache, which are known to the byte."""
     exact = {name: getattr(terms, name) for name in ("weights", "gradients", "optimizer", "kv_cache")}
     return terms.times(factor)._replace(**exact)

@@ -1,6 +1,8 @@
-"""How the model is run: the settings and their valid values."""
+"""The settings that say how a model is run, their valid values, and each framework's defaults."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 CHOICES: dict[str, tuple[str | int, ...]] = {
     "workload": ("training", "inference"),
@@ -25,7 +27,7 @@ LORA_TARGETS = ("q", "k", "v", "o", "gate", "up", "down")
 
 @dataclass(frozen=True)
 class Settings:
-    """A job with every gap filled. The defaults are those of a plain PyTorch loop."""
+    """A complete set of settings. The defaults are those of a plain PyTorch training loop."""
 
     workload: str = "training"
     world_size: int = 1
@@ -33,12 +35,12 @@ class Settings:
     pp: int = 1
     cp: int = 1
     ep: int = 1
-    virtual_stages: int = 1  # on each pipeline rank
+    virtual_stages: int = 1  # model chunks on each pipeline rank
     sequence_parallel: bool = True  # under TP, norms and residuals are split by token too
     zero: int = 0
-    engine: str = "auto"  # what holds and shards the state
-    shard_size: int = 0  # ranks that share one copy of the state; 0 for all replicas
-    micro_batch: int = 1  # in inference, sequences that the KV cache must hold at once
+    engine: str = "auto"  # the library that holds and shards the training state
+    shard_size: int = 0  # ranks that shard one copy of the state (HSDP); 0 for all replicas
+    micro_batch: int = 1  # in inference, the sequences that the KV cache must hold at once
     seq_len: int = 2048
     grad_accum: int = 0  # micro-batches in a step; 0 for one, or for enough to fill a pipeline
     precision: str = "bf16-mixed"
@@ -52,26 +54,189 @@ class Settings:
     attention: str = "flash"
     loss: str = "full"
     loss_chunks: int = 8
-    offload: str = "none"  # "weights" takes the optimizer's state along; "components" are a pipeline's
+    # "weights" also offloads the optimizer state; "components" is for diffusers pipelines
+    offload: str = "none"
     compile: bool = False
     loading: str = "sharded"
     kv_cache: str = "auto"
-    prefill_tokens: int = 0  # in one forward pass; 0 for all
-    max_sequences: int = 0  # sampled in one step; 0 for the micro-batch
+    prefill_tokens: int = 0  # tokens in one forward pass; 0 for all
+    max_sequences: int = 0  # sequences sampled in one step; 0 for the micro-batch
     sampler: str = "greedy"
-    memory_fraction: float = 1.0  # of the device, that the framework allows itself
+    memory_fraction: float = 1.0  # the fraction of HBM that the framework allows itself
 
     @property
     def replicas(self) -> int:
-        """Ranks that would hold the same weights, unsharded."""
+        """The number of ranks that would hold the same weights without sharding."""
         return self.world_size // (self.tp * self.pp)
 
     @property
     def shards(self) -> int:
-        """Ranks among which ZeRO shards."""
+        """The number of ranks that ZeRO shards across."""
         return self.shard_size or self.replicas
 
     @property
     def expert_ways(self) -> int:
-        """How far EP splits the experts beyond TP. Where the two share ranks, it takes TP's place."""
+        """How many ways EP splits the experts on top of TP. Where the two share ranks, EP replaces TP."""
         return max(1, min(self.ep, self.replicas))
+
+
+@dataclass(frozen=True, eq=False)
+class Preset:
+    """A framework's default settings, and the traits of its code that no option describes."""
+
+    name: str = ""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Defaults that differ between its releases or recipes, so that a refusal cannot rest on them.
+    variable_defaults: tuple[str, ...] = ()
+    compiler: Literal["", "xla", "neuron"] = ""  # compiles the whole step
+    fused_kernels: bool = False  # norms and gated activations save only their inputs
+    expands_kv: bool = False  # repeats KV heads up to the number of query heads before attention
+    # What "selective" activation checkpointing saves. A product is a matmul's output.
+    selective: Literal["products", "every-other-product", "all-but-scores"] = "products"
+    splits_vocabulary: bool = True  # TP splits the embedding and the loss by vocabulary
+    # How the unchunked loss treats the logits: it upcasts them to fp32 ("widened"), also copies them to shift
+    # them by one token ("shifted"), or works on one fp32 copy ("in-place").
+    logits: Literal["widened", "shifted", "in-place"] = "widened"
+    communicators: int = 1  # for each tensor-parallel group
+    highest_zero: int = 3
+    # How far the activations, logits and buffers of real runs have been from the estimate, as a fraction.
+    margin: float = 0.2
+
+
+_MEGATRON_STYLE = {"engine": "megatron", "precision": "bf16-mixed", "optimizer_step": "fused", "loss": "full"}
+
+PLAIN = Preset()
+PRESETS = {
+    framework.name: framework
+    for framework in (
+        Preset(
+            "torchtitan",
+            {
+                "engine": "fsdp2",
+                "zero": 3,
+                "precision": "bf16-mixed",
+                "optimizer_step": "fused",
+                "activation_checkpointing": "selective",
+                "loss": "full",
+                "loading": "sharded",
+            },
+            variable_defaults=("activation_checkpointing", "loss"),
+            fused_kernels=True,
+            expands_kv=True,
+            selective="every-other-product",
+            margin=0.06,
+        ),
+        Preset(
+            "megatron",
+            {
+                **_MEGATRON_STYLE,
+                "zero": 1,
+                "gradient_precision": "fp32",
+                "activation_checkpointing": "none",
+                "loading": "sharded",
+            },
+            variable_defaults=("loss",),
+            fused_kernels=True,
+            logits="in-place",
+            margin=0.08,
+            selective="all-but-scores",
+            highest_zero=1,
+        ),
+        Preset(
+            "hf-trainer",
+            {
+                "micro_batch": 8,
+                "optimizer_step": "fused",
+                "activation_checkpointing": "none",
+                "loss": "full",
+                "sequence_parallel": False,
+                "loading": "transformers",
+            },
+            variable_defaults=("micro_batch", "activation_checkpointing", "loss"),
+            splits_vocabulary=False,
+            logits="shifted",
+            margin=0.15,
+        ),
+        Preset(
+            "torchtune",
+            {
+                "engine": "fsdp2",
+                "zero": 3,
+                "precision": "bf16",
+                "optimizer_step": "fused",
+                "activation_checkpointing": "full",
+                "loss": "chunked",
+                "loading": "sharded",
+            },
+            variable_defaults=("activation_checkpointing", "loss", "optimizer_step"),
+            expands_kv=True,
+            margin=0.15,
+        ),
+        Preset(
+            "maxtext",
+            {
+                "zero": 3,
+                "micro_batch": 12,
+                "precision": "bf16-mixed",
+                "activation_checkpointing": "full",
+                "loss": "full",
+                "loading": "sharded",
+            },
+            variable_defaults=("micro_batch",),
+            compiler="xla",
+            margin=0.1,
+        ),
+        Preset(
+            "optimum-neuron",
+            {
+                **_MEGATRON_STYLE,
+                "zero": 1,
+                "activation_checkpointing": "none",
+                "loading": "sharded",
+            },
+            variable_defaults=("precision", "activation_checkpointing"),
+            compiler="neuron",
+            margin=0.15,
+            selective="all-but-scores",
+            highest_zero=1,
+        ),
+        Preset(
+            "neuronx-distributed",
+            {**_MEGATRON_STYLE, "zero": 1, "activation_checkpointing": "selective", "loading": "sharded"},
+            variable_defaults=("precision", "activation_checkpointing"),
+            compiler="neuron",
+            margin=0.15,
+            selective="all-but-scores",
+            highest_zero=1,
+        ),
+        Preset(
+            "vllm",
+            {
+                "workload": "inference",
+                "memory_fraction": 0.9,
+                "sequence_parallel": False,
+                "prefill_tokens": 8192,
+                "max_sequences": 256,
+                "kv_cache": "auto",
+                "sampler": "kernel",
+                "loading": "sharded",
+            },
+            variable_defaults=("prefill_tokens", "max_sequences", "memory_fraction"),
+            fused_kernels=True,
+            communicators=3,  # PyTorch's, its own NCCL one, and its custom all-reduce
+            highest_zero=0,
+            margin=0.08,
+        ),
+    )
+}
+# What is assumed on each kind of device when no preset is named.
+USUAL_ON = {
+    "tpu": Preset(defaults={"loading": "sharded"}, compiler="xla"),
+    "neuron": Preset(
+        defaults={"engine": "megatron", "optimizer_step": "fused"},
+        compiler="neuron",
+        selective="all-but-scores",
+        highest_zero=1,
+    ),
+    "cpu": Preset(defaults={"optimizer_step": "loop", "precision": "fp32"}),
+}

@@ -1,16 +1,23 @@
-"""The facts of the mesh test, in which hosts dial each other on random ports and send a payload."""
+"""The mesh test, in which hosts connect to each other on random ports and send a payload.
+
+This module chooses the pairs of hosts and turns the results into findings. The launcher makes the
+connections.
+"""
 
 import ipaddress
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-# Who dials whom, by position. The payload goes the same way.
+from rankrun_preflight.findings import Finding
+from rankrun_preflight.ranksets import Node, finding_on, name_hosts
+
+# The positions of the host that connects and sends the payload, and of the host that listens.
 Pair = tuple[int, int]
-# `unsure` says nothing about the network: one of the two launchers was busy, or at fault.
+# "unsure" says nothing about the network: one of the two launchers was busy or broken.
 Outcome = Literal["ok", "silent", "rejected", "stalled", "unsure"]
 Transport = Literal["gloo", "nccl", "unknown"]
 
@@ -19,9 +26,10 @@ Transport = Literal["gloo", "nccl", "unknown"]
 class MeshEndpoint:
     """Where one launcher listens for the test. Without an `address` it takes no part.
 
-    Launchers with the same `network` share a loopback. `origin` says how the address was chosen, and `guess`
-    why the framework might choose another. It is `proven` if the control connection uses it too.
-    `cured_with` is the interface that gloo was given in place of loopback.
+    - `network` is the same for launchers that share a loopback interface.
+    - `origin` says how the address was chosen, and `guess` why the framework might choose another.
+    - `proven` means that the launchers' own control connection uses this address too.
+    - `cured_with` is the interface that gloo was given in place of loopback.
     """
 
     network: str = ""
@@ -46,7 +54,7 @@ class MeshEndpoint:
 
 @dataclass(frozen=True)
 class Attempt:
-    """`pace` is the seconds that a MiB took, and `echo` those that a small exchange took."""
+    """One connection. `pace` is its seconds per MiB, and `echo` the round-trip time of a small message."""
 
     source: int
     target: int
@@ -67,86 +75,89 @@ def is_loopback(address: str) -> bool:
     return bool(address) and ipaddress.ip_address(address).is_loopback
 
 
-# Who dials whom. No host makes or takes more than a fixed number of connections in a round.
+# Choosing the pairs. No host makes or accepts more than a fixed number of connections in a round.
 
 
 ALL_PAIRS_UP_TO = 16
 MAX_PARTNERS = 16
-_WITNESSES_EACH, _SUSPECTS_EACH = 2, 8
+_PARTNERS_PER_SUSPECT, _SUSPECTS_PER_PARTNER = 2, 8
 
 
 def first_pairs(hosts: int) -> list[Pair]:
-    """Each pair in both directions. In a large job: a neighbour, a host some racks on, and a far one."""
+    """The first round: all pairs, both ways. A large job tests a near, a middle and a far host for each."""
     steps = range(1, hosts) if hosts <= ALL_PAIRS_UP_TO else (1, math.isqrt(hosts), hosts // 2)
     pairs = {(host, (host + step) % hosts) for host in range(hosts) for step in steps}
     return sorted(pairs | {(target, source) for source, target in pairs})
 
 
 def second_pairs(attempts: Sequence[Attempt]) -> list[Pair]:
-    """What failed is tried again, and a host that may only have had bad partners gets sound ones."""
+    """The second round: it retries what failed, and pairs each suspect host with healthy ones."""
     worked = [attempt for attempt in attempts if attempt.outcome == "ok"]
     failed = {attempt.pair for attempt in attempts if attempt.failed}
-    sound = {attempt.source for attempt in worked} & {attempt.target for attempt in worked}
+    healthy = {attempt.source for attempt in worked} & {attempt.target for attempt in worked}
     involved = {host for pair in failed for host in pair}
-    witnesses = sorted(sound, key=lambda host: (host in involved, host))
-    turns = itertools.chain.from_iterable(itertools.repeat(witnesses, _SUSPECTS_EACH))
+    partners = sorted(healthy, key=lambda host: (host in involved, host))
+    turns = itertools.chain.from_iterable(itertools.repeat(partners, _SUSPECTS_PER_PARTNER))
     fresh = {
         pair
-        for suspect in sorted(involved - sound)
-        for witness in itertools.islice(turns, _WITNESSES_EACH)
-        for pair in ((suspect, witness), (witness, suspect))
+        for suspect in sorted(involved - healthy)
+        for partner in itertools.islice(turns, _PARTNERS_PER_SUSPECT)
+        for pair in ((suspect, partner), (partner, suspect))
     }
     return sorted(failed | (fresh - {attempt.pair for attempt in worked}))
 
 
-# From the attempts of the mesh test to the hosts and links at fault.
+# Finding the hosts and links at fault.
 
 
 _SLOW_PACE = 0.25
 _SLOWER_THAN_USUAL = 10
-# A busy host is as late with a small exchange as with a large one; a slow link is not.
-_SLOWER_THAN_ECHO = 20
+# A busy host delays a small message as much as a large one, and a slow link does not.
+_SLOWER_THAN_ROUND_TRIP = 20
 
 
 @dataclass(frozen=True)
-class Blame:
-    """`hosts` have no working connection in one direction or both. `links` join hosts that work otherwise."""
+class _Culprits:
+    """The `hosts` that cannot send or cannot receive at all, and the bad `links` between working hosts."""
 
     hosts: frozenset[int]
     links: frozenset[Pair]
 
 
-def blame(bad: Collection[Pair], good: Collection[Pair]) -> Blame:
+def _locate_faults(bad: Collection[Pair], good: Collection[Pair]) -> _Culprits:
     can_send, can_receive = {source for source, _ in good}, {target for _, target in good}
     hosts = {target for source, target in bad if source in can_send and target not in can_receive}
     hosts |= {source for source, target in bad if source not in can_send and target in can_receive}
     rest = [pair for pair in bad if hosts.isdisjoint(pair)]
-    # Where neither end is known to work, suspect the receiver: most filters act on what comes in.
+    # If neither end is known to work, suspect the receiver, since most firewalls filter incoming traffic.
     hosts |= {target for _, target in rest if target not in can_receive}
-    return Blame(frozenset(hosts), frozenset(pair for pair in rest if hosts.isdisjoint(pair)))
+    return _Culprits(frozenset(hosts), frozenset(pair for pair in rest if hosts.isdisjoint(pair)))
 
 
 def working(attempts: Sequence[Attempt]) -> set[Pair]:
     return {attempt.pair for attempt in attempts if attempt.outcome == "ok"}
 
 
-def broken(attempts: Sequence[Attempt]) -> dict[Pair, Outcome]:
+def broken_pairs(attempts: Sequence[Attempt]) -> dict[Pair, Outcome]:
     """The pairs that failed twice and never worked, with how they last failed."""
     failures, good = Counter(attempt.pair for attempt in attempts if attempt.failed), working(attempts)
     return {a.pair: a.outcome for a in attempts if a.failed and failures[a.pair] > 1 and a.pair not in good}
 
 
 def usual_pace(attempts: Sequence[Attempt]) -> float:
-    """The faster quartile's, since one slow host in three spoils most pairs."""
+    """The seconds per MiB at the faster quartile.
+
+    The median would not do: one slow host in three spoils it.
+    """
     paces = sorted(pace for pace, _ in _best(attempts).values())
     return paces[len(paces) // 4] if paces else 0.0
 
 
 def slow(attempts: Sequence[Attempt]) -> dict[Pair, float]:
-    """The pairs that were far slower than the rest even at their best, with that pace."""
+    """The pairs that were far slower than the rest even at their best, with their seconds per MiB."""
     limit = max(_SLOW_PACE, _SLOWER_THAN_USUAL * usual_pace(attempts))
     best = _best(attempts).items()
-    return {pair: pace for pair, (pace, echo) in best if pace > max(limit, _SLOWER_THAN_ECHO * echo)}
+    return {pair: pace for pair, (pace, echo) in best if pace > max(limit, _SLOWER_THAN_ROUND_TRIP * echo)}
 
 
 def _best(attempts: Sequence[Attempt]) -> dict[Pair, tuple[float, float]]:
@@ -156,3 +167,157 @@ def _best(attempts: Sequence[Attempt]) -> dict[Pair, tuple[float, float]]:
             pace, echo = best.get(attempt.pair, (attempt.pace, attempt.echo))
             best[attempt.pair] = min(pace, attempt.pace), min(echo, attempt.echo)
     return best
+
+
+# The findings.
+
+
+_MAX_ROWS = 6
+_MEGABITS_IN_A_MIB = 8.4
+_HOW: dict[Outcome, str] = {
+    "silent": "no answer",
+    "rejected": "connection rejected",
+    "stalled": "connected, but no large packet arrived",
+}
+_FIXES = {
+    "large-packets-dropped": "give the hosts' interfaces, and the switches between them, the same MTU.",
+    "network-partition": "check the routes and the firewall rules between those hosts, or leave one out.",
+    "ports-blocked": "allow all TCP ports between the job's hosts: the ranks listen on random ones.",
+    "address-unreachable": "name an interface that all hosts share in {}, or open the firewall for this one.",
+}
+_VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME (JAX: /etc/hosts)", "nccl": "NCCL_SOCKET_IFNAME"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """One host in the mesh test: an address, and the nodes that use it."""
+
+    station: MeshEndpoint
+    nodes: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A finding of the mesh test.
+
+    `guess` says why the framework may work all the same. If it is set, the probe's all-reduce decides.
+    """
+
+    finding: Finding
+    guess: str = ""
+
+
+def loopback_faults(sites: Sequence[Site]) -> list[Fault]:
+    """The hosts of a multi-host job whose ranks would listen on loopback."""
+    stuck = [site for site in sites if site.station.on_loopback]
+    if not stuck:
+        return []
+    rows = [f"{_names([site])}: {site.station.address}, from {site.station.origin}" for site in stuck]
+    message = f"the ranks on {_names(stuck)} would listen on loopback, which no other host can reach"
+    fix = (
+        "on each of those hosts, make its name resolve to its network address (see /etc/hosts), and name no"
+        " loopback interface in a *_SOCKET_IFNAME environment variable. JAX on the CPU uses only the name."
+    )
+    finding = finding_on(_nodes(stuck), "loopback-address", "error", _with_rows(message, rows), fix)
+    # Only one rank of each pair listens, so a job may work with a single such host.
+    alone = len({site.station.network for site in stuck}) == 1
+    return [Fault(finding, "that host may only make outgoing connections" if alone else _guess(stuck))]
+
+
+def network_faults(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[Fault]:
+    failures, good = broken_pairs(attempts), working(attempts)
+    stalled = {pair for pair, outcome in failures.items() if outcome == "stalled"}
+    faults = []
+
+    def add(
+        code: str, headline: str, hosts: Collection[int], pairs: Collection[Pair], guess: str = ""
+    ) -> None:
+        at_fault = [sites[host] for host in sorted(hosts)]
+        rows = _rows(sites, {pair: _HOW[failures[pair]] for pair in pairs})
+        fix = _FIXES[code].format(_VARIABLES.get(at_fault[0].station.transport, "the job's settings"))
+        message = _with_rows(headline.format(_names(at_fault)), rows)
+        finding = finding_on(_nodes(at_fault), code, "error", message, fix)
+        faults.append(Fault(finding, guess or _guess(sites)))
+
+    # Gloo connects every two ranks, and NCCL only those that it needs.
+    may_be_unused = (
+        "" if all(s.station.transport == "gloo" for s in sites) else "the job may not use that link"
+    )
+    unconnected = failures.keys() - stalled
+    cut = _locate_faults(unconnected, good | stalled)
+    # The control connection shows that a proven address can be reached, on one port.
+    blocked = {host for host in cut.hosts if sites[host].station.proven}
+    if blocked:
+        headline = "connections to random ports are blocked on {}"
+        add("ports-blocked", headline, blocked, _touching(unconnected, blocked))
+    if unreachable := cut.hosts - blocked:
+        headline = "the other hosts cannot connect with {} at the address that its ranks would use"
+        add("address-unreachable", headline, unreachable, _touching(unconnected, unreachable))
+    if cut.links:
+        add("network-partition", "the network is cut between {}", _ends(cut.links), cut.links, may_be_unused)
+    mtu = _locate_faults(stalled, good)
+    if mtu.hosts:
+        headline = "large packets are dropped at {}, though small ones pass"
+        add("large-packets-dropped", headline, mtu.hosts, _touching(stalled, mtu.hosts))
+    if mtu.links:
+        headline = "large packets are dropped between {}, though small ones pass"
+        add("large-packets-dropped", headline, _ends(mtu.links), mtu.links, may_be_unused)
+    return faults
+
+
+def slow_links(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[Finding]:
+    if not (paces := slow(attempts)):
+        return []
+    culprits = _locate_faults(paces.keys(), working(attempts) - paces.keys())
+    at_fault = [sites[host] for host in sorted(culprits.hosts | _ends(culprits.links))]
+    headline = f"the network is slow {'at' if culprits.hosts else 'between'} {_names(at_fault)}"
+    headline += f"; other links carry {_rate(usual_pace(attempts))}"
+    rows = _rows(sites, {pair: _rate(pace) for pair, pace in paces.items()})
+    fix = (
+        "check the cable, the negotiated speed and other traffic there. The slowest link limits a collective."
+    )
+    return [finding_on(_nodes(at_fault), "link-slow", "warning", _with_rows(headline, rows), fix)]
+
+
+def _rows(sites: Sequence[Site], pairs: Mapping[Pair, str]) -> list[str]:
+    sources: dict[tuple[int, str], list[Site]] = {}
+    for (source, target), text in sorted(pairs.items()):
+        sources.setdefault((target, text), []).append(sites[source])
+    rows = []
+    for (target, text), group in sorted(sources.items(), key=lambda item: -len(item[1])):
+        endpoint = sites[target].station
+        where = f"{_names([sites[target]])} ({endpoint.address}, from {endpoint.origin})"
+        rows.append(f"{_names(group)} -> {where}: {text}")
+    return rows
+
+
+def _with_rows(headline: str, rows: Sequence[str]) -> str:
+    more = [f"and {len(rows) - _MAX_ROWS} more"] if len(rows) > _MAX_ROWS else []
+    return "\n".join([headline, *rows[:_MAX_ROWS], *more])
+
+
+def _guess(sites: Sequence[Site]) -> str:
+    if len({site.station.transport for site in sites}) > 1:
+        return "the hosts may use different backends"
+    return next((site.station.guess for site in sites if site.station.guess), "")
+
+
+def _touching(pairs: Iterable[Pair], hosts: Collection[int]) -> list[Pair]:
+    return [(source, target) for source, target in pairs if source in hosts or target in hosts]
+
+
+def _ends(pairs: Iterable[Pair]) -> set[int]:
+    return {host for pair in pairs for host in pair}
+
+
+def _nodes(sites: Iterable[Site]) -> list[Node]:
+    return [node for site in sites for node in site.nodes]
+
+
+def _names(sites: Iterable[Site]) -> str:
+    return name_hosts(node.host for node in _nodes(sites))
+
+
+def _rate(pace: float) -> str:
+    decimals = 1 if pace > 1 else 0
+    return f"{_MEGABITS_IN_A_MIB / max(pace, 1e-6):,.{decimals}f} Mbit/s"

@@ -1,4 +1,4 @@
-"""This host's addresses, and how gloo and NCCL choose among them."""
+"""This host's network addresses, how gloo and NCCL choose among them, and proxies that would block JAX."""
 
 import contextlib
 import ipaddress
@@ -32,13 +32,13 @@ def read_interfaces() -> list[Interface]:
 
 
 def hostname_address() -> str:
-    """Gloo's default: the first address of the host's name that can be bound. It may wait for DNS."""
+    """Gloo's default address: the first one of the hostname that can be bound. This may wait for DNS."""
     with contextlib.suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(
             socket.gethostname(), 0, type=socket.SOCK_STREAM
         ):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
-                trial.bind(address)
+            with contextlib.suppress(OSError), socket.socket(family, kind) as candidate:
+                candidate.bind(address)
                 return str(address[0])
     return ""
 
@@ -48,7 +48,7 @@ def address_of(name: str, interfaces: Sequence[Interface]) -> str:
 
 
 def nccl_candidates(environ: Mapping[str, str], interfaces: Sequence[Interface]) -> list[Interface]:
-    """The interfaces that NCCL would consider, each once. It starts up over the first."""
+    """The interfaces that NCCL would consider, each once. It bootstraps over the first."""
     family = environ.get("NCCL_SOCKET_FAMILY")
     usable = [i for i in interfaces if family != ("AF_INET" if ":" in i.address else "AF_INET6")]
     chosen = environ.get("NCCL_SOCKET_IFNAME", "")
@@ -59,12 +59,13 @@ def nccl_candidates(environ: Mapping[str, str], interfaces: Sequence[Interface])
 
 
 def _matches(rule: str, name: str) -> bool:
+    """Whether an interface matches a value of NCCL_SOCKET_IFNAME."""
     excludes, rule = rule.startswith("^"), rule.removeprefix("^")
     exact, words = rule.startswith("="), filter(None, rule.removeprefix("=").split(","))
     return excludes != any(name == word if exact else name.startswith(word) for word in words)
 
 
-# Whether a proxy would catch the gRPC connection to JAX's coordinator. torch's store uses none.
+# Whether a proxy would intercept the gRPC connection to JAX's coordinator. torch's store ignores proxies.
 
 # gRPC reads only these spellings, in this order.
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
@@ -73,7 +74,7 @@ _THIS_HOST = ("localhost", "127.0.0.1", "::1")
 
 
 def proxy_findings(environ: Mapping[str, str]) -> list[Finding]:
-    """`environ` is a rank's own. A proxy's address may hold a password, so it is never shown."""
+    """Warns of a proxy in a rank's environment. Its address may hold a password, so it is never shown."""
     proxy = next((name for name in _PROXIES if name in environ), "")
     if not environ.get(proxy):
         return []

@@ -1,4 +1,4 @@
-"""The reachability check: judges how far each rank got in a trial collective."""
+"""The reachability check: judges how far each rank's probe got in a test all-reduce."""
 
 import re
 from collections import Counter
@@ -9,9 +9,8 @@ from typing import Literal
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
 
-# The errors of a trial collective that prove that the job cannot work. Any other proves nothing.
-#
-# The wording is that of NCCL 2.20 to 2.30, of torch 2.4 to 2.14 and JAX 0.5 to 0.12.
+# The errors of a test all-reduce which prove that the job cannot work. Any other error proves nothing. The
+# wording is that of NCCL 2.20 to 2.30, torch 2.4 to 2.14 and JAX 0.5 to 0.12.
 
 NETWORK = "check {interface}what each host's name resolves to, and the firewall between the hosts."
 _INTERFACE = "check {interface}that host's network interfaces, and what its name resolves to."
@@ -28,7 +27,7 @@ _FATAL = {
     r"(connectFullMesh failed with|context initialization failed:) no error": NETWORK,
     # The store
     r"client socket has (timed out|failed to connect)": NETWORK,
-    # The system's words for a connection that cannot be made, as all of them quote it
+    # The OS's errors for a failed connection, which all of these libraries quote
     r"[Cc]onnect.*(Connection refused|Connection timed out|No route to host|Network is unreachable"
     r"|Software caused connection abort)": NETWORK,
     # NCCL
@@ -52,8 +51,13 @@ def is_secondary(error: str) -> bool:
 
 
 def fix_if_fatal(errors: Sequence[str]) -> str:
-    """The first error's fix, if all are fatal: an unknown one may have brought the others about."""
-    fixes = [next((fix for sign, fix in _FATAL.items() if re.search(sign, error)), "") for error in errors]
+    """The first error's fix if all errors are fatal, else empty.
+
+    An unknown one may have caused the others.
+    """
+    fixes = [
+        next((fix for pattern, fix in _FATAL.items() if re.search(pattern, error)), "") for error in errors
+    ]
     return fixes[0] if all(fixes) else ""
 
 
@@ -73,11 +77,12 @@ _MAX_ROWS = 6
 
 @dataclass(frozen=True)
 class ProbeState:
-    """One rank's last word. A `broken` probe failed for reasons that say nothing about the job.
+    """The latest state of one rank's probe.
 
-    `world` is the number of processes that it found itself among. It `fell_back` if it computed on the CPU
-    although its job is meant for the host's accelerator. It has `passed_within` once a collective among
-    its own host's ranks has finished.
+    - `broken` means that the probe failed for a reason that says nothing about the job.
+    - `world` is the world size that the probe saw.
+    - `fell_back` means that it ran on the CPU, although the job is meant for the host's accelerator.
+    - `passed_within` means that a collective among the ranks of its own host has finished.
     """
 
     rank: int
@@ -97,7 +102,7 @@ class ProbeState:
 
 
 def check_reachability(states: Sequence[ProbeState], waited: float, doubt: str = "") -> CheckResult:
-    """`states` has the earliest news first. `doubt` is why the job might work though the probe did not."""
+    """The check's result. `states` are in order of arrival, and `doubt` is why the job might still work."""
     if broken := next((state for state in states if state.broken), None):
         where = f"on {broken.host}: " if len({state.host for state in states}) > 1 else ""
         return CheckResult.unchecked("reachability", where + broken.error)
@@ -110,43 +115,44 @@ def check_reachability(states: Sequence[ProbeState], waited: float, doubt: str =
 
 
 def doubted(finding: Finding, reason: str) -> Finding:
-    """An error becomes a warning if there is a reason why the job might work all the same."""
+    """The finding as a warning, if there is a `reason` why the job might work all the same."""
     if not reason or finding.severity == "warning":
         return finding
-    return replace(finding, severity="warning", message=f"{finding.message}\nGoing on, since {reason}.")
+    return replace(finding, severity="warning", message=f"{finding.message}\nContinuing, since {reason}.")
 
 
 def _wrong_world(states: Sequence[ProbeState], backend: str) -> Finding | None:
-    """A collective may succeed, and still not be the one that the job needs."""
+    """The finding for a collective that ran on the CPU by mistake, or among only some of the ranks."""
     if at_fault := [state for state in states if state.fell_back]:
         code = "cpu-fallback"
         message = f"{_who(at_fault)} fell back to the CPU, although the host has an accelerator"
         fix = "install the framework's build for that device, and check its driver."
-        fix += f" If the CPU is meant, set {_CPU_ON_PURPOSE.get(backend, 'CUDA_VISIBLE_DEVICES to nothing')}."
+        on_cpu = _CPU_ON_PURPOSE.get(backend, "CUDA_VISIBLE_DEVICES to nothing")
+        fix += f" To run on the CPU on purpose, set {on_cpu}."
     elif at_fault := [state for state in states if 0 < state.world < len(states)]:
         sizes = " or ".join(map(str, sorted({state.world for state in at_fault})[:3]))
         code, message = "world-split", f"{_who(at_fault)} formed worlds of {sizes}, not one of {len(states)}"
         message += "\nCollectives would return without error, each with a part of the result."
-        fix = "check the variables that describe the topology on each host."
+        fix = "check the environment variables that describe the topology on each host."
         if backend == "XLA":
             fix += " On the CPU, torch-xla cannot communicate: use one rank, or gloo."
     else:
         return None
-    return _against(at_fault, code, message, fix)
+    return _finding_on(at_fault, code, message, fix)
 
 
 def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Finding:
-    trial = f"a trial {backend} all-reduce" if backend else "a trial all-reduce"
+    test = f"a test {backend} all-reduce" if backend else "a test all-reduce"
     interface = {"nccl": "NCCL_SOCKET_IFNAME, ", "JAX": "", "XLA": ""}.get(backend, "GLOO_SOCKET_IFNAME, ")
     fix, doubt = NETWORK, ""
     if at_fault := [state for state in states if state.wrong_result]:
-        code, headline = "collective-wrong", f"{trial} gave a wrong sum on {_who(at_fault)}"
+        code, headline = "collective-wrong", f"{test} gave a wrong sum on {_who(at_fault)}"
         fix = "check those hosts' devices and network adapters, or leave the hosts out."
     elif failed := [state for state in states if state.error]:
-        # Later errors are usually echoes of the first.
+        # Later errors are usually caused by the first.
         causes = [state.error for state in failed if not is_secondary(state.error)] or [failed[0].error]
         at_fault = [state for state in failed if state.error == causes[0]]
-        code, headline = "collective-failed", f"{trial} failed on {_who(at_fault)}"
+        code, headline = "collective-failed", f"{test} failed on {_who(at_fault)}"
         if not (fix := fix_if_fatal(causes)):
             fix = "no action is needed if the job runs. RANKRUN_DEBUG=1 shows the whole error."
             doubt = "this error does not prove that the job will fail"
@@ -154,7 +160,7 @@ def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Findi
         stages = list(_ACTIVITY)
         earliest = min((state.stage for state in states), key=stages.index)
         at_fault = [state for state in states if state.stage == earliest]
-        code, headline = "collective-timeout", f"{trial} did not finish within {waited:.0f} s"
+        code, headline = "collective-timeout", f"{test} did not finish within {waited:.0f} s"
         fix += " If the hosts are only slow, raise --probe-timeout."
         if earliest == "starting":
             fix = "raise --probe-timeout, or check that those hosts can resolve the master address."
@@ -166,17 +172,17 @@ def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Findi
     elif not (doubt or at_fault[0].wrong_result) and _only_across(states):
         headline += ", across hosts; within each it worked"
     message = "\n".join([headline, *_rows(states)])
-    return doubted(_against(at_fault, code, message, fix.format(interface=interface)), doubt)
+    return doubted(_finding_on(at_fault, code, message, fix.format(interface=interface)), doubt)
 
 
 def _only_across(states: Sequence[ProbeState]) -> bool:
-    """A rank that is alone on its host has no first step to pass."""
+    """Whether the collective worked within each host. A rank that is alone on its host has no such step."""
     ranks_on = Counter(state.host for state in states)
     shared = [state for state in states if ranks_on[state.host] > 1]
     return bool(shared) and all(state.passed_within for state in shared)
 
 
-def _against(at_fault: Sequence[ProbeState], code: str, message: str, fix: str) -> Finding:
+def _finding_on(at_fault: Sequence[ProbeState], code: str, message: str, fix: str) -> Finding:
     ranks = tuple(sorted(state.rank for state in at_fault))
     return Finding(code, "error", message, fix, ranks, host_names(state.host for state in at_fault))
 

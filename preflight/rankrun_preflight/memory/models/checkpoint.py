@@ -1,4 +1,4 @@
-"""The safetensors files of a folder: which make up one checkpoint, and what their headers say."""
+"""A directory's safetensors files: which of them form one checkpoint, and what their headers show."""
 
 import json
 import os
@@ -10,7 +10,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-MAX_HEADER_BYTES = 64 << 20  # of all shards together, and of an index
+from rankrun_preflight.memory.models.architectures import FAMILIES
+from rankrun_preflight.memory.models.config import ModelConfig, quantization_of
+from rankrun_preflight.memory.models.family import has_language_head
+
+MAX_HEADER_BYTES = 64 << 20  # for the headers of all shards together, and for an index
 
 _STEMS = ("model", "diffusion_pytorch_model", "consolidated")  # in the order that loaders prefer
 _INDEX = re.compile(r"(\w+)(\.\w+)?\.safetensors(\.\w+)?\.index(\.\w+)?\.json")
@@ -23,7 +27,7 @@ class Tensor(NamedTuple):
     name: str
     dtype: str  # as safetensors names it: BF16, F8_E4M3, I32
     shape: tuple[int, ...]
-    elements: int  # of all the experts, if it stands for that tensor of each
+    elements: int  # summed over all experts, if this stands for the same tensor in each
 
 
 @dataclass(frozen=True)
@@ -33,21 +37,22 @@ class Checkpoint:
 
     def tensors(self) -> Iterator[Tensor]:
         for header in self.headers:
+            # A damaged header adds no tensors, which leaves a count that is still a lower bound.
             with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 yield from _tensors(json.loads(header), self.stored_bytes)
 
 
-def read_checkpoint(folder: str) -> Checkpoint | None:
-    """The first set of files that is whole. Pointers, partial downloads and broken files are not."""
-    for files in _candidates(folder):
+def read_checkpoint(directory: str) -> Checkpoint | None:
+    """The first complete set of files. Git LFS pointers, partial downloads and broken files are skipped."""
+    for files in _candidates(directory):
         with suppress(OSError, ValueError):
-            return _read([os.path.join(folder, file) for file in files])
+            return _read([os.path.join(directory, file) for file in files])
     return None
 
 
-def _candidates(folder: str) -> Iterator[list[str]]:
+def _candidates(directory: str) -> Iterator[list[str]]:
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(os.listdir(directory))
     except OSError:
         return
     indexes: dict[tuple[str, str], str] = {}
@@ -61,13 +66,14 @@ def _candidates(folder: str) -> Iterator[list[str]]:
         for key in sorted(key for key in {*indexes, *groups} if key[0] == stem):
             if single := groups[key].pop(0, None):
                 yield single
-            if key in indexes and (shards := _indexed(os.path.join(folder, indexes[key]))):
+            if key in indexes and (shards := _indexed(os.path.join(directory, indexes[key]))):
                 yield shards
             else:
                 yield from (files for total, files in groups[key].items() if len(files) == total)
 
 
 def _indexed(index: str) -> list[str]:
+    """The shards that an index file lists; empty if it cannot be read."""
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if os.path.isfile(index) and os.path.getsize(index) <= MAX_HEADER_BYTES:
             with open(index, "rb") as file:
@@ -93,12 +99,101 @@ def _read(paths: list[str]) -> Checkpoint:
 
 
 def _tensors(header: dict[str, Any], stored_bytes: int) -> Iterator[Tensor]:
-    """Tensors that differ only in their expert come as one, since they are nearly all of a header."""
+    """The tensors of one header. Those that differ only by expert are merged, being nearly all of it."""
     header.pop("__metadata__", None)
     alike: Counter[Any] = Counter(
         (_EXPERT.sub(".experts.", name), e["dtype"], *e["shape"]) for name, e in header.items()
     )
     for (name, dtype, *shape), copies in alike.items():
-        is_sound = len(shape) <= 8 and all(type(size) is int for size in shape)
-        if is_sound and 0 < (elements := copies * prod(shape)) <= 2 * stored_bytes:
+        is_valid = len(shape) <= 8 and all(type(size) is int for size in shape)
+        if is_valid and 0 < (elements := copies * prod(shape)) <= 2 * stored_bytes:
             yield Tensor(name, str(dtype), tuple(shape), elements)
+
+
+# Counting the parameters of an unknown architecture from its checkpoint's headers.
+
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_INTEGER_BITS = {"I8": 8, "U8": 8, "I16": 16, "U16": 16, "I32": 32, "U32": 32}
+_NOT_FLOATS = (*_INTEGER_BITS, "I64", "BOOL")
+
+# A header does not distinguish parameters from buffers, so the last part of a tensor's name has to.
+_PACKED = ("weight", "weight_packed", "_blocks")
+_PARAMETER = re.compile(
+    r"weight|bias|\w+_proj(?:_weight|_bias)?|(?:weight|bias)_[ih]h_l\w+|weight_[gv]|original[01]|[wv][123]"
+    r"|\w+_tokens?|position_embeddings|class_embedding|A_log|D|dt_bias|sinks|gamma|lambda1"
+)
+_DIFFUSERS_BUFFER = re.compile(r"pos_embed|pe|freqs\w*|running_\w+|\w*mask|\w*(?:mean|std)")
+
+_DRAFT_HEAD = re.compile(r"[._](?:mtp|nextn|medusa|v_head)")
+_TASK_HEAD = re.compile(r"\.(?:lm_head|cls|pooler|lm_predictions|mask_predictions|embed_out)\.")
+_LAYER = re.compile(r"\.(?:layers?|h|blocks?)\.(\d{1,6})\.")
+_TABLE = re.compile(r"emb|shared\.|wte|head|proj_out|decoder\.weight|output(?:_projection)?\.weight")
+
+
+def is_diffusers(config: ModelConfig) -> bool:
+    return "_class_name" in config.values and config.model_type not in FAMILIES
+
+
+def stored_parameters(checkpoint: Checkpoint, config: ModelConfig, text: ModelConfig) -> int:
+    """A lower bound on the parameters, without whatever a loader may tie, skip or keep as a buffer."""
+    bits = quantization_of(config, text).bits
+    if is_diffusers(config) and not bits:  # diffusers loads every tensor, and ties none
+        floats = (tensor for tensor in checkpoint.tensors() if tensor.dtype not in _NOT_FLOATS)
+        return sum(tensor.elements for tensor in floats if not _DIFFUSERS_BUFFER.fullmatch(_role(tensor)))
+    return sum(_parameters(tensor, bits) for tensor in _loaded(list(checkpoint.tensors()), config, text))
+
+
+def stored_dtype(checkpoint: Checkpoint) -> str:
+    """The floating-point dtype of most elements in the first file."""
+    elements: Counter[str] = Counter()
+    for tensor in Checkpoint(checkpoint.stored_bytes, checkpoint.headers[:1]).tensors():
+        if tensor.dtype in _DTYPES:
+            elements[_DTYPES[tensor.dtype]] += tensor.elements
+    return max(elements, key=elements.__getitem__, default="")
+
+
+def _role(tensor: Tensor) -> str:
+    return tensor.name.rpartition(".")[2]
+
+
+def _parameters(tensor: Tensor, bits: int) -> int:
+    role = _role(tensor)
+    if tensor.dtype.startswith(("F", "BF")):
+        is_mask = role == "bias" and len(tensor.shape) > 1
+        return tensor.elements if _PARAMETER.fullmatch(role) and not is_mask else 0
+    if tensor.dtype not in _INTEGER_BITS or not role.endswith(_PACKED):
+        return 0
+    # Mixed schemes store their 8-bit layers as I8, with one weight per element.
+    is_packed = bits > 1 and tensor.dtype != "I8"
+    return tensor.elements * (max(1, _INTEGER_BITS[tensor.dtype] // bits) if is_packed else 1)
+
+
+def _loaded(tensors: list[Tensor], config: ModelConfig, text: ModelConfig) -> Iterator[Tensor]:
+    """The tensors that transformers is sure to load as separate parameters."""
+    layers, vocabulary = text.get("num_hidden_layers"), text.get("vocab_size")
+    has_head = has_language_head(config)
+    ties = [part.get("tie_word_embeddings") for part in (config, text)]
+    copies = 2 if has_head and False in ties and True not in ties else 1
+    tables: Counter[tuple[int, ...]] = Counter()
+    # A batch norm may be frozen, and then its weights are buffers.
+    batch_norms = tuple(
+        t.name.removesuffix("running_mean") for t in tensors if t.name.endswith(".running_mean")
+    )
+    frozen = {module + role for module in batch_norms for role in ("weight", "bias")}
+    for tensor in tensors:
+        name, shape = "." + tensor.name, tensor.shape
+        if tensor.name in frozen:
+            continue
+        if layer := _LAYER.search(name):
+            # Layers past the config's count are those of a draft head, as in DeepSeek-V3.
+            if type(layers) is int and int(layer[1]) >= layers and "vis" not in name:
+                continue
+            if _DRAFT_HEAD.search(name, 0, layer.start()):
+                continue
+        elif _DRAFT_HEAD.search(name) or (not has_head and _TASK_HEAD.search(name)):
+            continue
+        elif vocabulary in shape or (len(shape) == 2 and shape[0] >= 4 * shape[1] and _TABLE.search(name)):
+            tables[shape] += 1
+            if tables[shape] > (copies if len(shape) > 1 else 1):
+                continue
+        yield tensor

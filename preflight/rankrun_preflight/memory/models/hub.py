@@ -1,4 +1,8 @@
-"""Fetching one config from the Hugging Face hub."""
+"""Downloads one config from the Hugging Face hub.
+
+This uses urllib rather than huggingface_hub, to hold the whole request to one short deadline, to limit its
+size, and to keep the token out of error messages.
+"""
 
 import http.client
 import os
@@ -12,18 +16,21 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from rankrun_preflight.memory.models.config import (
+    MAX_FILE_BYTES,
+    HubUnavailableError,
+    ModelConfig,
+    ModelError,
+    parse_config,
+)
+from rankrun_preflight.memory.models.source import hub_home
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
-
-from .config import Config
-from .errors import HubUnavailableError, ModelError
-from .hub_cache import hub_home
-from .parsing import MAX_FILE_BYTES, parse_config
 
 TIMEOUT_SECONDS = 5.0
 
 
-def fetch_config(repository: str, revision: str, file: str) -> Config | None:
-    """None if the repository lacks that file."""
+def fetch_config(repository: str, revision: str, file: str) -> ModelConfig | None:
+    """The config in that file of the repository; None if there is no such file."""
     endpoint = _endpoint()
     request = urllib.request.Request(f"{endpoint}/{repository}/resolve/{quote(revision, safe='')}/{file}")
     request.add_header("User-Agent", "rankrun")
@@ -36,10 +43,10 @@ def fetch_config(repository: str, revision: str, file: str) -> Config | None:
         code = error.headers.get("X-Error-Code", "")
         if error.code == 404 and code not in ("RepoNotFound", "RevisionNotFound"):
             return None
-        raise _refusal(repository, revision, error.code, code, bool(token)) from None
+        raise _http_error(repository, revision, error.code, code, bool(token)) from None
     except (OSError, ValueError, http.client.HTTPException, NoAnswerError) as error:
         raise HubUnavailableError(
-            f"{repository} is no file or folder, and the hub at {endpoint} cannot be reached "
+            f"{repository} is not a file or directory, and the hub at {endpoint} cannot be reached "
             f"({_cause(error)}); give the model's config.json instead"
         ) from None
     shown = f"{repository}/{file}"
@@ -61,11 +68,13 @@ def _token() -> str:
         with suppress(UnreadableFileError):  # where `hf auth login` keeps it
             token = read_text(os.environ.get("HF_TOKEN_PATH") or os.path.join(hub_home(), "token")).strip()
     if not re.fullmatch(r"[!-~]*", token):
-        raise HubUnavailableError("the hub token (HF_TOKEN) holds a space or a character that no token has")
+        raise HubUnavailableError("the hub token (HF_TOKEN) contains a space or an invalid character")
     return token
 
 
-class _TokenStaysOnTheHub(urllib.request.HTTPRedirectHandler):
+class _SameHostRedirectHandler(urllib.request.HTTPRedirectHandler):
+    """Passes the token on in a redirect only to the same scheme, host and port."""
+
     def redirect_request(self, *arguments: Any, **named: Any) -> Any:
         request, following = arguments[0], super().redirect_request(*arguments, **named)
         token = request.get_header("Authorization")
@@ -75,15 +84,15 @@ class _TokenStaysOnTheHub(urllib.request.HTTPRedirectHandler):
 
 
 def _download_in_time(request: urllib.request.Request) -> bytes:
-    """In a thread, since a socket's timeout covers neither name lookup nor a trickling answer."""
+    """Downloads in a thread, since a socket's timeout covers neither DNS nor a slow trickle of data."""
     result: Future[bytes] = Future()
 
     def download() -> None:
         try:
-            opener = urllib.request.build_opener(_TokenStaysOnTheHub)
+            opener = urllib.request.build_opener(_SameHostRedirectHandler)
             with opener.open(request, timeout=TIMEOUT_SECONDS) as answer:
                 result.set_result(answer.read(MAX_FILE_BYTES + 1))
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - the waiting thread raises it
             result.set_exception(error)
 
     threading.Thread(target=download, daemon=True).start()
@@ -91,21 +100,24 @@ def _download_in_time(request: urllib.request.Request) -> bytes:
 
 
 def _cause(error: Exception) -> str:
-    """In the system's words or ours: a server's own could repeat the token."""
+    """The cause in the system's words or ours, since the server's own could repeat the token."""
     reason = error.reason if isinstance(error, urllib.error.URLError) else error
     if isinstance(reason, TimeoutError | NoAnswerError):
         return f"no answer in {TIMEOUT_SECONDS:g} s"
     return getattr(reason, "strerror", None) or type(reason).__name__
 
 
-def _refusal(repository: str, revision: str, status: int, code: str, has_token: bool) -> ModelError:
+def _http_error(repository: str, revision: str, status: int, code: str, has_token: bool) -> ModelError:
     token = "use a token that may read it" if has_token else "set HF_TOKEN"
     if code == "GatedRepo":
         return HubUnavailableError(f"{repository} is gated: accept its terms on the hub and {token}")
     if code == "RevisionNotFound":
         return ModelError(f"{repository} has no revision {revision} on the hub")
-    if status in (401, 404):  # the hub does not tell a missing model from a private one
-        return ModelError(f"{repository} is no file, folder or model on the hub; if it is private, {token}")
+    if status in (401, 404):  # the hub answers alike for a missing model and a private one
+        return ModelError(
+            f"{repository} is not a file, a directory or a model on the hub; if it is private, {token}"
+        )
     return HubUnavailableError(
-        f"{repository} is no file or folder, and the hub answered HTTP {status}; give its config.json instead"
+        f"{repository} is not a file or directory, and the hub answered HTTP {status}; "
+        "give its config.json instead"
     )

@@ -1,29 +1,31 @@
-"""A transformer's dimensions, and the parameters that follow from them."""
+"""A model as the estimates see it: a transformer's dimensions, and the parameter counts that follow."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-# "rms-fp32" multiplies by its weight before it leaves fp32, as Gemma's does, and so keeps more.
+# "rms-fp32" applies its weight while still in fp32, as Gemma's norm does, and so saves more.
 Norm = Literal["rms", "rms-fp32", "layer"]
-# "spelled-out" is a GELU written as separate tensor operations, as GPT-2's is.
-Activation = Literal["kernel", "relu", "spelled-out"]
+# "unfused" is a GELU written as separate tensor operations, as GPT-2's is.
+Activation = Literal["kernel", "relu", "unfused"]
 
 
-def share(total: int, parts: int) -> int:
-    """The largest part of an even split."""
+def ceil_div(total: int, parts: int) -> int:
+    """The largest part when `total` is split as evenly as possible."""
     return -(-total // parts)
 
 
 class Matrix(NamedTuple):
-    role: str  # q, k, v, o, gate, up, down or router: what LoRA targets name
+    """The weight of one linear layer."""
+
+    role: str  # q, k, v, o, gate, up, down or router, as in --lora-targets
     inputs: int
     outputs: int
     bias: bool = False
 
     @property
     def parameters(self) -> int:
-        return (self.inputs + self.bias) * self.outputs
+        return (self.inputs + 1 if self.bias else self.inputs) * self.outputs
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,9 @@ class Attention:
     output_bias: bool = False
     qk_norm: bool = False
     rotary: bool = True
-    one_projection: bool = False  # queries, keys and values are slices of one product
+    one_projection: bool = False  # queries, keys and values come from one fused matmul
     dropout: bool = False
-    window: int = 0  # tokens that it looks back; 0 for all
+    window: int = 0  # the sliding window in tokens; 0 for full attention
     latent: Latent | None = None
 
     @property
@@ -68,7 +70,7 @@ class Attention:
 
     @property
     def cached_width(self) -> int:
-        """Values that the KV cache holds for a token."""
+        """The values per token in the KV cache."""
         latent = self.latent
         return latent.kv_rank + latent.rope_dim if latent else self.key_width + self.value_width
 
@@ -87,8 +89,8 @@ class Attention:
         ]
 
     def split(self, tp: int) -> "Attention":
-        """Whole heads, copied or padded if they do not divide."""
-        return replace(self, heads=share(self.heads, tp), kv_heads=share(self.kv_heads, tp))
+        """One TP rank's part. Heads stay whole, and are replicated or padded if they do not divide."""
+        return replace(self, heads=ceil_div(self.heads, tp), kv_heads=ceil_div(self.kv_heads, tp))
 
 
 @dataclass(frozen=True)
@@ -98,19 +100,24 @@ class Mlp:
     bias: bool = False
     activation: Activation = "kernel"
 
+    @property
+    def projected_width(self) -> int:
+        """The width of the gate and up projections' outputs together."""
+        return 2 * self.width if self.gated else self.width
+
     def matrices(self, hidden: int) -> list[Matrix]:
         roles = ("gate", "up") if self.gated else ("up",)
         into = [Matrix(role, hidden, self.width, self.bias) for role in roles]
         return [*into, Matrix("down", self.width, hidden, self.bias)]
 
     def split(self, tp: int) -> "Mlp":
-        return replace(self, width=share(self.width, tp))
+        return replace(self, width=ceil_div(self.width, tp))
 
 
 @dataclass(frozen=True)
 class Experts:
     count: int
-    active: int  # for one token
+    active: int  # per token
     each: Mlp
 
 
@@ -118,16 +125,16 @@ class Experts:
 class Layer:
     hidden: int
     attention: Attention
-    mlp: Mlp | None  # beside experts, the shared one
+    mlp: Mlp | None  # in a layer with experts, the shared expert
     experts: Experts | None = None
     cross_attention: Attention | None = None
-    norms: int = 2  # of the hidden state
-    vector_parameters: int = 0  # all that is in no matrix or its bias: norms, gates, sinks
+    norms: int = 2  # how many norms act on the hidden state
+    vector_parameters: int = 0  # those outside the linear layers: norms, gates, attention sinks
     parallel: bool = False  # attention and MLP read the same input
 
     @cached_property
     def matrices(self) -> tuple[Matrix, ...]:
-        """All but the experts' own."""
+        """All matrices but those of the routed experts."""
         parts = (self.attention, self.cross_attention, self.mlp)
         router = [Matrix("router", self.hidden, self.experts.count)] if self.experts else []
         return (*(matrix for part in parts if part for matrix in part.matrices(self.hidden)), *router)
@@ -153,8 +160,8 @@ class Layer:
         )
 
 
-class Run(NamedTuple):
-    """Layers that are alike. Kinds that alternate are given as one run each."""
+class LayerGroup(NamedTuple):
+    """A number of identical layers. Where kinds of layer alternate, each kind is one group."""
 
     layer: Layer
     length: int
@@ -162,37 +169,39 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of a whole transformer."""
+
     hidden: int
     vocabulary: int
-    runs: tuple[Run, ...]  # an encoder's come before its decoder's
-    has_head: bool = True  # projects to the vocabulary
+    layer_groups: tuple[LayerGroup, ...]  # an encoder's come before its decoder's
+    has_head: bool = True  # whether it has an LM head, which projects to the vocabulary
     tied: bool = False
     generates: bool = True  # false for an encoder, which has no KV cache
     norm: Norm = "rms"
-    dropout: bool = False  # on what a block adds to the hidden state
+    dropout: bool = False  # on the output of each block
     capped_logits: bool = False
     learned_positions: int = 0  # the longest sequence, if positions are embedded
-    input_parameters: int = 0  # ahead of the layers, besides the token embedding: positions, towers
+    input_parameters: int = 0  # before the layers, besides the token embedding: positions, vision towers
     output_parameters: int = 0  # after the layers, besides the head: the last norm, a pooler
     embedding_width: int = 0  # of the token embedding and the head, where it is not `hidden`
 
     @property
     def layers(self) -> int:
-        return sum(run.length for run in self.runs)
+        return sum(group.length for group in self.layer_groups)
 
     @property
     def attention(self) -> Attention:
-        """Of the last layer."""
-        return self.runs[-1].layer.attention
+        """The last layer's attention."""
+        return self.layer_groups[-1].layer.attention
 
     @property
     def has_two_sequences(self) -> bool:
-        """An encoder's and a decoder's, whose lengths may differ."""
-        return self.runs[-1].layer.cross_attention is not None
+        """Whether it is an encoder-decoder, whose two sequences may differ in length."""
+        return self.layer_groups[-1].layer.cross_attention is not None
 
     @property
     def experts(self) -> Experts | None:
-        return next((run.layer.experts for run in self.runs if run.layer.experts), None)
+        return next((group.layer.experts for group in self.layer_groups if group.layer.experts), None)
 
     @property
     def token_width(self) -> int:
@@ -204,9 +213,35 @@ class Shape:
 
     @property
     def layer_parameters(self) -> int:
-        return sum(run.layer.parameters * run.length for run in self.runs)
+        return sum(group.layer.parameters * group.length for group in self.layer_groups)
 
     @cached_property
     def parameters(self) -> int:
-        tables = self.embedding_parameters * (1 + (self.has_head and not self.tied))
+        tables = self.embedding_parameters * (2 if self.has_head and not self.tied else 1)
         return self.layer_parameters + tables + self.input_parameters + self.output_parameters
+
+
+@dataclass(frozen=True)
+class Component:
+    """A part with weights of its own: a pipeline's text encoder, or a multimodal model's vision tower."""
+
+    name: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """What is known of the model that --model names."""
+
+    file: str
+    parameters: int  # 0 if nothing is known
+    exact: bool = True  # false if `parameters` is only a lower bound
+    shape: Shape | None = None  # None for an unknown architecture, of which only the weights can be counted
+    caveat: str = ""  # a clause that says what is not known, and why
+    dtype: str = ""  # of the checkpoint, as torch names it
+    quantization: str = "none"  # of the checkpoint: none, fp8, int8 or int4
+    stored_bytes: int = 0  # of all tensors, from the safetensors headers; 0 if there are none
+    components: tuple[Component, ...] = ()  # all parts of a diffusers pipeline, or a model's vision parts
+    is_pipeline: bool = False
+    context_length: int = 0  # the longest sequence that the config allows
+    quantization_bits: int = 0  # the fewest bits per quantised weight; "int4" stands for any of 1 to 7

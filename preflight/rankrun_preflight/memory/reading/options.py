@@ -1,32 +1,46 @@
-"""Named values and where each was written, alike for a command line, a file and variables."""
+"""Options from a command line, a config file or environment variables, and their validation."""
 
+import math
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
+import stat
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from .signs import plain_name
+from rankrun_preflight.memory import reading
+from rankrun_preflight.memory.reading import Reading, ReadingError, plain_name
+from rankrun_preflight.memory.settings import MAX_COUNT
+from rankrun_preflight.userfiles import UnreadableFileError, parse_json, read_text
 
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*(=|$)")
 _MAX_DEPTH = 4
 
 
 class Entry(NamedTuple):
+    """One option's value, and where it was written."""
+
     value: object
-    origin: str  # an option as it was typed, a variable, or a file's name
-    label: str  # for a note: the origin, with the key if it is a file
-    folder: str = ""  # of that file
+    origin: str  # the option as typed, an environment variable, or a file's name
+    label: str  # for notes: the origin, and the key if the origin is a file
+    directory: str = ""  # of that file
 
 
 @dataclass(frozen=True)
 class Options:
-    """Names have underscores for hyphens, and dots between keys. Of several, the first given counts."""
+    """Options by name, with underscores for hyphens and dots between nested keys.
+
+    Where a method takes several names, the first that is set counts.
+    """
 
     entries: Mapping[str, Entry] = field(default_factory=dict)
 
     @classmethod
     def of_command_line(cls, arguments: Sequence[str]) -> "Options":
-        """An option takes the words up to the next one. With none it is true, or false as `--no_x`."""
+        """Each option takes the words up to the next one.
+
+        With none it is true, or false if it is `--no_x`.
+        """
         given: list[tuple[str, list[str]]] = []
         for argument in arguments:
             if argument == "--":
@@ -56,14 +70,14 @@ class Options:
         return cls({name.removeprefix(prefix).lower(): Entry(environ[name], name, name) for name in names})
 
     @classmethod
-    def of_document(cls, document: Mapping[Any, Any], origin: str, folder: str = "") -> "Options":
+    def of_document(cls, document: Mapping[Any, Any], origin: str, directory: str = "") -> "Options":
         entries = {}
 
         def add(table: Mapping[Any, Any], prefix: str, depth: int) -> None:
             for key, value in table.items():
                 if isinstance(key, str) and len(key) < 100:
                     name = prefix + plain_name(key)
-                    entries[name] = Entry(value, origin, f"{name} in {origin}", folder)
+                    entries[name] = Entry(value, origin, f"{name} in {origin}", directory)
                     if isinstance(value, dict) and depth < _MAX_DEPTH:
                         add(value, f"{name}.", depth + 1)
 
@@ -78,7 +92,7 @@ class Options:
         return self.entries.keys()
 
     def over(self, *others: "Options") -> "Options":
-        """These options, with their gaps filled from the others in turn."""
+        """These options, with those that they lack taken from the others in order."""
         entries: dict[str, Entry] = {}
         for options in (*reversed(others), self):
             entries.update(options.entries)
@@ -113,8 +127,8 @@ class Options:
     def label(self, *names: str) -> str:
         return entry.label if (entry := self.entry(*names)) else names[0]
 
-    def folder(self, name: str) -> str:
-        return entry.folder if (entry := self.entry(name)) else ""
+    def directory(self, name: str) -> str:
+        return entry.directory if (entry := self.entry(name)) else ""
 
     def scalar(self, *names: str) -> object:
         entry = self.entry(*names)
@@ -138,3 +152,272 @@ def _is_unset(value: object) -> bool:
         value = value[0] if value else None
     # A lower-case "none" is a choice, as in remat_policy=none.
     return value is None or (isinstance(value, str) and value.strip() in ("", "None", "null"))
+
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16", "torch.bfloat16"), "bf16"),
+    **dict.fromkeys(("float16", "fp16", "half", "torch.float16"), "fp16"),
+    **dict.fromkeys(("float32", "fp32", "float", "torch.float32"), "fp32"),
+}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
+}
+
+T = TypeVar("T")
+
+
+class Reader:
+    """Collects valid settings from options, and notes on the invalid ones.
+
+    Each getter returns None for a value that is absent, "auto" or invalid. A note never repeats a value,
+    which could be a secret.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def word(self, *names: str) -> str | None:
+        value = self.options.scalar(*names)
+        if value is None:
+            return None
+        if not isinstance(value, str | int | float) or (isinstance(value, int) and abs(value) > 1 << 63):
+            return "?"  # no getter accepts this, so each notes what it expected
+        word = str(value).strip().lower()
+        word = word.removesuffix(".0") if isinstance(value, float) else word
+        return None if word == "auto" else word
+
+    def number(self, *names: str) -> float | None:
+        word = self.word(*names)
+        if word is None:
+            return None
+        try:
+            number = float(word)
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number):
+            return number
+        self.note_on(names, "is not a number")
+        return None
+
+    def count(self, *names: str, least: int = 1) -> int | None:
+        """A whole number. These frameworks use 0 for "off" and -1 for "automatic", so those get no note."""
+        number = self.number(*names)
+        if number is None:
+            return None
+        if number.is_integer() and least <= number < MAX_COUNT:
+            return int(number)
+        if number not in (0, -1):
+            self.note_on(names, "is not a usable whole number")
+        return None
+
+    def choice(self, table: Mapping[str, T], *names: str, otherwise: str = "") -> T | None:
+        word = self.word(*names)
+        if word is not None and word not in table:
+            self.note_on(names, otherwise or "has a value that is not modelled")
+        return table.get(word or "")
+
+    def flag(self, *names: str) -> bool | None:
+        return self.choice(_BOOLEANS, *names, otherwise="is neither true nor false")
+
+    def switched_off(self, *names: str) -> bool:
+        """Whether the value is false, for an option that may also take other values than booleans."""
+        return _BOOLEANS.get(self.word(*names) or "") is False
+
+    def switched_on(self, *names: str) -> bool:
+        return _BOOLEANS.get(self.word(*names) or "") is True
+
+    def set(self, field: str, value: object, *names: str) -> None:
+        """Records a value, unless it is None, as read from the first of `names` that is given."""
+        if isinstance(value, int) and value >= MAX_COUNT:
+            self.note_on(names, "is too large")
+        elif value is not None:
+            self.values[field] = value
+            self.origins[field] = self.options.origin(*names)
+
+    def take_count(self, field: str, *names: str) -> None:
+        self.set(field, self.count(*names), *names)
+
+    def take_choice(self, field: str, table: Mapping[str, object], *names: str) -> None:
+        self.set(field, self.choice(table, *names), *names)
+
+    def take_flag(self, field: str, if_true: object, if_false: object, *names: str) -> None:
+        flag = self.flag(*names)
+        if flag is not None:
+            self.set(field, if_true if flag else if_false, *names)
+
+    def note_on(self, names: tuple[str, ...] | str, clause: str) -> None:
+        label = self.options.label(names) if isinstance(names, str) else self.options.label(*names)
+        self.notes.append(f"{label} {clause}")
+
+    def note_unmodelled(self, *names: str) -> None:
+        for name in names:
+            if self.options.has(name) and not self.switched_off(name):
+                self.note_on(name, "is not modelled")
+
+    def reading(self, **rest: Any) -> Reading:
+        return Reading(self.values, self.origins, notes=tuple(dict.fromkeys(self.notes)), **rest)
+
+
+# Config files: opening them safely, and recognising their framework.
+
+
+_KNOWN_KEYS = (
+    reading.TRAINER_KEYS
+    | reading.MAXTEXT_KEYS
+    | reading.VLLM_KEYS
+    | reading.DEEPSPEED_KEYS
+    | reading.ACCELERATE_KEYS
+    | {"model_name_or_path", "per_device_batch_size", "base_config"}
+)
+
+
+def load_file(path: str) -> Options:
+    return _parse_file(read_regular_file(path), path)
+
+
+def load_if_recognised(path: str) -> Options:
+    """A file's options if it mentions a known key. Other files are neither parsed nor complained of."""
+    try:
+        text = read_regular_file(path)
+    except ReadingError:
+        return Options()
+    words = text.replace("-", "_")
+    return _parse_file(text, path) if any(word in words for word in _KNOWN_KEYS) else Options()
+
+
+def read_regular_file(path: str) -> str:
+    """The text of a regular file.
+
+    Opening a pipe could block, and reading it would take the script's input.
+    """
+    try:
+        mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):
+            raise ReadingError(f"{path} is {'a directory' if stat.S_ISDIR(mode) else 'not a regular file'}")
+        return read_text(path)
+    except OSError as error:
+        raise ReadingError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ReadingError(str(error)) from error
+
+
+def _parse_file(text: str, path: str) -> Options:
+    document = _document(text, path)
+    if document is None:
+        raise ReadingError(f"{path} is empty")
+    if not isinstance(document, dict):
+        raise ReadingError(f"{path} does not hold names with values")
+    return Options.of_document(document, os.path.basename(path), os.path.dirname(path))
+
+
+def _document(text: str, path: str) -> object:
+    is_json = path.lower().endswith(".json")
+    if not is_json and not text.lstrip().startswith(("{", "//", "/*")):
+        return parse_yaml(text, path)
+    try:
+        return parse_json(text, path)
+    except UnreadableFileError as error:
+        if path.lower().endswith((".yaml", ".yml")):
+            return parse_yaml(text, path)
+        raise ReadingError(str(error)) from error
+
+
+def nested_options(options: Options, name: str) -> Options:
+    """The options inside an option, given as a table, as JSON text, or as the name of a file."""
+    value = options.text(name)
+    if value is None:
+        return options.section(name)
+    if value.startswith("{"):
+        return _parse_file(value, options.origin(name))
+    path = os.path.expanduser(value)
+    for candidate in (path, os.path.join(options.directory(name), path)):
+        if os.path.exists(candidate):
+            return load_file(candidate)
+    # A value that names no file could be a secret, so it is not repeated.
+    raise ReadingError(f"the file named by {options.label(name)} does not exist")
+
+
+def format_of(names: Set[str]) -> str | None:
+    """The framework that these options belong to, judged by names that no other framework has."""
+    if names & reading.ACCELERATE_KEYS:
+        return "accelerate"
+    if names & reading.DEEPSPEED_KEYS:
+        return "deepspeed"
+    if names & reading.TRAINER_KEYS:
+        return "trainer"
+    like_maxtext = len(names & reading.MAXTEXT_LIKE_KEYS) > 1 and names & {
+        "per_device_batch_size",
+        "base_config",
+    }
+    if names & reading.MAXTEXT_KEYS or like_maxtext:
+        return "maxtext"
+    if names & reading.VLLM_KEYS:
+        return "vllm"
+    return "trainer" if "model_name_or_path" in names else None
+
+
+# YAML is read with PyYAML, which is optional, and with limits on what a small file can expand to.
+
+MAX_DEPTH = 64  # the C loader recurses, and would overflow the stack
+MAX_NODES = 200_000
+_MAX_COLONS = 1000  # YAML reads 1:2:3 as one number, in quadratic time
+_QUOTED = re.compile(r""" ?(['"]).{3,}\1""")
+
+
+def parse_yaml(text: str, name: str) -> object:
+    """The first document that is not empty. Errors quote nothing from the file, which may hold secrets."""
+    try:
+        import yaml
+    except ImportError as error:
+        raise ReadingError(f"{name} is YAML, which needs PyYAML to read (pip install pyyaml)") from error
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        _check_size(yaml.parse(text, loader), name)
+        return next((document for document in yaml.load_all(text, loader) if document is not None), None)
+    except ReadingError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        cause = _invisible_cause(text, line) or _QUOTED.sub("", str(error.problem))
+        raise ReadingError(f"{name}:{line + 1}: this is not YAML: {cause}") from None
+    except Exception:  # noqa: BLE001 - PyYAML's constructors raise anything, as for the date 2024-13-45
+        raise ReadingError(f"{name} holds a character or a value that YAML does not allow") from None
+
+
+def _invisible_cause(text: str, line: int) -> str | None:
+    """The cause of a syntax error that would be hard to see in an editor."""
+    lines = text.split("\n")[max(line - 1, 0) : line + 1]  # the parser may notice a line late
+    if any(written.lstrip(" ").startswith("\t") for written in lines):
+        return "indent with spaces, not tabs"
+    if any(":\xa0" in written for written in lines):
+        return "a no-break space follows a colon, here or a line above"
+    return None
+
+
+def _check_size(events: Iterable[Any], name: str) -> None:
+    """Raises ReadingError if the document would be too large or deep with every alias expanded."""
+    import yaml
+
+    nodes = 0
+    sizes: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in events:
+        nodes += 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, nodes))
+            sizes[event.anchor] = MAX_NODES  # an alias inside its own anchor would expand for ever
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            sizes[anchor] = nodes - start
+        elif isinstance(event, yaml.AliasEvent):
+            nodes += sizes.get(event.anchor, 0)
+        elif isinstance(event, yaml.ScalarEvent) and not event.style and event.value.count(":") > _MAX_COLONS:
+            raise ReadingError(f"{name} holds a number with too many digits")
+        if len(open_collections) > MAX_DEPTH:
+            raise ReadingError(f"{name} is nested too deeply")
+        if nodes > MAX_NODES:
+            raise ReadingError(f"{name} expands to more than {MAX_NODES:,} values")

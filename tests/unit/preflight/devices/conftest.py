@@ -101,17 +101,17 @@ class FakeHost:
             self.link(f"proc/{pid}/fd/{descriptor}", file)
 
     def pci(self, address, device, subsystem="0x0000", vendor="0x1ae0", group=None):
-        folder = f"sys/bus/pci/devices/{address}"
+        directory = f"sys/bus/pci/devices/{address}"
         for name, value in {"vendor": vendor, "device": device, "subsystem_device": subsystem}.items():
-            self.write(f"{folder}/{name}", value)
+            self.write(f"{directory}/{name}", value)
         if group is not None:
-            self.link(f"{folder}/iommu_group", f"../../../kernel/iommu_groups/{group}")
+            self.link(f"{directory}/iommu_group", f"../../../kernel/iommu_groups/{group}")
             self.write(f"dev/vfio/{group}")
 
-    def neuron_ls(self, output, folder="opt/aws/neuron/bin", then=""):
+    def neuron_ls(self, output, directory="opt/aws/neuron/bin", then=""):
         file = self.write("neuron-ls.out", output if isinstance(output, str) else json.dumps(output))
         script = f'#!/bin/sh\n[ "$1" = --json-output ] || exit 2\n/bin/cat "{file}"\n{then}'
-        self.write(f"{folder}/neuron-ls", script).chmod(0o755)
+        self.write(f"{directory}/neuron-ls", script).chmod(0o755)
 
     def inventory(self, **environ):
         inventory = take_inventory(environ, self.root)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT
 from rankrun_preflight.devices.check import CODES, Demand, check_devices
-from rankrun_preflight.hardware.facts import Settings
+from rankrun_preflight.hardware.facts import DeviceSettings
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.limits import OPEN_FILES_WANTED, Limits, read_limits
 
@@ -51,7 +51,7 @@ def test_locked_memory_matters_only_to_rdma():
     assert codes(**low) == ["memlock-low"]
     assert codes(memlock_bytes=8 * MIB) == codes(has_rdma=True) == []
     assert codes(demand=replace(GPU_JOB, nnodes=1), **low) == []
-    assert codes(replace(GPUS, settings=Settings(rdma_off=True)), **low) == []
+    assert codes(replace(GPUS, settings=DeviceSettings(rdma_off=True)), **low) == []
 
 
 def test_open_files():

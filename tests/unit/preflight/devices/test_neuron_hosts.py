@@ -34,11 +34,11 @@ def listing(devices, cores=2, gib=32, held=(), **more):
 
 def sysfs(host, devices, family="Trn1", used_gib=(0, 0)):
     for device in range(devices):
-        folder = f"{SYSFS}/neuron{device}"
-        host.write(f"{folder}/core_count", len(used_gib))
-        host.write(f"{folder}/info/architecture/instance_type", family)
+        directory = f"{SYSFS}/neuron{device}"
+        host.write(f"{directory}/core_count", len(used_gib))
+        host.write(f"{directory}/info/architecture/instance_type", family)
         for core, gib in enumerate(used_gib):
-            host.write(f"{folder}/neuron_core{core}/stats/memory_usage/device_mem/total", gib * GIB)
+            host.write(f"{directory}/neuron_core{core}/stats/memory_usage/device_mem/total", gib * GIB)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_neuron_ls_is_enough(output, family, count, host):
 
 
 def test_the_jobs_path_comes_first(host):
-    host.neuron_ls(listing(16), folder="tools")
+    host.neuron_ls(listing(16), directory="tools")
     host.write("opt/aws/neuron/bin/neuron-ls", "#!/bin/sh\nexit 1").chmod(0o755)
     assert host.inventory(PATH=str(host.root / "tools")).describe() == "32 x trn1 NeuronCore"
 

@@ -23,10 +23,10 @@ print(result.status, result.note, *(finding.render() for finding in result.findi
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     require(shutil.which("cc"), "there is no C compiler")
-    folder = tmp_path_factory.mktemp("nvml")
+    directory = tmp_path_factory.mktemp("nvml")
     source = Path(__file__).with_name("fake_nvml.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", directory / "libnvidia-ml.so.1", source], check=True)
+    return directory
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,9 @@ from rankrun_preflight.memory.advice import smallest_changes
 from rankrun_preflight.memory.budget import assess
 from rankrun_preflight.memory.description import Description
 from rankrun_preflight.memory.device import device_named
-from rankrun_preflight.memory.estimates.cost import Cost, chain
-from rankrun_preflight.memory.models.model import Model
-from rankrun_preflight.memory.models.shape import Attention, Experts, Layer, Mlp, Run, Shape
-from rankrun_preflight.memory.presets import PRESETS
-from rankrun_preflight.memory.settings import CHOICES
-from rankrun_preflight.memory.terms import Terms
+from rankrun_preflight.memory.estimates.setup import Cost, Terms, chain
+from rankrun_preflight.memory.models.shape import Attention, Experts, Layer, LayerGroup, Mlp, Model, Shape
+from rankrun_preflight.memory.settings import CHOICES, PRESETS
 
 OPTIONAL = {
     **{field: st.sampled_from(values) for field, values in CHOICES.items() if field != "quantization"},
@@ -30,8 +27,8 @@ def fits(draw, presets=("", *PRESETS)):
     mlp = Mlp(draw(st.integers(64, 30_000)), gated=draw(st.booleans()))
     attention = Attention(heads, heads // draw(st.sampled_from([1, 4])), head_dim)
     layer = Layer(heads * head_dim, attention, mlp, draw(st.sampled_from([None, Experts(8, 2, Mlp(512))])))
-    runs = (Run(layer, draw(st.integers(4, 80))),)
-    shape = Shape(layer.hidden, draw(st.integers(100, 260_000)), runs, tied=draw(st.booleans()))
+    layer_groups = (LayerGroup(layer, draw(st.integers(4, 80))),)
+    shape = Shape(layer.hidden, draw(st.integers(100, 260_000)), layer_groups, tied=draw(st.booleans()))
     tp, pp, cp, dp = (draw(st.sampled_from(values)) for values in ([1, 2, 8], [1, 3, 4], [1, 2], [1, 3, 16]))
     options = {"world_size": tp * pp * cp * dp, "tp": tp, "pp": pp, "cp": cp}
     options |= draw(st.fixed_dictionaries({}, optional=OPTIONAL))
@@ -41,7 +38,7 @@ def fits(draw, presets=("", *PRESETS)):
 
 
 def least(fit):
-    return max(fit.lows.values())
+    return max(fit.lower_bounds.values())
 
 
 @given(fits())
@@ -78,7 +75,7 @@ def test_a_larger_batch_never_needs_less(fit):
 @settings(max_examples=25)
 @given(fits())
 def test_advice_is_a_valid_layout_that_fits(fit):
-    for suggestion in smallest_changes(fit) if not fit.comfortable else ():
+    for suggestion in smallest_changes(fit) if not fit.surely_fits else ():
         advised = fit.job.changed(**suggestion.options)
         assert assess(advised).verdict == "fits"
         assert assess(advised.changed(micro_batch=suggestion.largest_batch)).verdict == "fits"
@@ -86,6 +83,6 @@ def test_advice_is_a_valid_layout_that_fits(fit):
 
 @given(st.lists(st.integers(0, 100), min_size=4, max_size=4), st.integers(1, 6))
 def test_a_repeated_cost_equals_the_chain(sizes, times):
-    kept, forward, backward, left = (Terms(activations=size) for size in sizes)
-    cost = Cost(kept, kept.plus(forward), kept.plus(backward), left)
+    saved, forward, backward, left = (Terms(activations=size) for size in sizes)
+    cost = Cost(saved, saved.plus(forward), saved.plus(backward), left)
     assert cost.repeated(times) == chain(*[cost] * times)

@@ -8,10 +8,9 @@ import pytest
 
 from rankrun_preflight.memory.answer import answer
 from rankrun_preflight.memory.budget import assess
-from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.description import Description, LayoutError
 from rankrun_preflight.memory.device import GIB, Device, device_named
-from rankrun_preflight.memory.layout import LayoutError
-from rankrun_preflight.memory.models.model import Component, Model
+from rankrun_preflight.memory.models.shape import Component, Model
 from rankrun_preflight.memory.request import Request, Script, read_settings
 
 TWO_TRN1_HOSTS = {"world_size": 64, "tp": 32, "micro_batch": 8, "seq_len": 4096}
@@ -34,9 +33,9 @@ def llama_8b(model_from, llama_70b_values):
     return model_from({**llama_70b_values, **EIGHT_B})
 
 
-def budget(model, device="trn1", preset="", guessed=None, **given):
+def budget(model, device="trn1", preset="", inferred=None, **given):
     device = device_named(device) if isinstance(device, str) else device
-    return assess(Description(model, device, given, preset, guessed or {}))
+    return assess(Description(model, device, given, preset, inferred or {}))
 
 
 def check(*job, **given):
@@ -51,9 +50,9 @@ def test_70b_on_two_trn1_hosts_is_refused_with_layouts_that_fit(llama_70b):
     result = check(llama_70b, **TWO_TRN1_HOSTS)
     (finding,) = result.findings
     assert (result.status, finding.code) == ("fail", "memory-exceeded")
-    assert result.note == "at least 17.37 of 16 GiB a core"
+    assert result.note == "at least 17.37 of 16 GiB per NeuronCore"
     assert finding.message.splitlines()[0].endswith("no batch size helps")
-    assert "2,331,910,144 a core" in finding.message
+    assert "2,331,910,144 per NeuronCore" in finding.message
     lines = finding.render().splitlines()
     assert len(lines) <= 30
     assert max(map(len, lines)) <= 110
@@ -107,7 +106,10 @@ def test_a_refusal_for_the_batch_names_the_largest_that_might_fit(llama_1b):
 
 
 def test_a_refusal_for_the_length_says_so(llama_1b):
-    assert "no batch size helps at this length" in check(llama_1b, "t4", seq_len=1 << 22).findings[0].message
+    assert (
+        "no batch size helps at this sequence length"
+        in check(llama_1b, "t4", seq_len=1 << 22).findings[0].message
+    )
     assert check(llama_1b, "t4", seq_len=1 << 22, world_size=32, cp=32).status == "warn"
 
 
@@ -124,10 +126,10 @@ def test_a_guess_can_save_a_job_but_not_refuse_one(llama_1b, llama_8b):
         "seq_len": 8192,
         "preset": "hf-trainer",
     }
-    assert check(llama_1b, "t4", guessed=heavy).status == "warn"
+    assert check(llama_1b, "t4", inferred=heavy).status == "warn"
     assert check(llama_8b, "t4").status == "fail"
-    assert check(llama_8b, "t4", guessed={"model": "config.json"}).status == "warn"
-    assert check(llama_8b, "l40s", guessed={"lora_rank": 8}).status == "pass"
+    assert check(llama_8b, "t4", inferred={"model": "config.json"}).status == "warn"
+    assert check(llama_8b, "l40s", inferred={"lora_rank": 8}).status == "pass"
 
 
 def test_a_presets_unsettled_defaults_do_not_refuse(llama_8b):
@@ -205,9 +207,9 @@ def test_loading_that_fails_although_the_model_fits(llama_8b):
     # CUDA cuts the block to size.
     assert check(llama_8b, "l4", **job, loading="transformers").status == "pass"
     (warning,) = check(llama_8b, "neuron:12", **job, loading="transformers").findings
-    assert warning.message.startswith("loading may fail, although the model fits once loaded")
+    assert warning.message.startswith("possible OOM while loading, although the model fits once loaded")
     (refusal,) = check(llama_8b, "neuron:12", **job, loading="whole").findings
-    assert refusal.message.startswith("loading fails, although the model fits once loaded")
+    assert refusal.message.startswith("OOM while loading, although the model fits once loaded")
     assert (refusal.severity, "--loading sharded" in refusal.fix) == ("error", True)
 
 
@@ -216,7 +218,7 @@ def test_an_unknown_architecture_is_refused_or_unchecked_but_never_passes():
     assert check(model, "t4").status == "fail"
     result = check(model, "b300", precision="bf16")
     assert result.status == "unchecked"
-    assert re.fullmatch(r"at least 74.51 of \S+ GiB a GPU; its layers are not understood", result.note)
+    assert re.fullmatch(r"at least 74.51 of \S+ GiB per GPU; its layers are not understood", result.note)
 
 
 def test_a_pipelines_parts_may_take_turns():

@@ -12,10 +12,13 @@ from rankrun_preflight.reachability.mesh import (
     MAX_PARTNERS,
     Attempt,
     MeshEndpoint,
+    Site,
     first_pairs,
+    loopback_faults,
+    network_faults,
     second_pairs,
+    slow_links,
 )
-from rankrun_preflight.reachability.mesh_findings import Site, loopback_faults, network_faults, slow_links
 
 SIZES = st.integers(3, 40) | st.integers(41, 1024) | st.just(1024)
 

@@ -75,11 +75,11 @@ def test_a_wrong_value_is_named_as_its_family_spells_it(read):
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        ("modle.json", "no such file or folder: modle.json; did you mean model.json"),
+        ("modle.json", "no such file or directory: modle.json; did you mean model.json"),
         ("runs/step-10", "did you mean step-100.*runs/step-10@main"),
-        ("rusn/step-100", "no such file or folder: rusn/step-100; did you mean runs"),
+        ("rusn/step-100", "no such file or directory: rusn/step-100; did you mean runs"),
         ("run", "did you mean runs"),
-        ("./absent", "no such file or folder"),
+        ("./absent", "no such file or directory"),
         (".", "has no config.json"),
         ("runs/step-100", "give its base model, org/base"),
         ("model.safetensors", "holds weights"),

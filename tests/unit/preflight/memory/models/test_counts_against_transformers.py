@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from rankrun_preflight.memory.models.families.multimodal import MULTIMODAL
-from rankrun_preflight.memory.models.families.table import FAMILIES
+from rankrun_preflight.memory.models.architectures import FAMILIES, MULTIMODAL
 
 pytestmark = pytest.mark.xdist_group("transformers")
 

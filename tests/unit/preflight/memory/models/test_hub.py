@@ -97,7 +97,7 @@ def test_offline_asks_nobody(hub, monkeypatch):
     ("answer", "kind", "cause"),
     [
         ((403, {"X-Error-Code": "GatedRepo"}), HubUnavailableError, "gated: accept its terms"),
-        ((401, {}), ModelError, "no file, folder or model on the hub"),
+        ((401, {}), ModelError, "not a file, a directory or a model on the hub"),
         ((404, {"X-Error-Code": "RevisionNotFound"}), ModelError, "no revision main"),
         ((404, {}), ModelError, "has no config.json"),
         ((503, {}), HubUnavailableError, "HTTP 503"),

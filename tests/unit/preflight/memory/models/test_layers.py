@@ -19,8 +19,8 @@ import pytest
     ],
 )
 def test_windows(changes, layers_by_window, read, llama):
-    runs = read({**llama, **changes}).shape.runs
-    assert {layer.attention.window: length for layer, length in runs} == layers_by_window
+    layer_groups = read({**llama, **changes}).shape.layer_groups
+    assert {layer.attention.window: length for layer, length in layer_groups} == layers_by_window
 
 
 def test_deepseek_v3(read):
@@ -28,7 +28,7 @@ def test_deepseek_v3(read):
     experts = {"n_routed_experts": 256, "moe_intermediate_size": 2048}
     shape = read({"model_type": "deepseek_v3", "num_attention_heads": 128, **sizes, **experts}).shape
     assert shape.parameters == 671_026_404_352
-    assert [(layer.mlp.width, length) for layer, length in shape.runs] == [(18432, 3), (2048, 58)]
+    assert [(layer.mlp.width, length) for layer, length in shape.layer_groups] == [(18432, 3), (2048, 58)]
     assert (shape.experts.active, shape.attention.cached_width) == (8, 576)
 
 
@@ -36,10 +36,10 @@ def test_deepseek_v3(read):
 def test_gpt2(rate, read):
     sizes = {"n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}
     shape = read({"model_type": "gpt2", **sizes, "attn_pdrop": rate, "resid_pdrop": rate}).shape
-    layer = shape.runs[0].layer
+    layer = shape.layer_groups[0].layer
     assert (shape.parameters, shape.learned_positions) == (124_439_808, 1024)
     assert shape.dropout == layer.attention.dropout == bool(rate)
-    assert (shape.norm, layer.mlp.activation) == ("layer", "spelled-out")
+    assert (shape.norm, layer.mlp.activation) == ("layer", "unfused")
     assert (layer.attention.one_projection, layer.attention.rotary) == (True, False)
 
 
@@ -47,4 +47,7 @@ def test_an_encoder_comes_before_its_decoder(read):
     sizes = {"d_model": 512, "d_ff": 2048, "num_layers": 6, "num_heads": 8, "vocab_size": 32128}
     shape = read({"model_type": "t5", **sizes}).shape
     assert shape.parameters == 60_506_624
-    assert [(bool(layer.cross_attention), layer.norms) for layer, _ in shape.runs] == [(False, 2), (True, 3)]
+    assert [(bool(layer.cross_attention), layer.norms) for layer, _ in shape.layer_groups] == [
+        (False, 2),
+        (True, 3),
+    ]

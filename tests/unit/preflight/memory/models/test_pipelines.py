@@ -82,7 +82,7 @@ def test_an_unknown_component_is_counted_by_its_weights(flux, save_weights):
 def test_a_missing_component_leaves_a_bound(flux):
     (flux / "vae/config.json").unlink()
     model = read_model(str(flux))
-    assert (model.exact, model.caveat) == (False, "no config.json is at hand for vae")
+    assert (model.exact, model.caveat) == (False, "no config.json was found for vae")
 
 
 @pytest.mark.parametrize(("count", "cause"), [(0, "no component"), (33, "limit of 32")])

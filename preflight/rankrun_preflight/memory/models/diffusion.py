@@ -1,19 +1,18 @@
-"""The parameters of diffusers models, by _class_name."""
+"""Parameter counts of diffusers models, by _class_name."""
 
 from collections.abc import Callable, Mapping
 
-from ..config import Config
-from ..errors import UncountableError
-from .family import linear
+from rankrun_preflight.memory.models.config import ModelConfig, UnknownArchitectureError
+from rankrun_preflight.memory.models.family import linear
 
 _TIMESTEP_FEATURES = 256
 _MAX_BLOCKS = 16
 
 
-def diffusion_parameters(config: Config) -> int:
+def diffusion_parameters(config: ModelConfig) -> int:
     name = config.text("_class_name")
     if name not in _CLASSES:
-        raise UncountableError(f"the class {name[:60]} in {config.file} is not known")
+        raise UnknownArchitectureError(f"the class {name[:60]} in {config.file} is not known")
     return _CLASSES[name](config)
 
 
@@ -22,31 +21,31 @@ def _embedder(inputs: int, width: int) -> int:
 
 
 def _stream(width: int, head_norms: int) -> int:
-    """What a joint block holds for one of its two sequences: modulation, attention and MLP."""
+    """The parameters of a joint block for one of its two sequences: modulation, attention and MLP."""
     return (6 + 4 + 4) * linear(width, width) + linear(4 * width, width) + head_norms
 
 
-def _joint_ends(config: Config, width: int, inputs: int, outputs: int, pooled: int) -> int:
+def _joint_ends(config: ModelConfig, width: int, inputs: int, outputs: int, pooled: int) -> int:
     pooled = config.size("pooled_projection_dim", pooled)
     conditions = _embedder(_TIMESTEP_FEATURES, width) + _embedder(pooled, width)
     tokens = linear(inputs, width) + linear(config.size("joint_attention_dim", 4096), width)
     return conditions + tokens + linear(width, 2 * width) + linear(width, outputs)
 
 
-def _flux(config: Config) -> int:
+def _flux(config: ModelConfig) -> int:
     head_dim, channels = config.size("attention_head_dim", 128), config.size("in_channels", 64)
     width = head_dim * config.size("num_attention_heads", 24)
     outputs = config.size("patch_size", 1) ** 2 * config.size("out_channels", channels)
     single = (3 + 3 + 4) * linear(width, width) + linear(5 * width, width) + 2 * head_dim
     return (
         _joint_ends(config, width, channels, outputs, pooled=768)
-        + config.flag("guidance_embeds") * _embedder(_TIMESTEP_FEATURES, width)
+        + (_embedder(_TIMESTEP_FEATURES, width) if config.flag("guidance_embeds") else 0)
         + config.count("num_layers", 19) * 2 * _stream(width, 2 * head_dim)
         + config.count("num_single_layers", 38) * single
     )
 
 
-def _sd3(config: Config) -> int:
+def _sd3(config: ModelConfig) -> int:
     _require(config, {"qk_norm": ("rms_norm",)})
     head_dim, channels = config.size("attention_head_dim", 64), config.size("in_channels", 16)
     width, area = head_dim * config.size("num_attention_heads", 18), config.size("patch_size", 2) ** 2
@@ -73,18 +72,19 @@ def _residual(inputs: int, outputs: int, time: int = 0) -> int:
     return convolutions + 2 * (inputs + outputs) + shortcut + (linear(time, outputs) if time else 0)
 
 
-def _widths(config: Config) -> list[int]:
+def _widths(config: ModelConfig) -> list[int]:
     widths = config.sizes("block_out_channels")
     if not 0 < len(widths) <= _MAX_BLOCKS:
-        raise UncountableError(f"{config.file} gives no usable block_out_channels")
+        raise UnknownArchitectureError(f"{config.file} gives no usable block_out_channels")
     return widths
 
 
-def _autoencoder(config: Config) -> int:
+def _autoencoder(config: ModelConfig) -> int:
     _require(config, {"down_block_types": ("DownEncoderBlock2D",), "up_block_types": ("UpDecoderBlock2D",)})
     widths, latent = _widths(config), config.size("latent_channels", 4)
     layers, deepest = config.depth("layers_per_block", 1), widths[-1]
-    attention = config.flag("mid_block_add_attention", True) * (2 * deepest + 4 * linear(deepest, deepest))
+    has_attention = config.flag("mid_block_add_attention", True)
+    attention = 2 * deepest + 4 * linear(deepest, deepest) if has_attention else 0
 
     def half(inputs: int, widths: list[int], layers: int, outputs: int) -> int:
         steps = zip([widths[0], *widths], widths, strict=False)
@@ -98,8 +98,8 @@ def _autoencoder(config: Config) -> int:
     return (
         half(config.size("in_channels", 3), widths, layers, 2 * latent)
         + half(latent, widths[::-1], layers + 1, config.size("out_channels", 3))
-        + config.flag("use_quant_conv", True) * linear(2 * latent, 2 * latent)
-        + config.flag("use_post_quant_conv", True) * linear(latent, latent)
+        + (linear(2 * latent, 2 * latent) if config.flag("use_quant_conv", True) else 0)
+        + (linear(latent, latent) if config.flag("use_post_quant_conv", True) else 0)
     )
 
 
@@ -119,7 +119,7 @@ _PLAIN_UNET: Mapping[str, tuple[object, ...]] = {
 }
 
 
-def _unet(config: Config) -> int:
+def _unet(config: ModelConfig) -> int:
     _require(config, _PLAIN_UNET)
     widths, layers = _widths(config), config.depth("layers_per_block", 2)
     down, up = config.items("down_block_types"), config.items("up_block_types")[::-1]
@@ -128,7 +128,7 @@ def _unet(config: Config) -> int:
     has_middle = config.assuming(mid_block_type=True).get("mid_block_type")
     is_even = len(down) == len(up) == len(depths) == len(widths)
     if not (is_even and has_middle and all(type(depth) is int for depth in depths)):
-        raise UncountableError(f"the blocks in {config.file} are not those of Stable Diffusion")
+        raise UnknownArchitectureError(f"the blocks in {config.file} are not those of Stable Diffusion")
     first, time, text = widths[0], 4 * widths[0], config.size("cross_attention_dim", 1280)
 
     def transformer(level: int) -> int:
@@ -144,25 +144,30 @@ def _unet(config: Config) -> int:
     for level, width in enumerate(widths):
         above, below = widths[max(level - 1, 0)], widths[min(level + 1, len(widths) - 1)]
         total += _residual(above, width, time) + (layers - 1) * _residual(width, width, time)
-        # On the way up, each block's input is joined by an output from the way down.
+        # On the way up, each block's input is concatenated with a skip connection.
         joined = [below + width, *[2 * width] * (layers - 1), width + above]
         total += sum(_residual(inputs, width, time) for inputs in joined)
-        transformers = layers * ("Attn" in down[level]) + (layers + 1) * ("Attn" in up[level])
-        total += transformers * transformer(level)
-        total += _convolution(width, width) * ((level > 0) + (level < len(widths) - 1))
+        if "Attn" in down[level]:
+            total += layers * transformer(level)
+        if "Attn" in up[level]:
+            total += (layers + 1) * transformer(level)
+        if level > 0:  # an upsampler
+            total += _convolution(width, width)
+        if level < len(widths) - 1:  # a downsampler
+            total += _convolution(width, width)
     middle = 2 * _residual(widths[-1], widths[-1], time) + transformer(-1)
     return total + middle + 2 * first + _convolution(first, config.size("out_channels", 4))
 
 
-def _require(config: Config, allowed: Mapping[str, tuple[object, ...]]) -> None:
+def _require(config: ModelConfig, allowed: Mapping[str, tuple[object, ...]]) -> None:
     for key, choices in allowed.items():
         value = config.get(key)
         items = value if isinstance(value, list) else [value]
         if value is not None and any(item not in choices for item in items):
-            raise UncountableError(f"the {key} in {config.file} is not known")
+            raise UnknownArchitectureError(f"the {key} in {config.file} is not known")
 
 
-_CLASSES: Mapping[str, Callable[[Config], int]] = {
+_CLASSES: Mapping[str, Callable[[ModelConfig], int]] = {
     "AutoencoderKL": _autoencoder,
     "FluxTransformer2DModel": _flux,
     "SD3Transformer2DModel": _sd3,
