@@ -41,16 +41,16 @@ def _quantity(fit, case):
     if "non-kv" in measures:
         return peak.total - peak.kv_cache + runtime
     if "reserved" in measures:
-        return min(held, max(peak.total, device.usable_bytes - runtime))  # it gives blocks back when pressed
+        return min(held, max(peak.total, device.usable_bytes - runtime))  # it frees its cache under pressure
     if "device" in measures or "smi" in measures:
         return min(held + runtime, max(peak.total + runtime, device.usable_bytes))
     if "resident" in measures:
         return peak.state
-    return peak.total + runtime * ("compiler" in measures)
+    return peak.total + runtime if "compiler" in measures else peak.total
 
 
 def score(cases):
-    """Each run with its prediction, and its error where it has a figure that is a peak in memory."""
+    """Each run with its prediction, and with its error if its figure is a peak that was really in memory."""
     rows = []
     for case in cases:
         row = {**case, **predict(case), "error": None}
@@ -82,7 +82,7 @@ def _print_scores(rows, each):
     for row in rows if each else ():
         error = "" if row["error"] is None else f"{row['error']:+.1%}"
         figures = f"{row['gib'] or 0:8.2f} {row['measured_gib'] or 0:8.2f} {error:>7}"
-        wrong = "  WRONG" * (row["verdict"] not in ("uncertain", row["outcome"]))
+        wrong = "" if row["verdict"] in ("uncertain", row["outcome"]) else "  WRONG"
         print(f"{row['id']:<48} {row['grade']} {figures}  {row['verdict']:<9} (was: {row['outcome']}){wrong}")
     print(
         "Grade A, {figures} figures: mean error {mean:.1%}, median {median:.1%}, "

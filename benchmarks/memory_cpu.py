@@ -92,10 +92,10 @@ def compare(family, changes):
     values = {**SIZES, **CONFIGS[family], **{key: changes[key] for key in changes if key in SIZES}}
     settings = {**USUAL, **{key: changes[key] for key in changes if key not in SIZES}}
     config = transformers.AutoConfig.for_model(family, use_cache=False, **values)
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        estimate = rankrun.memory.estimate(folder, "cpu", **settings)
-        return estimate, _real_peak(config, estimate.settings, Path(folder, "trace.json"))
+    with tempfile.TemporaryDirectory() as directory:
+        config.save_pretrained(directory)
+        estimate = rankrun.memory.estimate(directory, "cpu", **settings)
+        return estimate, _real_peak(config, estimate.settings, Path(directory, "trace.json"))
 
 
 def _real_peak(config, settings, trace):
@@ -145,7 +145,7 @@ def _optimizer(weights, settings):
     step = {"foreach": {"foreach": True}, "fused": {"fused": True}, "loop": {}}[settings["optimizer_step"]]
     if settings["optimizer"] == "adam":
         return torch.optim.Adam(weights, **step)
-    return torch.optim.SGD(weights, momentum=0.9 * (settings["optimizer"] == "sgd-momentum"), **step)
+    return torch.optim.SGD(weights, momentum=0.9 if settings["optimizer"] == "sgd-momentum" else 0, **step)
 
 
 def main():

@@ -4,7 +4,7 @@
     python benchmarks/memory_tpu.py --record [PATTERN]   # compiles again first; needs jax[tpu] and optax
 
 The figure is the total of the compiler's buffer assignment on one chip: arguments, temporaries and outputs,
-less what is aliased. It is the figure in an out-of-memory error. `memory_analysis()` reports more, even more
+less what is aliased. It is the figure in an OOM error. `memory_analysis()` reports more, even more
 than the chip has for a step that runs; where it was read too, it is recorded as `memory_analysis_gib`.
 
 The steps are listed in memory/tpu_compiler.json. Those of workloads/tpu_step.py can be recorded again. Those
@@ -50,7 +50,7 @@ def generation(step):
 
 
 def estimates(record, step):
-    """The expected peak and the least, in GiB."""
+    """The expected peak and the lower bound, in GiB."""
     job = shape_of(record["models"][step["model"]]), Settings(**step["settings"])
     expected = max(terms.total for terms in xla.training_peaks(*job).values())
     return expected / GIB, xla.least_peak(*job).total / GIB
@@ -111,7 +111,7 @@ def main():
             write(record)
         expected, least = estimates(record, step)
         error = expected / step["gib"] - 1
-        too_large = " (out of memory)" * (step["gib"] > CHIPS[generation(step)].usable)
+        too_large = " (OOM)" if step["gib"] > CHIPS[generation(step)].usable else ""
         print(f"{step['gib']:8.2f} {expected:8.2f} {error:+6.1%} {least:7.2f}  {label(step)}{too_large}")
         for group in ("all", generation(step), step["program"]):
             errors[step["set"], group].append(error)

@@ -224,7 +224,7 @@ def _unit_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     taken = inventory.units[: _taken_count(inventory, demand)]
     elsewhere = f"or choose others with {inventory.mask}."
     severity: Severity = "error" if _too_few_left(inventory, demand) else "warning"
-    # One lost card can stop CUDA from starting on any that is visible.
+    # One lost GPU can stop CUDA from starting on any that is visible.
     if lost := [unit for unit in inventory.units if unit.fault == "lost"]:
         message = f"the driver has lost {_named(lost, inventory)}\nLook for Xid 79 in dmesg."
         yield Finding("gpu-lost", severity, message, "reboot the host, or leave it out of the job.")

@@ -52,7 +52,7 @@ def read_cards(root: Path) -> list[Card]:
         node = root / _KFD / f"topology/nodes/{number}"
         properties = _properties(node)
         render = f"renderD{properties.get('drm_render_minor')}"
-        # CPUs are nodes too, and a container sees the nodes of cards that it was not given.
+        # CPUs are nodes too, and a container sees the nodes of GPUs that it was not given.
         if not properties.get("simd_count") or not (root / "dev/dri" / render).exists():
             continue
         directory = root / "sys/class/drm" / render / "device"

@@ -86,7 +86,7 @@ def _read_gpu(nvml: Any, handle: object, bus_id: str) -> Gpu:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         gpu = replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
     except nvml.NVMLError as error:
-        # A card that shares the host's memory, or a MIG card seen from a container.
+        # A GPU that shares the host's memory, or a MIG GPU seen from a container.
         if _code(error) not in (NOT_SUPPORTED, NO_PERMISSION):
             raise
     with suppress(nvml.NVMLError):
@@ -99,7 +99,7 @@ def _read_gpu(nvml: Any, handle: object, bus_id: str) -> Gpu:
 
 def _mig_handles(nvml: Any, card: object) -> list[object]:
     handles = []
-    with suppress(nvml.NVMLError):  # a card without MIG
+    with suppress(nvml.NVMLError):  # a GPU without MIG
         for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
             with suppress(nvml.NVMLError):  # an empty slot
                 handles.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot))
@@ -118,7 +118,7 @@ def _text(value: str | bytes) -> str:
 
 MASK = CUDA_MASK
 ORDER = "CUDA_DEVICE_ORDER"
-# Without persistence mode, a healthy driver takes a second or two for each card.
+# Without persistence mode, a healthy driver takes a second or two for each GPU.
 DEADLINE = 30.0
 _MAKER = re.compile(r"^(?:(?:NVIDIA|Tesla|GeForce) )+")
 _BOARD = re.compile(r"[- ](?:SXM\d?|PCIE|\d+GB|HBM\de?)\b", re.IGNORECASE)
@@ -169,7 +169,7 @@ def read_nvidia(environ: Mapping[str, str], root: Path) -> Inventory | None:
     units = tuple(_unit(gpu, numbers[gpu.uuid], environ, root) for gpu in gpus)
     lost = any(card.lost for card in cards)
     alike = len({card.name for card in cards if not card.lost}) <= 1
-    # A script may give each rank a MIG instance of its own, and CUDA may number around a lost card.
+    # A script may give each rank a MIG instance of its own, and CUDA may number around a lost GPU.
     exact = not any(card.instances for card in cards) and not (lost and CUDA_MASK in environ)
     by_index = CUDA_MASK in environ and not environ[CUDA_MASK].lstrip().startswith("GPU-")
     return Inventory(
@@ -228,7 +228,7 @@ def _mismatch(environ: Mapping[str, str]) -> Problem:
 
 def _in_cuda_order(cards: list[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     if any(card.lost for card in cards):
-        return cards  # a lost card has no address or size to sort by
+        return cards  # a lost GPU has no address or size to sort by
     cards = sorted(cards, key=lambda card: card.pci_bus_id)
     # CUDA puts the fastest GPU first, by an unpublished rule. Memory size stands in for speed.
     return cards if in_bus_order(environ) else sorted(cards, key=lambda card: -card.total_bytes)

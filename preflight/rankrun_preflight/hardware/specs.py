@@ -16,7 +16,7 @@ class Runtime(NamedTuple):
     group: float  # for each process group
 
 
-# A context with cuBLAS is a round figure, higher on cards with more multiprocessors. NCCL's buffers grow
+# A context with cuBLAS is a round figure, higher on GPUs with more multiprocessors. NCCL's buffers grow
 # with its channels: a group on NVLink A100s was measured at 0.53 to 0.67, and PCIe needs far fewer channels.
 CUDA_PCIE = Runtime("gpu", 0.4, 0.2)
 CUDA_NVLINK = Runtime("gpu", 0.6, 0.6)

@@ -12,20 +12,7 @@ from rankrun_preflight.memory.fit import Fit
 
 MAX_STAGES = 32
 # The settings that decide where the model's state is and how large it is.
-_LAYOUT_FIELDS = (
-    "tp",
-    "pp",
-    "cp",
-    "ep",
-    "zero",
-    "shard_size",
-    "precision",
-    "quantization",
-    "offload",
-    "optimizer",
-)
-
-
+_LAYOUT_FIELDS = "tp pp cp ep zero shard_size precision quantization offload optimizer".split()
 MAX_SUGGESTIONS = 3
 MAX_DOUBLINGS = 12
 MAX_BATCH = 4096
@@ -200,43 +187,45 @@ class _Search:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
         self._candidates = sorted(candidates_for(fit), key=lambda candidate: candidate.disruption)
-        self._for_layout = [candidate for candidate in self._candidates if candidate.field in _LAYOUT_FIELDS]
-        self._for_the_rest = [
-            candidate for candidate in self._candidates if candidate.field not in _LAYOUT_FIELDS
-        ]
+        self._for_layout = [each for each in self._candidates if each.field in _LAYOUT_FIELDS]
+        self._for_the_rest = [each for each in self._candidates if each.field not in _LAYOUT_FIELDS]
         self._estimated: dict[frozenset[Candidate], bool] = {}
 
     def changes(self) -> Iterator[Change]:
-        # Pipeline parallelism saves no activations, and takes devices that context parallelism could use.
-        orders = (self._for_layout, [candidate for candidate in self._for_layout if candidate.field != "pp"])
-        extreme = next(
-            filter(self._can_fit, (self._strongest((), candidates) for candidates in orders)), None
-        )
+        extreme = self._extreme_layout()
         if extreme is None:
             return
         worked: list[Change] = []
         for layout in [*self._layouts(), extreme]:
             if len(worked) == MAX_SUGGESTIONS or (worked and len(self._estimated) > MAX_ESTIMATES):
                 return
-            repeats = any(_repeats(layout, earlier) for earlier in worked if earlier)
-            if not repeats and self._can_fit(layout):
-                worked.append(layout)
-                whole = self._strongest(layout, self._for_the_rest)
-                rest = whole[len(layout) :]
-                yield self._relaxed(whole, whole if layout is extreme else rest)
-                if len(worked) == 1:  # also offer it with the micro-batch unchanged, if that fits
-                    batch = tuple(candidate for candidate in rest if candidate.field == "micro_batch")
-                    yield self._relaxed(whole, batch, whole)
+            if any(_repeats(layout, earlier) for earlier in worked if earlier) or not self._can_fit(layout):
+                continue
+            worked.append(layout)
+            whole = self._strongest(layout, self._for_the_rest)
+            rest = whole[len(layout) :]
+            yield self._relaxed(whole, whole if layout is extreme else rest)
+            if len(worked) == 1:  # also offer it with the micro-batch unchanged, if that fits
+                batch = tuple(each for each in rest if each.field == "micro_batch")
+                yield self._relaxed(whole, batch, whole)
+
+    def _extreme_layout(self) -> Change | None:
+        """The layout with every setting at its strongest; None if even that cannot fit."""
+        # Pipelining does not shrink activations, and takes devices that context parallelism could use.
+        without_pp = [each for each in self._for_layout if each.field != "pp"]
+        for candidates in (self._for_layout, without_pp):
+            layout = self._strongest((), candidates)
+            if self._can_fit(layout):
+                return layout
+        return None
 
     def _can_fit(self, layout: Change) -> bool:
         return self._state_fits(layout) and self._fits(self._strongest(layout, self._for_the_rest))
 
     def _layouts(self) -> list[Change]:
-        sets = (candidates for count in range(4) for candidates in combinations(self._for_layout, count))
-        layouts = sorted(
-            (candidates for candidates in sets if len(_options(candidates)) == len(candidates)),
-            key=_disruption,
-        )
+        """The layouts that change up to three different settings, least disruptive first."""
+        changes = (change for count in range(4) for change in combinations(self._for_layout, count))
+        layouts = sorted((each for each in changes if len(_options(each)) == len(each)), key=_disruption)
         return list(islice(filter(self._divides_world_size, layouts), MAX_LAYOUTS))
 
     def _divides_world_size(self, layout: Change) -> bool:
@@ -247,8 +236,10 @@ class _Search:
     def _strongest(self, change: Change, candidates: list[Candidate]) -> Change:
         """The change, plus the strongest valid value of each setting among the candidates."""
         for field in dict.fromkeys(candidate.field for candidate in candidates):
-            values = (candidate for candidate in reversed(candidates) if candidate.field == field)
-            change += next(((candidate,) for candidate in values if self._changed((*change, candidate))), ())
+            for candidate in reversed(candidates):
+                if candidate.field == field and self._changed((*change, candidate)):
+                    change += (candidate,)
+                    break
         return change
 
     def _relaxed(self, change: Change, *rounds: Change) -> Change:
@@ -256,11 +247,8 @@ class _Search:
         for candidates in rounds:
             for candidate in sorted(set(candidates) & set(change), reverse=True):
                 others = tuple(other for other in change if other != candidate)
-                milder = [
-                    other
-                    for other in self._candidates
-                    if other.field == candidate.field and other < candidate
-                ]
+                same_setting = (other for other in self._candidates if other.field == candidate.field)
+                milder = [other for other in same_setting if other < candidate]
                 choices = [others, *((*others, other) for other in milder)]
                 change = next(filter(self._fits, choices), change)
         return change

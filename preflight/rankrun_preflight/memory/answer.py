@@ -22,8 +22,8 @@ _MEMORY_SAVING_OPTION = re.compile(
 def answer(request: Request, script: Script, reading: Reading, ranks_on_host: int) -> Budget:
     """The HBM budget of the requested job.
 
-    Raises an error if the model or the device is unknown, and LayoutError if the settings that the user
-    stated describe no possible job.
+    Raises `UnanswerableError` if the model or the device is unknown, and `LayoutError` if the settings that
+    the user stated describe no possible job.
     """
     job = _describe_job(request, script, reading, ranks_on_host)
     # A launched script may pad its attention heads, unless its preset is a framework that does not.

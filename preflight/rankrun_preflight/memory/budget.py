@@ -51,9 +51,7 @@ class Budget:
 
     @cached_property
     def largest_batch(self) -> int | None:
-        """The largest micro-batch that fits with the other settings unchanged; None for an unknown
-        architecture.
-        """
+        """The largest micro-batch that fits, other settings unchanged; None if the layers are unknown."""
         return largest_batch(self.fit, lambda other: other.surely_fits) if self.fit.peaks else None
 
     def check(self) -> CheckResult:
@@ -190,7 +188,9 @@ def _note(fit: Fit) -> str:
 def _breakdown(fit: Fit, fill: str = "#", with_phases: bool = True) -> str:
     worst, settings = fit.worst, fit.job.usual.settings
     stage = f", on pipeline stage {worst.stage + 1} of {settings.pp}" if settings.pp > 1 else ""
-    title = f"Expected at the peak of {worst.name}{stage}:" if fit.peaks else "What can be counted:"
+    title = f"Expected {fit.job.device.memory_noun} use at the peak of {worst.name}{stage}:"
+    if not fit.peaks:
+        title = "What can be counted:"
     paragraphs = [
         phase_table(fit.phases, fit.job.device.noun) if with_phases else [],
         [title, *bars(worst, fit.usable_bytes, _capacity_name(fit.job.usual, fit.job.device.name), fill)],
@@ -263,7 +263,7 @@ def _capacity_name(setup: Setup, device: str) -> str:
 def _refusal(fit: Fit) -> str:
     device = fit.job.device
     need = (
-        f"each {device.noun} needs at least {gib(fit.worst.low)} GiB of {device.memory_noun}, "
+        f"each {device.noun} needs at least {gib(fit.worst.low)} GiB "
         f"and {_capacity_name(fit.job.best_case, device.name)} has {gib(fit.most_bytes)}"
     )
     if [phase.name for phase in fit.phases if phase.low > fit.most_bytes] == ["load"]:
@@ -301,14 +301,12 @@ def _fix(fit: Fit, suggestions: Sequence[Suggestion]) -> str:
         else:
             ways = "--tp on more devices, --quantization fp8 or --offload weights"
         return f"use a device with more memory, {ways}.\n{_how_to_correct(fit)}"
-    lines = [
-        f"{_world_size_advice(fit, suggestions)}{'each of these fits' if suggestions[1:] else 'this fits'}:"
-    ]
+    heading = "each of these fits" if len(suggestions) > 1 else "this fits"
+    lines = [f"{_world_size_advice(fit, suggestions)}{heading}:"]
     for each in suggestions:
         outcome = f"expect {gib(each.fit.worst.expected)} GiB; largest micro-batch {each.largest_batch}"
-        lines.append(
-            _wrapped(f"  {as_options(each.options)}  ({outcome.replace(' ', NO_BREAK_SPACE)})", indent="    ")
-        )
+        unbroken = outcome.replace(" ", NO_BREAK_SPACE)
+        lines.append(_wrapped(f"  {as_options(each.options)}  ({unbroken})", indent="    "))
     return "\n".join([*lines, _how_to_correct(fit)])
 
 
@@ -322,12 +320,11 @@ def _world_size_advice(fit: Fit, suggestions: Sequence[Suggestion]) -> str:
 
 def _how_to_correct(fit: Fit) -> str:
     if fit.job.preset:
-        return "If the job differs from these settings, give its own; see rankrun memory --help."
+        return "If the job's settings differ from these, give them as options; see rankrun memory --help."
     deciding = "--zero, --lora-rank, --workload" if fit.job.usual.trains else "--quantization"
     return f"If the job is not as assumed, give --preset, {deciding}; see rankrun memory --help."
 
 
 def _wrapped(line: str, indent: str = "  ") -> str:
-    return textwrap.fill(line, WIDTH, break_on_hyphens=False, subsequent_indent=indent).replace(
-        NO_BREAK_SPACE, " "
-    )
+    wrapped = textwrap.fill(line, WIDTH, break_on_hyphens=False, subsequent_indent=indent)
+    return wrapped.replace(NO_BREAK_SPACE, " ")

@@ -110,7 +110,7 @@ _JOINED_CORES = ("v4", "v5p")
 
 
 class UnknownDeviceError(ValueError):
-    """The name is no known device. The message suggests the nearest one."""
+    """The name is not that of a known device. The message suggests the nearest one."""
 
 
 def device_named(name: str, ranks_on_host: int = 1) -> Device:

@@ -8,13 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.estimates import xla
 from rankrun_preflight.memory.estimates.lower_bound import least_parameters, lower_bound_peaks
-from rankrun_preflight.memory.estimates.peaks import reserved_bytes, runtime_bytes, warm_up_bytes
+from rankrun_preflight.memory.estimates.peaks import (
+    Peak,
+    expected_peaks,
+    peaks_on,
+    reserved_bytes,
+    runtime_bytes,
+    warm_up_bytes,
+)
 from rankrun_preflight.memory.estimates.setup import Terms, fullest
-
-from .description import Description
-from .estimates import xla
-from .estimates.peaks import Peak, expected_peaks, peaks_on
 
 Verdict = Literal["fits", "uncertain", "will-not-fit"]
 
@@ -62,11 +67,9 @@ class Fit:
         An inferred setting can prevent this, but not cause it.
         """
         job = self.job
-        if (
-            job.why_not_refuse
-            or "model" in job.inferred
-            or max(self.lower_bounds.values()) <= self.most_bytes
-        ):
+        if job.why_not_refuse or "model" in job.inferred:
+            return False
+        if max(self.lower_bounds.values()) <= self.most_bytes:
             return False
         return not job.inferred or Fit(replace(job, inferred={})).surely_ooms
 
@@ -186,7 +189,7 @@ class Fit:
         job, (terms, stage) = self.job, self.peaks[name]
         runtime = runtime_bytes(terms, job.usual, job.device)
         if name == "load" and job.model.shape and (block := warm_up_bytes(job.model.shape, stage, job.usual)):
-            # without a caching allocator, the block may outlive the first weights
+            # Without a caching allocator, the block may still be there when the weights arrive.
             return block + terms.weights + runtime
         return _scaled(terms, 1 if name == "load" else 1 + self._margin).total + runtime
 

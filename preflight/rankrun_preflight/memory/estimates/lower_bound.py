@@ -37,8 +37,8 @@ def least_parameters(model: Model, setup: Setup) -> tuple[int, int]:
     settings, shape = setup.settings, model.shape
     ways = settings.tp * settings.pp
     if shape is None:
-        # A diffusers pipeline's components may take turns on the device. Any part of an unknown model may be
-        # experts.
+        # A diffusers pipeline's components may take turns on the device.
+        # Any part of an unknown model may be experts.
         count = model.parameters
         if model.is_pipeline and (setup.trains or settings.offload == "components"):
             count = max((part.parameters for part in model.components), default=0)
@@ -83,9 +83,9 @@ def _least_cache(shape: Shape, setup: Setup) -> int:
 def _least_logits(shape: Shape, setup: Setup) -> int:
     """The values in one copy of the logits, unless the loss or a compiler can take them in chunks."""
     whole = shape.has_head and setup.settings.loss in ("full", "kernel") and setup.settings.pp == 1
-    return (
-        setup.tokens * shape.vocabulary // setup.settings.tp if whole and not setup.framework.compiler else 0
-    )
+    if not whole or setup.framework.compiler:
+        return 0
+    return setup.tokens * shape.vocabulary // setup.settings.tp
 
 
 def _attention_width(layer: Layer) -> int:

@@ -89,7 +89,7 @@ def warm_up_bytes(shape: Shape, own: Stage, setup: Setup) -> int:
 
 
 def training_peaks(shape: Shape, stage: Stage, setup: Setup) -> dict[str, Terms]:
-    rest = resident_state(stage.counts, setup)._replace(
+    resident = resident_state(stage.counts, setup)._replace(
         buffers=persistent_buffers(stage, setup) + _fp32_embedding_moments(stage, setup)
     )
     body = chain(
@@ -107,11 +107,11 @@ def training_peaks(shape: Shape, stage: Stage, setup: Setup) -> dict[str, Terms]
     earlier = Terms(activations=int(body.saved.activations * (_in_flight(stage, setup) - 1)))
     forward = whole.forward.plus(Terms(buffers=_cached_casts(stage, setup)))
     return {
-        "forward": rest.plus(earlier).plus(forward),
-        "backward": rest.plus(earlier).plus(whole.backward),
-        "optimizer step": rest._replace(
+        "forward": resident.plus(earlier).plus(forward),
+        "backward": resident.plus(earlier).plus(whole.backward),
+        "optimizer step": resident._replace(
             gradients=gradient_bytes(stage.counts, setup),
-            buffers=rest.buffers + optimizer_step_buffers(stage, setup),
+            buffers=resident.buffers + optimizer_step_buffers(stage, setup),
         ),
     }
 
@@ -166,7 +166,7 @@ def inference_peaks(shape: Shape, stage: Stage, setup: Setup) -> dict[str, Terms
         group for group in stage.layer_groups if group.layer.cross_attention or not shape.has_two_sequences
     ]
     cache = sum(length * kv_cache_bytes(layer, setup) for layer, length in decoder) if shape.generates else 0
-    rest = Terms(weights=weight_bytes(stage.counts, setup), kv_cache=cache)
+    resident = Terms(weights=weight_bytes(stage.counts, setup), kv_cache=cache)
     layers = [
         as_sharded_unit(layer_cost(layer, shape, setup), layer, setup) for layer, _ in stage.layer_groups
     ]
@@ -174,11 +174,11 @@ def inference_peaks(shape: Shape, stage: Stage, setup: Setup) -> dict[str, Terms
     # The embedded input stays beside the hidden state and the norm's output.
     prefill = fullest(Terms(), *(cost.working for cost in layers)).plus(hidden.times(2))
     if not (shape.generates and shape.has_head):
-        return {"forward": rest.plus(prefill)}
+        return {"forward": resident.plus(prefill)}
     # Only each sequence's last position is scored, but over the whole vocabulary on every rank.
     logits = (settings.max_sequences or settings.micro_batch) * shape.vocabulary if stage.last else 0
     sampling = Terms(logits=_SAMPLER_BYTES[settings.sampler] * logits).plus(hidden)
-    return {"prefill": rest.plus(prefill), "decode": rest.plus(sampling)}
+    return {"prefill": resident.plus(prefill), "decode": resident.plus(sampling)}
 
 
 def kv_cache_bytes(layer: Layer, setup: Setup) -> int:
@@ -227,7 +227,7 @@ def _overhead_within_fraction(setup: Setup, device: Device) -> int:
 
 def reserved_bytes(peaks: Mapping[str, Terms], stage: Stage, setup: Setup) -> int:
     """The most that PyTorch's CUDA allocator reserves when no memory pressure makes it free blocks."""
-    counts = [terms.total + _cached_bytes(terms, stage, setup) for terms in peaks.values()]
+    reserved = [terms.total + _cached_bytes(terms, stage, setup) for terms in peaks.values()]
     if setup.trains and (forward := peaks["forward"]).logits:
         logits, full = setup.tokens * stage.vocabulary, setup.settings.loss == "full"
         at_loss = forward._replace(logits=int(logits * bytes_per_logit(setup)[2]))
@@ -237,17 +237,17 @@ def reserved_bytes(peaks: Mapping[str, Terms], stage: Stage, setup: Setup) -> in
         outgoing = outgoing_gradients(stage.larger_table, setup).total
         if setup.fsdp and outgoing > logits * (FP32 if full else setup.compute_bytes):
             stranded += outgoing
-        counts.append(at_loss.total + stranded + _cached_bytes(at_loss, stage, setup))
-    return max(counts)
+        reserved.append(at_loss.total + stranded + _cached_bytes(at_loss, stage, setup))
+    return max(reserved)
 
 
 def _cached_bytes(terms: Terms, stage: Stage, setup: Setup) -> int:
+    """What the allocator holds beyond the live tensors."""
     kernels = "fused" if setup.fused else "eager"
     if setup.settings.compile:
         kernels = "compiled"
-    cached = int(
-        _FRAGMENTATION.get(setup.engine, _FRAGMENTATION[kernels]) * (terms.activations + terms.logits)
-    )
+    fragmentation = _FRAGMENTATION.get(setup.engine, _FRAGMENTATION[kernels])
+    cached = int(fragmentation * (terms.activations + terms.logits))
     if setup.fsdp and setup.settings.tp > 1:  # TP's stream keeps a whole input and output from reuse
         hidden = max((layer.hidden for layer, _ in stage.layer_groups), default=0)
         cached += 2 * setup.compute_bytes * setup.tokens * hidden

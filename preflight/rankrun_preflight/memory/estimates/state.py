@@ -43,7 +43,6 @@ class Stage:
 
     @property
     def embedding_and_head(self) -> ParameterCounts:
-        """The embedding and the head together."""
         return self.embedding.plus(self.head)
 
     @property
@@ -115,9 +114,8 @@ def trained_parameters(counts: ParameterCounts, setup: Setup, sharded_from: int 
 def gathered_bytes(counts: ParameterCounts, setup: Setup) -> int:
     """The bytes of these weights when unsharded, as a forward pass uses them."""
     frozen = setup.frozen_matrix_bytes if setup.uses_lora or not setup.trains else setup.compute_bytes
-    return int(frozen * (counts.matrices + counts.experts)) + setup.compute_bytes * (
-        counts.others + counts.adapters
-    )
+    matrices = int(frozen * (counts.matrices + counts.experts))
+    return matrices + setup.compute_bytes * (counts.others + counts.adapters)
 
 
 def weight_bytes(counts: ParameterCounts, setup: Setup) -> int:
@@ -249,12 +247,9 @@ def persistent_buffers(stage: Stage, setup: Setup) -> int:
         return setup.compute_bytes * (min(_DEEPSPEED_BUCKET, count) + live)
     if setup.engine == "megatron":
         # Transformer Engine gives autograd a dummy gradient of each shape, and keeps it.
-        shapes = {
-            (m.inputs, m.outputs) for layer, _ in stage.layer_groups for m in layer.matrices if m.role != "up"
-        }
-        gates = sum(
-            m.parameters for layer, _ in stage.layer_groups[:1] for m in layer.matrices if m.role == "up"
-        )
+        layers = [group.layer for group in stage.layer_groups]
+        shapes = {(m.inputs, m.outputs) for layer in layers for m in layer.matrices if m.role != "up"}
+        gates = sum(m.parameters for layer in layers[:1] for m in layer.matrices if m.role == "up")
         return setup.compute_bytes * (sum(rows * columns for rows, columns in shapes) + gates)
     return 0
 

@@ -78,7 +78,7 @@ def nvml(monkeypatch):
 
 
 class FakeHost:
-    """A root folder with the /dev, /proc and /sys of some host."""
+    """A root directory with the /dev, /proc and /sys of some host."""
 
     def __init__(self, root):
         self.root = root

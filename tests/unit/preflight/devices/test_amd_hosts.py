@@ -65,7 +65,7 @@ def test_findings_name_the_mask_that_is_set(host, cards, nproc, environ, expecte
     assert "error" not in host.findings(nproc, "torch", environ, needs_device=False).values()
 
 
-def test_a_full_card_names_its_user(host, cards):
+def test_a_full_gpu_names_its_user(host, cards):
     cards(2, used_gib=180)
     host.write(f"{KFD}/proc/77/vram_500", 180 * GIB)
     host.process(77, "python serve.py", "/dev/kfd")
@@ -73,7 +73,7 @@ def test_a_full_card_names_its_user(host, cards):
     assert "GPU 0: pid 77 of root: python serve.py" in host.text
 
 
-def test_a_processors_own_graphics_do_not_hide_an_nvidia_card_that_cannot_be_read(host, cards, nvml):
+def test_a_processors_own_graphics_do_not_hide_an_nvidia_gpu_that_cannot_be_read(host, cards, nvml):
     cards(1)
     host.write("dev/nvidia0")
     assert host.inventory().kind == "nvidia"

@@ -21,7 +21,7 @@ def cards(host, nvml):
     return add
 
 
-def test_a_rank_for_each_card_passes(host, cards):
+def test_a_rank_for_each_gpu_passes(host, cards):
     cards(8)
     assert host.findings(8, "torch") == host.findings(1, "jax", drives_many=True) == {}
     assert (host.result.status, host.result.note) == ("pass", "8 x H100")
@@ -31,12 +31,12 @@ def test_a_rank_for_each_card_passes(host, cards):
     ("name", "short"),
     [("NVIDIA A100-SXM4-80GB", "A100"), ("Tesla T4", "T4"), ("NVIDIA GeForce RTX 4090", "RTX 4090")],
 )
-def test_card_names(name, short, host, nvml):
+def test_gpu_names(name, short, host, nvml):
     nvml.add(16, name=name)
     assert host.inventory().family == short
 
 
-def test_only_nccl_cannot_share_a_card(host, cards):
+def test_only_nccl_cannot_share_a_gpu(host, cards):
     cards(2)
     assert host.findings(4, "torch") == {"too-many-ranks": "error"}
     assert "--nproc-per-node 2" in host.text
@@ -54,7 +54,7 @@ def test_mig_instances_leave_the_count_in_doubt(host, cards):
     assert host.result.status == "unchecked"
 
 
-def test_idle_cards(host, cards):
+def test_idle_gpus(host, cards):
     cards(8)
     assert host.findings(2, "torch") == {"devices-idle": "warning"}
     assert host.findings(3, "jax", drives_many=True) == {"devices-idle": "warning"}
@@ -63,7 +63,7 @@ def test_idle_cards(host, cards):
     assert host.findings(2, "none") == host.findings(1, "torch", needs_device=False) == {}
 
 
-def test_cards_that_others_use_are_neither_idle_nor_our_concern(host, cards):
+def test_gpus_that_others_use_are_neither_idle_nor_our_concern(host, cards):
     cards(2)
     cards(2, used_gib=70, pids=[77], mode=EXCLUSIVE)
     assert host.findings(2, "torch") == {}
@@ -99,7 +99,7 @@ def test_an_empty_mask_is_a_cpu_job(mask, host, cards):
     assert host.findings(4, "jax", {MASK: mask}) == {}
 
 
-def test_a_busy_card_warns_and_names_its_holder(host, cards):
+def test_a_busy_gpu_warns_and_names_its_holder(host, cards):
     cards(1, used_gib=70, pids=[77])
     host.process(77, "/usr/bin/python3 serve.py --token hunter2hunter2", "/dev/nvidia0")
     assert host.findings(1, "torch") == {"device-memory-low": "warning"}
@@ -108,12 +108,12 @@ def test_a_busy_card_warns_and_names_its_holder(host, cards):
     assert "hunter2" not in host.text
 
 
-def test_a_small_neighbour_is_no_finding(host, cards):
+def test_a_process_with_little_memory_is_no_finding(host, cards):
     cards(1, used_gib=2, pids=[77])
     assert host.findings(1, "torch") == {}
 
 
-def test_a_pid_of_the_host_is_not_laid_on_a_bystander_in_the_container(host, cards):
+def test_a_pid_of_the_host_is_not_blamed_on_another_process_in_the_container(host, cards):
     cards(1, used_gib=70, pids=[77])
     host.process(77, "bash", "/dev/pts/0")
     host.findings(1, "torch")
@@ -146,14 +146,14 @@ def test_exclusive_mode(command, expected, host, cards):
     assert "error" not in host.findings(1, "torch").values()
 
 
-def test_a_prohibited_card(host, cards):
+def test_a_prohibited_gpu(host, cards):
     cards(1)
     cards(1, mode=PROHIBITED)
     assert host.findings(2, "torch") == {"gpu-prohibited": "error"}
     assert host.findings(1, "torch") == {}
 
 
-def test_a_lost_card_keeps_its_number(host, cards):
+def test_a_lost_gpu_keeps_its_number(host, cards):
     cards(1)
     cards(1, lost=True)
     cards(1)
@@ -181,7 +181,7 @@ def test_a_cuda_image_on_a_cpu_host_is_a_cpu_host_but_nodes_make_it_unread(host,
     assert "NVML" in host.result.note
 
 
-def test_a_wedged_driver_is_left_behind(host, cards, nvml, monkeypatch):
+def test_a_hung_driver_is_abandoned(host, cards, nvml, monkeypatch):
     cards(1)
     release = threading.Event()
     nvml.nvmlInit = release.wait
@@ -217,7 +217,7 @@ def test_no_device_stops_only_what_cannot_fall_back(runtime, environ, expected, 
 
 
 @pytest.mark.parametrize("node", ["kfd", "accel/accel0", "davinci0", "nvhost-gpu"])
-def test_other_makers_devices_are_unchecked_not_missing(node, host):
+def test_other_vendors_devices_are_unchecked_not_missing(node, host):
     host.write(f"dev/{node}")
     assert (host.findings(8, "torch"), host.result.status) == ({}, "unchecked")
     assert (host.findings(8, "torch", may_use_device=False), host.result.status) == ({}, "pass")
@@ -226,7 +226,7 @@ def test_other_makers_devices_are_unchecked_not_missing(node, host):
 @pytest.mark.parametrize(
     ("code", "count", "expected"), [(999, 3, {"gpu-lost": "error"}), (4, 2, {"too-many-ranks": "error"})]
 )
-def test_a_card_without_a_handle_does_not_hide_the_others(host, cards, nvml, code, count, expected):
+def test_a_gpu_without_a_handle_does_not_hide_the_others(host, cards, nvml, code, count, expected):
     cards(3)
     nvml.nvmlDeviceGetHandleByIndex = lambda index: nvml.cards[index] if index != 1 else nvml._fail()
     nvml.code = code

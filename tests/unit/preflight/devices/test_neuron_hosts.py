@@ -196,7 +196,7 @@ def test_a_holder_is_certain_only_if_the_job_takes_its_whole_device(host):
     assert host.findings(1, "jax", {"NEURON_RT_NUM_CORES": "8"}, drives_many=True) == {}
 
 
-def test_memory_in_use_tells_which_core_is_held(host):
+def test_memory_in_use_tells_which_neuroncore_is_held(host):
     host.neuron_ls(listing(1, held=[0]))
     sysfs(host, 1, used_gib=(3, 0))
     assert host.findings(1, "neuron", {MASK: "1"}) == {}

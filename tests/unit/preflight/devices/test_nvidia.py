@@ -9,7 +9,7 @@ def uuids(**environ):
     return [gpu.uuid for gpu in visible_gpus(environ)]
 
 
-def test_a_card_is_read_and_nvml_is_closed(nvml):
+def test_a_gpu_is_read_and_nvml_is_closed(nvml):
     nvml.add(80, used_gib=3)
     assert visible_gpus({}) == [Gpu("Card 80GB", "GPU-0abc", 80 << 30, 77 << 30, "0000:3b:00.0")]
     assert nvml.sessions == 0
@@ -37,14 +37,14 @@ def test_the_mask(mask, cards, nvml):
     assert uuids(CUDA_VISIBLE_DEVICES=mask) == [f"GPU-{card}abc" for card in cards]
 
 
-def test_the_larger_card_comes_first_unless_bus_order_is_asked_for(nvml):
+def test_the_larger_gpu_comes_first_unless_bus_order_is_asked_for(nvml):
     nvml.add(4)
     nvml.add(80)
     assert uuids() == ["GPU-1abc", "GPU-0abc"]
     assert uuids(CUDA_DEVICE_ORDER="PCI_BUS_ID") == ["GPU-0abc", "GPU-1abc"]
 
 
-def test_a_mig_card_offers_its_instances(nvml):
+def test_a_mig_gpu_offers_its_instances(nvml):
     nvml.add(80, mig_gib=[None, 10, 40])
     assert uuids() == ["MIG-01"]
     assert [gpu.total_bytes for gpu in visible_gpus({"CUDA_VISIBLE_DEVICES": "MIG-02"})] == [40 << 30]

@@ -155,7 +155,7 @@ def test_the_same_inode_on_another_disk_is_not_the_lock(host):
     assert host.findings(1, "jax", drives_many=True) == {"tpu-lock-held": "error"}
 
 
-def test_another_users_leftover_warns(host, monkeypatch):
+def test_another_users_stale_lock_warns(host, monkeypatch):
     v6e(host)
     monkeypatch.setattr(os, "access", lambda *_: False)  # root could open any real file
     assert host.findings(1, "jax", drives_many=True) == {}

@@ -34,17 +34,17 @@ def test_errors(name, mean, worst):
     assert max(found) < worst
 
 
-def test_no_step_came_in_under_the_least_peak():
+def test_no_step_came_in_under_the_lower_bound():
     assert not [label(step) for step in RECORD["steps"] if estimates(RECORD, step)[1] > step["gib"]]
 
 
-def test_the_least_peak_refuses_a_batch_that_is_far_too_large():
+def test_the_lower_bound_refuses_a_batch_that_is_far_too_large():
     settings = Settings(world_size=8, zero=3, micro_batch=24, activation_checkpointing="full")
     assert xla.least_peak(shape_of(RECORD["models"]["qwen3-8b"]), settings).total > 32 * 2**30
 
 
 @pytest.mark.parametrize("model", ["llama3.2-1b", "deepseek2-16b"])
-def test_the_least_peak_is_under_the_estimate_for_any_setting(model):
+def test_the_lower_bound_is_under_the_estimate_for_any_setting(model):
     shape = shape_of(RECORD["models"][model])
     choices = [{name: value} for name, values in CHOICES.items() for value in values]
     layouts = [{}, {"tp": 4}, {"pp": 4, "grad_accum": 8}, {"cp": 2}, {"ep": 4}, {"lora_rank": 16}]

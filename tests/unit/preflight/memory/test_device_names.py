@@ -94,7 +94,7 @@ def test_the_largest_size_in_public_logs_is_not_refused(name, gib):
         ("trn2.6xlarge", 0, 64),
     ],
 )
-def test_core_counts(name, cores, per_host):
+def test_device_counts(name, cores, per_host):
     assert (device_named(name).cores, device_named(name).cores_per_host) == (cores, per_host)
 
 

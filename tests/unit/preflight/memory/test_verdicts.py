@@ -76,7 +76,7 @@ def test_the_recipe_that_aws_publishes_passes(world_size, preset, llama_70b):
     "change",
     [{"zero": 1}, {"pp": 2}, {"optimizer": "adafactor"}, {"lora_rank": 16}, {"offload": "optimizer"}],
 )
-def test_look_alikes_that_could_fit_only_warn(change, llama_70b):
+def test_similar_jobs_that_could_fit_only_warn(change, llama_70b):
     result = check(llama_70b, **TWO_TRN1_HOSTS | change)
     assert (result.status, result.findings[0].code) == ("warn", "memory-tight")
 
@@ -118,7 +118,7 @@ def test_an_unstated_precision_never_refuses(llama_1b):
     assert check(llama_1b, "t4").status == "warn"
 
 
-def test_a_guess_can_save_a_job_but_not_refuse_one(llama_1b, llama_8b):
+def test_an_inferred_setting_can_save_a_job_but_not_refuse_one(llama_1b, llama_8b):
     heavy = {
         "precision": "fp32",
         "engine": "deepspeed",
@@ -132,7 +132,7 @@ def test_a_guess_can_save_a_job_but_not_refuse_one(llama_1b, llama_8b):
     assert check(llama_8b, "l40s", inferred={"lora_rank": 8}).status == "pass"
 
 
-def test_a_presets_unsettled_defaults_do_not_refuse(llama_8b):
+def test_a_presets_variable_defaults_do_not_refuse(llama_8b):
     job = {"world_size": 8, "micro_batch": 6, "seq_len": 8192}
     assert budget(llama_8b, "h100", "torchtitan", **job).verdict == "uncertain"
     stated = {"loss": "full", "activation_checkpointing": "full"}
@@ -167,7 +167,7 @@ def test_experts_may_be_spread_over_the_ranks(model_from, llama_70b_values):
 
 
 @pytest.mark.parametrize(("degrees", "cores"), [({}, 8), ({"tp": 2}, 8), ({"pp": 2}, 16), ({"cp": 3}, 24)])
-def test_an_unstated_world_is_the_smallest_that_holds_the_experts(
+def test_an_unstated_world_size_is_the_smallest_that_holds_the_experts(
     degrees, cores, model_from, llama_70b_values
 ):
     model = model_from({**llama_70b_values, "model_type": "mixtral", "num_local_experts": 8})
@@ -327,7 +327,7 @@ def test_settings_that_imply_others(llama_8b):
         ),
     ],
 )
-def test_signs_of_a_lighter_job_only_warn(script, options, settled, llama_70b):
+def test_signs_of_a_smaller_job_only_warn(script, options, settled, llama_70b):
     def status(given):
         request = Request(llama_70b, device_named("h100"), given)
         return answer(request, script, read_settings(request, script), 1).check().status

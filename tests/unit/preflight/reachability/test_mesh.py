@@ -1,4 +1,4 @@
-"""Pairing and blame, against simulated networks."""
+"""The mesh test's choice of pairs and of the hosts at fault, against simulated networks."""
 
 from collections import Counter
 
@@ -70,7 +70,7 @@ def test_a_host_whose_partners_were_all_bad_is_cleared(count, data):
 
 
 @given(SIZES, st.booleans(), st.data())
-def test_a_broken_link_is_laid_on_its_ends(count, one_way, data):
+def test_a_broken_link_is_blamed_on_its_ends(count, one_way, data):
     link = data.draw(st.sampled_from(first_pairs(count)))
     faults = simulate(
         count, lambda *pair: "silent" if pair == link or (not one_way and pair == link[::-1]) else "ok"
@@ -117,5 +117,5 @@ def test_a_slow_host(paces, echo, warned):
     assert [finding.hosts for finding in slow_links(sites(3), attempts)] == [("h2",)] * warned
 
 
-def test_a_network_that_is_slow_everywhere_has_no_odd_link():
+def test_a_network_that_is_slow_everywhere_has_no_slow_link():
     assert slow_links(sites(3), [Attempt(*pair, "ok", 2.0, 0.001) for pair in first_pairs(3)]) == []

@@ -3,15 +3,9 @@ import math
 
 import pytest
 
+from harness.model_configs import no_real_hub  # noqa: F401 - a fixture
+
 BYTES = {"F32": 4, "I32": 4, "I64": 8, "BF16": 2, "F16": 2, "U8": 1, "I8": 1, "F8_E4M3": 1, "BOOL": 1}
-
-
-@pytest.fixture(autouse=True)
-def no_real_hub(tmp_path, monkeypatch):
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_ENDPOINT"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture

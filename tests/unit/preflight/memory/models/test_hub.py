@@ -84,7 +84,7 @@ def test_the_cache_comes_first(name, hub, llama, save_weights, tmp_path):
     assert not hub.requests
 
 
-def test_offline_asks_nobody(hub, monkeypatch):
+def test_offline_makes_no_request(hub, monkeypatch):
     with pytest.raises(HubUnavailableError, match="not in the hub's cache"):
         read_model("org/name", offline=True)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

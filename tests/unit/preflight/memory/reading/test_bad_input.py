@@ -32,8 +32,8 @@ def test_json_as_people_save_it():
         ("a.yaml", "a: 2024-13-45\n", "YAML does not allow"),
         ("a.json", "[1]", "names with values"),
         ("a.json", '{"model_type": "llama"}', "--model takes"),
-        ("a.yaml", BOMB, "unfolds"),
-        ("a.yaml", "a: &a [*a]\n", "unfolds"),
+        ("a.yaml", BOMB, "expands"),
+        ("a.yaml", "a: &a [*a]\n", "expands"),
         ("a.yaml", "[" * 100_000, "nest"),  # in our words or PyYAML's, whose later versions have a limit too
         ("a.yaml", "a:\n\tb: 1\n", "not tabs"),
         ("a.json", "[" * 100_000, "nested too deeply"),

@@ -92,8 +92,8 @@ def test_accelerate_file(write, config, expected):
     assert (reading.values, reading.notes) == (expected, ())
 
 
-def test_accelerate_variables(read, write):
-    # `accelerate launch` sets both strategies, and each version heeds one.
+def test_accelerate_environment_variables(read, write):
+    # `accelerate launch` sets both strategies, and each version reads one.
     both = {"FSDP_SHARDING_STRATEGY": "FULL_SHARD", "FSDP_RESHARD_AFTER_FORWARD": "false"}
     assert read("t.py", ACCELERATE_USE_FSDP="true", **both).values == {"engine": "fsdp1", "zero": 3}
     reading = read(

@@ -97,7 +97,7 @@ def test_an_unknown_model_does_not_get_the_base_files_dimensions(read):
 def test_without_its_files(read):
     reading = read("MaxText.train gone.yml per_device_batch_size=3 ici_tensor_parallelism=2")
     assert (reading.preset, reading.values) == ("maxtext", {"tp": 2, "micro_batch": 6})
-    assert "not there" in reading.notes[0]
+    assert "does not exist" in reading.notes[0]
 
 
 def test_a_circle_of_bases(read, write):

@@ -80,12 +80,12 @@ def build():
 
 
 @pytest.fixture
-def compare(build, read):
+def compare(build, model_from):
     def compare(values):
         real = build(values)
         saved = {**json.loads(real.config.to_json_string()), "architectures": [type(real).__name__]}
         for config in ({**values, "architectures": saved["architectures"]}, saved):
-            model = read(config)
+            model = model_from(config)
             assert model.parameters == model.shape.parameters == real.num_parameters()
             assert model.exact, model.caveat
         return model, real
@@ -113,10 +113,10 @@ def test_every_family(family, compare):
 @pytest.mark.parametrize(
     "family", "llama mixtral qwen3_moe gemma3_text gpt_oss llama4_text falcon t5".split()
 )
-def test_published_sizes(family, build, read):
+def test_published_sizes(family, build, model_from):
     """transformers' defaults are those of a published model."""
     real = build({"model_type": family})
-    assert read(real.config.to_json_string()).parameters == real.num_parameters()
+    assert model_from(real.config.to_json_string()).parameters == real.num_parameters()
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_variations(family, changes, compare):
 
 HEADS = {
     "llama": "LlamaModel LlamaForSequenceClassification LlamaForTokenClassification",
-    "qwen2": "Qwen2ForRequestAnswering",
+    "qwen2": "Qwen2ForQuestionAnswering",
     "bert": "BertForMaskedLM BertLMHeadModel BertForSequenceClassification BertForTokenClassification",
     "roberta": "RobertaForMaskedLM RobertaForSequenceClassification RobertaForQuestionAnswering",
     "distilbert": "DistilBertForMaskedLM DistilBertForSequenceClassification",
@@ -167,9 +167,9 @@ def test_the_named_head(family, name, compare):
     ("family", "name"),
     [("bert", "BertForPreTraining"), ("gpt2", "GPT2DoubleHeadsModel"), ("vit", "ViTForMaskedImageModeling")],
 )
-def test_another_head_leaves_a_bound(family, name, build, read):
+def test_another_head_leaves_a_bound(family, name, build, model_from):
     values = tiny(family, architectures=[name])
-    model = read(values)
+    model = model_from(values)
     assert not model.exact
     assert name in model.caveat
     assert 0.7 < model.parameters / build(values).num_parameters() < 1
@@ -194,18 +194,18 @@ def test_multimodal(family, ties, compare):
 @pytest.mark.parametrize(
     "family", "albert electra mobilebert mamba gpt_neo xlnet nemotron_h jamba pegasus".split()
 )
-def test_the_bound_of_an_unknown_architecture_holds(family, build, read):
+def test_the_bound_of_an_unknown_architecture_holds(family, build, model_from):
     real = build({"model_type": family})
-    model = read(real.config.to_json_string())
+    model = model_from(real.config.to_json_string())
     assert (model.shape, model.exact) == (None, False)
     assert 0 < model.parameters <= real.base_model.num_parameters()
 
 
 @pytest.mark.parametrize("family", ["llama", "electra"])
-def test_a_saved_checkpoint(family, build, read, tmp_path):
+def test_a_saved_checkpoint(family, build, model_from, tmp_path):
     real = build(tiny(family, num_hidden_layers=1)).to_empty(device="cpu")
     real.tie_weights()
     real.save_pretrained(tmp_path, max_shard_size="300KB")
-    model = read((tmp_path / "config.json").read_text())
+    model = model_from((tmp_path / "config.json").read_text())
     assert model.stored_bytes >= 4 * model.parameters
     assert 0.98 < model.parameters / real.num_parameters() <= 1

@@ -63,7 +63,7 @@ def test_hiding_every_gpu_means_the_cpu(mask, found, nvml):
     assert found({"dev/nvidia0": ""}, CUDA_VISIBLE_DEVICES=mask) == ("cpu", 64, 64)
 
 
-def test_memory_in_use_refuses_only_if_a_rank_must_use_that_card(found, nvml):
+def test_memory_in_use_refuses_only_if_a_rank_must_use_that_gpu(found, nvml):
     nvml.add(80)
     nvml.add(80, used_gib=30)
     assert found(ranks=1) == ("gpu", 50, 80)
@@ -80,14 +80,14 @@ def test_a_busy_mig_instance_only_warns(found, nvml):
 
 
 @pytest.mark.parametrize(("name", "like"), [("NVIDIA A100-SXM4-40GB", "a100"), ("A new card", "gpu:40")])
-def test_a_card_brings_its_overheads(name, like, nvml, tmp_path):
+def test_a_gpu_brings_its_overheads(name, like, nvml, tmp_path):
     nvml.add(40, name=name)
     device, listed = device_found({}, 1, tmp_path), device_named(like)
     assert (device.runtime_bytes, device.group_bytes) == (listed.runtime_bytes, listed.group_bytes)
     assert (device.cores_per_host, device.cores) == (1, 0)
 
 
-def test_a_small_card_refuses_only_if_a_rank_must_use_it(found, nvml):
+def test_a_small_gpu_refuses_only_if_a_rank_must_use_it(found, nvml):
     nvml.add(4)
     nvml.add(80)
     assert found(ranks=1) == ("gpu", 4, 80)
@@ -96,7 +96,7 @@ def test_a_small_card_refuses_only_if_a_rank_must_use_it(found, nvml):
     assert found(CUDA_VISIBLE_DEVICES="0", CUDA_DEVICE_ORDER="PCI_BUS_ID") == ("gpu", 4, 4)
 
 
-def test_a_rank_may_have_both_cores_of_an_old_tpu_chip(found):
+def test_a_rank_may_have_both_halves_of_an_old_tpu_chip(found):
     assert found({f"{PCI}/vendor": "0x1ae0", f"{PCI}/device": "0x0027"})[::2] == ("tpu", 32)
 
 
@@ -116,12 +116,12 @@ def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(is_jax, kind, nvml):
     ("family", "size", "usable", "most"),
     [("Trn1", "", 16, 16), ("Trn2", "", 24, 24), ("Trn2", "1", 12, 24), ("Trn3", "2", 36, 36)],
 )
-def test_a_neuron_core(family, size, usable, most, found):
+def test_a_neuroncore(family, size, usable, most, found):
     files = {"sys/devices/virtual/neuron_device/neuron0/info/architecture/instance_type": family}
     assert found(files, NEURON_LOGICAL_NC_CONFIG=size) == ("neuron", usable, most)
 
 
-def test_a_card_that_does_not_tell_its_memory_is_not_judged(found, nvml):
+def test_a_gpu_that_does_not_tell_its_memory_is_not_judged(found, nvml):
     nvml.add(80)
     nvml.failing, nvml.code = "nvmlDeviceGetMemoryInfo", 3
     assert found() is None
@@ -155,12 +155,12 @@ def amd_card(number, gib, used_gib=0, *, bank_gib=None, device_id=0x74A1, given=
         ({"ROCR_VISIBLE_DEVICES": "7"}, None),
     ],
 )
-def test_amd_cards_under_their_masks(environ, usable, found):
+def test_amd_gpus_under_their_masks(environ, usable, found):
     files = amd_card(0, 192) | amd_card(1, 192, 10) | amd_card(2, 192, 100)
     assert found(files, **environ) == (usable and ("gpu", usable, 192))
 
 
-def test_a_small_amd_card_refuses_only_if_a_rank_must_use_it(found):
+def test_a_small_amd_gpu_refuses_only_if_a_rank_must_use_it(found):
     files = amd_card(0, 24) | amd_card(1, 64) | amd_card(2, 16, given=False)
     assert found(files) == found(HIP_VISIBLE_DEVICES="0") == ("gpu", 24, 64)
     assert found(ranks=2) == ("gpu", 24, 24)
@@ -171,9 +171,9 @@ def test_a_small_amd_card_refuses_only_if_a_rank_must_use_it(found):
     [amd_card(1, 192, bank_gib=24), amd_card(1, 16, bank_gib=96), amd_card(1, 128, device_id=0x74A0)],
     ids=["partitioned", "computes in host memory", "MI300A"],
 )
-def test_an_amd_card_whose_vram_is_not_the_limit_is_not_judged(card, found):
+def test_an_amd_gpu_whose_vram_is_not_the_limit_is_not_judged(card, found):
     assert found(amd_card(0, 192) | card) is None
 
 
-def test_an_amd_card_for_a_display_is_not_judged(found):
+def test_an_amd_gpu_for_a_display_is_not_judged(found):
     assert found(amd_card(0, 2)) is None
