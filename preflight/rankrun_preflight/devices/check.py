@@ -6,18 +6,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rankrun_preflight.findings import CheckResult, Finding, Severity
-from rankrun_preflight.hardware.facts import (
-    NOUNS,
+from rankrun_preflight.hardware import (
+    NEURON_FAMILIES,
+    TPU_LOCK_FILE,
     Accelerator,
     Holder,
     Inventory,
+    Limits,
     Problem,
     byte_size,
     counted,
+    neuron_cores_of,
+    neuron_family_of,
 )
-from rankrun_preflight.hardware.limits import Limits
-from rankrun_preflight.hardware.neuron_specs import FAMILIES, cores_of, family_of
-from rankrun_preflight.hardware.tpu import LOCK_FILE, OWNERS_PER_CHIP
+from rankrun_preflight.hardware.facts import NOUNS
+from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
 from rankrun_preflight.ranksets import name_ranks
 
 NAME = "devices"
@@ -46,7 +49,7 @@ _FIXES = {
     "device-mask-invalid": "name each device once, counting from 0, or unset the environment variable.",
     "driver-mismatch": "reboot the host, or reload the nvidia kernel modules.",
     "tpu-lock-held": "wait for that process or stop it. Removing the file does not free the chips.",
-    "tpu-lock-stale": f"if nobody is using the TPU, run sudo rm {LOCK_FILE}.",
+    "tpu-lock-stale": f"if nobody is using the TPU, run sudo rm {TPU_LOCK_FILE}.",
 }
 
 
@@ -424,10 +427,10 @@ def _neuron_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
             return
         family, size, cores = inventory.family, inventory.logical_core_size, inventory.count or None
         name = inventory.instance_type or family or "Neuron"
-    elif family := family_of(demand.named_device):
-        default = FAMILIES[family].default_core_size
+    elif family := neuron_family_of(demand.named_device):
+        default = NEURON_FAMILIES[family].default_core_size
         size = min(inventory.settings.logical_core_size or default, default)
-        name, cores = demand.named_device.strip(), cores_of(demand.named_device, size)
+        name, cores = demand.named_device.strip(), neuron_cores_of(demand.named_device, size)
     else:
         return
     listed = TP_DEGREES.get((family, size), ())

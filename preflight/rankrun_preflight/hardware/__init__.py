@@ -17,17 +17,39 @@ if TYPE_CHECKING:
         Accelerator,
         Holder,
         Inventory,
+        Problem,
+        byte_size,
         counted,
         granted_gpus,
     )
     from rankrun_preflight.hardware.inventory import has_new_holder, take_inventory
-    from rankrun_preflight.hardware.kernel import accelerators_present, other_node, text_of
+    from rankrun_preflight.hardware.kernel import (
+        accelerators_present,
+        control_groups,
+        number_in,
+        other_node,
+        text_of,
+    )
     from rankrun_preflight.hardware.limits import Limits, raise_soft_limits, read_limits
     from rankrun_preflight.hardware.neuron import visible_cores
-    from rankrun_preflight.hardware.neuron_specs import Layout
-    from rankrun_preflight.hardware.nvidia import visible_gpus
-    from rankrun_preflight.hardware.specs import CHIPS
-    from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
+    from rankrun_preflight.hardware.neuron_specs import (
+        NEURON_FAMILIES,
+        Layout,
+        neuron_cores_of,
+        neuron_family_of,
+    )
+    from rankrun_preflight.hardware.nvidia import Gpu, visible_gpus
+    from rankrun_preflight.hardware.specs import (
+        CHIP_ALIASES,
+        CHIPS,
+        INSTANCES,
+        NEURON,
+        ROCM,
+        DeviceKind,
+        Runtime,
+        runtime_of,
+    )
+    from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP, TPU_LOCK_FILE
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -39,40 +61,67 @@ else:
                 "Holder",
                 "Inventory",
                 "NOUNS",
+                "Problem",
                 "ROCR_MASK",
+                "byte_size",
                 "counted",
                 "granted_gpus",
             ),
             "inventory": ("has_new_holder", "take_inventory"),
-            "kernel": ("accelerators_present", "other_node", "text_of"),
+            "kernel": ("accelerators_present", "control_groups", "number_in", "other_node", "text_of"),
             "limits": ("Limits", "raise_soft_limits", "read_limits"),
             "neuron": ("visible_cores",),
-            "neuron_specs": ("Layout",),
-            "nvidia": ("visible_gpus",),
-            "specs": ("CHIPS",),
-            "tpu": ("OWNERS_PER_CHIP",),
+            "neuron_specs": ("Layout", "NEURON_FAMILIES", "neuron_cores_of", "neuron_family_of"),
+            "nvidia": ("Gpu", "visible_gpus"),
+            "specs": (
+                "CHIPS",
+                "CHIP_ALIASES",
+                "DeviceKind",
+                "INSTANCES",
+                "NEURON",
+                "ROCM",
+                "Runtime",
+                "runtime_of",
+            ),
+            "tpu": ("OWNERS_PER_CHIP", "TPU_LOCK_FILE"),
         },
     )
 
 __all__ = [
     "CHIPS",
+    "CHIP_ALIASES",
     "CUDA_MASK",
     "HIP_MASK",
+    "INSTANCES",
+    "NEURON",
+    "NEURON_FAMILIES",
     "NOUNS",
     "OWNERS_PER_CHIP",
+    "ROCM",
     "ROCR_MASK",
+    "TPU_LOCK_FILE",
     "Accelerator",
+    "DeviceKind",
+    "Gpu",
     "Holder",
     "Inventory",
     "Layout",
     "Limits",
+    "Problem",
+    "Runtime",
     "accelerators_present",
+    "byte_size",
+    "control_groups",
     "counted",
     "granted_gpus",
     "has_new_holder",
+    "neuron_cores_of",
+    "neuron_family_of",
+    "number_in",
     "other_node",
     "raise_soft_limits",
     "read_limits",
+    "runtime_of",
     "take_inventory",
     "text_of",
     "visible_cores",

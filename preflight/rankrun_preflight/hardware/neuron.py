@@ -20,7 +20,7 @@ from rankrun_preflight.hardware.facts import (
     read_device_settings,
 )
 from rankrun_preflight.hardware.kernel import holder, number_in, numbered, text_of
-from rankrun_preflight.hardware.neuron_specs import DEVICE_COUNTS, FAMILIES, family_of
+from rankrun_preflight.hardware.neuron_specs import DEVICE_COUNTS, NEURON_FAMILIES, neuron_family_of
 
 # The devices that `neuron-ls` lists. Running it does not claim a NeuronCore.
 
@@ -196,9 +196,11 @@ def _identify(devices: list[NeuronDevice], directory: Path, root: Path) -> tuple
         text_of(root / "sys/devices/virtual/dmi/id/product_name"),
     ]
     instance_type = next((name for name in names if re.fullmatch(r"(inf|trn)[\w-]+\.\w+", name)), "")
-    if family := next(filter(None, map(family_of, names)), ""):
+    if family := next(filter(None, map(neuron_family_of, names)), ""):
         return family, instance_type
-    alike = {name for name, known in FAMILIES.items() if known.device_gib << 30 == devices[0].memory_bytes}
+    alike = {
+        name for name, known in NEURON_FAMILIES.items() if known.device_gib << 30 == devices[0].memory_bytes
+    }
     if len(alike) > 1:
         alike &= {name for (name, _), count in DEVICE_COUNTS.items() if count == len(devices)}
     return alike.pop() if len(alike) == 1 else "", instance_type
@@ -208,7 +210,7 @@ def _core_size(device: NeuronDevice, family: str, environ: Mapping[str, str], ro
     """The physical NeuronCores in a logical one. A family's default is also its maximum."""
     default = 2 if device.core_size else 1
     if family:
-        default = FAMILIES[family].default_core_size
+        default = NEURON_FAMILIES[family].default_core_size
     of_the_host = re.search(r"NEURON_LOGICAL_NC_CONFIG=([12])", text_of(root / _CORE_SIZE_FILE))
     chosen = read_device_settings(environ).logical_core_size or device.core_size
     return min(chosen or (int(of_the_host[1]) if of_the_host else default), default)
@@ -219,10 +221,10 @@ def _physical_cores(devices: list[NeuronDevice], family: str, directory: Path) -
     told = next((device for device in devices if device.cores), NeuronDevice(0))
     if told.cores and told.core_size:
         return told.cores * told.core_size
-    if family and FAMILIES[family].default_core_size > 1:
-        return FAMILIES[family].physical_cores  # a count without a size could be logical or physical
+    if family and NEURON_FAMILIES[family].default_core_size > 1:
+        return NEURON_FAMILIES[family].physical_cores  # a count without a size could be logical or physical
     in_sysfs = min(number_in(directory / "core_count") or 0, MAX_CORES)
-    return told.cores or in_sysfs or (FAMILIES[family].physical_cores if family else 0)
+    return told.cores or in_sysfs or (NEURON_FAMILIES[family].physical_cores if family else 0)
 
 
 def _used_bytes(directory: Path, cores: int, size: int) -> list[int | None]:
@@ -244,7 +246,7 @@ def _cores(
     environ: Mapping[str, str],
     root: Path,
 ) -> list[Accelerator]:
-    memory = device.memory_bytes or (FAMILIES[family].device_gib << 30 if family else 0)
+    memory = device.memory_bytes or (NEURON_FAMILIES[family].device_gib << 30 if family else 0)
     total = memory // len(used) or None
     holders = tuple(holder(pid, environ, root, command) for pid, command in dict(device.processes).items())
     return [

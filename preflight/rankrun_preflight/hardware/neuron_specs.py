@@ -11,7 +11,7 @@ class Family:
     default_core_size: int = 1
 
 
-FAMILIES = {
+NEURON_FAMILIES = {
     "inf2": Family(2, 32),
     "trn1": Family(2, 32),
     "trn2": Family(8, 96, default_core_size=2),
@@ -29,18 +29,18 @@ DEVICE_COUNTS = {
 }
 
 
-def family_of(name: str) -> str:
+def neuron_family_of(name: str) -> str:
     """The family in a name such as "ml.trn1n.32xlarge", "Trn1" or "Trainium1"; empty if it is unknown."""
     short = name.lower().replace("trainium", "trn").replace("inferentia", "inf")
     match = re.search(r"\b(?:inf|trn)\d(?!\d)", short)
-    return match[0] if match and match[0] in FAMILIES else ""
+    return match[0] if match and match[0] in NEURON_FAMILIES else ""
 
 
-def cores_of(instance_type: str, logical_core_size: int) -> int | None:
+def neuron_cores_of(instance_type: str, logical_core_size: int) -> int | None:
     """The logical NeuronCores of an instance type; None if it is unknown."""
-    family = family_of(instance_type)
+    family = neuron_family_of(instance_type)
     devices = DEVICE_COUNTS.get((family, instance_type.strip().lower().rpartition(".")[2]))
-    return devices and devices * FAMILIES[family].physical_cores // logical_core_size
+    return devices and devices * NEURON_FAMILIES[family].physical_cores // logical_core_size
 
 
 # A rank's position in the process groups that neuronx-distributed forms.

@@ -5,13 +5,13 @@ Sizes are in GiB per device.
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["cpu", "gpu", "tpu", "neuron"]
+DeviceKind = Literal["cpu", "gpu", "tpu", "neuron"]
 
 
 class Runtime(NamedTuple):
     """The memory that an accelerator's runtime takes for itself."""
 
-    kind: Kind
+    kind: DeviceKind
     fixed: float  # before any tensor
     group: float  # for each process group
 
@@ -103,7 +103,7 @@ CHIPS = {
     "trn2": Chip(NEURON_PAIRED, 24, 24, 64),
     "trn3": Chip(NEURON_PAIRED, 36, 36, 64),
 }
-ALIASES = {
+CHIP_ALIASES = {
     "rtxa5000": "a5000",
     "rtxa6000": "a6000",
     "rtx6000ada": "rtx6000-ada",
@@ -138,7 +138,7 @@ ALIASES = {
 }
 
 
-def runtime_of(kind: Kind, gib: float) -> Runtime:
+def runtime_of(kind: DeviceKind, gib: float) -> Runtime:
     """The runtime of a device known only by its size, which tells PCIe GPUs from most with NVLink."""
     if kind == "gpu":
         return CUDA_NVLINK if gib > 48 else CUDA_PCIE

@@ -12,7 +12,7 @@ from rankrun_preflight.hardware.kernel import numbered, target_of, tpu_functions
 
 MASK = MASKS["tpu"]
 OLD_MASK = "TPU_VISIBLE_DEVICES"
-LOCK_FILE = "/tmp/libtpu_lockfile"
+TPU_LOCK_FILE = "/tmp/libtpu_lockfile"
 # Each half of a 7x chip is a PCI function, and torch-xla starts a process for each.
 OWNERS_PER_CHIP = {"v7x": 2}
 _ACCEL_FAMILIES = ("v2", "v3", "v4")
@@ -103,11 +103,11 @@ def _lock_problem(environ: Mapping[str, str], root: Path) -> Problem | None:
     many_loads = environ.get("ALLOW_MULTIPLE_LIBTPU_LOAD", "").lower() in ("1", "true", "t", "yes", "y")
     if bounds != "2,2,1" or many_loads or environ.get("TPU_LOAD_LIBRARY") in ("0", "1"):
         return None  # libtpu takes no lock
-    file = root / LOCK_FILE[1:]
+    file = root / TPU_LOCK_FILE[1:]
     # Recent builds lock a file of their own when they cannot open this one.
     can_open = os.access(file, os.R_OK | os.W_OK)
     if (pid := kernel.locker(file, root)) is not None:
-        message = f"another process holds the TPU lock, {LOCK_FILE}\n{kernel.holder(pid, environ, root)}"
+        message = f"another process holds the TPU lock, {TPU_LOCK_FILE}\n{kernel.holder(pid, environ, root)}"
         return Problem("tpu-lock-held", message, certain=can_open)
     try:
         owner = file.stat().st_uid
@@ -116,7 +116,7 @@ def _lock_problem(environ: Mapping[str, str], root: Path) -> Problem | None:
     if can_open:
         return None
     message = (
-        f"{LOCK_FILE} belongs to {kernel.user_name(owner)}, and this user cannot open it\n"
+        f"{TPU_LOCK_FILE} belongs to {kernel.user_name(owner)}, and this user cannot open it\n"
         "Most builds of libtpu then refuse to load, and JAX may fall back to the CPU."
     )
     return Problem("tpu-lock-stale", message)

@@ -10,21 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankrun_preflight.hardware.specs import (
-    ALIASES,
+from rankrun_preflight.hardware import (
+    CHIP_ALIASES,
     CHIPS,
     INSTANCES,
     NEURON,
     ROCM,
-    Kind,
+    DeviceKind,
     Runtime,
     runtime_of,
 )
 from rankrun_preflight.spelling import did_you_mean
 
 if TYPE_CHECKING:
-    from rankrun_preflight.hardware.facts import Inventory
-    from rankrun_preflight.hardware.nvidia import Gpu
+    from rankrun_preflight.hardware import Gpu, Inventory
 
 GIB = 1 << 30
 # On these TPUs each half of a chip is a device.
@@ -39,7 +38,7 @@ class Device:
     """
 
     name: str
-    kind: Kind
+    kind: DeviceKind
     usable_bytes: int
     most_bytes: int
     runtime_bytes: int = 0  # what the runtime typically takes before any tensor is allocated
@@ -75,7 +74,7 @@ def _ram_bytes(root: Path) -> int:
     """Physical memory, or the tightest limit of our cgroup and its ancestors."""
     import psutil
 
-    from rankrun_preflight.hardware.kernel import control_groups, number_in
+    from rankrun_preflight.hardware import control_groups, number_in
 
     limits = [
         limit
@@ -87,7 +86,7 @@ def _ram_bytes(root: Path) -> int:
 
 
 def _swap_bytes(root: Path) -> int:
-    from rankrun_preflight.hardware.kernel import text_of
+    from rankrun_preflight.hardware import text_of
 
     # psutil.swap_memory() prints a warning in sandboxes that have no /proc/vmstat.
     for line in text_of(root / "proc/meminfo").splitlines():
@@ -98,7 +97,7 @@ def _swap_bytes(root: Path) -> int:
 
 # Lookup by name, as drivers, clouds and people spell it.
 
-_SIZED_KINDS: dict[str, Kind] = {"gpu": "gpu", "tpu": "tpu", "neuron": "neuron"}
+_SIZED_KINDS: dict[str, DeviceKind] = {"gpu": "gpu", "tpu": "tpu", "neuron": "neuron"}
 # These patterns are compiled only when a name needs them.
 _MAKER = r"^(?:(?:nvidia|tesla|geforce|amd|instinct|radeon|aws|tpu)-?|ml\.)+"
 # A board type, an edition or an instance size. None of them changes the memory of one device.
@@ -123,7 +122,7 @@ def device_named(name: str, ranks_on_host: int = 1) -> Device:
     key = re.sub(_PACKAGING, "", re.sub(_MAKER, "", spelling))
     tpu_slice = re.fullmatch(_SLICE, key)
     key = tpu_slice[1] if tpu_slice else re.sub(_CARD_SIZE, r"-\1gb", key).replace("rtx-", "rtx")
-    key = ALIASES.get(key, key)
+    key = CHIP_ALIASES.get(key, key)
     if key == "cpu":
         return _host_share(ranks_on_host)
     if key not in CHIPS:
@@ -133,9 +132,9 @@ def device_named(name: str, ranks_on_host: int = 1) -> Device:
     if tpu_slice:
         return _slice(key, int(tpu_slice[2]))
     if CHIPS[key].runtime.kind == "neuron" and spelling.endswith("xlarge"):
-        from rankrun_preflight.hardware.neuron_specs import FAMILIES, cores_of
+        from rankrun_preflight.hardware import NEURON_FAMILIES, neuron_cores_of
 
-        return _machine(key, cores_of(spelling, FAMILIES[key].default_core_size) or 0)
+        return _machine(key, neuron_cores_of(spelling, NEURON_FAMILIES[key].default_core_size) or 0)
     return _machine(key, 0)
 
 
@@ -179,8 +178,7 @@ _SMALLEST_AMD_CARD = 15 * GIB
 
 def device_found(environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/")) -> Device | None:
     """This host's device. None if it has an accelerator that cannot be read, since RAM would mislead."""
-    from rankrun_preflight.hardware import nvidia
-    from rankrun_preflight.hardware.inventory import take_inventory
+    from rankrun_preflight.hardware import nvidia, take_inventory
 
     inventory = take_inventory(environ, root)
     if inventory.kind == "nvidia" and not nvidia.all_hidden(environ):
@@ -210,14 +208,14 @@ def _tpu_device(inventory: "Inventory") -> Device | None:
 
 
 def _neuron_core(inventory: "Inventory") -> Device | None:
-    from rankrun_preflight.hardware.neuron_specs import FAMILIES
+    from rankrun_preflight.hardware import NEURON_FAMILIES
 
     total = min((unit.total_bytes or 0 for unit in inventory.units), default=0)
     # How NeuronCores divide a device's HBM is known only for a known family, or with two on a device.
     if not total or not (inventory.family or inventory.cores_per_device == 2):
         return None
     # Two NeuronCores of logical size 1 share one HBM bank, and either may take nearly all of it.
-    sharing = FAMILIES[inventory.family].default_core_size if inventory.family else 1
+    sharing = NEURON_FAMILIES[inventory.family].default_core_size if inventory.family else 1
     most = total * sharing // inventory.logical_core_size
     runtime = NEURON._replace(fixed=NEURON.fixed * inventory.logical_core_size)
     return _make_device(runtime, inventory.family or "a NeuronCore", total, max(total, most), inventory.count)

@@ -53,7 +53,7 @@ class Script:
 
 
 def read_settings(request: Request, script: Script) -> Reading:
-    """The settings in the job's files and arguments. Raises `UnanswerableError` if nothing names a model."""
+    """The settings in the job's files and arguments. Raises `UnanswerableError` if no model is named."""
     named_devices = request.device.cores if request.device else 0
     world_size = request.given.get("world_size") or script.cores or named_devices or 1
     reading = merged(

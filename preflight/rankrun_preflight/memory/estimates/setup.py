@@ -5,7 +5,7 @@ from functools import cached_property, reduce
 from operator import add
 from typing import NamedTuple
 
-from rankrun_preflight.hardware.specs import Kind
+from rankrun_preflight.hardware import DeviceKind
 from rankrun_preflight.memory.models.shape import ceil_div
 from rankrun_preflight.memory.settings import Preset, Settings
 
@@ -25,7 +25,7 @@ class Setup:
 
     settings: Settings
     framework: Preset
-    kind: Kind
+    kind: DeviceKind
     packed_bytes: float = 0  # per quantised weight with its scales, if the checkpoint shows it
 
     @cached_property

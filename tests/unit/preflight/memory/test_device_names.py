@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rankrun_preflight.hardware.specs import ALIASES, CHIPS, INSTANCES
+from rankrun_preflight.hardware.specs import CHIP_ALIASES, CHIPS, INSTANCES
 from rankrun_preflight.memory.device import UnknownDeviceError, device_named
 
 GIB = 1 << 30
@@ -60,7 +60,7 @@ def test_a_name_of_two_sizes_warns_at_the_smaller_and_refuses_at_the_larger():
 
 
 def test_every_alias_and_machine_type_leads_to_its_chip():
-    chips = ALIASES | {name: chip for name, (chip, _) in INSTANCES.items()}
+    chips = CHIP_ALIASES | {name: chip for name, (chip, _) in INSTANCES.items()}
     assert {name: device_named(name).name for name in chips} == chips
 
 
