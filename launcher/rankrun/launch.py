@@ -1,7 +1,6 @@
 """Carries out a plan in this process, from the first signal handler to the last line of output."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
@@ -9,8 +8,9 @@ import time
 from dataclasses import replace
 
 from rankrun import __version__
-from rankrun.checks.local import describe_job
-from rankrun.checks.node_facts import NodeFacts, node_facts
+from rankrun.checks import enabled_checks
+from rankrun.checks.known_issues import compare_with_last_good
+from rankrun.checks.node_facts import NodeFacts, gather_node_facts
 from rankrun.checks.preflight import roll_call_results, whole
 from rankrun.checks.probe_manager import ProbeManager
 from rankrun.core.plan import Plan
@@ -21,7 +21,6 @@ from rankrun.ranks import signals
 from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
-from rankrun.runs import last_good
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, sparing_the_job, use_redactor
@@ -29,10 +28,13 @@ from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.script.facts import ScriptFacts
 
+_SCRIPT_PROBLEM_NOTICE_SECONDS = 2
+
 
 def launch(
     plan: Plan, recorder: RunRecorder, reporter: Reporter | None = None, forkserver: Forkserver | None = None
 ) -> Report:
+    """Runs this node's part of the job, and returns the final report."""
     reporter = reporter or Reporter(Consoles(), plan.report_mode, plan.preflight.only, plan.flags)
     return asyncio.run(_Launcher(plan, reporter, recorder, forkserver or Forkserver(plan)).run())
 
@@ -48,12 +50,12 @@ class _Launcher:
             use_redactor(self._redactor)
         self._forkserver = forkserver
         self._probe_manager: ProbeManager | None = None
-        self._problem: Finding | None = None
+        self._script_problem: Finding | None = None
 
     async def run(self) -> Report:
         plan = self._plan
-        unborn = Report(Ending.refused(), whole({}, plan.preflight.skip))
-        agent = Agent(plan, self._reporter, self._recorder, self._redactor, unborn)
+        nothing_checked = Report(Ending.refused(), whole({}, plan.preflight.skip))
+        agent = Agent(plan, self._reporter, self._recorder, self._redactor, nothing_checked)
         debug(f"rankrun {__version__} on {sys.executable} starts {plan.nproc} ranks here")
         debug(f"the command is {plan.command.python} {plan.command.target} {self._redactor.arguments}")
         with sparing_the_job("the raising of the limits", self._reporter.say):
@@ -61,7 +63,7 @@ class _Launcher:
         signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
         try:
-            await self._take_part(agent)
+            await self._run_agent(agent)
         except JobEnded as ended:
             agent.report = Report(ended.ending, whole(roll_call_results(ended.ending), plan.preflight.skip))
         finally:
@@ -69,66 +71,56 @@ class _Launcher:
             await agent.close()
             if self._probe_manager:
                 await self._probe_manager.close()
-        if self._problem and agent.report.ending.outcome == "host-lost":  # no retry would help
-            ending = Ending.refused([self._problem, *agent.report.ending.findings])
+        if self._script_problem and agent.report.ending.outcome == "host-lost":
+            # That exit code would invite a retry, which cannot help.
+            ending = Ending.refused([self._script_problem, *agent.report.ending.findings])
             agent.report = replace(agent.report, ending=ending)
         debug(f"the outcome is {agent.report.ending.outcome}, with exit code {agent.report.ending.exit_code}")
         run_id = await self._recorder.end(agent.report)
         with sparing_the_job("the closing message", self._reporter.say):
             self._reporter.conclude(agent.report, run_id)
-        await agent.await_output(self._reporter.consoles.caught_up())
+        await agent.flush_output(self._reporter.consoles.caught_up())
         signals.outlast_termination()
         return agent.report
 
-    async def _take_part(self, agent: Agent) -> None:
+    async def _run_agent(self, agent: Agent) -> None:
         joining = asyncio.create_task(self._join())
         await agent.until_interrupted(joining)
         if agent.interruption.done():
             joining.cancel()
             raise JobEnded(Ending.interrupted(agent.interruption.result(), socket.gethostname()))
-        seat, found, probe_manager = joining.result()
-        await agent.serve(seat.link, found, probe_manager)
-        if seat.coordinating:
-            await seat.coordinating
-        if not ("known-issues" in self._plan.preflight.skip or self._plan.command.source or found.fault):
-            with sparing_the_job("the record of the last good run", self._reporter.say):
-                agent.report = self._consult_history(agent.report, found)
+        joined, facts, probe_manager = joining.result()
+        await agent.serve(joined.link, facts, probe_manager)
+        if joined.coordinator:
+            await joined.coordinator
+        with sparing_the_job("the record of the last good run", self._reporter.say):
+            agent.report = compare_with_last_good(self._plan, facts, agent.report)
 
-    def _consult_history(self, report: Report, found: NodeFacts) -> Report:
-        """Remembers a good run, and tells a bad one what has changed since."""
-        plan, ending = self._plan, report.ending
-        vague = ("collective-", "hang-") if ending.outcome == "refused" else "hang-"
-        codes = (finding.code for finding in report.findings[:1])
-        has_unknown_cause = ending.outcome == "failed" or any(code.startswith(vague) for code in codes)
-        key = f"{plan.command.identity} {plan.role}"
-        flags = {flag.name: flag.describe() for flag in plan.flags}
-        snapshot = last_good.take_snapshot(describe_job(plan, found), flags, found.script.digest)
-        if ending.outcome == "ok" and report.run and not plan.preflight.only:
-            last_good.remember(key, snapshot, report.run.id, os.environ)
-        elif has_unknown_cause and "changed-since-last-good" not in plan.preflight.skip:
-            changes = last_good.changes_since_last_good(key, snapshot, os.environ)
-            return replace(report, remarks=(*report.remarks, changes)) if changes else report
-        return report
-
-    async def _join(self) -> tuple[rendezvous.Seat, NodeFacts, ProbeManager]:
+    async def _join(self) -> tuple[rendezvous.Joined, NodeFacts, ProbeManager]:
+        """Gathers this node's facts, and connects to the coordinator or becomes it."""
         plan, began = self._plan, time.monotonic()
-        found = await node_facts(plan, self._redactor)
-        arrival = found.arrival
-        if plan.rendezvous.nnodes == 1 and self._forkserver.hash_seed and not arrival.hash_seed:
-            arrival = replace(arrival, hash_seed=str(self._forkserver.hash_seed))
-        probe_manager = self._probe_manager = ProbeManager(plan, found, self._forkserver, self._reporter.say)
-        if "reachability" not in plan.preflight.skip and not arrival.why_no_probe:
+        facts = await gather_node_facts(plan, self._redactor)
+        info = facts.info
+        if plan.rendezvous.nnodes == 1 and self._forkserver.hash_seed and not info.hash_seed:
+            info = replace(info, hash_seed=str(self._forkserver.hash_seed))
+        probe_manager = self._probe_manager = ProbeManager(plan, facts, self._forkserver, self._reporter.say)
+        if not info.why_no_probe and any(spec.uses_framework for spec in enabled_checks(plan)):
             probe_manager.begin_loading()
-        problem = arrival.script.problem if isinstance(arrival.script, ScriptFacts) else None
-        if problem and plan.rendezvous.nnodes > 1 and "symmetry" not in plan.preflight.skip:
-            self._problem = problem
-            # The others must hear of it too, and they may be minutes away.
-            what = "this node" if plan.rendezvous.elasticity else "the job"
-            headline = problem.message.splitlines()[0]
-            reminder = f"{headline}; {what} will be refused when the others have joined"
-            asyncio.get_running_loop().call_later(2, self._reporter.say, reminder)
-        seat = await rendezvous.join(plan, self._reporter.say)
-        debug(f"this launcher {'coordinates' if seat.coordinating else 'has joined'} the job")
-        patience = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
-        arrival = replace(arrival, is_coordinator=seat.coordinating is not None, patience=patience)
-        return seat, replace(found, arrival=arrival), probe_manager
+        if plan.rendezvous.nnodes > 1 and isinstance(info.script, ScriptFacts) and info.script.problem:
+            self._announce_script_problem(info.script.problem)
+        joined = await rendezvous.join(plan, self._reporter.say)
+        debug(f"this launcher {'coordinates' if joined.coordinator else 'has joined'} the job")
+        seconds_left = max(0.0, plan.rendezvous.join_timeout - (time.monotonic() - began))
+        info = replace(info, is_coordinator=joined.coordinator is not None, join_seconds_left=seconds_left)
+        return joined, replace(facts, info=info), probe_manager
+
+    def _announce_script_problem(self, problem: Finding) -> None:
+        """Tells the user early. The refusal itself waits for the other nodes, which may take minutes."""
+        from rankrun.checks import symmetry
+
+        if symmetry.NAME in self._plan.preflight.skip:  # that is the check that would refuse the job
+            return
+        self._script_problem = problem
+        what = "this node" if self._plan.rendezvous.elasticity else "the job"
+        text = f"{problem.message.splitlines()[0]}; {what} will be refused when the others have joined"
+        asyncio.get_running_loop().call_later(_SCRIPT_PROBLEM_NOTICE_SECONDS, self._reporter.say, text)

@@ -1,1 +1,63 @@
-"""The checks that an agent makes by itself, with no word from the other hosts."""
+"""The preflight checks, and the table that lists them.
+
+To add a check, write a module with a `Check` class (see base.py), and add a row to `TABLE`. The table gives
+the names for `--skip` and the order in reports. A check's module is imported only when the check runs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from rankrun.checks.base import Check
+    from rankrun.core.plan import Plan
+
+
+@dataclass(frozen=True)
+class CheckSpec:
+    """One row of the table: where a check is implemented, and when it runs."""
+
+    name: str
+    module: str
+    class_name: str
+    # A check of the script runs once, on node 0, and no host is to blame for what it finds.
+    subject: Literal["nodes", "script"] = "nodes"
+    # Such a check is slow, so it runs only if all others pass. The framework is imported ahead of time.
+    uses_framework: bool = False
+    # What happens when an elastic job restarts with no new node. With "warn", its errors become warnings.
+    on_shrink: Literal["skip", "run", "warn"] = "skip"
+    # An optional check runs, and appears in the report, only if this says that the user asked for it.
+    only_if: "Callable[[Plan], bool] | None" = None
+
+    def create(self) -> "Check":
+        check: Check = getattr(import_module(self.module), self.class_name)()
+        return check
+
+
+TABLE = (
+    CheckSpec("symmetry", "rankrun.checks.symmetry", "SymmetryCheck", on_shrink="warn"),
+    CheckSpec("reachability", "rankrun.checks.reachability", "ReachabilityCheck", uses_framework=True),
+    CheckSpec("memory", "rankrun.checks.memory", "MemoryCheck", on_shrink="run"),
+    CheckSpec("devices", "rankrun.checks.devices", "DevicesCheck"),
+    CheckSpec("known-issues", "rankrun.checks.known_issues", "KnownIssuesCheck"),
+    CheckSpec("scan", "rankrun.checks.scan", "ScanCheck", subject="script"),
+    CheckSpec(
+        "rehearsal",
+        "rankrun.checks.rehearsal",
+        "RehearsalCheck",
+        subject="script",
+        only_if=lambda plan: plan.preflight.rehearsal is not None,
+    ),
+)
+
+SPECS = {spec.name: spec for spec in TABLE}
+ALL_CHECKS = tuple(SPECS)
+# The checks that run by default, and that every report lists.
+CHECKS = tuple(spec.name for spec in TABLE if spec.only_if is None)
+
+
+def enabled_checks(plan: "Plan") -> list[CheckSpec]:
+    """The checks that this launcher's own options ask for."""
+    wanted = (spec for spec in TABLE if spec.only_if is None or spec.only_if(plan))
+    return [spec for spec in wanted if spec.name not in plan.preflight.skip]

@@ -1,4 +1,4 @@
-"""What an agent finds out on its own host before it joins the job, and what it tells the coordinator."""
+"""The facts that an agent gathers about its node before the rendezvous: script, devices and runtime."""
 
 import asyncio
 import os
@@ -26,49 +26,51 @@ _DEGREE = r"(?:^|[\s.-])(?:{0}[-_](?:model[-_])?parallel|{1})[-_](?:size|degree)
 
 @dataclass(frozen=True)
 class NodeFacts:
-    """`script` is empty where the `arrival` gives a reason instead.
+    """What is known about this node. `info` is the part that is sent to the coordinator.
 
-    With a `fault`, part of it is only a default, on which no check can rest.
+    `script` is empty if it could not be inspected, and `info.script` then says why. If there is a `fault`,
+    some fields hold only defaults, on which no check can rely.
     """
 
     script: ScriptFacts
-    setting: NodeContext
+    context: NodeContext
     degrees: Degrees
-    arrival: NodeInfo
+    info: NodeInfo
     fault: str = ""
 
 
-async def node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
+async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
     environ, command = plan.environment, plan.command
-    # Each part has its own guard, so that the ranks still get what the others find.
+    # Each step has its own guard, so that one that breaks does not cost the ranks what the others find.
     inspecting = asyncio.create_task(inspect(command, environ))
     inventory, tpu_slice = Inventory(), None
-    with Guard("the reading of the devices") as devices:
+    with Guard("device detection") as devices:
         inventory = await asyncio.to_thread(take_inventory, environ)
         tpu_slice = await asyncio.to_thread(find_slice, environ) if inventory.kind == "tpu" else None
-    found = await inspecting
-    script = found if isinstance(found, ScriptFacts) else ScriptFacts()
+    inspected = await inspecting
+    script = inspected if isinstance(inspected, ScriptFacts) else ScriptFacts()
     runtime = plan.preflight.runtime or "none"
     with Guard("runtime detection") as detection:
-        script = _as_launched(plan, found) if isinstance(found, ScriptFacts) else script
+        script = _as_launched(plan, inspected) if isinstance(inspected, ScriptFacts) else script
         runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
-    setting = NodeContext(runtime, *_size(plan), script.traits, environ, inventory, tpu_slice)
-    setting = replace(setting, is_default=plan.nproc_is_default)
+    context = NodeContext(runtime, *_ranks_and_hosts(plan), script.traits, environ, inventory, tpu_slice)
+    context = replace(context, is_default=plan.nproc_is_default)
     degrees, layout, accelerated, why_no_probe = plan.degrees, None, False, ""
     shareable, flags, finds_its_peers = ScriptFacts(), {}, False
-    with Guard("the survey") as rest:
+    with Guard("the description of this node") as rest:
         flags = {f"flag {f.name}": redactor.shown("argument", f.name, f.describe()) for f in plan.flags}
-        shareable = _for_the_network(script, redactor)
+        shareable = _shareable_facts(script, redactor)
         degrees = _degrees(plan)
-        layout, accelerated = _layout(setting, degrees), setting.wants_accelerator
-        why_no_probe = _why_no_probe(plan, setting)
-        finds_its_peers = "jax-distributed" in script.traits and bool(jax.larger_world(setting))
-    # Without the script's facts, the checks would pass for want of anything to look at.
-    fault = devices.note or detection.note or rest.note or (found if isinstance(found, str) else "")
-    if isinstance(found, str) and runtime == "none":
-        why_no_probe = found
+        layout, accelerated = _layout(context, degrees), context.wants_accelerator
+        why_no_probe = _why_no_probe(plan, context)
+        finds_its_peers = "jax-distributed" in script.traits and bool(jax.larger_world(context))
+    internal_error = devices.note or detection.note or rest.note
+    # A failed inspection is a fault too: with no script to look at, the checks would wrongly pass.
+    fault = internal_error or (inspected if isinstance(inspected, str) else "")
+    if isinstance(inspected, str) and runtime == "none":
+        why_no_probe = inspected
     debug(f"runtime {runtime}, {inventory.count} {inventory.kind} devices, script traits {script.traits}")
-    arrival = NodeInfo(
+    info = NodeInfo(
         host=socket.gethostname(),
         pid=os.getpid(),
         is_coordinator=False,
@@ -77,14 +79,14 @@ async def node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         nproc=plan.nproc,
         role=plan.role,
         local_addr=plan.rendezvous.local_addr or "",
-        dialled=plan.rendezvous.host,
-        patience=plan.rendezvous.join_timeout,
+        rendezvous_host=plan.rendezvous.host,
+        join_seconds_left=plan.rendezvous.join_timeout,
         target=command.target or "",
         arguments=redactor.arguments,
-        script=found if isinstance(found, str) else shareable,
+        script=inspected if isinstance(inspected, str) else shareable,
         runtime=runtime,
         accelerated=accelerated,
-        why_no_probe=devices.note or detection.note or rest.note or why_no_probe,
+        why_no_probe=internal_error or why_no_probe,
         layout=layout,
         flags=flags,
         hash_seed=environ.get("PYTHONHASHSEED", ""),
@@ -98,20 +100,20 @@ async def node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         least_nnodes=plan.rendezvous.elasticity.least if plan.rendezvous.elasticity else 0,
         warnings=() if finds_its_peers else plan.warnings,
     )
-    return NodeFacts(script, setting, degrees, arrival, fault)
+    return NodeFacts(script, context, degrees, info, fault)
 
 
-async def reread(plan: Plan, found: NodeFacts, redactor: Redactor) -> ScriptFacts | str:
-    """The script as it is now. The libraries stay as they were found, since a warm start keeps those."""
-    before, now = found.arrival.script, await inspect(plan.command, plan.environment)
+async def reinspect_script(plan: Plan, facts: NodeFacts, redactor: Redactor) -> ScriptFacts | str:
+    """Reads the script again. The library versions stay as they were, since the forkserver keeps those."""
+    before, now = facts.info.script, await inspect(plan.command, plan.environment)
     if isinstance(before, str) or isinstance(now, str):
         return before
-    return _for_the_network(replace(before, digest=now.digest, problem=now.problem), redactor)
+    return _shareable_facts(replace(before, digest=now.digest, problem=now.problem), redactor)
 
 
-def _size(plan: Plan) -> tuple[int, int]:
-    """The ranks that divide the visible devices, and the groups of them in the job."""
-    # A task that was given GPUs of its own numbers them from 0, and that is where its LOCAL_RANK must point.
+def _ranks_and_hosts(plan: Plan) -> tuple[int, int]:
+    """The number of ranks that share the visible devices, and the number of such groups in the job."""
+    # A Slurm task with GPUs of its own sees them numbered from 0, so its LOCAL_RANK must start at 0 too.
     environ = plan.environment
     if plan.share and not slurm.has_own_gpus(environ, granted_gpus(environ), plan.share.local_size):
         return plan.share.local_size, plan.share.hosts
@@ -119,57 +121,59 @@ def _size(plan: Plan) -> tuple[int, int]:
 
 
 def _as_launched(plan: Plan, script: ScriptFacts) -> ScriptFacts:
+    """Adjusts the traits found in the source to this launch's arguments and options."""
     traits = with_users_word(script, plan.command.arguments, plan.environment).traits
-    if plan.nproc > 1:  # SPMD has one process on a host, so it is only an option that the script offers
+    if plan.nproc > 1:  # SPMD runs one process per host, so this launch does not use it
         traits = tuple(trait for trait in traits if trait != "xla-spmd")
     if plan.preflight.runtime:
         traits += (RUNTIMES[plan.preflight.runtime].trait,)
     return replace(script, traits=traits)
 
 
-def _for_the_network(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
+def _shareable_facts(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
+    """The facts without secrets, and without what only this node needs."""
     problem = script.problem and replace(script.problem, message=redactor.scrub(script.problem.message))
     return replace(script, problem=problem, files=(), packages={})
 
 
-def _why_no_probe(plan: Plan, setting: NodeContext) -> str:
-    if setting.runtime == "none":
+def _why_no_probe(plan: Plan, context: NodeContext) -> str:
+    if context.runtime == "none":
         return "no framework found; name one with --runtime"
-    if setting.runtime == "jax" and (world := jax.larger_world(setting)):
+    if context.runtime == "jax" and (world := jax.larger_world(context)):
         return f"JAX finds its peers from {world}"
-    if setting.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0"):
+    if context.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0"):
         return "neuron_parallel_compile only extracts graphs"
-    if setting.runtime == "jax" and "proxy" in setting.environ.get("JAX_PLATFORMS", ""):
+    if context.runtime == "jax" and "proxy" in context.environ.get("JAX_PLATFORMS", ""):
         return "Pathways drives the devices"
-    is_lone = plan.nproc * plan.rendezvous.nnodes == 1 and not plan.preflight.only
-    if is_lone and setting.inventory.kind != "cpu" and not setting.wants_cpu:
-        return "a single rank has nobody to reach"
-    if setting.inventory.kind == "tpu" and setting.wants_accelerator:
+    is_single_rank = plan.nproc * plan.rendezvous.nnodes == 1 and not plan.preflight.only
+    if is_single_rank and context.inventory.kind != "cpu" and not context.wants_cpu:
+        return "only one rank"
+    if context.inventory.kind == "tpu" and context.wants_accelerator:
         # A probe would wait for hosts that are not part of this launch.
-        if setting.tpu_slice is None and setting.nnodes == 1:
+        if context.tpu_slice is None and context.nnodes == 1:
             return "the size of the TPU slice is unknown"
-        if setting.tpu_slice and len(setting.tpu_slice.hosts) * setting.tpu_slice.slices > setting.nnodes:
+        if context.tpu_slice and len(context.tpu_slice.hosts) * context.tpu_slice.slices > context.nnodes:
             return "the TPU slice has more hosts than --nnodes"
     return ""
 
 
 def _degrees(plan: Plan) -> Degrees:
-    """Those given to rankrun, else those that the script is given under their usual names."""
+    """The parallel degrees given to rankrun, or else those in the script's arguments under usual names."""
     if plan.degrees != Degrees():
         return plan.degrees
     arguments = " ".join(plan.command.arguments)
     names = (("tensor", "tp"), ("pipeline", "pp"), ("context", "cp"))
-    found = (re.search(_DEGREE.format(*pair), arguments) for pair in names)
-    return Degrees(*(max(1, int(match[1])) if match else 1 for match in found))
+    matches = (re.search(_DEGREE.format(*pair), arguments) for pair in names)
+    return Degrees(*(max(1, int(match[1])) if match else 1 for match in matches))
 
 
-def _layout(setting: NodeContext, degrees: Degrees) -> Layout | None:
-    if setting.runtime != "neuron" or degrees == Degrees():
+def _layout(context: NodeContext, degrees: Degrees) -> Layout | None:
+    if context.runtime != "neuron" or degrees == Degrees():
         return None
-    world_size, inventory = setting.nnodes * setting.nproc, setting.inventory
+    world_size, inventory = context.nnodes * context.nproc, context.inventory
     return Layout(
         world_size,
-        setting.nproc,
+        context.nproc,
         degrees.tp,
         degrees.pp,
         degrees.cp,

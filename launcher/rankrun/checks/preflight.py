@@ -1,32 +1,92 @@
-"""The coordinator's part in the checks: gathers the facts, and has them judged."""
+"""Runs the checks in the table: `NodeChecks` on each agent, and `Preflight` on the coordinator."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
-from rankrun.checks.reachability.check import check_reachability
-from rankrun.checks.reachability.probe import Trial
-from rankrun.checks.symmetry.check import compare_hosts
-from rankrun.core.plan import CHECKS, OF_THE_SCRIPT, Plan
-from rankrun.core.report import NOT_REACHED, Ending, JobEnded, Run
-from rankrun.job.attempt import StoreOpener
-from rankrun.job.membership import places
-from rankrun.protocol.messages import Assign, Assigned
-from rankrun.protocol.pool import AgentPool
-from rankrun_preflight.findings import CheckResult, Finding, Status
-from rankrun_preflight.guard import debug
-from rankrun_preflight.ranksets import Node, finding_on, host_names, name_nodes
-from rankrun_preflight.symmetry.grouping import group_nodes
+from rankrun.checks import CHECKS, SPECS, TABLE, CheckSpec, enabled_checks
+from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeResults, Occasion
+from rankrun.core.codec import decode
+from rankrun.core.plan import Plan
+from rankrun.core.report import NOT_REACHED, Ending, JobEnded
+from rankrun.protocol.messages import Assign, Assigned, CheckReply, CheckRequest
+from rankrun.protocol.pool import AgentPool, Member
+from rankrun.runtimes.environment import NodePosition
+from rankrun_preflight.findings import CheckResult, Finding
+from rankrun_preflight.guard import Guard, debug
+from rankrun_preflight.ranksets import Node, host_names
 
-_WORST_FIRST: tuple[Status, ...] = ("fail", "warn", "unchecked", "pass")
+_T = TypeVar("_T")
+
+
+async def _guarded(name: str, work: Callable[[], Awaitable[_T]]) -> _T | CheckResult:
+    """The guard around every check. An error of rankrun's own makes the check unchecked."""
+    with Guard(f"the {name} check", unless=JobEnded) as guard:
+        return await work()
+    return CheckResult.broken(name, guard)
+
+
+class NodeChecks:
+    """An agent's instances of the checks. Each is created when it is first needed."""
+
+    def __init__(self) -> None:
+        self._checks: dict[str, Check] = {}
+
+    async def run(self, node: AgentContext, skip: Collection[str]) -> tuple[CheckResult, ...]:
+        """Runs this node's part of every check, concurrently."""
+        specs = [spec for spec in enabled_checks(node.plan) if spec.name not in skip]
+        if node.position.node.node_rank != 0:
+            specs = [spec for spec in specs if spec.subject != "script"]
+        runs = (_guarded(spec.name, partial(self._run_one, spec.name, node)) for spec in specs)
+        return tuple(result for result in await asyncio.gather(*runs) if result)
+
+    async def answer(self, envelope: CheckRequest, node: AgentContext) -> CheckReply:
+        """Raises LookupError or ValueError unless it holds a valid request of a check in the table."""
+        check = self._get(envelope.check)
+        request_type = {kind.__name__: kind for kind in check.requests}[envelope.kind]
+        return CheckReply(await check.answer(decode(request_type, envelope.body), node))
+
+    def close(self) -> None:
+        for name, check in self._checks.items():
+            with Guard(f"the clean-up of the {name} check"):
+                check.close()
+
+    async def _run_one(self, name: str, node: AgentContext) -> CheckResult | None:
+        check = self._get(name)
+        if node.facts.fault and check.needs_node_facts:
+            return CheckResult.unchecked(name, node.facts.fault)
+        return await check.run_on_node(node)
+
+    def _get(self, name: str) -> Check:
+        if name not in self._checks:
+            self._checks[name] = SPECS[name].create()
+        return self._checks[name]
+
+
+async def _keep_port() -> None:
+    pass
 
 
 class Preflight:
-    """`results` is whole at every moment, so that a job that ends early still has a true report."""
+    """One run of the checks on the members of a pool.
 
-    def __init__(self, plan: Plan, pool: AgentPool, open_store: StoreOpener) -> None:
-        self._plan, self._pool, self._open_store = plan, pool, open_store
+    `results` lists every check at every moment, so that a job that ends early still has a true report.
+    `warn` receives the findings of checks that may only warn on this occasion. --skip and --strict apply to
+    all nodes if any one was given them: any of `options_of`, or by default any member of the pool.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        pool: AgentPool,
+        release_port: Callable[[], Awaitable[None]] = _keep_port,
+        warn: Callable[[Finding], None] = lambda finding: None,
+        options_of: Collection[Member] = (),
+    ) -> None:
+        self._plan, self._pool, self._release_port, self._warn = plan, pool, release_port, warn
+        self._options_of = options_of
         self._skip: Collection[str] = plan.preflight.skip
         self._strict = False
         self._results: dict[str, CheckResult] = {}
@@ -35,101 +95,111 @@ class Preflight:
     def results(self) -> tuple[CheckResult, ...]:
         return whole(self._results, self._skip)
 
-    def fail_roll_call(self, ending: Ending) -> None:
+    def record_failed_rendezvous(self, ending: Ending) -> None:
         self._results.update(roll_call_results(ending))
 
-    async def run(self, run: Run, spared: Collection[str] = ()) -> None:
-        """Raises `JobEnded` at the first check that refuses the job, the quick ones first."""
-        members = self._pool.members
-        self._skip = {name for member in members for name in member.arrival.skip}.union(spared)
-        self._strict = any(member.arrival.strict for member in members)
-        requests = {
-            member: Assign(place, tuple(self._skip)) for member, place in places(members, run).items()
-        }
+    async def run(self, positions: Mapping[Member, NodePosition], occasion: Occasion) -> None:
+        """Gives these nodes their positions, and runs the checks. Raises `JobEnded` if one fails."""
+        infos = [member.info for member in self._options_of or self._pool.members]
+        self._strict = any(info.strict for info in infos)
+        self._skip = {name for info in infos for name in info.skip}
+        self._skip.update(spec.name for spec in TABLE if not _runs_on(spec, occasion))
+        node_results = await self._assign(positions, provisional=occasion == "admission")
+        specs = [
+            spec
+            for spec in TABLE
+            if spec.name not in self._skip and (spec.only_if is None or spec.name in node_results)
+        ]
+        quick = [spec for spec in specs if not spec.uses_framework]
+        slow = [spec for spec in specs if spec.uses_framework]
+        for stage in (quick, slow):
+            for spec in stage:
+                job = CoordinatorContext(
+                    spec.name, self._plan, self._pool, occasion, positions, self._skip, self._release_port
+                )
+                await self._run_one(spec, job, node_results.get(spec.name, {}))
+            if any(result.status == "fail" for result in self._results.values()):
+                raise JobEnded(Ending.refused())
+
+    async def _assign(
+        self, positions: Mapping[Member, NodePosition], provisional: bool
+    ) -> dict[str, dict[Node, CheckResult]]:
+        """Returns each node's own results, by the name of the check."""
+        skip = tuple(self._skip)
+        requests = {member: Assign(position, skip, provisional) for member, position in positions.items()}
         by_check: dict[str, dict[Node, CheckResult]] = {}
-        nodes_on = Counter(member.node.host for member in members)
         for member, reply in (await self._pool.ask(requests, Assigned)).items():
-            for local in reply.results:
-                is_alone = nodes_on[member.node.host] == 1
-                by_check.setdefault(local.name, {})[member.node] = local if is_alone else _shared(local)
-        if "symmetry" not in self._skip:
-            symmetry = await compare_hosts(self._pool)
-            self._judge("symmetry", lambda: symmetry)
-        # The check is not made until the hosts have been tried together.
-        own = by_check.pop("reachability", None)
-        known = CheckResult.attempt("reachability", partial(_merge, own)) if own else None
-        for name, results in by_check.items():
-            self._judge(name, partial(self._for_the_job if name in OF_THE_SCRIPT else _merge, results))
-        self._refuse_if_failed()
-        if "reachability" not in self._skip:
-            trial = Trial(self._pool, self._open_store, self._plan.preflight.probe_timeout)
-            result = await check_reachability(self._pool, trial.run, self._skip, known)
-            self._judge("reachability", lambda: result)
-            self._refuse_if_failed()
+            for result in reply.results:
+                by_check.setdefault(result.name, {})[member.node] = result
+        return by_check
 
-    def _for_the_job(self, results: Mapping[Node, CheckResult]) -> CheckResult:
-        def with_hosts(finding: Finding) -> Finding:
-            nodes, ranks = (member.node for member in self._pool.members), set(finding.ranks)
-            return replace(finding, hosts=host_names(n.host for n in nodes if not ranks.isdisjoint(n.ranks)))
+    async def _run_one(self, spec: CheckSpec, job: CoordinatorContext, node_results: NodeResults) -> None:
+        async def run() -> CheckResult:
+            if spec.subject == "script":
+                (result,) = node_results.values()
+                return _with_hosts(result, job.members)
+            return await spec.create().run_on_coordinator(job, node_results)
 
-        (result,) = results.values()
-        return replace(result, findings=tuple(map(with_hosts, result.findings)))
+        async def run_as_asked() -> CheckResult:
+            return apply_skip_and_strict(await run(), self._skip, self._strict)
 
-    def _judge(self, name: str, check: Callable[[], CheckResult]) -> None:
-        if name not in self._skip:
-            result = CheckResult.attempt(name, lambda: as_asked(check(), self._skip, self._strict))
-            debug(" ".join([f"{name}: {result.status}", result.note, *(f.code for f in result.findings)]))
-            self._results[name] = result
+        if job.occasion == "shrink" and spec.on_shrink == "warn":  # these nodes have worked together
+            if len(job.members) > 1:
+                self._warn_of_errors(await _guarded(spec.name, run))
+            return
+        result = self._results[spec.name] = await _guarded(spec.name, run_as_asked)
+        debug(" ".join([f"{spec.name}: {result.status}", result.note, *(f.code for f in result.findings)]))
 
-    def _refuse_if_failed(self) -> None:
-        if any(result.status == "fail" for result in self._results.values()):
-            raise JobEnded(Ending.refused())
+    def _warn_of_errors(self, result: CheckResult) -> None:
+        for finding in result.findings:
+            if finding.severity == "error":
+                self._warn(replace(finding, severity="warning"))
 
 
-def as_asked(result: CheckResult, skip: Collection[str], strict: bool) -> CheckResult:
-    """Without the findings that `--skip` silences, and with `--strict` applied to the rest."""
-    if silenced := sorted({finding.code for finding in result.findings if finding.code in skip}):
-        rest = [finding for finding in result.findings if finding.code not in silenced]
-        name, note = result.name, f"without {', '.join(silenced)}"
-        if result.status == "unchecked":  # its reason still holds
+def _runs_on(spec: CheckSpec, occasion: Occasion) -> bool:
+    if occasion == "start":
+        return True
+    if occasion == "shrink":
+        return spec.on_shrink != "skip"
+    return spec.subject != "script"
+
+
+def _with_hosts(result: CheckResult, members: Collection[Member]) -> CheckResult:
+    """Adds to each finding the hosts of the ranks that it names."""
+    findings = []
+    for finding in result.findings:
+        ranks = set(finding.ranks)
+        hosts = (member.node.host for member in members if not ranks.isdisjoint(member.node.ranks))
+        findings.append(replace(finding, hosts=host_names(hosts)))
+    return replace(result, findings=tuple(findings))
+
+
+def apply_skip_and_strict(result: CheckResult, skip: Collection[str], strict: bool) -> CheckResult:
+    """Removes the findings whose codes are in `--skip`, and applies `--strict` to the rest."""
+    if skipped := sorted({finding.code for finding in result.findings if finding.code in skip}):
+        rest = [finding for finding in result.findings if finding.code not in skipped]
+        note = f"ignoring {', '.join(skipped)}"
+        if result.status == "unchecked":  # its own note still explains why
             result = replace(result, findings=tuple(rest))
+        elif rest:
+            result = CheckResult.of(result.name, rest, note)
         else:
-            result = CheckResult.of(name, rest, note) if rest else CheckResult(name, "skipped", (), note)
+            result = CheckResult(result.name, "skipped", (), note)
     return result.strict() if strict else result
 
 
 def whole(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[CheckResult, ...]:
-    """A result for every check, so that none that was not made can be taken for passed."""
-    rest = {
+    """Fills in a result for every check that has none, so that it cannot be taken for a pass."""
+    defaults = {
         name: CheckResult(name, "skipped") if name in skip else CheckResult.unchecked(name, NOT_REACHED)
         for name in CHECKS
     }
-    return tuple({**rest, **results}.values())
+    return tuple({**defaults, **results}.values())
 
 
 def roll_call_results(ending: Ending) -> dict[str, CheckResult]:
-    """For a job that ended before it had formed."""
+    """The check that a report shows as failed when the job ended during the rendezvous."""
     if ending.outcome == "interrupted":
         return {}
     name = "reachability" if ending.findings[0].code in ("port-in-use", "host-unreachable") else "symmetry"
     return {name: CheckResult(name, "fail")}
-
-
-def _shared(result: CheckResult) -> CheckResult:
-    """For a node that shares its host: the devices that it leaves idle may be another node's."""
-    rest = [finding for finding in result.findings if finding.code != "devices-idle"]
-    return CheckResult.of(result.name, rest, result.note) if result.status == "warn" else result
-
-
-def _merge(results: Mapping[Node, CheckResult]) -> CheckResult:
-    """One result from each node's own, with equal findings said once."""
-    worst = min(results.values(), key=lambda result: _WORST_FIRST.index(result.status))
-    findings: list[Finding] = []
-    for of_group, nodes in group_nodes(
-        {n: r.findings for n, r in results.items() if r.status == worst.status}
-    )[:2]:
-        where = f"on {name_nodes(nodes)}: " if len(nodes) < len(results) else ""
-        findings += [
-            finding_on(nodes, f.code, f.severity, where + f.message, f.fix, f.locations) for f in of_group
-        ]
-    return replace(worst, findings=tuple(findings))

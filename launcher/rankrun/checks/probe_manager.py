@@ -1,7 +1,9 @@
-"""The agent's use of the job's framework: the probe, and on node 0 the ranks' store."""
+"""Manages the child processes that import the job's framework for an agent, which never does so itself.
+
+The probe server runs the probe, a real collective, and on node 0 it also hosts the ranks' store.
+"""
 
 import asyncio
-import contextlib
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -26,35 +28,38 @@ _BUSY_SECONDS, _BUSY_POLL_SECONDS = 30, 0.2
 
 
 class ProbeManager:
-    """Whatever goes wrong with the sidecar, the job can still start: at worst rank 0 hosts the store."""
+    """Owns the probe server and the store.
+
+    Whatever goes wrong with them, the job can still start: at worst, rank 0 hosts the store.
+    """
 
     def __init__(
-        self, plan: Plan, node_facts: NodeFacts, forkserver: Forkserver, say: Callable[[str], None]
+        self, plan: Plan, facts: NodeFacts, forkserver: Forkserver, say: Callable[[str], None]
     ) -> None:
         self.forkserver = forkserver
-        self.on_probe: Callable[[ProbeState], None] = lambda _: None
+        self._on_probe_update: Callable[[ProbeState], None] = lambda _: None
         self.on_store_death: Callable[[str], None] = lambda _: None
-        self._plan, self._say, self._node_facts, self._setting = plan, say, node_facts, node_facts.setting
-        self._runtime = RUNTIMES[node_facts.setting.runtime]
+        self._plan, self._say, self._facts, self._context = plan, say, facts, facts.context
+        self._runtime = RUNTIMES[facts.context.runtime]
         self._store: StoreOnDemand | None = None
         self._probe_server: ProbeServer | None = None
         self._loading: asyncio.Task[str] | None = None
-        # Whoever depends on the sidecar or its store at the moment: the probe, the ranks or nobody.
+        # It tells whoever depends on the probe server at the moment: the probe, the ranks or nobody.
         self._on_death: Callable[[str], None] = debug
 
     def begin_loading(self) -> None:
-        """The import is slow, so it overlaps the other checks, and in a cold start the roll call too."""
+        """Starts the slow import, so that it overlaps the other checks and, if cold, the rendezvous."""
         if self._loading is None and self._runtime.probe:
             self._loading = asyncio.create_task(self._load(self._runtime.probe))
 
     async def load(self) -> str:
-        """Returns why the framework cannot be used, if it cannot."""
+        """Waits for the import. Returns why the framework cannot be used, or "" if it can."""
         self.begin_loading()
-        return await asyncio.shield(self._loading) if self._loading else "there is no framework to load"
+        return await asyncio.shield(self._loading) if self._loading else "no framework to load"
 
     async def open_store(self, for_probe: bool) -> Store | Finding:
         port, self._on_death = self._plan.rendezvous.store_port, debug
-        spare = sockets.spare_port(neuron.ROOT_PORT if self._setting.runtime == "neuron" else None)
+        spare = sockets.spare_port(neuron.ROOT_PORT if self._context.runtime == "neuron" else None)
         with Guard("the store's set-up") as guard:
             if hosted_at := await self._host_store(port, for_probe):
                 debug(f"the store for the {'probe' if for_probe else 'ranks'} is on port {hosted_at}")
@@ -70,28 +75,39 @@ class ProbeManager:
         debug(f"port {port} is left free for rank 0")
         return Store(port, hosted=False, spare_port=spare)
 
-    def start_probe(self, place: NodePosition, store: Store, cures: Mapping[str, str]) -> None:
+    def start_probe(
+        self,
+        position: NodePosition,
+        store: Store,
+        env_overrides: Mapping[str, str],
+        on_update: Callable[[ProbeState], None],
+    ) -> None:
+        self._on_probe_update = on_update
+
         def give_up(reason: str) -> None:
-            self.on_probe(ProbeState(place.node.first_rank, error=reason, broken=True))
+            self._on_probe_update(ProbeState(position.node.first_rank, error=reason, broken=True))
 
         if self._probe_server:
-            plan, setting = self._plan, replace(self._setting, cures=cures)
-            ranks = [changes_for_rank(plan, setting, place, store, 0, local) for local in range(plan.nproc)]
-            here = {NODE_RANKS: f"{place.node.first_rank} {plan.nproc}"}
+            plan, context = self._plan, replace(self._context, cures=env_overrides)
+            ranks = [
+                changes_for_rank(plan, context, position, store, 0, local) for local in range(plan.nproc)
+            ]
+            here = {NODE_RANKS: f"{position.node.first_rank} {plan.nproc}"}
             self._on_death = give_up
             try:
-                self._probe_server.start_probe([changes | here for changes in ranks], setting)
+                self._probe_server.start_probe([changes | here for changes in ranks], context)
             except ProbeServerError as error:
                 give_up(str(error))
 
     async def end_probe(self, keep_for_store: bool, release: bool) -> None:
-        """Returns when the probe's devices are free. Only ranks that have all finished can `release` them."""
+        """Waits for the probe's devices to be free. Its ranks can `release` them only if all finished."""
         self._on_death = debug
-        keep_for_store &= self._runtime.uses_torch
+        keep_for_store = keep_for_store and self._runtime.uses_torch
         try:
             if self._probe_server and (keep_for_store or release):
                 await self._probe_server.rest(release)
-        except ProbeServerError:
+        except ProbeServerError as error:
+            debug(f"the probe server cannot be kept: {error}")
             keep_for_store = False
         if not (self._probe_server and keep_for_store):
             await self.close()
@@ -99,34 +115,37 @@ class ProbeManager:
             await self._await_free_devices()
 
     async def reset(self) -> None:
-        """The framework is loaded anew if another trial needs it."""
+        """Stops any probe. If the probe server is lost, the next probe imports the framework again."""
         self._on_death = debug
         if self._probe_server and not self._probe_server.death:
-            with contextlib.suppress(ProbeServerError):
+            try:
                 await self.load()
-                return await self._probe_server.rest()
+                await self._probe_server.rest()
+                return
+            except ProbeServerError as error:
+                debug(f"the probe server cannot be kept: {error}")
         await self.close()
         self._loading = None
-        return None
 
     async def close(self) -> None:
         if self._loading and self._loading.cancel():
             self._loading = None
         probe_server, store = self._probe_server, self._store
         self._probe_server = self._store = None
-        with Guard("the ending of the sidecar and the store"):  # their keeper ends them with the launcher
+        # If this breaks, their reaper still ends them when the launcher exits.
+        with Guard("the shutdown of the probe server and the store"):
             if probe_server:
                 await probe_server.close()
             if store:
                 await store.close()
 
     async def _await_free_devices(self) -> None:
-        if self._setting.wants_cpu or self._plan.preflight.only:
+        if self._context.wants_cpu or self._plan.preflight.only:
             return
         deadline = time.monotonic() + _BUSY_SECONDS
-        while await asyncio.to_thread(has_new_holder, self._setting.inventory, self._plan.environment):
+        while await asyncio.to_thread(has_new_holder, self._context.inventory, self._plan.environment):
             if time.monotonic() > deadline:
-                self._say(f"a device is still busy {_BUSY_SECONDS} s after the probe; starting all the same")
+                self._say(f"a device is still busy {_BUSY_SECONDS} s after the probe; starting anyway")
                 return
             await asyncio.sleep(_BUSY_POLL_SECONDS)
 
@@ -134,14 +153,14 @@ class ProbeManager:
         """Returns the store's port, or None if rank 0 must host it."""
         uses_torch = self._runtime.uses_torch
         if uses_torch and self._loading and await self.load():
-            return None  # another process could not import torch either, though the script may find a way
+            return None  # another child could not import torch either, though the script may manage to
         if uses_torch and self._probe_server:
             try:
                 hosted_at = await self._probe_server.host_store(
                     port, not (for_probe or self._plan.may_restart)
                 )
             except ProbeServerError as error:
-                debug(f"the sidecar cannot host the store: {error}")
+                debug(f"the probe server cannot host the store: {error}")
             else:
                 if not for_probe:
                     self._on_death = self.on_store_death
@@ -153,15 +172,15 @@ class ProbeManager:
             return None
         await self.forkserver.ready()
         self._store = StoreOnDemand(sockets.listen(port), python, self._plan.environment, self.on_store_death)
-        if self._runtime.probe:  # the script names the store, and a client may have little patience
+        if self._runtime.probe:  # the script is known to use the store, and may have a short timeout
             self._store.start(self.forkserver)
         return self._store.port
 
     def _python_with_torch(self) -> str | None:
         """The interpreter that can host the store, if the ranks may have a use for one."""
-        versions = self._node_facts.script.versions
-        names_the_store = self._runtime.uses_torch or RUNTIMES["torch"].trait in self._setting.traits
-        if self._runtime.probe and not names_the_store:  # such a script may have its own use for the port
+        versions = self._facts.script.versions
+        uses_store = self._runtime.uses_torch or RUNTIMES["torch"].trait in self._context.traits
+        if self._runtime.probe and not uses_store:  # such a script may have its own use for the port
             return None
         if "torch" in versions:
             return self._plan.command.python
@@ -170,7 +189,7 @@ class ProbeManager:
     async def _load(self, module: str) -> str:
         await self.forkserver.started()
         reminder = asyncio.get_running_loop().call_later(
-            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._setting.runtime} for the checks"
+            _SLOW_IMPORT_SECONDS, self._say, f"still importing {self._context.runtime} for the checks"
         )
         try:
             with Guard("the probe's set-up", unless=ProbeServerError) as guard:
@@ -179,7 +198,7 @@ class ProbeManager:
                     self._plan,
                     self.forkserver,
                     module,
-                    lambda state: self.on_probe(state),
+                    lambda state: self._on_probe_update(state),
                     lambda death: self._on_death(death),
                 )
                 await self._probe_server.loaded()

@@ -1,56 +1,60 @@
-"""A rehearsal as a check of a launch, made on node 0."""
+"""The rehearsal check (--rehearse): node 0 runs the script on simulated devices before the launch."""
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from rankrun.checks.node_facts import NodeFacts
-from rankrun.core.plan import REHEARSAL, Limits, Plan
+from rankrun.checks.base import AgentContext, Check
+from rankrun.core.plan import Limits
 from rankrun.rehearsal.request import Request, source_of
 from rankrun.rehearsal.results import Review
 from rankrun.rehearsal.runner import perform, told_to
-from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.memory.device import device_found, device_named
 from rankrun_preflight.memory.request import NO_DEVICE
 
-
-async def check_by_rehearsal(
-    plan: Plan, node_facts: NodeFacts, place: NodePosition, limits: Limits, say: Callable[[str], None]
-) -> CheckResult:
-    cancelled, loop = threading.Event(), asyncio.get_running_loop()
-
-    def say_from_the_thread(text: str) -> None:
-        loop.call_soon_threadsafe(say, text)
-
-    def check() -> CheckResult:
-        request = _request(plan, node_facts, place, limits)
-        if isinstance(request, str):
-            return CheckResult.unchecked(REHEARSAL, request)
-        return _as_one(Review(request, perform(request, told_to(say_from_the_thread), cancelled)).checks)
-
-    try:
-        return await asyncio.to_thread(CheckResult.attempt, REHEARSAL, check)
-    finally:
-        cancelled.set()
+NAME = "rehearsal"
 
 
-def _request(plan: Plan, node_facts: NodeFacts, place: NodePosition, limits: Limits) -> Request | str:
-    """Or why this job cannot be rehearsed."""
-    command, setting, ranks = plan.command, node_facts.setting, place.run.world_size
+class RehearsalCheck(Check):
+    async def run_on_node(self, node: AgentContext) -> CheckResult | None:
+        if (limits := node.plan.preflight.rehearsal) is None:
+            return None
+        cancelled, loop = threading.Event(), asyncio.get_running_loop()
+
+        def say_from_thread(text: str) -> None:
+            loop.call_soon_threadsafe(node.say, text)
+
+        def rehearse() -> CheckResult:
+            request = _make_request(node, limits)
+            if isinstance(request, str):
+                return CheckResult.unchecked(NAME, request)
+            return _combine(Review(request, perform(request, told_to(say_from_thread), cancelled)).checks)
+
+        try:
+            return await asyncio.to_thread(rehearse)
+        finally:
+            cancelled.set()
+
+
+def _make_request(node: AgentContext, limits: Limits) -> Request | str:
+    """Returns what to rehearse, or why this job cannot be rehearsed."""
+    plan, context, world_size = node.plan, node.facts.context, node.position.run.world_size
+    command = plan.command
     if command.kind == "program" or command.target is None or command.source:
-        return "there is no Python script"
-    if setting.runtime not in ("torch", "jax"):
+        return "no Python script"
+    if context.runtime not in ("torch", "jax"):
         return "only torch and JAX jobs can be rehearsed"
-    if place.role_size != ranks or setting.nproc * setting.nnodes != ranks:
+    if node.position.role_size != world_size or context.nproc * context.nnodes != world_size:
         return "the nodes have different roles or numbers of ranks"
     device = plan.preflight.memory.device
-    if device is None and setting.runtime == "jax" and setting.wants_cpu:
+    if device is None and context.runtime == "jax" and context.wants_cpu:
         device = device_named("cpu", plan.nproc)
     if (device := device or device_found(plan.environment, plan.nproc)) is None:
         return NO_DEVICE
-    drives = setting.drives_many and device.kind != "cpu"
-    cores = device.cores or ranks * (len(setting.share(0)) or 1) if drives else ranks
+    device_count = world_size
+    if context.drives_many and device.kind != "cpu":
+        device_count = device.cores or world_size * (len(context.share(0)) or 1)
     return Request(
         command=command,
         environment=plan.environment,
@@ -58,17 +62,18 @@ def _request(plan: Plan, node_facts: NodeFacts, place: NodePosition, limits: Lim
         source=source_of(command),
         device=device,
         device_name=plan.preflight.named_device or device.name,
-        cores=cores,
-        world_size=ranks,
-        ranks_per_host=setting.nproc,
+        cores=device_count,
+        world_size=world_size,
+        ranks_per_host=context.nproc,
         also=frozenset(),
         limits=limits,
     )
 
 
-def _as_one(results: Sequence[CheckResult]) -> CheckResult:
+def _combine(results: Sequence[CheckResult]) -> CheckResult:
+    """One result from the rehearsal's own, of which the last is about memory."""
     if findings := [finding for result in results for finding in result.findings]:
-        return CheckResult.of(REHEARSAL, findings)
+        return CheckResult.of(NAME, findings)
     if unchecked := [result for result in results if result.status == "unchecked"]:
-        return CheckResult.unchecked(REHEARSAL, unchecked[0].note)
-    return CheckResult.of(REHEARSAL, [], results[-1].note.removeprefix("it fits, at "))
+        return CheckResult.unchecked(NAME, unchecked[0].note)
+    return CheckResult.of(NAME, [], results[-1].note.removeprefix("it fits, at "))

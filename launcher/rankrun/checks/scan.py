@@ -1,110 +1,121 @@
-"""The scan as a check: made on node 0, and remembered while the source is unchanged."""
+"""The scan check: node 0 searches the source for collectives that only some ranks reach.
+
+The result is cached for as long as the source is unchanged.
+"""
 
 import asyncio
-import contextlib
 import json
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from rankrun import __version__
-from rankrun.checks.inspection import answer_of
-from rankrun.checks.node_facts import NodeFacts
+from rankrun.checks.base import AgentContext, Check
 from rankrun.core.codec import decode
 from rankrun.core.files import keyed_path, write_keyed
 from rankrun.core.interpreter import argv_for
-from rankrun.core.plan import Plan
-from rankrun.runtimes.environment import NodePosition
+from rankrun.core.offload import run_for_json
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.redaction import Redactor
+from rankrun_preflight.guard import debug
 from rankrun_preflight.scan.baseline import without_accepted
 from rankrun_preflight.userfiles import UnreadableFileError, stamp
 
-_SECONDS = 20
+NAME = "scan"
+_TIMEOUT_SECONDS = 20
 _FINDINGS_SHOWN = 3
-_FOLDER = "scans"
+_CACHE_DIRECTORY = "scans"
 
 
 @dataclass(frozen=True)
-class _Remembered:
-    """`stamps` are of each file that was read, taken before it was."""
+class _ScanResult:
+    """The findings, with the stamp that each file had before it was read."""
 
     findings: tuple[Finding, ...]
     stamps: dict[str, str]
 
 
-async def check_source(
-    plan: Plan, node_facts: NodeFacts, place: NodePosition, redactor: Redactor
-) -> CheckResult:
-    if reason := _why_not(plan, node_facts, place):
-        return CheckResult.unchecked("scan", reason)
-    script, size, setting = node_facts.script.files[0], place.run.world_size, node_facts.setting
-    if plan.virtual_local_rank:
-        per_host = 1
-    else:
-        per_host = setting.nproc if setting.nproc * setting.nnodes == size else 0
-    try:
-        findings = await _scan(plan, script, str(size), str(per_host), *plan.preflight.scan_knowledge)
-        # A baseline cannot vouch for what was not read.
-        unread = [finding for finding in findings if finding.code == "source-unreadable"]
-        found = tuple(finding for finding in findings if finding not in unread)
-        if baseline := plan.preflight.scan_baseline:
-            found = without_accepted(found, baseline)
-    except asyncio.TimeoutError:
-        return CheckResult.unchecked("scan", f"it took more than {_SECONDS} s; try rankrun scan")
-    except (UnreadableFileError, ChildProcessError) as error:
-        return CheckResult.unchecked("scan", str(error))
-    scrubbed = [replace(finding, message=redactor.scrub(finding.message)) for finding in found]
-    gaps = {os.path.abspath(f.locations[0].file): redactor.scrub(f.message) for f in unread}
-    if reason := gaps.get(os.path.abspath(script), ""):
-        return CheckResult.unchecked("scan", reason)
-    return _for_a_launch(scrubbed, list(gaps.values()), plan.preflight.skip)
+class ScanCheck(Check):
+    async def run_on_node(self, node: AgentContext) -> CheckResult:
+        if reason := _why_no_scan(node):
+            return CheckResult.unchecked(NAME, reason)
+        script, scrub = node.facts.script.files[0], node.redactor.scrub
+        try:
+            everything = await _scan(node, script)
+            # These are set aside first, since a baseline cannot accept a file that was not read.
+            unreadable = [finding for finding in everything if finding.code == "source-unreadable"]
+            findings = tuple(finding for finding in everything if finding not in unreadable)
+            if baseline := node.plan.preflight.scan_baseline:
+                findings = without_accepted(findings, baseline)
+        except asyncio.TimeoutError:
+            return CheckResult.unchecked(NAME, f"timed out after {_TIMEOUT_SECONDS} s; try rankrun scan")
+        except (UnreadableFileError, ChildProcessError) as error:
+            return CheckResult.unchecked(NAME, str(error))
+        not_scanned = {os.path.abspath(f.locations[0].file): scrub(f.message) for f in unreadable}
+        if reason := not_scanned.get(os.path.abspath(script), ""):
+            return CheckResult.unchecked(NAME, reason)
+        scrubbed = [replace(finding, message=scrub(finding.message)) for finding in findings]
+        return _summarise(scrubbed, list(not_scanned.values()), node.plan.preflight.skip)
 
 
-def _why_not(plan: Plan, node_facts: NodeFacts, place: NodePosition) -> str:
-    if plan.command.source or not node_facts.script.files:
-        return "there is no Python script"
-    if node_facts.setting.runtime == "none":
+def _why_no_scan(node: AgentContext) -> str:
+    if node.plan.command.source or not node.facts.script.files:
+        return "no Python script"
+    if node.facts.context.runtime == "none":
         return "no framework found"
-    if place.run.world_size == 1:
-        return "there is only one rank"
-    return "the nodes have different roles" if place.role_size != place.run.world_size else ""
+    if node.position.run.world_size == 1:
+        return "only one rank"
+    if node.position.role_size != node.position.run.world_size:
+        return "the nodes have different roles"
+    return ""
 
 
-async def _scan(plan: Plan, *arguments: str) -> tuple[Finding, ...]:
-    """`arguments` are those of `scan_main`."""
-    argv = argv_for(plan.command.python, "rankrun.checks.scan_main", *arguments)
+def _ranks_per_host(node: AgentContext) -> int:
+    """As the script sees it, or 0 if the nodes differ."""
+    context = node.facts.context
+    if node.plan.virtual_local_rank:
+        return 1
+    return context.nproc if context.nproc * context.nnodes == node.position.run.world_size else 0
+
+
+async def _scan(node: AgentContext, script: str) -> tuple[Finding, ...]:
+    plan = node.plan
+    sizes = str(node.position.run.world_size), str(_ranks_per_host(node))
+    arguments = (script, *sizes, *plan.preflight.scan_knowledge)
+    argv = argv_for(plan.command.python, "rankrun.checks.child_main", "scan-script", *arguments)
     key = json.dumps([__version__, os.getcwd(), argv, plan.environment.get("PYTHONPATH")])
-    if not (result := await asyncio.to_thread(_recall, key)):
-        answer = await asyncio.wait_for(answer_of("the scan", argv, plan.environment), _SECONDS)
-        result = decode(_Remembered, answer)
-        await asyncio.to_thread(_remember, key, result)
+    if not (result := await asyncio.to_thread(_read_cache, key)):
+        result = decode(_ScanResult, await run_for_json("the scan", argv, plan.environment, _TIMEOUT_SECONDS))
+        await asyncio.to_thread(_write_cache, key, result)
     return result.findings
 
 
-def _for_a_launch(found: Sequence[Finding], gaps: Sequence[str], skip: Collection[str]) -> CheckResult:
-    """`gaps` tell of modules that were not read. The job may never import them, so they are no findings."""
-    notes = list(gaps[:1])
-    if len(gaps) > 1:
-        notes.append(f"{len(gaps)} files in all were not scanned")
-    if gaps and not found:
-        return CheckResult.unchecked("scan", "; ".join(notes))
-    # The coordinator takes these out, and says that it has.
-    silenced = [finding for finding in found if finding.code in skip]
-    wanted = [finding for finding in found if finding.code not in skip]
+def _summarise(findings: Sequence[Finding], not_scanned: Sequence[str], skip: Collection[str]) -> CheckResult:
+    """Keeps the first few findings. A module that was not read is only noted: it may never be imported."""
+    notes = list(not_scanned[:1])
+    if len(not_scanned) > 1:
+        notes.append(f"{len(not_scanned)} files in all were not scanned")
+    if not_scanned and not findings:
+        return CheckResult.unchecked(NAME, "; ".join(notes))
+    # Skipped findings are passed on, because the coordinator notes which ones it removes.
+    skipped = [finding for finding in findings if finding.code in skip]
+    wanted = [finding for finding in findings if finding.code not in skip]
     if (more := len(wanted) - _FINDINGS_SHOWN) > 0:
         notes.append(f"rankrun scan shows {more} more")
-    return CheckResult.of("scan", [*wanted[:_FINDINGS_SHOWN], *silenced], "; ".join(notes))
+    return CheckResult.of(NAME, [*wanted[:_FINDINGS_SHOWN], *skipped], "; ".join(notes))
 
 
-def _recall(key: str) -> _Remembered | None:
-    with contextlib.suppress(OSError, ValueError), open(keyed_path(os.environ, _FOLDER, key), "rb") as file:
-        result = decode(_Remembered, json.load(file))
-        if all(stamp(path) == then for path, then in result.stamps.items()):
-            return result
-    return None
+def _read_cache(key: str) -> _ScanResult | None:
+    try:
+        with open(keyed_path(os.environ, _CACHE_DIRECTORY, key), "rb") as file:
+            result = decode(_ScanResult, json.load(file))
+        return result if all(stamp(path) == before for path, before in result.stamps.items()) else None
+    except (OSError, ValueError) as error:
+        debug(f"no cached scan: {error}")
+        return None
 
 
-def _remember(key: str, result: _Remembered) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        write_keyed(keyed_path(os.environ, _FOLDER, key), json.dumps(asdict(result)))
+def _write_cache(key: str, result: _ScanResult) -> None:
+    try:
+        write_keyed(keyed_path(os.environ, _CACHE_DIRECTORY, key), json.dumps(asdict(result)))
+    except (OSError, ValueError) as error:
+        debug(f"could not cache the scan: {error}")

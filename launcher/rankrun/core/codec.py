@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back, checking every value against its annotation."""
+"""Converts dataclasses to JSON and back, and checks every decoded value against its annotation."""
 
 import collections.abc
 import dataclasses
@@ -20,7 +20,7 @@ def to_json(value: Any) -> str:
 
 
 def decode(kind: type[_T], value: Any) -> _T:
-    """Raises ValueError for anything that does not fit. Unknown keys are passed over."""
+    """Builds a `kind` from parsed JSON. Raises ValueError if it does not fit. Unknown keys are ignored."""
     annotation: Any = kind
     return typing.cast(_T, _decoder(annotation)(value))
 
@@ -31,7 +31,7 @@ def _as_mapping(instance: Any) -> dict[str, Any]:
 
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
-    """An annotation is read once, since a large job sends millions of values."""
+    """The decoder for an annotation. It is built once, since a large job sends millions of values."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return _any_of(kind)
@@ -45,6 +45,8 @@ def _decoder(kind: Any) -> _Decoder:
         return functools.partial(_instance, kind)
     if kind is float:
         return _number
+    if kind is object:  # the body of an envelope, which its receiver decodes
+        return lambda value: value
     return lambda value: value if type(value) is kind else _refuse(kind, value)
 
 

@@ -1,4 +1,4 @@
-"""Everything that one launcher was asked to do, resolved and frozen before anything starts."""
+"""The plan: everything that one launcher was asked to do, resolved and frozen before anything starts."""
 
 import os
 from collections.abc import Mapping
@@ -12,25 +12,37 @@ from rankrun_preflight.known_issues.catalogue import Catalogue
 from rankrun_preflight.memory.request import Request
 from rankrun_preflight.script.facts import Kind
 
-# How far a rehearsal may go.
+CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
+REHEARSAL = "rehearsal"
+
+STDOUT, STDERR = 1, 2
+
+# What a launcher prints.
+#   node    everything, as one node of the job
+#   job     everything, on behalf of all nodes
+#   start   everything but the final result, which `spawn` raises as an exception
+#   deputy  only that the coordinator was lost, since the coordinator prints the rest
+#   none    nothing
+ReportMode = Literal["node", "job", "start", "deputy", "none"]
+QUIET = ("deputy", "none")
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The limits of a rehearsal."""
+
     steps: int
     seconds: float
     gib: float  # of RAM, for all rehearsed ranks together
     allows_network: bool
 
 
-# Which of the ranks' standard streams an option applies to.
-
-STDOUT, STDERR = 1, 2
-
-
 @dataclass(frozen=True)
 class StreamChoice:
-    """torchrun's `3` or `0:1,1:2`: a mask of STDOUT and STDERR, for all local ranks or by local rank."""
+    """The output streams that --redirects or --tee applies to, written `3` or `0:1,1:2` as for torchrun.
+
+    It is a mask of STDOUT and STDERR, either for all local ranks or for each one.
+    """
 
     masks: int | Mapping[int, int] = 0
 
@@ -39,18 +51,13 @@ class StreamChoice:
         return bool(mask & stream)
 
 
-CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
-REHEARSAL = "rehearsal"  # a check too, but only in the reports of those who ask for it
-OF_THE_SCRIPT = ("scan", REHEARSAL)  # made on node 0 for the whole job, so they say nothing of that host
-# What a launcher says: all, as one node or for the whole job; all but the verdict, which `spawn` raises;
-# only that the coordinator is gone; or nothing.
-ReportMode = Literal["node", "job", "start", "deputy", "none"]
-QUIET = ("deputy", "none")
-
-
 @dataclass(frozen=True)
 class Command:
-    """`target` is None for `rankrun check` without a script. `source` is inspected in its place, if given."""
+    """What each rank runs.
+
+    `target` is the script, module or program. It is None for `rankrun check` without a script. If `source`
+    is given, that file is inspected instead of the target.
+    """
 
     kind: Kind
     target: str | None
@@ -61,23 +68,28 @@ class Command:
 
     @property
     def identity(self) -> str:
-        """What stays the same between runs of one job."""
+        """A key that stays the same between runs of one job."""
         if self.kind == "script":
             return os.path.realpath(self.target or "")
-        # A wrapper or a shell may run any job, which its first arguments name.
-        return str((os.path.realpath(os.curdir), self.target, self.arguments[: 2 * (self.kind == "program")]))
+        # A wrapper or a shell can run any job, and its first arguments say which.
+        arguments = self.arguments[:2] if self.kind == "program" else ()
+        return str((os.path.realpath(os.curdir), self.target, arguments))
 
     def argv(self, local_rank: int) -> list[str]:
         python = [self.python, *self.python_options]
         start = {"script": python, "module": [*python, "-m"], "program": []}[self.kind]
-        # torchrun's one macro.
+        # This is the only macro that torchrun expands.
         arguments = [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
         return [*start, self.target or "", *arguments]
 
 
 @dataclass(frozen=True)
 class Elasticity:
-    """With `least` nodes, a job waits `last_call` seconds for more. It `is_open` if any can still come."""
+    """The settings of an elastic job (--nnodes MIN:MAX).
+
+    Once it has the minimum of `least` nodes, the job waits `last_call` seconds for more. It `is_open` if new
+    nodes can still join.
+    """
 
     least: int
     last_call: float
@@ -86,10 +98,11 @@ class Elasticity:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the launchers meet. With a `node_rank` it is static, and the ranks' store takes the same port.
+    """Where the launchers meet.
 
-    A platform may know the nodes' `names`, and have `advice` for when one is missing.
-    With `elasticity`, `nnodes` is the most that the job takes.
+    With a `node_rank` the rendezvous is static, and the ranks' store later takes the same port. A platform
+    may supply the nodes' host `names`, and `advice` for when one is missing. With `elasticity`, `nnodes` is
+    the maximum.
     """
 
     nnodes: int
@@ -110,12 +123,14 @@ class Rendezvous:
 
     @property
     def store_port(self) -> int:
-        """Zero stands for any free port."""
+        """The port of the ranks' store, or 0 for any free port."""
         return 0 if self.node_rank is None else self.port
 
 
 @dataclass(frozen=True)
 class Output:
+    """Where the ranks' output goes."""
+
     log_dir: str | None
     redirects: StreamChoice
     tee: StreamChoice
@@ -126,6 +141,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Degrees:
+    """The degrees of tensor, pipeline and context parallelism."""
+
     tp: int = 1
     pp: int = 1
     cp: int = 1
@@ -133,7 +150,7 @@ class Degrees:
 
 @dataclass(frozen=True)
 class Preflight:
-    """`skip` holds the names of checks and the codes of findings."""
+    """The options of the checks. `skip` holds both check names and finding codes."""
 
     only: bool
     skip: frozenset[str]
@@ -152,7 +169,7 @@ class Preflight:
 
 @dataclass(frozen=True)
 class Supervision:
-    """`wants_scenes` is for a launcher that writes a page."""
+    """The options for running ranks. A launcher that writes an HTML page `wants_status_views`."""
 
     max_restarts: int
     shutdown_timeout: float
@@ -165,9 +182,11 @@ class Supervision:
 
 @dataclass(frozen=True)
 class Plan:
-    """`environment` is what all ranks on this node inherit, and `vouched_for` the names given to `--env`.
+    """What one launcher is to do.
 
-    `cpus` is by local rank, and empty if unbound. `warnings` are about the plan itself.
+    `environment` is what all ranks on this node inherit, and `vouched_for` names the variables given with
+    `--env`. `cpus` holds each local rank's CPU affinity, and is empty without binding. `warnings` are about
+    the plan itself.
     """
 
     command: Command
@@ -191,12 +210,12 @@ class Plan:
 
     @property
     def speaks(self) -> bool:
-        """Else another launcher says what this one would."""
+        """Whether this launcher prints rankrun's messages. If not, another launcher prints them."""
         return self.report_mode not in QUIET
 
     @property
     def inherited_descriptors(self) -> tuple[int, ...]:
-        """MPI's line to srun or mpiexec, for a rank that stands for this task."""
+        """MPI's PMI connection to srun or mpiexec, which the rank inherits if it is this task's only one."""
         text = self.environment.get("PMI_FD", "")
         is_open = self.nproc == 1 and text.isdecimal() and os.path.exists(f"/dev/fd/{text}")
         return (int(text),) if is_open and os.get_inheritable(int(text)) else ()

@@ -1,4 +1,4 @@
-"""How a job ended: the exit code, and the JSON that users script against."""
+"""The result of a job: its exit code, and the JSON report that users' scripts read."""
 
 import json
 import os
@@ -23,7 +23,7 @@ Outcome = Literal["ok", "failed", "interrupted", "diverged", "host-lost", "refus
 
 @dataclass(frozen=True)
 class Run:
-    """What all ranks of a job share, across restarts too. `hosts` is in short form, for people."""
+    """The identity and size of a job, which all its ranks share. `hosts` is abbreviated for display."""
 
     id: str
     start_time: int
@@ -33,13 +33,15 @@ class Run:
     hosts: str
 
     def __post_init__(self) -> None:
-        # It comes from the network and ends up in file names.
+        # The id comes from the network and ends up in file names.
         if not re.fullmatch(r"[0-9a-f-]{1,64}", self.id):
             raise ValueError("malformed run id")
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a job or one attempt at it ended. The first finding is the cause."""
+
     outcome: Outcome
     exit_code: int
     findings: tuple[Finding, ...] = ()
@@ -67,7 +69,7 @@ class UsageError(Exception):
 
 
 class JobEnded(Exception):
-    """Unwinds whichever phase is under way."""
+    """Raised to end the job from whichever phase it is in."""
 
     def __init__(self, ending: Ending) -> None:
         super().__init__(ending.outcome)
@@ -76,7 +78,11 @@ class JobEnded(Exception):
 
 @dataclass(frozen=True)
 class Report:
-    """`remarks` did not end the job: they are of earlier attempts, of delays, or of what has changed."""
+    """Everything that rankrun reports about a job.
+
+    `remarks` are warnings that did not end it: failures of earlier attempts, stragglers, and changes since
+    the last good run.
+    """
 
     ending: Ending
     checks: tuple[CheckResult, ...]
@@ -86,8 +92,8 @@ class Report:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        of_checks = (finding for check in self.checks for finding in check.findings)
-        return errors_first([*self.ending.findings, *of_checks, *self.remarks])
+        from_checks = (finding for check in self.checks for finding in check.findings)
+        return errors_first([*self.ending.findings, *from_checks, *self.remarks])
 
     def to_json(self) -> dict[str, Any]:
         document: dict[str, Any] = {
@@ -104,7 +110,7 @@ class Report:
 
 
 def new_hash_seed() -> int:
-    """Not 0, which turns the randomisation off."""
+    """A random PYTHONHASHSEED. It is never 0, which would turn hash randomisation off."""
     return 1 + int.from_bytes(os.urandom(4), "big") % 0xFFFFFFFF
 
 
@@ -116,5 +122,5 @@ def signal_name(signum: int) -> str:
 
 
 def write_json(document: dict[str, Any], path: str) -> None:
-    """Readers see the whole report or none, also when several launchers write the same path."""
+    """Writes atomically, since several launchers may write the same path while it is read."""
     write_output(path, json.dumps(document, indent=2) + "\n")

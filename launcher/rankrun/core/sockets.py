@@ -1,4 +1,4 @@
-"""Listening ports on this host."""
+"""TCP helpers: listening, choosing a port, and noticing that a peer has gone silent."""
 
 import contextlib
 import ipaddress
@@ -11,20 +11,23 @@ from rankrun_preflight.findings import Finding
 
 
 def listen(port: int) -> socket.socket:
-    """On every interface, as torch's store does."""
+    """Listens on every interface, as torch's store does."""
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
     return socket.create_server(("", port), backlog=4096)
 
 
 def free_port(wanted: int) -> int:
-    """The wanted port, or any for zero. Raises OSError if it cannot be bound."""
-    with listen(wanted) as trial:
-        return int(trial.getsockname()[1])
+    """Returns the wanted port, or any free one for 0. Raises OSError if it cannot be bound."""
+    with listen(wanted) as sock:
+        return int(sock.getsockname()[1])
 
 
 def spare_port(preferred: int | None) -> int:
-    """It stays unbound for seconds, so it lies below the range that outgoing connections take theirs from."""
+    """A free port that another process will bind some seconds from now.
+
+    It is below the ephemeral range, so that no outgoing connection takes it meanwhile.
+    """
     for port in filter(None, [preferred, *random.sample(range(20000, 29400), 20)]):
         with contextlib.suppress(OSError):
             return free_port(port)
@@ -38,9 +41,9 @@ def is_local(host: str) -> bool:
     with contextlib.suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
             # Connecting a datagram socket sends nothing; it only picks the address to send from.
-            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
-                trial.connect(address)
-                source = trial.getsockname()[0]
+            with contextlib.suppress(OSError), socket.socket(family, kind) as sock:
+                sock.connect(address)
+                source = sock.getsockname()[0]
                 if source == address[0] or ipaddress.ip_address(source).is_loopback:
                     return True
     return False
@@ -48,14 +51,14 @@ def is_local(host: str) -> bool:
 
 def port_in_use(port: int, error: OSError) -> Finding:
     host = socket.gethostname()
-    reason = _owner(port) or str(error.strerror).partition(" (")[0].lower()
+    reason = _describe_holder(port) or str(error.strerror).partition(" (")[0].lower()
     fix = "end what holds it, or choose another port. On one node, leave the port out to get a free one."
     return Finding(
         "port-in-use", "error", f"cannot listen on port {port} on {host}: {reason}", fix, hosts=(host,)
     )
 
 
-def _owner(port: int) -> str:
+def _describe_holder(port: int) -> str:
     import psutil
 
     with contextlib.suppress(psutil.Error, OSError):
@@ -66,23 +69,23 @@ def _owner(port: int) -> str:
     return ""
 
 
-# Finding a peer that has gone silent.
-#
-# The kernel does it, since it answers for a launcher that is only busy or suspended. For those, see pulse.py.
+# A lost host is detected by TCP keepalive, because the kernel still answers for a launcher that is only busy
+# or suspended. Such a launcher is found by job/heartbeat.py.
 
-_DEFAULT_SECONDS, _LEAST_SECONDS, _MOST_SECONDS = 30, 4, 86400
-# Of Linux's `struct tcp_info`: retransmits, then the milliseconds since data and since an ACK last came.
+_DEFAULT_SECONDS, _MIN_SECONDS, _MAX_SECONDS = 30, 4, 86400
+# Three fields of Linux's `struct tcp_info`: retransmits, and the milliseconds since the last data and ACK.
 _TCP_INFO = struct.Struct("2xB49xII")
 
 
 def limit() -> int:
-    """The seconds of silence after which a host is lost."""
+    """The host timeout: the seconds of silence after which a host counts as lost."""
     with contextlib.suppress(KeyError, ValueError, OverflowError):
-        return min(max(round(float(os.environ["RANKRUN_HOST_TIMEOUT"])), _LEAST_SECONDS), _MOST_SECONDS)
+        return min(max(round(float(os.environ["RANKRUN_HOST_TIMEOUT"])), _MIN_SECONDS), _MAX_SECONDS)
     return _DEFAULT_SECONDS
 
 
 def keep_alive(connection: socket.socket) -> None:
+    """Makes the kernel close the connection once the peer has been silent for the host timeout."""
     seconds = limit()
     interval = max(1, seconds // 15)
     options = {
@@ -98,17 +101,17 @@ def keep_alive(connection: socket.socket) -> None:
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def is_fading(connection: socket.socket) -> bool:
-    """Whether the peer has been silent for more than half of the limit."""
-    return min(_info(connection)[1:]) > limit() * 500
+def is_going_silent(connection: socket.socket) -> bool:
+    """Whether the peer has been silent for more than half of the host timeout."""
+    return min(_tcp_info(connection)[1:]) > limit() * 500
 
 
 def retransmissions(connection: socket.socket) -> int:
     """How often in a row the kernel has sent the same data again."""
-    return _info(connection)[0]
+    return _tcp_info(connection)[0]
 
 
-def _info(connection: socket.socket) -> tuple[int, ...]:
+def _tcp_info(connection: socket.socket) -> tuple[int, ...]:
     with contextlib.suppress(OSError, AttributeError, struct.error):
         return _TCP_INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
     return 0, 0, 0

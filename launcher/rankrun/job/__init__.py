@@ -1,1 +1,1 @@
-"""The coordinator, one agent for each node, and what they say to each other."""
+"""A running job: the rendezvous, one coordinator, an agent on each node, and attempts and restarts."""

@@ -1,29 +1,24 @@
-"""One node's agent: does what the coordinator asks, and tells it what happens here."""
+"""The agent of one node: it carries out the coordinator's requests, and reports on its ranks."""
 
 import asyncio
-import contextlib
 import re
 import signal
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from rankrun.checks.node_checks import check_node
-from rankrun.checks.node_facts import NodeFacts, reread
+from rankrun.checks.base import AgentContext
+from rankrun.checks.node_facts import NodeFacts
+from rankrun.checks.preflight import NodeChecks
 from rankrun.checks.probe_manager import ProbeManager
-from rankrun.checks.reachability.mesh_agent import MeshAgent
-from rankrun.checks.symmetry.description import Describer
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Ending, Report
 from rankrun.job.heartbeat import Heartbeat
 from rankrun.protocol import messages as m
 from rankrun.protocol.connection import Connection, ControlConnectionError
-from rankrun.protocol.mesh_messages import CloseMesh, Dial, MeshOpened, OpenMesh
 from rankrun.protocol.pool import HOST_LOST_FIX
-from rankrun.protocol.symmetry_messages import ComparisonRequest
 from rankrun.protocol.watch_messages import Poll
-from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.local_ranks import Ranks, Surroundings
 from rankrun.ranks.output.log_files import LogFolder
 from rankrun.ranks.output.reporter import Reporter
@@ -34,58 +29,31 @@ from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import finding_on, name_nodes
 from rankrun_preflight.redaction import Redactor
 
-# What is said when the store's process dies under the ranks, whose own errors would blame the network.
-
-# What a rank's error or stack shows when it has lost the store, or waits for it.
-_OF_THE_STORE = re.compile(
-    r"Dist(Network|Store)Error|TCPStore|Broken pipe|Connection reset by peer|Failed to (recv|send)"
-    r"|init_process_group|new_group|rendezvous"
-)
-_SYMPTOMS = ("peer-lost", "world-unfilled")
-
-
-def store_died(death: str, host: str) -> Finding:
-    message = (
-        f"the ranks have lost their store on {host}: {death}\n"
-        "They need it to make a process group. It was rankrun's own process; the network is not at fault."
-    )
-    fix = "find out what ended it, such as the kernel's OOM killer. RANKRUN_DEBUG=1 shows its output."
-    return Finding("store-died", "warning", message, fix, hosts=(host,))
-
-
-def with_store_death(report: Report, death: Finding) -> Report:
-    """The death is the cause if the job failed for want of the store. The exit code stays as it is."""
-    if report.ending.outcome in ("failed", "diverged"):
-        first, *rest = report.ending.findings
-        if first.code in _SYMPTOMS or _OF_THE_STORE.search(first.message):
-            findings = (replace(death, severity="error"), replace(first, severity="warning", fix=""), *rest)
-            return replace(report, ending=replace(report.ending, findings=findings))
-    return replace(report, remarks=(*report.remarks, death))
-
-
-# After a signal, how long to wait for a verdict, and for a reader that has stopped reading.
-_INTERRUPT_PATIENCE = 2.0
-_STALLED_OUTPUT_PATIENCE = 3.0
-# No job can do without these. Any other request may break, and is then answered with its fault.
-_OF_THE_LAUNCH = (m.Assign, m.OpenStore, m.StartRanks, m.StopRanks, m.StandDown)
+# After a signal, how long to wait for the final report, and for a reader of the output that has stalled.
+_VERDICT_SECONDS = 2.0
+_STALLED_OUTPUT_SECONDS = 3.0
+# No job can run without these requests. Any other one may break, and is then answered with the error.
+_ESSENTIAL_REQUESTS = (m.Assign, m.OpenStore, m.StartRanks, m.StopRanks, m.Reset)
 
 
 class Agent:
+    """One node's part in a job. `report` always holds the latest that is known about the job."""
+
     def __init__(
         self, plan: Plan, reporter: Reporter, recorder: RunRecorder, redactor: Redactor, report: Report
     ) -> None:
         self.report = report
         self.interruption: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._plan, self._reporter, self._redactor = plan, reporter, redactor
-        self._recorder = recorder
+        self._plan, self._reporter, self._recorder, self._redactor = plan, reporter, recorder, redactor
         self._link: Connection | None = None
-        self._place: NodePosition | None = None
+        self._checks = NodeChecks()
+        self._node: AgentContext | None = None  # set once the coordinator has assigned a position
         self._logs: LogFolder | None = None
         self._ranks: Ranks | None = None
-        self._mesh_agent = MeshAgent()
-        self._describer = Describer(plan, redactor)
         self._store_death: Finding | None = None
         self._earlier_store_deaths: tuple[Finding, ...] = ()
+
+    # Signals.
 
     def interrupt(self, signum: int) -> None:
         if not self.interruption.done():
@@ -94,7 +62,7 @@ class Agent:
                 self._link.send(m.Interrupt(signum))
             if self._ranks:
                 self._ranks.stop(signum)
-        elif signum == signal.SIGINT and self._ranks:  # a scheduler may repeat SIGTERM; a person repeats this
+        elif signum == signal.SIGINT and self._ranks:  # a second SIGTERM may be only a scheduler's repeat
             self._ranks.kill()
 
     def forward(self, signum: int) -> None:
@@ -109,69 +77,75 @@ class Agent:
         """Waits for the first of the tasks to end, or for a signal that ends the job."""
         await asyncio.wait([*tasks, self.interruption], return_when=asyncio.FIRST_COMPLETED)
 
-    async def serve(self, link: Connection, node_facts: NodeFacts, probe_manager: ProbeManager) -> None:
-        """Returns with `report` final, and the ranks possibly still running."""
+    # The life of the agent.
+
+    async def serve(self, link: Connection, facts: NodeFacts, probe_manager: ProbeManager) -> None:
+        """Takes part in the job until `report` is final. The ranks may still be running afterwards."""
         self._link = link
-        probe_manager.on_probe = lambda state: link.send(m.ProbeUpdate(state))
-        probe_manager.on_store_death = lambda death: link.send(
-            m.Remark(store_died(death, node_facts.arrival.host))
-        )
+        host = facts.info.host
+        probe_manager.on_store_death = lambda death: link.send(m.JobWarning(_store_died(death, host)))
         requests: asyncio.Queue[m.Request] = asyncio.Queue()
         heartbeat = Heartbeat(link, self._plan, lambda: self._ranks.states if self._ranks else ())
-        beating = asyncio.create_task(heartbeat.keep(self._reporter.say))
-        if node_facts.arrival.is_coordinator:
-            beating.cancel()
-        listening = asyncio.create_task(self._listen(link, requests, heartbeat))
-        working = asyncio.create_task(self._work(link, requests, node_facts, probe_manager))
-        link.send(node_facts.arrival)
-        if node_facts.arrival.is_coordinator:
+        monitoring = asyncio.create_task(heartbeat.monitor(self._reporter.say))
+        if facts.info.is_coordinator:
+            monitoring.cancel()
+        receiving = asyncio.create_task(self._receive(link, requests, heartbeat))
+        working = asyncio.create_task(self._handle_requests(link, requests, facts, probe_manager))
+        link.send(facts.info)
+        if facts.info.is_coordinator:
             self._recorder.open(lambda: link.send(m.RequestStatus()))
         try:
-            await self.until_interrupted(listening, working)
+            await self.until_interrupted(receiving, working)
             if working.done():
                 working.result()
             working.cancel()
-            await asyncio.wait([listening], timeout=_INTERRUPT_PATIENCE)
-            if not (listening.done() and listening.result()):
-                self._end_alone(node_facts.arrival.host)
+            await asyncio.wait([receiving], timeout=_VERDICT_SECONDS)
+            has_verdict = receiving.done() and receiving.result()
+            if self.interruption.done() and not has_verdict:
+                ending = Ending.interrupted(self.interruption.result(), host)
+                self.report = replace(self.report, ending=ending)
         finally:
-            for task in (listening, working, beating):
+            for task in (receiving, working, monitoring):
                 task.cancel()
             link.close()
-            self._mesh_agent.close()
+            self._checks.close()
 
     async def close(self) -> None:
-        """Ends whatever still runs, and delivers the last of its output."""
+        """Stops any ranks that still run, and prints the last of their output."""
         ending = self.report.ending
-        if self._ranks:
-            if ending.outcome != "ok":
-                self._ranks.stop(
-                    ending.exit_code - 128 if ending.outcome == "interrupted" else signal.SIGTERM
-                )
-            await self._ranks.gone()
-            await self.await_output(self._ranks.output.drained())
-            if ending.outcome not in ("failed", "diverged"):  # else the verdict shows them
-                self._ranks.release_tracebacks(with_echoes=ending.outcome != "host-lost")
-                await self.await_output(self._ranks.output.drained())
+        if ranks := self._ranks:
+            if ending.outcome == "interrupted":
+                ranks.stop(ending.exit_code - 128)
+            elif ending.outcome != "ok":
+                ranks.stop(signal.SIGTERM)
+            await self._wait_for_exit(ranks)
+            if ending.outcome not in ("failed", "diverged"):  # for those, the report shows the tracebacks
+                ranks.release_tracebacks(with_echoes=ending.outcome != "host-lost")
+                await self.flush_output(ranks.output.drained())
         if self._logs:
             self._logs.close()
 
-    async def await_output(self, delivery: Coroutine[None, None, None]) -> None:
-        """A slow reader is waited for without limit, unless we have been told to stop."""
-        draining = asyncio.create_task(delivery)
-        await self.until_interrupted(draining)
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(draining, _STALLED_OUTPUT_PATIENCE)
+    async def flush_output(self, flushing: Coroutine[None, None, None]) -> None:
+        """Waits for output to be written. A slow reader gets unlimited time, unless we were interrupted."""
+        task = asyncio.create_task(flushing)
+        await self.until_interrupted(task)
+        try:
+            await asyncio.wait_for(task, _STALLED_OUTPUT_SECONDS)
+        except asyncio.TimeoutError:
+            # Not even the debug log is written: it goes to the same reader, and would block.
+            return
 
-    def _end_alone(self, host: str) -> None:
-        if self.interruption.done():
-            self.report = replace(self.report, ending=Ending.interrupted(self.interruption.result(), host))
+    async def _wait_for_exit(self, ranks: Ranks) -> None:
+        await ranks.gone()
+        await self.flush_output(ranks.output.drained())
 
-    async def _listen(
+    # Notifications from the coordinator.
+
+    async def _receive(
         self, link: Connection, requests: asyncio.Queue[m.Request], heartbeat: Heartbeat
     ) -> bool:
-        """Returns whether a verdict came."""
-        faults: set[str] = set()
+        """Reads messages until the job ends. Returns whether the final report arrived."""
+        faults_shown: set[str] = set()
         try:
             while True:
                 message = await link.receive()
@@ -179,9 +153,9 @@ class Agent:
                     requests.put_nowait(message)
                     continue
                 with Guard(f"the handling of a {type(message).__name__} message") as guard:
-                    self._hear(message, link, heartbeat)
-                if guard.fault and guard.note not in faults:  # a poll comes every second
-                    faults.add(guard.note)
+                    self._handle_notification(message, link, heartbeat)
+                if guard.fault and guard.note not in faults_shown:  # a poll would repeat it every second
+                    faults_shown.add(guard.note)
                     self._reporter.say(guard.note)
                 if isinstance(message, m.Verdict):
                     return True
@@ -190,24 +164,17 @@ class Agent:
             self.report = replace(self.report, ending=Ending.host_lost(finding))
             return False
 
-    def _hear(self, news: m.Message, link: Connection, heartbeat: Heartbeat) -> None:
-        match news:
+    def _handle_notification(self, message: m.Message, link: Connection, heartbeat: Heartbeat) -> None:
+        match message:
             case m.Verdict(report):
-                remarks = (*self._earlier_store_deaths, *report.remarks)
-                self.report = replace(report, checks=report.checks or self.report.checks, remarks=remarks)
-                if self._store_death:
-                    self.report = with_store_death(self.report, self._store_death)
+                self._finish(report)
             case m.Progress(report):
-                self.report = report
-                if self._store_death:  # the next attempt has a new store
-                    self._earlier_store_deaths, self._store_death = (self._store_death,), None
-                self._recorder.begin(report)
-                self._reporter.progress(report)
+                self._begin_attempt(report)
             case m.Ping():
                 heartbeat.answer()
             case m.Notice(text):
                 self._reporter.say(text)
-            case m.Remark(finding):
+            case m.JobWarning(finding):
                 if finding.code == "store-died":
                     self._store_death = finding
                 self._reporter.remark(finding)
@@ -216,125 +183,154 @@ class Agent:
             case Poll() as poll if self._ranks:
                 self._ranks.collector.take(poll, link)
 
+    def _begin_attempt(self, report: Report) -> None:
+        self.report = report
+        if self._store_death:  # this attempt has a new store
+            self._earlier_store_deaths, self._store_death = (self._store_death,), None
+        self._recorder.begin(report)
+        self._reporter.progress(report)
+
+    def _finish(self, report: Report) -> None:
+        remarks = (*self._earlier_store_deaths, *report.remarks)
+        self.report = replace(report, checks=report.checks or self.report.checks, remarks=remarks)
+        if self._store_death:
+            self.report = _with_store_death(self.report, self._store_death)
+
     async def _explain_loss(self, link: Connection, error: ControlConnectionError) -> Finding:
-        if self._place and link.silent and await self._mesh_agent.is_cut_off():
-            here = [self._place.node]
+        node = self._node
+        if node and node.is_cut_off and link.silent and await node.is_cut_off():
+            here = [node.position.node]
             message = f"{name_nodes(here)} is cut off: neither the coordinator nor any other host answers"
             return finding_on(here, "host-lost", "error", message, HOST_LOST_FIX)
         message = f"lost the coordinator at {self._plan.rendezvous.endpoint}: {error}"
-        host = self._place.coordinator_host if self._place else self._plan.rendezvous.host
+        host = node.position.coordinator_host if node else self._plan.rendezvous.host
         return Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=(host,))
 
-    async def _work(
+    # Requests from the coordinator.
+
+    async def _handle_requests(
         self,
         link: Connection,
         requests: asyncio.Queue[m.Request],
-        node_facts: NodeFacts,
+        facts: NodeFacts,
         probe_manager: ProbeManager,
     ) -> None:
         while True:
             request = await requests.get()
-            debug(f"the coordinator asks for {type(request).__name__}")
-            if isinstance(request, _OF_THE_LAUNCH):
-                link.send(await self._carry_out(request, link, node_facts, probe_manager))
+            name = request.kind if isinstance(request, m.CheckRequest) else type(request).__name__
+            debug(f"the coordinator asks for {name}")
+            if isinstance(request, _ESSENTIAL_REQUESTS):
+                link.send(await self._answer(request, link, facts, probe_manager))
                 continue
-            with Guard(f"the request {type(request).__name__}") as guard:
-                link.send(await self._carry_out(request, link, node_facts, probe_manager))
+            with Guard(f"the request {name}") as guard:
+                link.send(await self._answer(request, link, facts, probe_manager))
             if guard.fault:
                 link.send(m.Done(guard.note))
 
-    async def _carry_out(
-        self, request: m.Request, link: Connection, node_facts: NodeFacts, probe_manager: ProbeManager
+    async def _answer(
+        self, request: m.Request, link: Connection, facts: NodeFacts, probe_manager: ProbeManager
     ) -> m.Reply:
         match request:
-            case m.Assign(place, skip, provisional):
-                self._place = place
-                probe_manager.forkserver.start(place.run.hash_seed)
-                if not provisional:
-                    debug(f"this is {place.node} in {place.run}")
-                    with Guard("the note on stale variables"):
-                        self._reporter.assigned(place, stale_in(self._plan, node_facts.setting, place))
-                results = await check_node(
-                    self._plan, node_facts, place, skip, self._redactor, self._reporter.say
+            case m.Assign(position):
+                self._node = self._node or AgentContext(
+                    self._plan, facts, position, self._redactor, probe_manager, link, self._reporter.say
                 )
-                return m.Assigned(results)
-            case m.Reread():
-                with Guard("the second reading of the script") as guard:
-                    return m.ScriptRead(await reread(self._plan, node_facts, self._redactor))
-                return m.ScriptRead(guard.note)
-            case OpenMesh():
-                station = await self._mesh_agent.open(request, node_facts.setting, link.own_address)
-                return MeshOpened(station)
-            case Dial():
-                return await self._mesh_agent.dial(request)
-            case CloseMesh():
-                self._mesh_agent.close()
-            case _ if isinstance(request, ComparisonRequest) and self._place:
-                return await self._describer.answer(request, node_facts, self._place.node.node_rank)
-            case m.LoadFramework():
-                return m.Done(await probe_manager.load())
+                return await self._assign(request, self._node)
+            case m.CheckRequest() if self._node:
+                return await self._checks.answer(request, self._node)
             case m.OpenStore(for_probe):
                 return m.StoreOpened(await probe_manager.open_store(for_probe))
-            case m.StartProbe(store) if self._place:
-                probe_manager.start_probe(self._place, store, self._mesh_agent.cures)
-            case m.EndProbe(release) if self._place:
-                await probe_manager.end_probe(self._place.node.node_rank == 0, release)
-            case m.StartRanks() if self._place and not self._plan.preflight.only:
-                if self._place.node.node_rank != 0:
-                    await probe_manager.close()
-                await probe_manager.forkserver.ready()
-                self._start_ranks(request, node_facts, self._place, link, probe_manager.forkserver)
+            case m.StartRanks() if self._node and not self._plan.preflight.only:
+                await self._start_ranks(request, self._node)
             case m.RequestRankStates() if self._ranks:
                 await self._ranks.inquire()
             case m.StopRanks(stuck) if self._ranks:
                 self._ranks.give_up_on(stuck)
-                self._ranks.stop(signal.SIGTERM)
-                await self._ranks.gone()
-                await self.await_output(self._ranks.output.drained())
-            case m.StandDown():
-                await self._stand_down(probe_manager)
-                return m.StoodDown()
+                await self._stop_ranks()
+            case m.Reset():
+                self._checks.close()
+                await self._stop_ranks()
+                await probe_manager.reset()
+                return m.ResetDone()
         return m.Done()
 
-    async def _stand_down(self, probe_manager: ProbeManager) -> None:
-        self._mesh_agent.close()
-        if self._ranks:
-            self._ranks.stop(signal.SIGTERM)
-            await self._ranks.gone()
-            await self.await_output(self._ranks.output.drained())
-        await probe_manager.reset()
+    async def _assign(self, request: m.Assign, node: AgentContext) -> m.Assigned:
+        position = node.position = request.position
+        node.probe_manager.forkserver.start(position.run.hash_seed)
+        if not request.provisional:
+            debug(f"this is {position.node} in {position.run}")
+            with Guard("the note on stale variables"):
+                self._reporter.assigned(position, stale_in(self._plan, node.facts.context, position))
+        return m.Assigned(await self._checks.run(node, request.skip))
 
-    def _start_ranks(
-        self,
-        request: m.StartRanks,
-        node_facts: NodeFacts,
-        place: NodePosition,
-        link: Connection,
-        forkserver: Forkserver,
-    ) -> None:
+    async def _start_ranks(self, request: m.StartRanks, node: AgentContext) -> None:
+        plan, consoles, forkserver = self._plan, self._reporter.consoles, node.probe_manager.forkserver
+        if node.position.node.node_rank != 0:  # on node 0, the probe server may be hosting the store
+            await node.probe_manager.close()
+        await forkserver.ready()
         if self.interruption.done():
             return
-        plan, consoles = self._plan, self._reporter.consoles
         self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
-        around = Surroundings(
+        setup = Surroundings(
             plan,
-            replace(node_facts.setting, cures=self._mesh_agent.cures),
-            place,
+            replace(node.facts.context, cures=dict(node.env_overrides)),
+            node.position,
             consoles,
             self._logs,
             self._redactor,
-            lambda state: _tell_of_rank(link, state),
+            lambda state: _send_rank_state(node.link, state),
         )
         try:
-            self._ranks = Ranks(around, request.store, request.attempt, forkserver)
+            self._ranks = Ranks(setup, request.store, request.attempt, forkserver)
             if fault := forkserver.take_fault():
                 self._reporter.say(f"the ranks start cold, since {fault}")
             forkserver.retire_unless_restarts()
-        except OSError as error:  # out of processes or descriptors
-            for rank in place.node.ranks:
-                around.tell(RankState(rank, place.node.host, returncode=126, start_error=str(error)))
+        except OSError as error:  # out of processes or file descriptors
+            _send_start_error(node.link, node.position, error)
+
+    async def _stop_ranks(self) -> None:
+        if self._ranks:
+            self._ranks.stop(signal.SIGTERM)
+            await self._wait_for_exit(self._ranks)
 
 
-def _tell_of_rank(link: Connection, state: RankState) -> None:
+def _send_rank_state(link: Connection, state: RankState) -> None:
     debug(f"rank {state.rank} is process {state.pid}, with exit status {state.returncode}")
     link.send(m.RankUpdate(state))
+
+
+def _send_start_error(link: Connection, position: NodePosition, error: OSError) -> None:
+    for rank in position.node.ranks:
+        _send_rank_state(link, RankState(rank, position.node.host, returncode=126, start_error=str(error)))
+
+
+# If the store's process dies, the ranks' own errors blame the network. The report names the real cause.
+
+# What a rank's error or stack shows when it has lost the store, or is waiting for it.
+_STORE_ERROR = re.compile(
+    r"Dist(Network|Store)Error|TCPStore|Broken pipe|Connection reset by peer|Failed to (recv|send)"
+    r"|init_process_group|new_group|rendezvous"
+)
+_STORE_SYMPTOMS = ("peer-lost", "world-unfilled")
+
+
+def _store_died(death: str, host: str) -> Finding:
+    message = (
+        f"the ranks have lost their store on {host}: {death}\n"
+        "They need it to create a process group. It was rankrun's own process; the network is not at fault."
+    )
+    fix = "find out what ended it, such as the kernel's OOM killer. RANKRUN_DEBUG=1 shows its output."
+    return Finding("store-died", "warning", message, fix, hosts=(host,))
+
+
+def _with_store_death(report: Report, death: Finding) -> Report:
+    """Adds the store's death: as the cause if the ranks failed without it, and otherwise as a warning.
+
+    The exit code does not change.
+    """
+    if report.ending.outcome in ("failed", "diverged"):
+        first, *rest = report.ending.findings
+        if first.code in _STORE_SYMPTOMS or _STORE_ERROR.search(first.message):
+            findings = (replace(death, severity="error"), replace(first, severity="warning", fix=""), *rest)
+            return replace(report, ending=replace(report.ending, findings=findings))
+    return replace(report, remarks=(*report.remarks, death))

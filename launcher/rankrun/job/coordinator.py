@@ -1,130 +1,211 @@
-"""The one path of every job: roll call, preflight, start, watch, verdict."""
+"""The coordinator, which takes every job along the same path.
+
+    gather the nodes -> preflight -> open the store -> run an attempt -> final report
+       ^                   |                              |
+       +-- nodes left out -+                              |
+       +-- a rank failed, or the nodes changed -----------+
+
+Its `NodeGroup` decides who is in the job. That is the only difference between a fixed and an elastic job.
+"""
 
 import asyncio
 from dataclasses import replace
 
+from rankrun.checks.base import Occasion
 from rankrun.checks.preflight import Preflight
 from rankrun.core.plan import Plan
 from rankrun.core.report import Ending, JobEnded, Report, Run
 from rankrun.core.status_view import StatusView
 from rankrun.diagnose.root_cause import with_places
 from rankrun.job.attempt import Attempt
-from rankrun.job.heartbeat import give_up_on_the_silent, take_heartbeats
-from rankrun.job.membership import call_roll
-from rankrun.protocol.messages import Notice, OpenStore, Progress, Remark, StatusUpdate, StoreOpened, Verdict
-from rankrun.protocol.pool import AgentPool
+from rankrun.job.heartbeat import drop_silent_agents, send_heartbeats
+from rankrun.job.membership import FixedGroup, NodeGroup, assign_ranks, differing_flags, node_positions
+from rankrun.protocol.messages import JobWarning, Notice, Progress, StatusUpdate, Verdict
+from rankrun.protocol.pool import AgentPool, Member
 from rankrun.protocol.server import ControlServer
 from rankrun.runtimes.environment import Store
 from rankrun.watch.monitor import Orders
 from rankrun_preflight.findings import Finding
 
-_REMARKS_KEPT = 20
+_WARNINGS_KEPT = 20
+_OK = Ending("ok", 0)
 
 
 class Coordinator:
-    """It runs beside one node's agent. With a single node there is no `lobby`."""
+    """Runs in one launcher, beside that node's agent. A job with a single node has no `server`."""
 
     def __init__(self, plan: Plan, pool: AgentPool, server: ControlServer | None) -> None:
         self._plan, self._pool, self._server = plan, pool, server
-        self._preflight = Preflight(plan, pool, self._open_store)
+        self._group: NodeGroup
+        if elasticity := plan.rendezvous.elasticity:
+            from rankrun.job.elastic import ElasticGroup
+
+            self._group = ElasticGroup(plan, elasticity, pool, self._warn_between_attempts)
+        else:
+            self._group = FixedGroup(plan.rendezvous, pool)
+        self._first_preflight = Preflight(plan, pool)  # the one that reports show
         self._run: Run | None = None
+        self._assigned: set[Member] = set()  # the nodes that were last given their ranks
+        self._previous: set[Member] = set()  # the nodes of the latest attempt, if there has been one
         self._restarts = 0
-        self._remarks: list[Finding] = []
+        self._warnings: list[Finding] = []
 
     async def run(self) -> None:
-        heartbeats = asyncio.create_task(take_heartbeats(self._pool, self._plan))
+        heartbeats = asyncio.create_task(send_heartbeats(self._pool, self._plan))
         try:
-            ending = await self._conduct()
+            ending = await self._run_attempts()
         except JobEnded as ended:
             ending = ended.ending
         finally:
             heartbeats.cancel()
             await self._close_server()
         verdict = Verdict(self._report(ending))
-        self._pool.tell_all(verdict)
+        self._pool.broadcast(verdict)
         for member in self._pool.waiting:
-            member.link.send(Notice("the job has ended before it took this node in"))
+            member.link.send(Notice("the job ended before this node could join"))
             member.link.send(verdict)
-        await self._pool.dismiss()
+        await self._pool.close()
 
-    async def _conduct(self) -> Ending:
-        try:
-            self._run = await call_roll(self._pool, self._plan.rendezvous)
-        except JobEnded as ended:
-            self._preflight.fail_roll_call(ended.ending)
-            raise
-        for warning in dict.fromkeys(each for m in self._pool.members for each in m.arrival.warnings):
-            self._remark(warning)
-        await self._preflight.run(self._run)
-        ending = Ending("ok", 0)
-        if self._plan.preflight.only:
-            return ending
-        max_restarts = max(member.arrival.max_restarts for member in self._pool.members)
+    async def _run_attempts(self) -> Ending:
+        """The restart loop. Only failures count against --max-restarts; a change of nodes does not."""
+        failures, reason = 0, ""
+        while prepared := await self._prepare_attempt():
+            run, store = prepared
+            self._announce_attempt(run, reason)
+            attempt = Attempt(self._pool, self._watch_settings())
+            result = await self._group.run_attempt(attempt, run, store, self._restarts)
+            if result.nodes_changed:
+                reason = ""
+            else:
+                max_restarts = max(member.info.max_restarts for member in self._pool.members)
+                if result.ending.outcome != "failed" or failures >= max_restarts:
+                    return result.ending
+                failures += 1
+                reason = f" (failure {failures} of {max_restarts})"
+            for finding in result.ending.findings:
+                self._warnings.append(replace(self._with_attempt(finding), severity="warning", fix=""))
+            await self._group.reset()
+        return _OK
+
+    async def _prepare_attempt(self) -> tuple[Run, Store] | None:
+        """Returns once enough nodes have passed the checks. For `rankrun check` it then returns None."""
         while True:
-            store = await self._open_store(False)
-            self._pool.tell_all(Progress(self._report(ending)))
-            if self._restarts:
-                self._pool.tell_all(Notice(f"restarting all ranks ({self._restarts} of {max_restarts})"))
-            ending = await Attempt(self._pool, self._orders()).run(store, self._restarts)
-            if ending.outcome != "failed" or self._restarts >= max_restarts:
-                return ending
-            self._remember(ending)
+            await self._gather()
+            try:
+                outcome = await self._check()
+                if isinstance(outcome, Run):
+                    return None if self._plan.preflight.only else (outcome, await self._open_store())
+            except JobEnded as ended:
+                self._group.recover_from_loss(ended.ending)
+            else:
+                self._group.recover_from_refusal(outcome, self._previous)
+            await self._group.reset()
+
+    async def _gather(self) -> None:
+        try:
+            await self._group.gather(self._previous)
+        except JobEnded as ended:
+            if not self._previous:
+                self._first_preflight.record_failed_rendezvous(ended.ending)
+            raise
+        for member in self._pool.members:
+            member.needed = True
+
+    async def _check(self) -> Run | Report:
+        """Assigns the ranks and runs the preflight. Returns the run, or the report of a refusal."""
+        members = self._pool.members
+        if self._run and set(members) == self._previous == self._assigned:  # a plain restart
+            return self._run
+        occasion = self._occasion()
+        preflight = Preflight(self._plan, self._pool, self._release_port, self._warn_between_attempts)
+        if occasion == "start":
+            self._first_preflight = preflight
+        run, self._assigned = assign_ranks(members, self._run), set(members)
+        if findings := differing_flags(members):
+            preflight.record_failed_rendezvous(Ending.refused(findings))
+            return Report(Ending.refused(findings), ())
+        is_first, self._run = self._run is None, run
+        if is_first:
+            for warning in dict.fromkeys(each for member in members for each in member.info.warnings):
+                self._warn(warning)
+        try:
+            await preflight.run(node_positions(members, run), occasion)
+        except JobEnded as ended:
+            if ended.ending.outcome != "refused":
+                raise
+            return Report(ended.ending, preflight.results)
+        return run
+
+    def _occasion(self) -> Occasion:
+        if not self._previous:
+            return "start"
+        return "shrink" if self._previous.issuperset(self._pool.members) else "grow"
+
+    async def _open_store(self) -> Store:
+        """Each attempt gets an empty store, since the keys of an earlier one would point at dead ranks."""
+        await self._release_port()
+        try:
+            return await self._pool.open_store(for_probe=False)
+        except JobEnded as ended:
+            if ended.ending.outcome == "refused" and self._previous:  # "refused" means that no rank has run
+                raise JobEnded(Ending("failed", 1, ended.ending.findings)) from None
+            raise
+
+    def _announce_attempt(self, run: Run, reason: str) -> None:
+        if self._previous:
             self._restarts += 1
-            ending = Ending("ok", 0)
-            for member in self._pool.members:
-                member.needed = True
+        self._previous = set(self._pool.members)
+        self._pool.broadcast(Progress(self._report(_OK)))
+        if self._restarts:
+            ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
+            self._pool.broadcast(Notice(f"restarting with {ranks} on {run.hosts}{reason}"))
 
-    def _remember(self, ending: Ending) -> None:
-        self._remarks += [
-            replace(
-                finding, severity="warning", message=f"attempt {self._restarts}: {finding.message}", fix=""
-            )
-            for finding in ending.findings
-        ]
-
-    def _orders(self) -> Orders:
-        arrivals = [member.arrival for member in self._pool.members]
-        flags = () if self._pool.onlookers else self._plan.flags  # a node that is left out may have others
+    def _watch_settings(self) -> Orders:
+        infos = [member.info for member in self._pool.members]
+        # If this node was left out, its flags may not be those of the job.
+        flags = () if self._pool.observers else self._plan.flags
         return Orders(
             gates={flag.name: flag.gate for flag in flags if flag.gate},
-            skip={name for each in arrivals for name in each.skip},
-            hang_timeout=min((each.hang_timeout for each in arrivals if each.hang_timeout), default=None),
-            show=self._show,
-            remark=self._remark,
-            give_up_on_the_silent=lambda: give_up_on_the_silent(self._pool),
+            skip={name for info in infos for name in info.skip},
+            hang_timeout=min((info.hang_timeout for info in infos if info.hang_timeout), default=None),
+            show=self._send_status,
+            remark=self._warn,
+            give_up_on_the_silent=lambda: drop_silent_agents(self._pool),
         )
 
-    def _show(self, status_view: StatusView) -> None:
-        self._pool.tell_all(
-            StatusUpdate(status_view), lambda arrival: arrival.is_coordinator or arrival.wants_status_views
+    def _send_status(self, status_view: StatusView) -> None:
+        self._pool.broadcast(
+            StatusUpdate(status_view), only=lambda info: info.is_coordinator or info.wants_status_views
         )
 
-    def _remark(self, finding: Finding) -> None:
-        self._remarks.append(finding := self._placed(finding))
-        self._pool.tell_all(Remark(finding))
+    def _warn(self, finding: Finding) -> None:
+        finding = self._with_layout(finding)
+        self._warnings.append(finding)
+        self._pool.broadcast(JobWarning(finding))
 
-    async def _open_store(self, for_probe: bool) -> Store:
-        """An empty store each time: keys left by an earlier attempt would point at dead ranks."""
-        await self._free_the_port()
-        first = self._pool.members[0]
-        store = (await self._pool.ask({first: OpenStore(for_probe)}, StoreOpened))[first].store
-        if isinstance(store, Finding):
-            raise JobEnded(Ending("failed", 1, (store,)) if self._restarts else Ending.refused([store]))
-        return store
+    def _warn_between_attempts(self, finding: Finding) -> None:
+        """Identical findings are printed once, so the attempt's number tells repeated events apart."""
+        self._warn(self._with_attempt(finding) if self._previous else finding)
 
-    async def _free_the_port(self) -> None:
-        await self._close_server()
+    def _with_attempt(self, finding: Finding) -> Finding:
+        return replace(finding, message=f"attempt {self._restarts}: {finding.message}")
+
+    def _with_layout(self, finding: Finding) -> Finding:
+        """Adds where the finding's ranks are in the parallel layout, if that is known."""
+        if self._run and self._pool.members and (layout := self._pool.members[0].info.layout):
+            return with_places(finding, replace(layout, world_size=self._run.world_size))
+        return finding
+
+    def _report(self, ending: Ending) -> Report:
+        ending = replace(ending, findings=tuple(map(self._with_layout, ending.findings)))
+        warnings = tuple(self._warnings[-_WARNINGS_KEPT:])
+        return Report(ending, self._first_preflight.results, self._run, self._restarts, warnings)
+
+    async def _release_port(self) -> None:
+        """Frees the rendezvous port for the store. An elastic job keeps it, and its store takes another."""
+        if not self._plan.rendezvous.elasticity:
+            await self._close_server()
 
     async def _close_server(self) -> None:
         if self._server:
             await self._server.close()
-
-    def _report(self, ending: Ending) -> Report:
-        ending = replace(ending, findings=tuple(map(self._placed, ending.findings)))
-        remarks = tuple(self._remarks[-_REMARKS_KEPT:])
-        return Report(ending, self._preflight.results, self._run, self._restarts, remarks)
-
-    def _placed(self, finding: Finding) -> Finding:
-        if self._run and self._pool.members and (layout := self._pool.members[0].arrival.layout):
-            return with_places(finding, replace(layout, world_size=self._run.world_size))
-        return finding

@@ -1,11 +1,14 @@
-"""Waits for every node, and gives each its place in the job."""
+"""Which nodes make up a job, and which ranks each of them runs."""
 
 import math
 import re
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
 from rankrun.core.plan import Rendezvous
 from rankrun.core.report import Ending, JobEnded, Report, Run, new_hash_seed
@@ -13,172 +16,227 @@ from rankrun.protocol.connection import ControlConnectionError
 from rankrun.protocol.messages import Interrupt, Notice, Verdict
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runs.layout import new_id
-from rankrun.runtimes.environment import NodePosition
+from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, name_hosts
 from rankrun_preflight.symmetry import compare
 
+if TYPE_CHECKING:  # a driver imports this module, and has no use for the watch
+    from rankrun.job.attempt import Attempt
+
+# When to say first, and how often to repeat, that the job is waiting for nodes.
 FIRST_NOTICE_SECONDS = 5
 NOTICE_SECONDS = 30
-# Once the job is known to be wrong, stragglers get this long to arrive and hear why.
-_STRAGGLER_SECONDS = 5
-_REVIEW_SECONDS = 0.2
+# Once the launchers are known to conflict, late ones get this long to join and hear why.
+_CONFLICT_GRACE_SECONDS = 5
+_POLL_SECONDS = 0.2
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|::1?")
 
 
-async def call_roll(pool: AgentPool, rendezvous: Rendezvous) -> Run:
-    """Raises `JobEnded` unless the launchers make up exactly one job."""
-    try:
-        await _await_everyone(pool, rendezvous)
-    finally:
-        pool.complete = True
-    run = seat(pool.members)
-    if findings := differing_flags(pool.members):
-        raise JobEnded(Ending.refused(findings))
-    return run
+@dataclass(frozen=True)
+class AttemptResult:
+    """How an attempt ended. If the `nodes_changed`, the job restarts without counting a failure."""
+
+    ending: Ending
+    nodes_changed: bool = False
 
 
-def seat(members: list[Member]) -> Run:
-    """Puts them in the order of their node ranks."""
-    members.sort(key=_seating_order)
-    first_rank = 0
-    for node_rank, member in enumerate(members):
-        member.node = Node(member.arrival.host, node_rank, first_rank, member.arrival.nproc)
-        first_rank += member.arrival.nproc
-    hosts = name_hosts(member.node.host for member in members)
-    return Run(new_id(), int(time.time()), _hash_seed(members), first_rank, len(members), hosts)
+class NodeGroup(Protocol):
+    """Decides which agents are the pool's members. Any method may raise `JobEnded` to end the job.
+
+    `previous` holds the members of the latest attempt, and is empty before the first.
+    """
+
+    async def gather(self, previous: Set[Member]) -> None:
+        """Waits until there are enough members for an attempt."""
+
+    def recover_from_loss(self, ending: Ending) -> None:
+        """Returns if the job can gather again after this ending cut its preflight short."""
+
+    def recover_from_refusal(self, refusal: Report, previous: Set[Member]) -> None:
+        """Returns if the job can gather again without the nodes that failed a check."""
+
+    async def run_attempt(self, attempt: "Attempt", run: Run, store: Store, number: int) -> AttemptResult:
+        """Runs the attempt until it ends or the nodes change."""
+
+    async def reset(self) -> None:
+        """Makes the members ready to be gathered again."""
 
 
-def differing_flags(members: Sequence[Member]) -> list[Finding]:
-    flags = {member.node: member.arrival.flags for member in members}
-    fix = "declare the same flags on every node, for example in one job file."
-    return compare.differing_settings(flags, "flags-differ", fix)
+class FixedGroup(NodeGroup):
+    """Exactly --nnodes nodes. The job ends if any of them is lost or refused."""
 
+    def __init__(self, rendezvous: Rendezvous, pool: AgentPool) -> None:
+        self._rendezvous, self._pool = rendezvous, pool
 
-def places(members: Sequence[Member], run: Run) -> dict[Member, NodePosition]:
-    role_sizes: dict[str, int] = {}
-    first_role_ranks = []
-    for member in members:
-        first_role_ranks.append(role_sizes.get(member.arrival.role, 0))
-        role_sizes[member.arrival.role] = first_role_ranks[-1] + member.arrival.nproc
-    master_addr = members[0].arrival.local_addr
-    if members[0].arrival.least_nnodes and members[0].link.leaves_host:  # the endpoint's host is left out
-        master_addr = master_addr or members[0].link.peer_address
-    # Node 0 may know itself as localhost, or by a name that only it resolves.
-    dialled = [member.arrival.dialled for member in (*members[1:], members[0])]
-    shared_addr = master_addr or next((name for name in dialled if not _LOOPBACK.fullmatch(name)), dialled[0])
-    hosts = {host: rank for rank, host in enumerate(dict.fromkeys(member.node.host for member in members))}
-    return {
-        member: NodePosition(
-            run,
-            member.node,
-            first,
-            role_sizes[member.arrival.role],
-            master_addr,
-            shared_addr,
-            socket.gethostname(),
-            hosts[member.node.host],
-            len(hosts),
-        )
-        for member, first in zip(members, first_role_ranks, strict=True)
-    }
+    async def gather(self, previous: Set[Member]) -> None:
+        if self._pool.is_formed:
+            return
+        began = time.monotonic()
+        try:
+            await self._wait_for_nodes(began)
+        finally:
+            self._pool.is_formed = True
+        members, rendezvous = self._pool.members, self._rendezvous
+        if findings := conflicts(members):
+            raise JobEnded(Ending.refused(findings))
+        if len(members) < rendezvous.nnodes:
+            finding = compare.missing_hosts(
+                _claims(members),
+                rendezvous.nnodes,
+                rendezvous.endpoint,
+                time.monotonic() - began,
+                rendezvous.names,
+                rendezvous.advice,
+            )
+            raise JobEnded(Ending.host_lost(finding))
+        if len(members) > rendezvous.nnodes:  # several joined at the same moment
+            self._reject_surplus()
 
+    def recover_from_loss(self, ending: Ending) -> None:
+        raise JobEnded(ending)
 
-async def _await_everyone(pool: AgentPool, rendezvous: Rendezvous) -> None:
-    began = time.monotonic()
-    next_notice = began + FIRST_NOTICE_SECONDS
-    next_review = began
-    conflict_since = math.inf
-    while len(pool.members) < rendezvous.nnodes:
-        if heard := await pool.hear(next_review):
-            if isinstance(heard[1], Interrupt | ControlConnectionError):
-                _let_go(pool, heard[0], heard[1])
-            continue
-        now = time.monotonic()
-        next_review = now + _REVIEW_SECONDS
-        conflict_since = min(conflict_since, now) if conflicts(pool.members) else math.inf
-        # The least patient launcher sets the deadline for all.
-        if now >= min(
-            conflict_since + _STRAGGLER_SECONDS, *(m.arrived_at + m.arrival.patience for m in pool.members)
-        ):
-            break
-        if now >= next_notice and conflict_since == math.inf:
-            absent = compare.describe_absent(_claims(pool.members), rendezvous.nnodes, rendezvous.names)
-            aside = f"; {rendezvous.advice}" * (bool(rendezvous.advice) and now < began + NOTICE_SECONDS)
-            pool.tell_all(Notice(f"waiting for {absent} to join at {rendezvous.endpoint}{aside}"))
-            next_notice = now + NOTICE_SECONDS
-    if findings := conflicts(pool.members):
-        raise JobEnded(Ending.refused(findings))
-    if len(pool.members) < rendezvous.nnodes:
-        waited = time.monotonic() - began
-        finding = compare.missing_hosts(
-            _claims(pool.members),
-            rendezvous.nnodes,
-            rendezvous.endpoint,
-            waited,
-            rendezvous.names,
-            rendezvous.advice,
-        )
-        raise JobEnded(Ending.host_lost(finding))
-    if len(pool.members) > rendezvous.nnodes:  # several arrived at once
-        pool.members.sort(key=lambda member: (not member.arrival.is_coordinator, member.arrived_at))
-        while len(pool.members) > rendezvous.nnodes:
-            extra = pool.members.pop()
+    def recover_from_refusal(self, refusal: Report, previous: Set[Member]) -> None:
+        raise JobEnded(refusal.ending)
+
+    async def run_attempt(self, attempt: "Attempt", run: Run, store: Store, number: int) -> AttemptResult:
+        return AttemptResult(await attempt.run(store, number))
+
+    async def reset(self) -> None:
+        """There is nothing to do: an attempt that fails has already stopped its ranks."""
+
+    async def _wait_for_nodes(self, began: float) -> None:
+        """Returns when all nodes have joined, or when waiting longer is pointless."""
+        pool = self._pool
+        next_notice, next_poll, conflict_since = began + FIRST_NOTICE_SECONDS, began, math.inf
+        while len(pool.members) < self._rendezvous.nnodes:
+            if received := await pool.receive(next_poll):
+                member, message = received
+                if isinstance(message, Interrupt | ControlConnectionError):
+                    self._remove(member, message)
+                continue
+            now = time.monotonic()
+            next_poll = now + _POLL_SECONDS
+            conflict_since = min(conflict_since, now) if conflicts(pool.members) else math.inf
+            # The earliest --join-timeout of any launcher applies to all.
+            deadline = min(member.joined_at + member.info.join_seconds_left for member in pool.members)
+            if now >= min(deadline, conflict_since + _CONFLICT_GRACE_SECONDS):
+                return
+            if now >= next_notice and conflict_since == math.inf:
+                self._announce_wait(with_advice=now < began + NOTICE_SECONDS)
+                next_notice = now + NOTICE_SECONDS
+
+    def _announce_wait(self, with_advice: bool) -> None:
+        rendezvous = self._rendezvous
+        absent = compare.describe_absent(_claims(self._pool.members), rendezvous.nnodes, rendezvous.names)
+        text = f"waiting for {absent} to join at {rendezvous.endpoint}"
+        if with_advice and rendezvous.advice:
+            text += f"; {rendezvous.advice}"
+        self._pool.broadcast(Notice(text))
+
+    def _remove(self, member: Member, reason: Interrupt | ControlConnectionError) -> None:
+        """Forgets a launcher that left before the job formed, so that it can be started again."""
+        ending = Ending.interrupted(getattr(reason, "signum", signal.SIGHUP), member.info.host)
+        if member.info.is_coordinator:
+            raise JobEnded(ending)
+        if isinstance(reason, Interrupt):
+            member.link.send(Verdict(Report(ending, ())))
+        member.needed = False
+        if member in self._pool.members:
+            self._pool.members.remove(member)
+
+    def _reject_surplus(self) -> None:
+        members, nnodes = self._pool.members, self._rendezvous.nnodes
+        members.sort(key=lambda member: (not member.info.is_coordinator, member.joined_at))
+        while len(members) > nnodes:
+            extra = members.pop()
             extra.needed = False
-            finding = compare.surplus_host(extra.arrival.host, rendezvous.nnodes)
+            finding = compare.surplus_host(extra.info.host, nnodes)
             extra.link.send(Verdict(Report(Ending.refused([finding]), ())))
 
 
-def _let_go(pool: AgentPool, member: Member, reason: Interrupt | ControlConnectionError) -> None:
-    """A launcher that leaves before the job has formed may be started again."""
-    ending = Ending.interrupted(getattr(reason, "signum", signal.SIGHUP), member.arrival.host)
-    if member.arrival.is_coordinator:
-        raise JobEnded(ending)
-    if isinstance(reason, Interrupt):
-        member.link.send(Verdict(Report(ending, ())))
-    member.needed = False
-    if member in pool.members:
-        pool.members.remove(member)
-
-
-def _claims(members: Sequence[Member]) -> list[compare.Claim]:
-    return [(member.arrival.host, member.arrival.node_rank) for member in members]
-
-
 def conflicts(members: Sequence[Member]) -> list[Finding]:
+    """The reasons why these launchers cannot belong to one job."""
     if duplicates := compare.duplicate_node_ranks(_claims(members)):
         return duplicates
     settings = {}
-    for position, member in enumerate(members):
-        arrival = member.arrival
-        # The position keeps apart launchers that share a host and have no node rank yet.
-        node = Node(arrival.host, position if arrival.node_rank is None else arrival.node_rank, position, 0)
+    for index, member in enumerate(members):
+        info = member.info
+        # The index tells apart launchers that share a host and have no node rank yet.
+        node = Node(info.host, index if info.node_rank is None else info.node_rank, index, 0)
         settings[node] = {
-            "--nnodes": f"{arrival.least_nnodes}:" * bool(arrival.least_nnodes) + str(arrival.nnodes),
-            "--rdzv-backend": "c10d" if arrival.node_rank is None else "static",
-            "the subcommand": "check" if arrival.check_only else "run",
+            "--nnodes": f"{info.least_nnodes}:{info.nnodes}" if info.least_nnodes else str(info.nnodes),
+            "--rdzv-backend": "c10d" if info.node_rank is None else "static",
+            "the subcommand": "check" if info.check_only else "run",
         }
     return compare.differing_settings(settings, "launchers-differ", "give every launcher the same value.")
 
 
-def _seating_order(member: Member) -> tuple[object, ...]:
-    """Without node ranks, the endpoint's host comes first: every node is known to reach it."""
-    arrival = member.arrival
-    name = re.sub(r"[0-9]+", lambda number: number[0].zfill(12), arrival.host)
-    return arrival.node_rank or 0, not arrival.is_coordinator, name, arrival.pid
+def _claims(members: Sequence[Member]) -> list[compare.Claim]:
+    return [(member.info.host, member.info.node_rank) for member in members]
 
 
-def _hash_seed(members: Sequence[Member]) -> int | None:
-    """A seed that the user set on one node serves the others; "random" is their choice too."""
-    chosen = next((member.arrival.hash_seed for member in members if member.arrival.hash_seed), None)
-    if chosen is None:
-        return new_hash_seed()
-    return int(chosen) if re.fullmatch(r"[0-9]{1,10}", chosen) else None
-
-
-# What a coordinator and a driver both say of a host that the job does without.
+def differing_flags(members: Sequence[Member]) -> list[Finding]:
+    flags = {member.node: member.info.flags for member in members}
+    fix = "declare the same flags on every node, for example in one job file."
+    return compare.differing_settings(flags, "flags-differ", fix)
 
 
 def left_out(hosts: tuple[str, ...], cause: Finding) -> Finding:
+    """The warning that an elastic job continues without these hosts."""
     message = f"going on without {name_hosts(hosts)} ({cause.code})\n{cause.message}"
     return Finding("host-left-out", "warning", message, cause.fix, hosts=hosts)
+
+
+def assign_ranks(members: list[Member], earlier: Run | None) -> Run:
+    """Sorts the members by node rank, and numbers their ranks. An `earlier` run keeps its identity."""
+    members.sort(key=_node_order)
+    world_size = 0
+    for node_rank, member in enumerate(members):
+        member.node = Node(member.info.host, node_rank, world_size, member.info.nproc)
+        world_size += member.info.nproc
+    hosts = name_hosts(member.node.host for member in members)
+    run = earlier or Run(new_id(), int(time.time()), new_hash_seed(), world_size, len(members), hosts)
+    # A PYTHONHASHSEED that the user set on one node applies to all, even to those that ran with another.
+    # A value that is not a number, such as "random", is also the user's choice.
+    if chosen := next((member.info.hash_seed for member in members if member.info.hash_seed), None):
+        run = replace(run, hash_seed=int(chosen) if re.fullmatch(r"[0-9]{1,10}", chosen) else None)
+    return replace(run, world_size=world_size, nnodes=len(members), hosts=hosts)
+
+
+def _node_order(member: Member) -> tuple[object, ...]:
+    """Without node ranks, the coordinator's host comes first, since every node is known to reach it."""
+    info = member.info
+    natural_name = re.sub(r"[0-9]+", lambda number: number[0].zfill(12), info.host)
+    return info.node_rank or 0, not info.is_coordinator, natural_name, info.pid
+
+
+def node_positions(members: Sequence[Member], run: Run) -> dict[Member, NodePosition]:
+    """What each node needs to know to set its ranks' environment variables."""
+    role_sizes: Counter[str] = Counter()
+    first_role_ranks = {}
+    for member in members:
+        first_role_ranks[member] = role_sizes[member.info.role]
+        role_sizes[member.info.role] += member.info.nproc
+    first = members[0]
+    master_addr = first.info.local_addr
+    if first.info.least_nnodes and first.link.leaves_host:  # the coordinator's own node was left out
+        master_addr = master_addr or first.link.peer_address
+    # Node 0 may know itself as localhost, or by a name that only it resolves, so its own name comes last.
+    names = [member.info.rendezvous_host for member in (*members[1:], first)]
+    shared_addr = master_addr or next((name for name in names if not _LOOPBACK.fullmatch(name)), names[0])
+    host_ranks = {host: rank for rank, host in enumerate(dict.fromkeys(m.node.host for m in members))}
+    return {
+        member: NodePosition(
+            run,
+            member.node,
+            first_role_ranks[member],
+            role_sizes[member.info.role],
+            master_addr,
+            shared_addr,
+            socket.gethostname(),
+            host_ranks[member.node.host],
+            len(host_ranks),
+        )
+        for member in members
+    }

@@ -1,7 +1,7 @@
-"""The user starts one launcher on each node, as with torchrun. They meet at the rendezvous endpoint.
+"""The rendezvous: how a launcher finds the coordinator, or becomes it.
 
-The first launcher on the endpoint's host coordinates, whatever its node rank, so that even a job
-without a node 0 gets a roll call.
+As with torchrun, one launcher runs on each node, and they meet at the rendezvous endpoint. The first launcher
+on the endpoint's host coordinates, whatever its node rank, so that a missing node 0 can be reported too.
 """
 
 import asyncio
@@ -19,26 +19,27 @@ from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from rankrun.protocol.connection import Connection, ControlConnectionError
 from rankrun.protocol.messages import NodeInfo
 from rankrun.protocol.pool import AgentPool
-from rankrun.protocol.server import ControlServer, NotACoordinator, knock
+from rankrun.protocol.server import ControlServer, NotACoordinator, authenticate
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts
 
 _CONNECT_SECONDS = 5
-_STRANGER_SECONDS = 3
+# How long another service must have answered on our port before the port counts as taken.
+_OTHER_SERVICE_SECONDS = 3
 _RETRY_SECONDS = 0.1
 _SLOWEST_RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Seat:
-    """An agent's link, and the coordinator at its other end if that runs in this process."""
+class Joined:
+    """An agent's connection to the coordinator, and the coordinator's task if it runs in this process."""
 
     link: Connection
-    coordinating: asyncio.Task[None] | None = None
+    coordinator: asyncio.Task[None] | None = None
 
 
-async def join(plan: Plan, say: Callable[[str], None]) -> Seat:
-    """Raises `JobEnded` if there is no job to join."""
+async def join(plan: Plan, say: Callable[[str], None]) -> Joined:
+    """Connects to the coordinator, or starts it. Raises `JobEnded` if neither is possible."""
     rendezvous = plan.rendezvous
     if rendezvous.nnodes == 1:
         return await _coordinate(plan, AgentPool(), None)
@@ -46,41 +47,42 @@ async def join(plan: Plan, say: Callable[[str], None]) -> Seat:
     next_notice = began + FIRST_NOTICE_SECONDS
     search = _Search(plan)
     try:
-        while (seat := await search.try_once()) is None:
+        while (joined := await search.try_once()) is None:
             waited = time.monotonic() - began
             if waited >= rendezvous.join_timeout:
-                raise JobEnded(Ending.host_lost(_no_coordinator(plan, waited, search.obstacle)))
+                raise JobEnded(Ending.host_lost(_no_coordinator(plan, waited, search.last_error)))
             if time.monotonic() >= next_notice:
-                say(f"waiting for {_whom(plan)} at {rendezvous.endpoint}: {search.obstacle}{_others(plan)}")
+                where = f"{_coordinator_name(plan)} at {rendezvous.endpoint}"
+                say(f"waiting for {where}: {search.last_error}{_other_nodes(plan)}")
                 next_notice += NOTICE_SECONDS
             await asyncio.sleep(min(_RETRY_SECONDS + waited / 20, _SLOWEST_RETRY_SECONDS))
-        return seat
+        return joined
     finally:
         await search.close()
 
 
 class _Search:
-    """Listens at the endpoint's port if this may be its host, and dials the endpoint.
+    """Connects to the endpoint, and also listens on its port if this may be the endpoint's host.
 
-    Behind NAT or a Kubernetes service a host cannot tell whether an address is its own. Being reached
-    there, by itself or by another launcher, settles it.
+    Behind NAT or a Kubernetes service, a host cannot tell whether an address is its own. It knows once a
+    connection to that address arrives, whether from itself or from another launcher.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.obstacle = ""
+        self.last_error = ""
         self._plan, self._rendezvous, self._is_endpoint = plan, plan.rendezvous, plan.rendezvous.is_host
         self._pool = AgentPool()
         self._server: ControlServer | None = None
-        self._stranger_since = math.inf
+        self._other_service_since = math.inf
 
-    async def try_once(self) -> Seat | None:
+    async def try_once(self) -> Joined | None:
         if self._rendezvous.is_host is None and not self._is_endpoint:  # a new name may take time to resolve
             self._is_endpoint = await asyncio.to_thread(sockets.is_local, self._rendezvous.host)
         if self._server is None and (self._is_endpoint or self._rendezvous.node_rank == 0):
             self._open_server()
         link = None if self._is_coordinator() else await self._dial()
         if not self._is_coordinator():
-            return Seat(link) if link else None
+            return Joined(link) if link else None
         if link:  # we reached ourselves
             link.close()
         server, self._server = self._server, None
@@ -91,48 +93,45 @@ class _Search:
             await self._server.close()
 
     def _is_coordinator(self) -> bool:
-        certain = self._rendezvous.is_host or (self._is_endpoint and self._rendezvous.node_rank == 0)
-        return self._server is not None and (bool(certain) or self._server.visited)
+        is_certain = self._rendezvous.is_host or (self._is_endpoint and self._rendezvous.node_rank == 0)
+        return self._server is not None and (bool(is_certain) or self._server.was_reached)
 
     def _open_server(self) -> None:
         try:
             self._server = ControlServer(sockets.listen(self._rendezvous.port), self._plan, self._pool)
         except OSError as error:
-            # A port that is taken may be held by another launcher of this job.
-            hopeless = (
-                error.errno != errno.EADDRINUSE or time.monotonic() - self._stranger_since > _STRANGER_SECONDS
-            )
-            if hopeless and self._is_endpoint and not self._rendezvous.node_rank:
+            # A port that is in use may be held by another launcher of this job.
+            is_taken = time.monotonic() - self._other_service_since > _OTHER_SERVICE_SECONDS
+            is_hopeless = is_taken or error.errno != errno.EADDRINUSE
+            if is_hopeless and self._is_endpoint and not self._rendezvous.node_rank:
                 raise JobEnded(Ending.refused([sockets.port_in_use(self._rendezvous.port, error)])) from error
 
     async def _dial(self) -> Connection | None:
-        stranger_since, self._stranger_since = min(self._stranger_since, time.monotonic()), math.inf
+        other_service_since, self._other_service_since = (
+            min(self._other_service_since, time.monotonic()),
+            math.inf,
+        )
         try:
             return await _connect(self._plan)
         except NotACoordinator:
-            self._stranger_since = stranger_since
-            self.obstacle = "what listens there is not a rankrun that awaits nodes"
+            self._other_service_since = other_service_since
+            self.last_error = "the service on that port is not a rankrun coordinator"
         except (ControlConnectionError, OSError, asyncio.TimeoutError) as error:
-            self.obstacle = _describe(error)
+            self.last_error = _describe_error(error)
         return None
 
 
-async def _coordinate(plan: Plan, pool: AgentPool, server: ControlServer | None) -> Seat:
+async def _coordinate(plan: Plan, pool: AgentPool, server: ControlServer | None) -> Joined:
     ours, theirs = await Connection.pair()
 
     async def coordinate() -> None:
         try:
             pool.enrol(theirs, await theirs.expect(NodeInfo, _CONNECT_SECONDS))
-            if limits := plan.rendezvous.elasticity:
-                from rankrun.job.elastic_coordinator import ElasticCoordinator
-
-                await ElasticCoordinator(plan, pool, server, limits).run()
-            else:
-                await Coordinator(plan, pool, server).run()
+            await Coordinator(plan, pool, server).run()
         finally:
             theirs.close()
 
-    return Seat(ours, asyncio.create_task(coordinate()))
+    return Joined(ours, asyncio.create_task(coordinate()))
 
 
 async def _connect(plan: Plan) -> Connection:
@@ -141,8 +140,8 @@ async def _connect(plan: Plan) -> Connection:
     )
     link = Connection(*await asyncio.wait_for(connecting, _CONNECT_SECONDS))
     try:
-        if refusal := await knock(link, plan.rendezvous.id, plan.token):
-            if refusal.code == "other-job":  # it frees the port once it has formed
+        if refusal := await authenticate(link, plan.rendezvous.id, plan.token):
+            if refusal.code == "other-job":  # that job frees the port after its rendezvous
                 raise ControlConnectionError(refusal.message)
             raise JobEnded(Ending.refused([refusal]))
     except BaseException:
@@ -151,7 +150,7 @@ async def _connect(plan: Plan) -> Connection:
     return link
 
 
-def _describe(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, ControlConnectionError):
         return str(error)
     if isinstance(error, asyncio.TimeoutError):
@@ -161,19 +160,19 @@ def _describe(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error).lower()
 
 
-def _whom(plan: Plan) -> str:
+def _coordinator_name(plan: Plan) -> str:
     return "node 0" if plan.rendezvous.node_rank else "the coordinator"
 
 
-def _others(plan: Plan) -> str:
-    """Without a coordinator there is no roll call, so any of them may be missing."""
+def _other_nodes(plan: Plan) -> str:
+    """Names the other nodes. Without a coordinator, there is no telling which of them are missing."""
     others = [name for node, name in enumerate(plan.rendezvous.names) if node != plan.rendezvous.node_rank]
     return f"; the job also needs {name_hosts(others)}" if others else ""
 
 
-def _no_coordinator(plan: Plan, waited: float, obstacle: str) -> Finding:
-    message = f"{_whom(plan)} was not found at {plan.rendezvous.endpoint} within {waited:.0f} s: {obstacle}"
-    message += _others(plan)
+def _no_coordinator(plan: Plan, waited: float, last_error: str) -> Finding:
+    message = f"{_coordinator_name(plan)} was not found at {plan.rendezvous.endpoint} within {waited:.0f} s"
+    message += f": {last_error}{_other_nodes(plan)}"
     fix = (
         plan.rendezvous.advice
         or "start rankrun on that host, and check the address, the port and the firewall."

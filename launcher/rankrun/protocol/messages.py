@@ -1,6 +1,8 @@
-"""The control protocol. No message carries a command, a file or an environment.
+"""The messages between the coordinator and its agents. None carries a command, a file or an environment.
 
-An agent answers each request below with one reply. News may be sent at any time.
+An agent answers each request with exactly one reply, in order. The reply is `Done` unless the request names
+another. Notifications need no reply, and may be sent at any time. A check defines its messages in its own
+module, and sends them inside `CheckRequest`, `CheckReply` and `CheckUpdate`.
 """
 
 from dataclasses import dataclass
@@ -8,19 +10,17 @@ from dataclasses import dataclass
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import Report
 from rankrun.core.status_view import StatusView
-from rankrun.protocol.mesh_messages import MeshReply, MeshRequest
-from rankrun.protocol.symmetry_messages import ComparisonReply, ComparisonRequest
 from rankrun.protocol.watch_messages import Poll, PollReply
 from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.hardware.neuron_specs import Layout
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
-from rankrun_preflight.reachability.probe import ProbeState
 from rankrun_preflight.script.facts import ScriptFacts
 
-PROTOCOL = 6
+# Raise this whenever a message changes, including a check's own, and when a check is added.
+PROTOCOL = 7
 
-# The handshake. The coordinator speaks first, so a stranger on the port is never sent anything.
+# The handshake. The coordinator speaks first, so an agent sends nothing to another service on that port.
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,14 @@ class AuthReply:
     refusal: Finding | None = None
 
 
+# The names of these three on the wire, and their fields, are the same in every version of the protocol.
+# Launchers of different versions need them to tell the user that they differ.
+HANDSHAKE_NAMES = {AuthChallenge: "Greeting", AuthRequest: "Knock", AuthReply: "Admission"}
+
+
 @dataclass(frozen=True)
 class NodeInfo:
-    """Who a launcher is and what it was asked to do. `script` is the reason where it is not known.
-
-    `least_nnodes` is 0 unless the job is elastic.
-    """
+    """An agent's first message after the handshake: who its launcher is, and what it was asked to do."""
 
     host: str
     pid: int
@@ -58,11 +60,11 @@ class NodeInfo:
     nproc: int
     role: str
     local_addr: str
-    dialled: str
-    patience: float
+    rendezvous_host: str  # as this launcher was given it
+    join_seconds_left: float
     target: str
     arguments: tuple[str, ...]
-    script: ScriptFacts | str
+    script: ScriptFacts | str  # or why it could not be inspected
     runtime: str
     accelerated: bool
     why_no_probe: str
@@ -76,24 +78,27 @@ class NodeInfo:
     watch: bool
     hang_timeout: float | None
     wants_status_views: bool
-    least_nnodes: int = 0
+    least_nnodes: int = 0  # the minimum of an elastic job, and 0 for any other
     warnings: tuple[Finding, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 < self.nproc <= MAX_RANK or not 0 <= (self.node_rank or 0) < self.nnodes <= MAX_RANK:
             raise ValueError("impossible ranks")
-        if not all(HOST_NAME.fullmatch(name) for name in (self.local_addr, self.dialled) if name):
+        if not all(HOST_NAME.fullmatch(name) for name in (self.local_addr, self.rendezvous_host) if name):
             raise ValueError("malformed address")
 
 
-# Requests, and their replies.
+# Requests and their replies.
 
 
 @dataclass(frozen=True)
 class Assign:
-    """Replied to with `Assigned`. A `provisional` place is only for checking a newcomer."""
+    """Gives a node its position, and has it run its own part of the checks. The reply is `Assigned`.
 
-    place: NodePosition
+    A `provisional` position serves only to check a node that wants to join a running job.
+    """
+
+    position: NodePosition
     skip: tuple[str, ...]
     provisional: bool = False
 
@@ -104,23 +109,27 @@ class Assigned:
 
 
 @dataclass(frozen=True)
-class Reread:
-    """Asks what the script is by now. Replied to with `ScriptRead`."""
+class CheckRequest:
+    """The envelope of one check's request. The reply is `CheckReply`.
+
+    The agent decodes `body` only if `kind` names one of the request types that this check declares.
+    """
+
+    check: str
+    kind: str
+    body: object
 
 
 @dataclass(frozen=True)
-class ScriptRead:
-    script: ScriptFacts | str
+class CheckReply:
+    """The envelope of one check's reply. The coordinator decodes `body` as the type that it expects."""
 
-
-@dataclass(frozen=True)
-class LoadFramework:
-    """Replied to with `Done`, as are the others unless they say otherwise."""
+    body: object
 
 
 @dataclass(frozen=True)
 class OpenStore:
-    """For node 0. Replied to with `StoreOpened`."""
+    """Asks node 0 for an empty store. The reply is `StoreOpened`."""
 
     for_probe: bool
 
@@ -131,18 +140,6 @@ class StoreOpened:
 
 
 @dataclass(frozen=True)
-class StartProbe:
-    store: Store
-
-
-@dataclass(frozen=True)
-class EndProbe:
-    """Replied to when its devices are free. With `release`, its ranks give them back by themselves."""
-
-    release: bool = False
-
-
-@dataclass(frozen=True)
 class StartRanks:
     store: Store
     attempt: int
@@ -150,42 +147,46 @@ class StartRanks:
 
 @dataclass(frozen=True)
 class RequestRankStates:
-    """Asks for a glimpse of each living rank."""
+    """Asks for a stack sample of each rank that is still running."""
 
 
 @dataclass(frozen=True)
 class StopRanks:
-    """Replied to when the ranks and their descendants are gone. The `stuck` get no grace period."""
+    """The reply comes once the ranks and their descendants are gone. `stuck` ranks get no grace period."""
 
     stuck: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class StandDown:
-    """Ends the ranks, or checks that were broken off. Replied to with `StoodDown`."""
+class Reset:
+    """Stops the ranks, and any check that was interrupted. The reply is `ResetDone`."""
 
 
 @dataclass(frozen=True)
-class StoodDown:
-    pass
+class ResetDone:
+    """It differs from `Done` so that a late reply to an interrupted request is not taken for it."""
 
 
 @dataclass(frozen=True)
 class Done:
+    """The default reply. With an `error`, it also stands in for any reply that could not be given."""
+
     error: str = ""
 
 
-# News from the coordinator.
+# Notifications from the coordinator.
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A line for the launcher to print."""
+
     text: str
 
 
 @dataclass(frozen=True)
-class Remark:
-    """A warning about a job that goes on."""
+class JobWarning:
+    """A warning about a job that continues. An agent may send one too, which is passed on to all."""
 
     finding: Finding
 
@@ -197,22 +198,24 @@ class StatusUpdate:
 
 @dataclass(frozen=True)
 class Progress:
-    """The report so far: after preflight, and before each restart."""
+    """The report so far, sent before each attempt."""
 
     report: Report
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The final report, after which the agent exits."""
+
     report: Report
 
 
 @dataclass(frozen=True)
 class Ping:
-    """Answered at once with `Pong`, whatever request is being worked on."""
+    """A heartbeat. The agent answers with `Pong` at once, even while it works on a request."""
 
 
-# News from an agent.
+# Notifications from an agent.
 
 
 @dataclass(frozen=True)
@@ -221,8 +224,10 @@ class Pong:
 
 
 @dataclass(frozen=True)
-class ProbeUpdate:
-    state: ProbeState
+class CheckUpdate:
+    """The envelope of a progress report from a check that is running."""
+
+    body: object
 
 
 @dataclass(frozen=True)
@@ -232,11 +237,13 @@ class RankUpdate:
 
 @dataclass(frozen=True)
 class RequestStatus:
-    """For `rankrun status`."""
+    """Asks for a `StatusUpdate`, on behalf of `rankrun status`."""
 
 
 @dataclass(frozen=True)
 class Interrupt:
+    """The launcher has received a signal that ends it."""
+
     signum: int
 
     def __post_init__(self) -> None:
@@ -244,22 +251,9 @@ class Interrupt:
             raise ValueError("no such signal")
 
 
-Request = (
-    Assign
-    | Reread
-    | LoadFramework
-    | OpenStore
-    | StartProbe
-    | EndProbe
-    | StartRanks
-    | RequestRankStates
-    | StopRanks
-    | StandDown
-    | ComparisonRequest
-    | MeshRequest
-)
-Reply = Assigned | ScriptRead | StoreOpened | StoodDown | Done | ComparisonReply | MeshReply
 Handshake = AuthChallenge | AuthRequest | AuthReply | NodeInfo
-CoordinatorNews = Notice | Remark | StatusUpdate | Progress | Verdict | Poll | Ping
-AgentNews = ProbeUpdate | RankUpdate | RequestStatus | Interrupt | PollReply | Pong
-Message = Handshake | Request | Reply | CoordinatorNews | AgentNews
+Request = Assign | CheckRequest | OpenStore | StartRanks | RequestRankStates | StopRanks | Reset
+Reply = Assigned | CheckReply | StoreOpened | ResetDone | Done
+CoordinatorNotification = Notice | JobWarning | StatusUpdate | Progress | Verdict | Poll | Ping
+AgentNotification = CheckUpdate | RankUpdate | RequestStatus | Interrupt | PollReply | Pong
+Message = Handshake | Request | Reply | CoordinatorNotification | AgentNotification

@@ -1,4 +1,4 @@
-"""The coordinator's view of its agents: one stream of all that they say."""
+"""The coordinator's connections to its agents: sending requests, collecting replies and noticing losses."""
 
 import asyncio
 import contextlib
@@ -14,125 +14,110 @@ from rankrun.protocol.connection import Connection, ControlConnectionError, enco
 from rankrun.protocol.messages import (
     Done,
     Interrupt,
+    JobWarning,
     Message,
     NodeInfo,
+    OpenStore,
     Pong,
-    Remark,
     Reply,
     Request,
+    StoreOpened,
     Verdict,
 )
+from rankrun.runtimes.environment import Store
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, finding_on, name_nodes
 
 _R = TypeVar("_R", bound=Reply)
 HOST_LOST_FIX = "check that host and its network, then run the job again."
-_FAREWELL_SECONDS = 2
-# Launchers that are killed together are not all heard of at once.
-_TOGETHER_SECONDS = 0.3
+_CLOSE_SECONDS = 2
+# Launchers that are killed together are not all noticed at the same instant.
+_SIMULTANEOUS_LOSS_SECONDS = 0.3
 
 
 @dataclass(eq=False)
 class Member:
-    """`node` is provisional until the roll call ends. A member is `needed` while it has ranks to run.
-
-    `askers` await its replies, which come in the order of the requests.
-    """
+    """One agent, as the coordinator knows it."""
 
     link: Connection
-    arrival: NodeInfo
-    node: Node
-    arrived_at: float = field(default_factory=time.monotonic)
-    needed: bool = True
-    lost: str = ""
+    info: NodeInfo
+    node: Node  # provisional until the rendezvous is complete
+    joined_at: float = field(default_factory=time.monotonic)
+    needed: bool = True  # it has ranks to run, so losing it ends the attempt
+    lost: str = ""  # why it is gone, if it is
     missed_beats: int = 0
-    askers: "deque[AgentPool]" = field(default_factory=deque)
+    # The pool that awaits each outstanding reply. Replies come in the order of the requests.
+    reply_to: "deque[AgentPool]" = field(default_factory=deque)
 
 
-Heard = tuple[Member, Message | ControlConnectionError]
+Received = tuple[Member, Message | ControlConnectionError]
 
 
 class NodeFault(Exception):
-    """An agent's part in a check broke, so it has no reply to give."""
+    """An agent hit an internal error while it handled a request, so it has no reply to give."""
 
 
 class AgentPool:
-    """Only an elastic job has launchers that are `waiting` for a place, or `onlookers` that will get none."""
+    """The agents of a job, with one inbox for all that they send.
+
+    Only an elastic job has agents besides its `members`. Those in `waiting` may get a place later. The
+    coordinator's own agent moves to `observers` if its node is left out.
+    """
 
     def __init__(self) -> None:
         self.members: list[Member] = []
         self.waiting: list[Member] = []
-        self.onlookers: list[Member] = []
-        self.complete = False
-        self.is_at_work = False  # its ranks have been started, and none has failed
-        self.interruption: Ending | None = None
-        self._huddles: list[AgentPool] = []
-        self.on_news: Callable[[Member, Message], None] = lambda member, message: None
-        self._inbox: asyncio.Queue[Heard] = asyncio.Queue()
-        self._listening: list[asyncio.Task[None]] = []
+        self.observers: list[Member] = []
+        self.is_formed = False  # agents that connect from now on do not become members by themselves
+        self.ranks_running = False  # the ranks have been started, and none has failed
+        self.interruption: Ending | None = None  # set if an elastic job's coordinator is interrupted
+        self.on_message: Callable[[Member, Message], None] = lambda member, message: None
+        self._subsets: list[AgentPool] = []
+        self._inbox: asyncio.Queue[Received] = asyncio.Queue()
+        self._readers: list[asyncio.Task[None]] = []
 
-    def enrol(self, link: Connection, arrival: NodeInfo) -> None:
-        member = Member(link, arrival, Node(arrival.host, arrival.node_rank or 0, 0, 0))
-        member.needed = not self.complete
-        (self.waiting if self.complete else self.members).append(member)
-        self._inbox.put_nowait((member, arrival))
-        self._listening.append(asyncio.create_task(self._listen(member)))
-
-    def tell_all(self, message: Message, who: Callable[[NodeInfo], bool] = lambda _: True) -> None:
-        data = encode(message)  # a verdict may list every rank
-        for member in (*self.members, *self.onlookers):
-            if who(member.arrival):
-                member.link.send_encoded(data)
-
-    def wake(self) -> None:
-        """Has `wait_until` look at its condition again."""
-        self._inbox.put_nowait((self.members[0], self.members[0].arrival))
+    def enrol(self, link: Connection, info: NodeInfo) -> None:
+        member = Member(link, info, Node(info.host, info.node_rank or 0, 0, 0), needed=not self.is_formed)
+        (self.waiting if self.is_formed else self.members).append(member)
+        self._inbox.put_nowait((member, info))
+        self._readers.append(asyncio.create_task(self._read(member)))
 
     @contextlib.contextmanager
-    def huddle(self, members: list[Member]) -> Iterator["AgentPool"]:
-        """For a talk with a few, while the talk with all goes on."""
-        huddle = _Huddle()
-        huddle.members = members
-        self._huddles.append(huddle)
+    def subset(self, members: list[Member]) -> Iterator["AgentPool"]:
+        """A subset of the agents that can be queried separately, while the whole pool stays in use."""
+        subset = _Subset()
+        subset.members = members
+        subset._subsets = self._subsets  # so that a subset of the subset gets messages too
+        self._subsets.append(subset)
         try:
-            yield huddle
+            yield subset
         finally:
-            self._huddles.remove(huddle)
+            self._subsets.remove(subset)
 
-    async def hear(self, deadline: float | None = None) -> Heard | None:
-        """The next message or loss, unjudged, or None at the deadline."""
-        if not self._inbox.empty():
-            return self._inbox.get_nowait()
-        with contextlib.suppress(asyncio.TimeoutError):
-            return await asyncio.wait_for(
-                self._inbox.get(), None if deadline is None else deadline - time.monotonic()
-            )
-        return None
+    async def close(self) -> None:
+        """Lets the agents disconnect first: closing with unread input could discard the final report."""
+        if self._readers:
+            await asyncio.wait(self._readers, timeout=_CLOSE_SECONDS)
+        for task in self._readers:
+            task.cancel()
 
-    async def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
-        """Passes news to `on_news` meanwhile. Raises `JobEnded` for an interrupt or a lost host."""
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while not condition():
-            if (heard := await self.hear(deadline)) is None:
-                return False
-            member, message = heard
-            if self._has_gone(member, message):
-                await self._miss(member)
-            elif isinstance(message, Interrupt):
-                if member.needed or member.arrival.is_coordinator:
-                    raise JobEnded(Ending.interrupted(message.signum, member.node.host))
-            elif not isinstance(message, ControlConnectionError):
-                self.on_news(member, message)
-        return True
+    def broadcast(self, message: Message, only: Callable[[NodeInfo], bool] = lambda _: True) -> None:
+        data = encode(message)  # only once, since a report may list every rank
+        for member in (*self.members, *self.observers):
+            if only(member.info):
+                member.link.send_encoded(data)
 
     async def ask(self, requests: Mapping[Member, Request], kind: type[_R]) -> dict[Member, _R]:
-        """Raises `NodeFault`, once all have answered, if one answers with an error in a reply's place."""
+        """Sends each agent its request, and returns the replies.
+
+        If an agent answers with an error instead, raises `NodeFault` once all have answered.
+        """
         replies: dict[Member, _R] = {}
         faults: list[str] = []
-        on_news = self.on_news
+        on_message = self.on_message
         awaited = {member for member in requests if not member.lost}
 
-        def sort(member: Member, message: Message) -> None:
+        def collect(member: Member, message: Message) -> None:
             if isinstance(message, kind) and member in awaited:
                 replies[member] = message
                 awaited.remove(member)
@@ -140,17 +125,17 @@ class AgentPool:
                 faults.append(f"on {name_nodes([member.node])}: {message.error}")
                 awaited.remove(member)
             else:
-                on_news(member, message)
+                on_message(member, message)
 
         for member, request in requests.items():
-            await self._miss(member)
-            member.askers.append(self)
+            await self._raise_if_lost(member)
+            member.reply_to.append(self)
             member.link.send(request)
-        self.on_news = sort
+        self.on_message = collect
         try:
             await self.wait_until(lambda: all(member.lost for member in awaited))
         finally:
-            self.on_news = on_news
+            self.on_message = on_message
         if faults:
             raise NodeFault(faults[0])
         return replies
@@ -158,83 +143,118 @@ class AgentPool:
     async def ask_all(self, request: Request, kind: type[_R]) -> dict[Member, _R]:
         return await self.ask(dict.fromkeys(self.members, request), kind)
 
-    async def dismiss(self) -> None:
-        """Lets the agents hang up first: closing with unread input could destroy the verdict in transit."""
-        if self._listening:
-            await asyncio.wait(self._listening, timeout=_FAREWELL_SECONDS)
-        for task in self._listening:
-            task.cancel()
+    async def open_store(self, for_probe: bool) -> Store:
+        """Has node 0 open an empty store. Raises `JobEnded` with a refusal if its port is taken."""
+        first = self.members[0]
+        store = (await self.ask({first: OpenStore(for_probe)}, StoreOpened))[first].store
+        if isinstance(store, Finding):
+            raise JobEnded(Ending.refused([store]))
+        return store
 
-    def _has_gone(self, member: Member, message: Message | ControlConnectionError) -> bool:
-        """A signal to a launcher of an elastic job takes only that node out, unless it coordinates."""
-        arrival = member.arrival
-        if (
-            arrival.least_nnodes
-            and arrival.is_coordinator
-            and isinstance(message, Interrupt | ControlConnectionError)
-        ):
-            self.interruption = Ending.interrupted(getattr(message, "signum", signal.SIGHUP), arrival.host)
+    async def receive(self, deadline: float | None = None) -> Received | None:
+        """The next message or connection error, or None at the deadline. Nothing is done about it."""
+        if not self._inbox.empty():
+            return self._inbox.get_nowait()
+        timeout = None if deadline is None else deadline - time.monotonic()
+        try:
+            return await asyncio.wait_for(self._inbox.get(), timeout)
+        except asyncio.TimeoutError:
+            return None
+
+    async def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Passes messages to `on_message` until the condition holds. Returns False on a timeout.
+
+        Raises `JobEnded` if a node that is needed is interrupted or lost.
+        """
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while not condition():
+            if (received := await self.receive(deadline)) is None:
+                return False
+            member, message = received
+            if self._record_departure(member, message):
+                await self._raise_if_lost(member)
+            elif isinstance(message, Interrupt):
+                if member.needed or member.info.is_coordinator:
+                    raise JobEnded(Ending.interrupted(message.signum, member.node.host))
+            elif not isinstance(message, ControlConnectionError):
+                self.on_message(member, message)
+        return True
+
+    async def sleep(self, seconds: float) -> None:
+        """Handles messages for this long, as `wait_until` does."""
+        await self.wait_until(lambda: False, seconds)
+
+    def wake(self) -> None:
+        """Makes `wait_until` test its condition again."""
+        self._inbox.put_nowait((self.members[0], self.members[0].info))
+
+    def _record_departure(self, member: Member, message: Message | ControlConnectionError) -> bool:
+        """Marks the member as lost if the message says so, and returns whether it does.
+
+        In an elastic job, a signal to a launcher removes only that node, unless it is the coordinator.
+        """
+        info = member.info
+        is_elastic = bool(info.least_nnodes)
+        if is_elastic and info.is_coordinator and isinstance(message, Interrupt | ControlConnectionError):
+            self.interruption = Ending.interrupted(getattr(message, "signum", signal.SIGHUP), info.host)
             raise JobEnded(self.interruption)
         if isinstance(message, ControlConnectionError):
             member.lost = member.lost or str(message)
-        elif isinstance(message, Interrupt) and arrival.least_nnodes:
+            return True
+        if is_elastic and isinstance(message, Interrupt):
             member.lost = f"it was stopped by {signal_name(message.signum)}"
-            member.link.send(Verdict(Report(Ending.interrupted(message.signum, arrival.host), ())))
-        else:
-            return False
-        return True
+            member.link.send(Verdict(Report(Ending.interrupted(message.signum, info.host), ())))
+            return True
+        return False
 
-    async def _miss(self, member: Member) -> None:
+    async def _raise_if_lost(self, member: Member) -> None:
         if not (member.lost and member.needed):
             return
         needed = [other for other in self.members if other.needed]
-        deadline = time.monotonic() + _TOGETHER_SECONDS
-        while time.monotonic() < deadline and (heard := await self.hear(deadline)):
-            self._has_gone(*heard)
+        deadline = time.monotonic() + _SIMULTANEOUS_LOSS_SECONDS
+        while time.monotonic() < deadline and (received := await self.receive(deadline)):
+            self._record_departure(*received)
         lost = [other for other in needed if other.lost or (member.link.silent and other.link.silent)]
         raise JobEnded(Ending.host_lost(self._explain_loss(lost, member.lost)))
 
     def _explain_loss(self, lost: list[Member], reason: str) -> Finding:
-        afar = [member for member in self.members if member.link.leaves_host]
-        if len({member.node.host for member in afar}) > 1 and all(member.link.silent for member in afar):
-            lost = [member for member in self.members if member not in afar]
-            message = f"{name_nodes([m.node for m in lost])} is cut off: all other hosts went silent at once"
+        remote = [member for member in self.members if member.link.leaves_host]
+        if len({member.node.host for member in remote}) > 1 and all(member.link.silent for member in remote):
+            nodes = [member.node for member in self.members if member not in remote]
+            message = f"{name_nodes(nodes)} is cut off: all other hosts went silent at once"
         elif len(lost) > 1:
-            how = (
-                "they went silent"
-                if all(member.link.silent for member in lost)
-                else "their connections closed"
-            )
-            message = f"lost the launchers of {name_nodes([m.node for m in lost])}: {how}"
+            nodes = [member.node for member in lost]
+            are_silent = all(member.link.silent for member in lost)
+            how = "they went silent" if are_silent else "their connections closed"
+            message = f"lost the launchers of {name_nodes(nodes)}: {how}"
         else:
-            message = f"lost the launcher of {name_nodes([lost[0].node])}: {reason}"
-        return finding_on([member.node for member in lost], "host-lost", "error", message, HOST_LOST_FIX)
+            nodes = [lost[0].node]
+            message = f"lost the launcher of {name_nodes(nodes)}: {reason}"
+        return finding_on(nodes, "host-lost", "error", message, HOST_LOST_FIX)
 
-    async def _listen(self, member: Member) -> None:
+    async def _read(self, member: Member) -> None:
         with contextlib.closing(member.link):
             try:
                 while True:
-                    self._deliver(member, await member.link.receive())
+                    self._route(member, await member.link.receive())
             except ControlConnectionError as error:
-                self._deliver(member, error)
+                self._route(member, error)
 
-    def _deliver(self, member: Member, message: Message | ControlConnectionError) -> None:
-        hearers: list[AgentPool] = []
+    def _route(self, member: Member, message: Message | ControlConnectionError) -> None:
         if isinstance(message, Pong):
             member.missed_beats = 0
-        elif isinstance(message, Remark) and member in self.members:  # one has seen it, and all must know
-            self.tell_all(message)
-        elif member.askers and isinstance(message, Reply):
-            hearers = [member.askers.popleft()]
+        elif isinstance(message, JobWarning) and member in self.members:
+            self.broadcast(message)
+        elif member.reply_to and isinstance(message, Reply):
+            member.reply_to.popleft()._inbox.put_nowait((member, message))
         else:
-            hearers = [self, *(huddle for huddle in self._huddles if member in huddle.members)]
-        for pool in hearers:
-            pool._inbox.put_nowait((member, message))
+            for pool in (self, *(subset for subset in self._subsets if member in subset.members)):
+                pool._inbox.put_nowait((member, message))
 
 
-class _Huddle(AgentPool):
-    """It needs all its members. What follows from a loss is for the whole crew to decide."""
+class _Subset(AgentPool):
+    """A pool that needs every one of its members. What a loss means for the job is left to the whole pool."""
 
-    async def _miss(self, member: Member) -> None:
+    async def _raise_if_lost(self, member: Member) -> None:
         if member.lost:
             raise JobEnded(Ending.host_lost(self._explain_loss([member], member.lost)))

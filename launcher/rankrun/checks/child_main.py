@@ -1,0 +1,57 @@
+"""The parts of the checks that run under the ranks' interpreter, whose packages and syntax may differ.
+
+Each task prints its result as JSON on the last line of its output, and imports only what it needs.
+"""
+
+import json
+import os
+import sys
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from rankrun_preflight.script.facts import Kind
+
+
+def main(task: str, *arguments: str) -> None:
+    if task == "inspect-script":
+        _inspect_script(*arguments)
+    elif task == "trace-imports":
+        _trace_imports(*arguments)
+    elif task == "scan-script":
+        _scan_script(*arguments)
+    else:
+        raise ValueError(f"no such task: {task}")
+
+
+def _inspect_script(kind: str, target: str | None = None) -> None:
+    from rankrun_preflight.script.facts import inspect_python
+    from rankrun_preflight.script.packages import installed_packages
+
+    _print(asdict(replace(inspect_python(cast("Kind", kind), target), packages=installed_packages())))
+
+
+def _trace_imports(kind: str, target: str, entry: str) -> None:
+    from rankrun_preflight.script.imports import trace_imports
+
+    _print(trace_imports(cast("Kind", kind), target, entry))
+
+
+def _scan_script(script: str, world_size: str, per_host: str, *tables: str) -> None:
+    """`per_host` is the number of ranks on each node, or 0 if the nodes differ."""
+    from rankrun_preflight.scan.knowledge import PACKAGED, Knowledge
+    from rankrun_preflight.scan.scanning import scan
+    from rankrun_preflight.scan.world import World
+    from rankrun_preflight.userfiles import stamp
+
+    world = World.of(int(world_size), int(per_host)) if int(per_host) else World(one_hash_seed=True)
+    installed = (sys.prefix, sys.base_prefix)
+    roots = [os.getcwd(), *(p for p in sys.path if not p.startswith(installed) and "-packages" not in p)]
+    stamps = {path: stamp(path) for path in (PACKAGED, *tables)}
+    found = scan([script], Knowledge(tables), world, [os.path.abspath(root) for root in roots])
+    _print({"findings": [asdict(finding) for finding in found.findings], "stamps": {**stamps, **found.files}})
+    os._exit(0)  # freeing the syntax trees would add a tenth to the time
+
+
+def _print(result: object) -> None:
+    print("\n" + json.dumps(result), flush=True)

@@ -1,1 +1,0 @@
-"""The symmetry check across hosts: each agent describes its own, and the coordinator compares."""

@@ -1,0 +1,73 @@
+"""Runs work that may hang in a thread or in a child process, with a deadline.
+
+The threads are daemons. A thread that is blocked on a dead mount cannot be stopped, and any other kind
+would keep the launcher from exiting.
+"""
+
+import asyncio
+import concurrent.futures
+import json
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from rankrun.core.child_output import ErrorOutput
+
+_T = TypeVar("_T")
+
+
+async def run_in_thread(work: Callable[[], _T], seconds: float) -> _T:
+    """Returns or raises what `work` does. Raises `asyncio.TimeoutError` at the deadline."""
+    return await asyncio.wait_for(asyncio.wrap_future(_start_thread(work)), seconds)
+
+
+def run_in_thread_blocking(work: Callable[[], _T], seconds: float) -> _T:
+    """`run_in_thread` for a caller that cannot await. It raises `concurrent.futures.TimeoutError`."""
+    return _start_thread(work).result(seconds)
+
+
+def _start_thread(work: Callable[[], _T]) -> concurrent.futures.Future[_T]:
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:  # noqa: BLE001 (it is raised again in the thread that waits)
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def run_for_json(child: str, argv: Sequence[str], environ: Mapping[str, str], seconds: float) -> object:
+    """Runs a child process, and returns the JSON on the last line of its output.
+
+    `child` names it in messages, as in "the scan". Raises `ChildProcessError` if it ends without such a
+    line. At the deadline, kills it and raises `asyncio.TimeoutError`.
+    """
+    return await asyncio.wait_for(_read_json(child, argv, environ), seconds)
+
+
+async def _read_json(child: str, argv: Sequence[str], environ: Mapping[str, str]) -> object:
+    process = await asyncio.create_subprocess_exec(
+        *argv,
+        env=dict(environ),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        stdout, stderr = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.wait()
+    errors = ErrorOutput(child)
+    errors.add(stderr + b"\n")
+    try:
+        return json.loads(stdout.splitlines()[-1])
+    except (ValueError, IndexError):
+        raise ChildProcessError(errors.describe_death(await process.wait())) from None
