@@ -1,6 +1,6 @@
 """Large jobs: each figure beside its target, at full size and at a tenth. The method is in docs/scale.md.
 
-python benchmarks/scale.py               the roll call and the verdicts
+python benchmarks/scale.py               the rendezvous and the diagnoses
 python benchmarks/scale.py --namespaces  also the real preflight on 64 hosts; needs root
 """
 
@@ -19,11 +19,11 @@ from pathlib import Path
 
 WORKLOADS = Path(__file__).with_name("workloads")
 TESTBED = Path(__file__).parents[1] / "tests/harness/testbed.sh"
-AGENTS, AGENTS_PER_PROCESS, ROLL_CALL_SECONDS = 1024, 256, 10
+AGENTS, AGENTS_PER_PROCESS, RENDEZVOUS_SECONDS = 1024, 256, 10
 RANKS, RANKS_PER_HOST, VERDICT_SECONDS = 16384, 8, 2
 SCREEN_LINES = 24
 NAMESPACES = 64
-# The two sizes take turns, so that a drift in the machine's speed meets both. A short run meets less of it.
+# The two sizes alternate, so that drift in the machine's speed affects both. Short runs are repeated more.
 ROUNDS, SHORT_RUNS = 4, 4
 # Timings of a tenth of the size are short, and so they are noisy.
 NOISE = 0.25
@@ -41,28 +41,28 @@ def result_of(process):
     return json.loads(output.splitlines()[-1])
 
 
-def roll_call(count):
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        port = trial.getsockname()[1]
+def rendezvous(count):
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        port = sock.getsockname()[1]
     shares = [
         (first, min(first + AGENTS_PER_PROCESS, count)) for first in range(1, count, AGENTS_PER_PROCESS)
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "job.py").write_text("import json\n")
-        crowds = [workload("crowd", port, count, *share, cwd=folder) for share in [(0, 1), *shares]]
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "job.py").write_text("import json\n")
+        crowds = [workload("crowd", port, count, *share, cwd=directory) for share in [(0, 1), *shares]]
         for crowd in crowds:
             crowd.stdout.readline()
         began = time.monotonic()
         for crowd in crowds:
             print(file=crowd.stdin, flush=True)
-        home, *others = map(result_of, crowds)
-    assert home["named"] == [f"gpu{count // 2:04}"], home
+        coordinator, *others = map(result_of, crowds)
+    assert coordinator["named"] == [f"gpu{count // 2:04}"], coordinator
     return {
-        "wall time, s": home["ended"] - began,
-        "coordinator's CPU time, s": home["cpu"],
+        "wall time, s": coordinator["ended"] - began,
+        "coordinator's CPU time, s": coordinator["cpu"],
         "agents' CPU time, s": sum(other["cpu"] for other in others),
-        "coordinator's added memory, MiB": home["memory"] / 2**20,
-        "coordinator's traffic, MiB": sum(each["sent"] for each in (home, *others)) / 2**20,
+        "coordinator's added memory, MiB": coordinator["memory"] / 2**20,
+        "coordinator's traffic, MiB": sum(each["sent"] for each in (coordinator, *others)) / 2**20,
     }
 
 
@@ -76,15 +76,15 @@ def crash(ranks):
 
 def preflight(count):
     prefix = "scale" + "".join(chr(ord("a") + int(digit)) for digit in str(os.getpid()))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         variables = {
             "TESTBED_PREFIX": prefix,
             "TESTBED_HOSTS": str(count - 1),
-            "TESTBED_DIR": f"{folder}/bed",
+            "TESTBED_DIR": f"{directory}/bed",
         }
-        options = {"env": {**os.environ, **variables}, "cwd": folder}
-        Path(folder, "job.py").write_text("import json\n")
-        words = f"-m rankrun check --nnodes {count} --master-addr {prefix}0 --report {folder}/report.json"
+        options = {"env": {**os.environ, **variables}, "cwd": directory}
+        Path(directory, "job.py").write_text("import json\n")
+        words = f"-m rankrun check --nnodes {count} --master-addr {prefix}0 --report {directory}/report.json"
         try:
             subprocess.run([TESTBED, "up"], check=True, **options)
             began, cpu = time.monotonic(), children_cpu()
@@ -111,7 +111,7 @@ def preflight(count):
             wall, cpu = time.monotonic() - began, children_cpu() - cpu
         finally:
             subprocess.run([TESTBED, "down"], check=True, **options)
-        report = json.loads(Path(folder, "report.json").read_text())
+        report = json.loads(Path(directory, "report.json").read_text())
     assert report["check_notes"]["reachability"].startswith("the hosts reach each other"), said
     for finding in report["findings"]:
         print(f"with {count} hosts, it warned that {finding['message'].splitlines()[0]}")
@@ -128,7 +128,7 @@ def means(readings):
 
 
 def show(title, measure, size, targets, unit=1, rounds=ROUNDS):
-    """Returns whether every target was met. A figure without one of its own may grow as the size does."""
+    """Returns whether every target was met. Times and sizes may grow at most linearly."""
     tenth = round(size / unit / 10) * unit
     readings = {tenth: [], size: []}
     for count in ([tenth] * SHORT_RUNS + [size]) * rounds:
@@ -145,7 +145,7 @@ def show(title, measure, size, targets, unit=1, rounds=ROUNDS):
         verdicts += goals.values()
         said = "; ".join(f"{goal}: {'met' if met else 'MISSED'}" for goal, met in goals.items())
         digits = 2 if scales else 0
-        grown = f"{growth:.1f} x" * scales
+        grown = f"{growth:.1f} x" if scales else ""
         print(f"  {name:38}{small[name]:9.{digits}f}{figure:9.{digits}f}{grown:>9}   {said}", flush=True)
     return all(verdicts)
 
@@ -154,7 +154,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--namespaces", action="store_true")
     arguments = parser.parse_args()
-    met = [show("roll call, simulated agents", roll_call, AGENTS, {"wall time, s": ROLL_CALL_SECONDS})]
+    met = [show("rendezvous, simulated agents", rendezvous, AGENTS, {"wall time, s": RENDEZVOUS_SECONDS})]
     goals = {"wall time, s": VERDICT_SECONDS, "lines": SCREEN_LINES}
     for case in ("skipped", "mismatch", "cycle", "delay", "strides", "ring", "pipeline"):
         met += [

@@ -1,10 +1,9 @@
 """Nodes FIRST to END of a job of COUNT, as real agents in one process. Node 0 coordinates.
 
-They share one reading of this host, each under its own name. The one in the middle has another NCCL_ALGO.
+They share one set of facts about this host, under different names. The middle node has another NCCL_ALGO.
 """
 
 import asyncio
-import functools
 import json
 import os
 import resource
@@ -14,16 +13,16 @@ from dataclasses import replace
 
 import psutil
 
-from rankrun.checks.node_facts import node_facts
+from rankrun.checks import symmetry
+from rankrun.checks.node_facts import gather_node_facts
 from rankrun.checks.probe_manager import ProbeManager
-from rankrun.checks.symmetry import description
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
 from rankrun.core.report import Ending, Report
 from rankrun.job import rendezvous
 from rankrun.job.agent import Agent
-from rankrun.protocol import connection as link
-from rankrun.ranks.forkserver import Template
+from rankrun.protocol.connection import Connection
+from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
@@ -43,16 +42,16 @@ def counting(send):
     return counted
 
 
-async def take_part(node, plan, found, consoles, redactor):
+async def run_node(node, plan, facts, consoles, redactor):
     plan = replace(plan, rendezvous=replace(plan.rendezvous, node_rank=node, is_host=node == 0))
     reporter = Reporter(consoles, "none")
     agent = Agent(plan, reporter, RunRecorder(None), redactor, Report(Ending.refused(), ()))
-    seat = await rendezvous.join(plan, reporter.say)
-    arrival = replace(found.arrival, host=f"gpu{node:04}", node_rank=node, is_coordinator=node == 0)
-    found = replace(found, arrival=arrival)
-    await agent.serve(seat.link, found, ProbeManager(plan, found, Template(plan), reporter.say))
-    if seat.coordinating:
-        await seat.coordinating
+    joined = await rendezvous.join(plan, reporter.say)
+    info = replace(facts.info, host=f"gpu{node:04}", node_rank=node, is_coordinator=node == 0)
+    facts = replace(facts, info=info)
+    await agent.serve(joined.link, facts, ProbeManager(plan, facts, Forkserver(plan), reporter.say))
+    if joined.coordinator:
+        await joined.coordinator
     return agent.report
 
 
@@ -64,21 +63,22 @@ async def main():
     plan = make_plan(Settings(typed, environ), ["job.py"], check_only=True)
     odd_plan = replace(plan, environment={**plan.environment, "NCCL_ALGO": "Tree"})
     redactor, consoles = Redactor({}, ()), Consoles()
-    found = await node_facts(plan, redactor)
-    read = {
-        each.environment["NCCL_ALGO"]: {
-            topic: functools.partial(dict, reader())
-            for topic, reader in description.readers(each, found, redactor, 60).items()
-        }
+    facts = await gather_node_facts(plan, redactor)
+    topics = {
+        each.environment["NCCL_ALGO"]: await symmetry.read_topics(each, facts, redactor)
         for each in (plan, odd_plan)
     }
-    description.readers = lambda plan, *_: read[plan.environment["NCCL_ALGO"]]
-    link.Connection.send_encoded = counting(link.Connection.send_encoded)
+
+    async def cached_topics(plan, *_):
+        return topics[plan.environment["NCCL_ALGO"]]
+
+    symmetry.read_topics = cached_topics
+    Connection.send_encoded = counting(Connection.send_encoded)
     print("ready", flush=True)
     sys.stdin.readline()
     cpu, memory = time.process_time(), psutil.Process().memory_info().rss
     plans = {node: odd_plan if node == count // 2 else plan for node in range(first, end)}
-    reports = await asyncio.gather(*(take_part(*pair, found, consoles, redactor) for pair in plans.items()))
+    reports = await asyncio.gather(*(run_node(*pair, facts, consoles, redactor) for pair in plans.items()))
     assert all(report.run and report.run.nnodes == count for report in reports), reports[0]
     figures = {
         "ended": time.monotonic(),

@@ -61,7 +61,7 @@ def test_training_goes_on_without_a_killed_host_and_takes_it_back(lab, hosts):
     eventually(lambda: not hosts.leftovers())
 
 
-def test_through_ssh_the_job_does_without_hosts_that_never_came_or_were_lost(lab, ssh):
+def test_through_ssh_the_job_continues_without_hosts_that_never_joined_or_were_lost(lab, ssh):
     lab.script(WAITING)
     ssh.signal(3, "sshd", signal.SIGKILL)
     job = ssh.start(lab, 0, f"{ssh.all} --nnodes 1:3 --skip scan job.py")

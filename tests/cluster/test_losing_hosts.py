@@ -1,4 +1,4 @@
-"""Hosts that die, go silent, or only falter."""
+"""Hosts that die, go silent, or are briefly unreachable."""
 
 import subprocess
 import time
@@ -10,8 +10,8 @@ from harness import eventually
 
 def idle_job(lab, hosts, *variables, script="idle()"):
     lab.script(script)
-    meeting = f"--nnodes 3 --master-addr {hosts.names[1]}"
-    nodes = [hosts.start(lab, n + 1, f"{meeting} --node-rank {n} job.py", *variables) for n in range(3)]
+    rendezvous = f"--nnodes 3 --master-addr {hosts.names[1]}"
+    nodes = [hosts.start(lab, n + 1, f"{rendezvous} --node-rank {n} job.py", *variables) for n in range(3)]
     lab.wait_until_idle(3)
     return nodes
 
@@ -40,9 +40,10 @@ def test_a_killed_agent_is_named(lab, hosts):
 
 def test_hosts_that_are_lost_together_are_named_together(lab, hosts):
     lab.script("idle()")
-    meeting = f"--nnodes 4 --master-addr {hosts.names[0]}"
+    rendezvous = f"--nnodes 4 --master-addr {hosts.names[0]}"
     nodes = [
-        hosts.start(lab, n, f"{meeting} --node-rank {n} job.py", "RANKRUN_HOST_TIMEOUT=6") for n in range(4)
+        hosts.start(lab, n, f"{rendezvous} --node-rank {n} job.py", "RANKRUN_HOST_TIMEOUT=6")
+        for n in range(4)
     ]
     lab.wait_until_idle(4)
     hosts.cut(2, 3)

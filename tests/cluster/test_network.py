@@ -1,4 +1,4 @@
-"""The mesh test and its cure, on three real hosts."""
+"""The mesh test, and the override of a loopback address, on three real hosts."""
 
 import subprocess
 
@@ -17,10 +17,10 @@ RANDOM_PORTS = "iifname eth0 tcp sport != 29500"
 
 
 def launch(lab, hosts, words, *variables, workers=WORKERS):
-    meeting = f"--nnodes {len(workers)} --master-addr {hosts.names[1]}"
+    rendezvous = f"--nnodes {len(workers)} --master-addr {hosts.names[1]}"
     variables = (f"PYTHONPATH={lab.folder}/site-packages", *variables)
     return [
-        hosts.start(lab, host, f"{meeting} --node-rank {node} {words}", *variables)
+        hosts.start(lab, host, f"{rendezvous} --node-rank {node} {words}", *variables)
         for node, host in enumerate(workers)
     ]
 
@@ -38,7 +38,7 @@ def name_loopback(hosts, *numbers):
         path.write_text(path.read_text().replace(hosts.address(number), "127.0.1.1"))
 
 
-def test_a_sound_network_passes(lab, hosts, job):
+def test_a_healthy_network_passes(lab, hosts, job):
     nodes = launch(lab, hosts, f"--strict {job}")
     for node in nodes:
         assert node.ends().report["findings"] == []
@@ -69,7 +69,7 @@ def test_a_broken_network_is_refused_and_the_culprit_named(lab, hosts, job, host
     ["print('ran')", f"os.environ['GLOO_SOCKET_IFNAME'] = 'ran'; {NEEDS_NETWORK}"],
     ids=["none", "own"],
 )
-def test_a_job_that_may_work_all_the_same_only_gets_a_warning(lab, hosts, job, script):
+def test_a_job_that_may_work_anyway_only_gets_a_warning(lab, hosts, job, script):
     lab.script(script)
     hosts.drop(2, f"{RANDOM_PORTS} tcp flags == syn")
     for node in launch(lab, hosts, job, workers=(1, 2)):
@@ -85,7 +85,7 @@ def test_a_slow_host_is_warned_of(lab, hosts, job):
         assert (node.ends().cause["code"], node.cause["hosts"]) == ("link-slow", [hosts.names[3]])
 
 
-def test_torch_trains_although_every_name_leads_to_loopback(lab, hosts):
+def test_torch_trains_although_every_name_resolves_to_loopback(lab, hosts):
     name_loopback(hosts, *WORKERS)
     nodes = launch(lab, hosts, TRAIN)
     for node in nodes:
@@ -94,7 +94,7 @@ def test_torch_trains_although_every_name_leads_to_loopback(lab, hosts):
     assert "loss" in nodes[0].out
 
 
-def test_only_the_hosts_that_need_the_cure_get_it(lab, hosts, job):
+def test_only_the_hosts_that_need_the_override_get_it(lab, hosts, job):
     name_loopback(hosts, 1)
     assert [node.ends().out for node in launch(lab, hosts, job)] == ["eth0\n", "None\n", "None\n"]
 
@@ -105,7 +105,7 @@ def test_the_users_own_interface_is_never_overruled(lab, hosts, job):
         assert "GLOO_SOCKET_IFNAME=lo" in node.cause["message"]
 
 
-def test_jax_on_the_cpu_is_refused_with_the_cure(lab, hosts):
+def test_jax_on_the_cpu_is_refused_with_a_fix(lab, hosts):
     name_loopback(hosts, 2, 3)
     lab.script("import jax; jax.distributed.initialize()")
     for node in launch(lab, hosts, "job.py", "JAX_PLATFORMS=cpu"):
@@ -113,13 +113,13 @@ def test_jax_on_the_cpu_is_refused_with_the_cure(lab, hosts):
         assert "/etc/hosts" in node.cause["fix"]
 
 
-def test_launchers_that_share_a_host_need_no_cure(lab, hosts, job):
+def test_launchers_that_share_a_host_need_no_override(lab, hosts, job):
     name_loopback(hosts, 1)
     for node in launch(lab, hosts, f"--strict {job}", workers=(1, 1)):
         assert node.ends().out == "None\n"
 
 
-def test_the_trial_says_that_it_broke_across_hosts(lab, hosts):
+def test_the_probe_says_that_it_broke_across_hosts(lab, hosts):
     hosts.drop(2, RANDOM_PORTS)
     words = f"--nproc 2 --skip ports-blocked --probe-timeout 4 {TRAIN}"
     for node in launch(lab, hosts, words, workers=(1, 2)):
@@ -135,3 +135,9 @@ def test_nodes_meet_at_a_name_that_resolves_only_later(lab, hosts):
         with open(hosts.folder / name / "etc/hosts", "a") as file:
             file.write(f"{hosts.address(1)} pod-0.service\n")
     assert [node.ends().report["checks"]["reachability"] for node in nodes] == ["pass"] * 2
+
+
+def test_real_hosts_train_together(lab, hosts):
+    words = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint {hosts.names[0]}:29500 --rdzv-id job {TRAIN}"
+    for node in [hosts.start(lab, node, words) for node in (1, 0)]:
+        assert node.ends().report["checks"]["reachability"] == "pass"

@@ -44,7 +44,7 @@ def test_an_nccl_job_with_no_gpu(lab, source, arguments, code):
     lab.script(source)
     words = f"check --skip reachability --nproc 2 job.py {arguments}"
     job = lab.run(words, exits=code, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert [finding["code"] for finding in job.report["findings"]] == ["device-missing"] * bool(code)
+    assert [finding["code"] for finding in job.report["findings"]] == (["device-missing"] if code else [])
 
 
 def test_the_holder_of_a_neuron_core_is_named_on_its_node(lab, hardware):
@@ -55,7 +55,7 @@ def test_the_holder_of_a_neuron_core_is_named_on_its_node(lab, hardware):
     assert f"pid {os.getpid()}" in job.cause["message"]
 
 
-def test_an_unsupported_degree_warns_and_can_be_silenced(lab):
+def test_an_unsupported_degree_warns_and_can_be_skipped(lab):
     words = "check --runtime neuron --skip reachability --device trn1.32xlarge --nproc 32 --tp 3"
     assert "neuron-tp-unsupported" in lab.run(words).err
     assert "neuron-tp-unsupported" not in lab.run(f"{words} --skip neuron-tp-unsupported").err

@@ -28,14 +28,14 @@ def test_a_jax_job_is_probed_through_jax(lab):
     assert "JAX" in job.report["check_notes"]["reachability"]
 
 
-def test_a_wrong_interface_is_laid_on_its_node(lab):
+def test_a_wrong_interface_is_attributed_to_its_node(lab):
     for node in lab.nodes(TRAIN, TRAIN, env=[{}, {"GLOO_SOCKET_IFNAME": "nosuch0"}]):
         assert (node.ends(78).cause["code"], node.cause["ranks"]) == ("collective-failed", [1])
         assert "nosuch0" in node.cause["message"]
         assert "loss" not in node.out
 
 
-def test_a_script_that_mends_its_own_network_only_gets_a_warning(lab):
+def test_a_script_that_fixes_its_own_network_only_gets_a_warning(lab):
     lab.script("""
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         import torch.distributed as dist
@@ -89,7 +89,7 @@ def test_a_proxy_is_named_only_where_rankrun_cannot_exempt_the_coordinator(lab, 
     assert [finding["code"] for finding in job.report["findings"]] == codes
 
 
-def test_the_trial_within_each_node_comes_first(lab):
+def test_the_probe_within_each_node_comes_first(lab):
     for node in lab.nodes(f"--nproc 2 {TRAIN}", TRAIN):
         assert node.ends().report["checks"]["reachability"] == "pass"
 

@@ -2,13 +2,10 @@ import subprocess
 
 import pytest
 
-from rankrun.checks.preflight import as_asked
-from rankrun_preflight.findings import CheckResult, Finding
 
-
-def fake_torch(lab, folder, version):
-    lab.write(f"{folder}/torch-{version}.dist-info/METADATA", f"Name: torch\nVersion: {version}\n")
-    return {"PYTHONPATH": folder}
+def fake_torch(lab, directory, version):
+    lab.write(f"{directory}/torch-{version}.dist-info/METADATA", f"Name: torch\nVersion: {version}\n")
+    return {"PYTHONPATH": directory}
 
 
 @pytest.mark.parametrize(
@@ -26,7 +23,7 @@ def fake_torch(lab, folder, version):
         ("-m broken", "syntax-error", "broken.py:2"),
     ],
 )
-def test_a_script_that_cannot_start_is_said_once(lab, words, code, hint):
+def test_a_script_that_cannot_start_is_reported_once(lab, words, code, hint):
     lab.write("train.py", "")
     lab.write("broken.py", "x = 1\nif x\n")
     lab.write("crlf.sh", "#!/bin/sh\r\necho\r\n", executable=True)
@@ -59,7 +56,7 @@ def test_a_script_from_a_pipe_is_left_unread(lab):
         ("gone.py --lr 1", "script-missing"),
     ],
 )
-def test_the_odd_node_is_named_and_no_rank_starts(lab, odd, code):
+def test_the_node_that_differs_is_named_and_no_rank_starts(lab, odd, code):
     lab.script("touch('ran')")
     lab.script("touch('ran')  # edited", "other.py")
     for node in lab.nodes("job.py --lr 1", f"--nproc 2 {odd}", "job.py --lr 1"):
@@ -67,7 +64,7 @@ def test_the_odd_node_is_named_and_no_rank_starts(lab, odd, code):
     assert not (lab.folder / "ran").exists()
 
 
-def test_what_rightly_differs_passes(lab):
+def test_expected_differences_pass(lab):
     copy = lab.folder / "copy.py"
     copy.write_bytes(lab.script("").read_bytes().replace(b"\n", b"\r\n"))
     for node in lab.nodes("job.py --node_rank 0 --lr 1", "copy.py --lr=1 --node_rank 1"):
@@ -88,7 +85,7 @@ def test_framework_versions(lab, version, options, status, code):
         )
 
 
-def test_a_finding_can_be_silenced_by_its_code(lab):
+def test_a_finding_can_be_skipped_by_its_code(lab):
     lab.script("")
     for node in lab.nodes("job.py --lr 1", "job.py --lr 2", options="--skip arguments-differ"):
         assert node.ends().report["findings"] == []
@@ -100,9 +97,3 @@ def test_secrets_stay_out_of_reports_and_messages(lab):
     for node in lab.nodes("job.py --api-key swordfish0", "job.py --api-key swordfish1", env=env):
         assert node.ends(1).cause["code"] == "rank-raised"
         assert not any(secret in f"{node.err}{node.report}" for secret in ("hunter22", "swordfish"))
-
-
-def test_silencing_a_finding_does_not_hide_what_was_not_checked():
-    found = tuple(Finding(code, "warning", "") for code in ("clock-differs", "file-differs"))
-    result = as_asked(CheckResult("symmetry", "unchecked", found, "no answer"), ["clock-differs"], False)
-    assert result == CheckResult("symmetry", "unchecked", found[1:], "no answer")

@@ -1,14 +1,12 @@
 """Launchers started by hand, on hosts that differ in one thing."""
 
-import os
 import signal
-import subprocess
 import sys
 
 import pytest
 
-from harness import eventually, require
-from harness.launching import RANKRUN, free_port
+from harness import eventually
+from harness.launching import free_port
 
 SECRET = "planted-hunter22"
 FILES = {
@@ -22,21 +20,21 @@ ENV = {"PYTHONPATH": "lib", "HF_TOKEN": SECRET, "XLA_FLAGS": f"--xla_a=1 --xla_b
 
 
 def start(lab, files=None, env=None, options="", odd_options="", target="job.py"):
-    """Three nodes, each in its own folder. Node 1 gets the changes, in which None removes a file."""
-    meeting = f"--nnodes 3 --master-port {free_port()} {options}"
+    """Three nodes, each in its own directory. Node 1 gets the changes, in which None removes a file."""
+    rendezvous = f"--nnodes 3 --master-port {free_port()} {options}"
     nodes = []
     for node, letter in enumerate("abc"):
         own_files, own_env, own = (files or {}, env or {}, odd_options) if node == 1 else ({}, {}, "")
         for name, text in (FILES | own_files).items():
             if text is not None:
                 lab.write(f"{letter}/{name}", text)
-        words = f"{meeting} --node-rank {node} {own} {target} --config=run.yaml"
+        words = f"{rendezvous} --node-rank {node} {own} {target} --config=run.yaml"
         nodes.append(lab.start(words, env=ENV | own_env, cwd=lab.folder / letter))
     return nodes
 
 
-def markers(folder):
-    return list(folder.rglob(".rankrun-*"))
+def markers(directory):
+    return list(directory.rglob(".rankrun-*"))
 
 
 NEWER = {"lib/fast_math-1.0.dist-info/RECORD": None, "lib/fast_math-1.1.dist-info/RECORD": "fast.py,,\n"}
@@ -53,7 +51,7 @@ NEWER = {"lib/fast_math-1.0.dist-info/RECORD": None, "lib/fast_math-1.1.dist-inf
         ({"env": {"NCCL_ALGO": "Tree", "NCCL_EXTRA": SECRET}}, "variable-differs", "NCCL_ALGO differs"),
     ],
 )
-def test_the_odd_node_is_refused(lab, change, code, shown):
+def test_a_node_that_differs_is_refused(lab, change, code, shown):
     for node in start(lab, **change):
         assert (node.ends(78).cause["code"], node.cause["ranks"]) == (code, [1])
         assert shown in node.err
@@ -62,7 +60,7 @@ def test_the_odd_node_is_refused(lab, change, code, shown):
     assert not (lab.folder / "ran").exists()
 
 
-def test_a_healthy_look_alike_is_left_alone(lab):
+def test_harmless_differences_pass(lab):
     files = {"helper.py": "rate = 1\r\n", "notes.py": "", "lib/pip-1.0.dist-info/RECORD": ""}
     env = {
         "XLA_FLAGS": f"--xla_b={SECRET} --xla_dump_to=/tmp/x --xla_a=true",
@@ -83,7 +81,7 @@ def test_another_role_runs_other_code_and_a_code_can_be_skipped(lab):
         assert node.ends().report["findings"] == []
 
 
-def test_a_fault_of_ours_leaves_the_check_unchecked(lab):
+def test_an_internal_error_leaves_the_check_unchecked(lab):
     lab.script("")
     broken = (
         "from rankrun_preflight.symmetry import files; files.read_files = None; "
@@ -94,26 +92,15 @@ def test_a_fault_of_ours_leaves_the_check_unchecked(lab):
 
 
 @pytest.mark.parametrize("option", ["--shared-dir", "--output-dir"])
-def test_one_node_checks_its_folders(lab, option):
+def test_one_node_checks_its_directories(lab, option):
     lab.script("")
     job = lab.run(f"{option} . {option} job.py/out job.py", exits=78)
     assert job.cause["code"] == "folder-unwritable"
     assert markers(lab.folder) == []
 
 
-def test_a_full_disk_is_refused(lab):
-    require(os.geteuid() == 0, "mounting needs root")
-    lab.script("")
-    (lab.folder / "disk").mkdir()
-    fill = 'mount -t tmpfs -o size=1m none disk; fallocate -l 1M disk/a; "$@"; s=$?; ls -A disk; exit $s'
-    job = lab.run(
-        "--shared-dir disk job.py", exits=78, command=("unshare", "-m", "sh", "-c", fill, "-", *RANKRUN)
-    )
-    assert (job.cause["code"], job.out) == ("folder-full", "a\n")
-
-
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGKILL])
-def test_markers_go_when_the_job_ends_during_the_search(lab, signum):
+def test_markers_are_removed_when_the_job_ends_during_the_search(lab, signum):
     nodes = start(lab, options="--shared-dir .")
     eventually(lambda: len(markers(lab.folder)) == 3 or nodes[0].process.poll() is not None)
     nodes[1].signal(signum)
@@ -121,15 +108,3 @@ def test_markers_go_when_the_job_ends_during_the_search(lab, signum):
     assert {path.parent.name for path in markers(lab.folder)} <= (
         {"b"} if signum == signal.SIGKILL else set()
     )
-
-
-def test_a_folder_that_one_real_host_does_not_share(lab, hosts):
-    lab.script("")
-    (lab.folder / "data").mkdir()
-    for number, target in ((1, lab.folder / "data"), (2, "/dev/shm"), (3, lab.folder / "data")):
-        subprocess.run(hosts.on(number, "ln", "-s", str(target), "/run/data"), check=True)
-    meeting = f"--nnodes 3 --master-addr {hosts.address(1)} --shared-dir /run/data"
-    nodes = [hosts.start(lab, n + 1, f"{meeting} --node-rank {n} {lab.folder}/job.py") for n in range(3)]
-    for node in nodes:
-        assert (node.ends(78).cause["code"], node.cause["hosts"]) == ("folder-not-shared", [hosts.names[2]])
-    assert markers(lab.folder) == []

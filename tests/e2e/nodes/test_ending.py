@@ -8,7 +8,7 @@ from harness import eventually
 from harness.launching import free_port
 
 
-def test_every_launcher_gives_the_causing_ranks_code(lab):
+def test_every_launcher_exits_with_the_code_of_the_rank_at_fault(lab):
     lab.script("""
         if rank == 2:
             wait_for("idle0", "idle1")
@@ -32,7 +32,7 @@ def test_a_launcher_that_dies_is_named(lab, victim):
 
 
 @pytest.mark.parametrize(("error", "shown"), [("gloo: Connection closed by peer", 0), ("bad batch", 1)])
-def test_after_a_lost_host_only_errors_of_their_own_are_shown(lab, error, shown):
+def test_after_a_lost_host_secondary_errors_are_hidden(lab, error, shown):
     lab.script(f"""
         def fail(*_): raise RuntimeError({error!r})
         signal.signal(signal.SIGTERM, fail)
@@ -55,9 +55,9 @@ def test_a_signal_to_one_launcher_ends_all(lab, target):
 
 def test_losing_a_node_that_has_finished_does_no_harm(lab):
     lab.script("rank or (touch('working'), wait_for('go'))")
-    meeting = f"--nnodes 2 --master-port {free_port()}"
-    working = lab.start(f"{meeting} job.py").says("waiting for")  # so that it is the one to coordinate
-    finished = lab.start(f"{meeting} --node-rank 1 --event-log-handler console job.py")
+    rendezvous = f"--nnodes 2 --master-port {free_port()}"
+    working = lab.start(f"{rendezvous} job.py").says("waiting for")  # so that it is the one to coordinate
+    finished = lab.start(f"{rendezvous} --node-rank 1 --event-log-handler console job.py")
     finished.says("SUCCEEDED").signal(signal.SIGKILL)
     finished.ends(-signal.SIGKILL)
     lab.write("go", "")

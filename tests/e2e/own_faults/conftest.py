@@ -22,7 +22,7 @@ def secret(lab):
 
 @pytest.fixture
 def breaking(secret):
-    """Gives the command for a rankrun in which the named function raises."""
+    """Returns the command for a rankrun in which the named function raises."""
     return lambda function: (sys.executable, "-c", BREAKER, f"rankrun.{function}")
 
 

@@ -1,14 +1,14 @@
-"""Each part of the launcher is broken in turn. The job must run as ever, and the fault must be told."""
+"""Each part of the launcher is broken in turn. The job must still run, and the fault must be reported."""
 
 import pytest
 
 JOB = "import torch; print('ran'); sys.exit(int(sys.argv[1]))"
-OF_THE_HOST = ["memory", "devices", "known-issues"]
-ON_THE_NODE_FACTS = [*OF_THE_HOST, "scan", "reachability"]
+HOST_CHECKS = ["memory", "devices", "known-issues"]
+NEED_NODE_FACTS = [*HOST_CHECKS, "scan", "reachability"]
 PLANTED = "ZeroDivisionError: planted <secret "
 
 
-def unchecked_for_the_fault(report):
+def unchecked_due_to_fault(report):
     broken = [name for name, note in report["check_notes"].items() if PLANTED in note]
     assert {report["checks"][name] for name in broken} == {"unchecked"}
     return set(broken)
@@ -17,33 +17,33 @@ def unchecked_for_the_fault(report):
 @pytest.mark.parametrize(
     ("function", "checks"),
     [
-        ("checks.node_facts.detect", ON_THE_NODE_FACTS),
-        ("checks.node_facts.take_inventory", ON_THE_NODE_FACTS),
-        ("checks.node_facts._degrees", ON_THE_NODE_FACTS),
-        ("checks.node_facts._for_the_network", ON_THE_NODE_FACTS),
-        ("checks.inspection.decode", [*ON_THE_NODE_FACTS, "symmetry"]),
-        ("checks.node_checks.check_locally", OF_THE_HOST),
-        ("checks.local.check_devices", ["devices"]),
-        ("checks.scan._recall", ["scan"]),
-        ("checks.node_checks.check_proxies", ["reachability"]),
-        ("checks.symmetry.check.check_folders", ["symmetry"]),
-        ("checks.reachability.check.try_mesh", ["reachability"]),
-        ("checks.reachability.probe._why_no_probe", ["reachability"]),
+        ("checks.node_facts.detect", NEED_NODE_FACTS),
+        ("checks.node_facts.take_inventory", NEED_NODE_FACTS),
+        ("checks.node_facts._degrees", NEED_NODE_FACTS),
+        ("checks.node_facts._shareable_facts", NEED_NODE_FACTS),
+        ("checks.inspection.decode", [*NEED_NODE_FACTS, "symmetry"]),
+        ("checks.base.AgentContext.run_blocking", HOST_CHECKS),
+        ("checks.devices.check_devices", ["devices"]),
+        ("checks.scan._read_cache", ["scan"]),
+        ("checks.reachability._find_proxies", ["reachability"]),
+        ("checks.symmetry._check_directories", ["symmetry"]),
+        ("checks.reachability.run_mesh_test", ["reachability"]),
+        ("checks.reachability._why_no_probe", ["reachability"]),
         ("checks.probe_manager.ProbeServer", ["reachability"]),
-        ("checks.preflight._merge", [*OF_THE_HOST, "reachability"]),
+        ("checks.base.merge_node_results", [*HOST_CHECKS, "reachability"]),
     ],
 )
 def test_a_broken_check_is_unchecked(lab, quick_torch, breaking, secret, function, checks):
     lab.script(JOB)
     job = lab.run("--strict --skip cpus-few --nproc 2 job.py 0", command=breaking(function))
     assert job.out == "ran\n" * 2
-    assert unchecked_for_the_fault(job.report) == set(checks)
+    assert unchecked_due_to_fault(job.report) == set(checks)
     assert PLANTED in job.err
     assert secret not in job.err + str(job.report)
 
 
 @pytest.mark.parametrize(
-    "function", ["checks.probe_manager.changes_for_rank", "checks.reachability.probe.check_reachability"]
+    "function", ["checks.probe_manager.changes_for_rank", "checks.reachability.check_reachability"]
 )
 def test_a_probe_that_breaks_midway_leaves_the_ranks_their_store(lab, breaking, function):
     lab.script("""
@@ -52,15 +52,15 @@ def test_a_probe_that_breaks_midway_leaves_the_ranks_their_store(lab, breaking, 
         dist.barrier()
     """)
     job = lab.run("--nproc 2 job.py", command=breaking(function))
-    assert unchecked_for_the_fault(job.report) == {"reachability"}
+    assert unchecked_due_to_fault(job.report) == {"reachability"}
 
 
-def test_a_fault_on_one_node_is_told_on_all(lab, quick_torch, breaking):
+def test_a_fault_on_one_node_is_reported_on_all(lab, quick_torch, breaking):
     lab.script(JOB)
-    command = breaking("checks.symmetry.description.Describer.answer")
+    command = breaking("checks.symmetry.SymmetryCheck.answer")
     for node in lab.nodes("job.py 0", "job.py 0", command=command):
         assert node.ends().out == "ran\n"
-        assert unchecked_for_the_fault(node.report) == {"symmetry"}
+        assert unchecked_due_to_fault(node.report) == {"symmetry"}
 
 
 @pytest.mark.parametrize(

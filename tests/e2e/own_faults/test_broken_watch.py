@@ -1,4 +1,4 @@
-"""Each part of the watch is broken in turn. A job must run as ever, and --hang-timeout must still hold."""
+"""Each part of the watch is broken in turn. A job must still run, and --hang-timeout must still hold."""
 
 import pytest
 
@@ -38,7 +38,7 @@ def test_the_timeout_outlasts_a_fault_in_the_diagnosis(lab, breaking, secret, fu
 @pytest.mark.parametrize(
     "function", ["watch.reader.CallReader._learn", "watch.collector.Collector._standings"]
 )
-def test_a_job_runs_on_without_its_watch_and_hears_of_it_once(lab, breaking, function):
+def test_a_job_runs_on_without_its_watch_and_is_warned_once(lab, breaking, function):
     lab.script(START + "    time.sleep(2 * rank); dist.barrier(); print('ran')")
     job = lab.run("--no-preflight --nproc 2 job.py", command=breaking(function))
     assert job.out.count("ran") == 2

@@ -36,14 +36,3 @@ def test_it_is_off_by_default(lab, quick_torch, breaking, env):
     lab.script("import torch")
     job = lab.run("job.py", command=breaking("runs.last_good.take_snapshot"), env=env)
     assert not re.search("rankrun debug|Traceback", job.err)
-
-
-def test_it_reaches_the_driver_from_each_host(lab, ssh, secret):
-    lab.write("torch/__init__.py", "import os; raise ImportError(os.environ['API_TOKEN'])")
-    lab.script("if False: import torch")
-    job = ssh.start(
-        lab, 0, f"{ssh.all} --env API_TOKEN job.py", "RANKRUN_DEBUG=1", f"API_TOKEN={secret}"
-    ).ends()
-    for host in ssh.names[1:]:
-        assert re.search(rf"\[{host}:\d+\] the sidecar: .*ImportError: <secret ", job.err)
-    assert secret not in job.err

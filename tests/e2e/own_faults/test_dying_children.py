@@ -1,4 +1,4 @@
-"""A child process of rankrun's that dies is named, and is not taken for a broken network."""
+"""A child process of rankrun's that dies is named, and is not mistaken for a broken network."""
 
 import re
 
@@ -22,15 +22,15 @@ def in_each_python(lab, text):
 
 
 @pytest.mark.parametrize(
-    ("module", "child", "check"),
+    ("argument", "child", "check"),
     [
-        ("inspection_main", "the inspection", "symmetry"),
-        ("scan_main", "the scan", "scan"),
+        ("inspect-script", "the inspection", "symmetry"),
+        ("scan-script", "the scan", "scan"),
         ("server_main", "the sidecar", "reachability"),
     ],
 )
-def test_a_child_that_dies_at_its_start(lab, module, child, check):
-    in_each_python(lab, f"if '{module}' in str(sys.orig_argv): {DIE.format('os.getpid()')}")
+def test_a_child_that_dies_at_its_start(lab, argument, child, check):
+    in_each_python(lab, f"if '{argument}' in str(sys.orig_argv): {DIE.format('os.getpid()')}")
     lab.write("torch/__init__.py", "")
     lab.script("import torch; print('ran')")
     job = lab.run("--nproc 2 job.py")
@@ -38,7 +38,7 @@ def test_a_child_that_dies_at_its_start(lab, module, child, check):
     assert f"{child} {DEATH}" in job.report["check_notes"][check]
 
 
-def test_a_template_that_dies(lab, quick_torch):
+def test_a_forkserver_that_dies(lab, quick_torch):
     quick_torch(f"import os, signal, sys\nif 'RANK' not in os.environ: {DIE.format('os.getpid()')}")
     lab.script("import torch; print('ran')")
     job = lab.run("--skip reachability --runtime none job.py")

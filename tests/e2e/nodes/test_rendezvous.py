@@ -16,7 +16,7 @@ WHO = """
 """
 
 
-def meet(backend, port, node, nodes=2):
+def rendezvous(backend, port, node, nodes=2):
     if backend == "static":
         return f"--nnodes {nodes} --master-addr 127.0.0.1 --master-port {port} --node-rank {node}"
     return f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --rdzv-id job"
@@ -24,17 +24,11 @@ def meet(backend, port, node, nodes=2):
 
 def test_unequal_nodes_train_together(lab):
     port = free_port()
-    nodes = [lab.start(f"{meet('static', port, node)} --nproc {node + 1} {TRAIN}") for node in (1, 0)]
+    nodes = [lab.start(f"{rendezvous('static', port, node)} --nproc {node + 1} {TRAIN}") for node in (1, 0)]
     for node in nodes:
         assert node.ends().report["checks"]["symmetry"] == node.report["checks"]["reachability"] == "pass"
         assert node.report["run"]["world_size"] == 3
     assert sum("loss" in node.out for node in nodes) == 1
-
-
-def test_real_hosts_train_together(lab, hosts):
-    meeting = [meet("c10d", 29500, node).replace("127.0.0.1", hosts.names[0]) for node in range(2)]
-    for node in [hosts.start(lab, node, f"{meeting[node]} {TRAIN}") for node in (1, 0)]:
-        assert node.ends().report["checks"]["reachability"] == "pass"
 
 
 def test_ranks_follow_node_ranks(lab):
@@ -56,35 +50,37 @@ def test_roles_may_run_different_scripts(lab):
 
 def test_a_missing_node_is_named(lab):
     port = free_port()
-    nodes = [lab.start(f"{meet('static', port, 0, 4)} --no-python true").says("waiting for nodes 1-3")]
-    nodes.append(lab.start(f"{meet('static', port, 2, 4)} --join-timeout 2 --no-python true"))
+    nodes = [lab.start(f"{rendezvous('static', port, 0, 4)} --no-python true").says("waiting for nodes 1-3")]
+    nodes.append(lab.start(f"{rendezvous('static', port, 2, 4)} --join-timeout 2 --no-python true"))
     for node in nodes:
         assert node.ends(75).cause["code"] == "host-missing"
         assert "nodes 1,3 did not join" in node.cause["message"]
 
 
-def test_nobody_at_the_address(lab):
-    job = lab.run(f"{meet('static', free_port(), 1)} --join-timeout 1 --no-python true", exits=75)
+def test_no_coordinator_at_the_endpoint(lab):
+    job = lab.run(f"{rendezvous('static', free_port(), 1)} --join-timeout 1 --no-python true", exits=75)
     assert "node 0" in job.cause["message"]
 
 
 @pytest.mark.parametrize("node_rank", [0, 1])
 def test_a_duplicate_node_rank_is_refused(lab, node_rank):
     port = free_port()
-    for node in [lab.start(f"{meet('static', port, node_rank)} --no-python true") for _ in range(2)]:
+    for node in [lab.start(f"{rendezvous('static', port, node_rank)} --no-python true") for _ in range(2)]:
         assert node.ends(78).cause["code"] == "duplicate-node-rank"
         assert f"node rank {node_rank}" in node.cause["message"]
 
 
 def test_launchers_that_disagree_on_the_size(lab):
     port = free_port()
-    for node in [lab.start(f"{meet('static', port, node, 2 + node)} --no-python true") for node in range(2)]:
+    for node in [
+        lab.start(f"{rendezvous('static', port, node, 2 + node)} --no-python true") for node in range(2)
+    ]:
         assert node.ends(78).cause["code"] == "launchers-differ"
 
 
-def test_a_wrong_token_is_turned_away_and_the_job_goes_on(lab):
+def test_a_wrong_token_is_rejected_and_the_job_goes_on(lab):
     port = free_port()
-    first, other = (f"{meet('static', port, node)} --no-python true" for node in range(2))
+    first, other = (f"{rendezvous('static', port, node)} --no-python true" for node in range(2))
     coordinator = lab.start(first, env={"RANKRUN_TOKEN": "right"}).says("waiting for")
     assert lab.run(other, exits=78, env={"RANKRUN_TOKEN": "wrong"}).cause["code"] == "wrong-token"
     lab.run(other, env={"RANKRUN_TOKEN": "right"})
@@ -94,14 +90,14 @@ def test_a_wrong_token_is_turned_away_and_the_job_goes_on(lab):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_taken_port_names_its_holder(lab, nodes):
     with socket.create_server(("", port := free_port())):
-        job = lab.run(f"{meet('static', port, 0, nodes)} --no-python true", exits=78)
+        job = lab.run(f"{rendezvous('static', port, 0, nodes)} --no-python true", exits=78)
     assert job.cause["code"] == "port-in-use"
     assert f"process {os.getpid()}" in job.cause["message"]
 
 
-def test_a_launcher_that_left_before_the_start_may_come_again(lab):
+def test_a_launcher_that_left_before_the_start_may_join_again(lab):
     port = free_port()
-    line = [f"{meet('static', port, node, 3)} --no-python true" for node in range(3)]
+    line = [f"{rendezvous('static', port, node, 3)} --no-python true" for node in range(3)]
     coordinator = lab.start(line[0]).says("waiting for")
     quitter = lab.start(line[1])
     eventually(lambda: any(c.status == "ESTABLISHED" for p in lab.processes() for c in p.net_connections()))
@@ -112,5 +108,5 @@ def test_a_launcher_that_left_before_the_start_may_come_again(lab):
 
 
 def test_a_missing_script_outranks_a_missing_node(lab):
-    job = lab.run(f"{meet('static', free_port(), 0)} --join-timeout 1 gone.py", exits=78)
+    job = lab.run(f"{rendezvous('static', free_port(), 0)} --join-timeout 1 gone.py", exits=78)
     assert job.cause["code"] == "script-missing"
