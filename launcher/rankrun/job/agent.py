@@ -132,7 +132,7 @@ class Agent:
         try:
             await asyncio.wait_for(task, _STALLED_OUTPUT_SECONDS)
         except asyncio.TimeoutError:
-            # Not even the debug log is written: it goes to the same reader, and would block.
+            # Not even the debug log is written: it may go to the same reader, and block.
             return
 
     async def _wait_for_exit(self, ranks: Ranks) -> None:
