@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.description import JobDescription
 from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, device_named
 from rankrun_preflight.memory.models.shape import (
     Attention,
@@ -73,7 +73,7 @@ def job_of(case):
     else:
         given = _inference(case, extra, preset, device) | {k: v for k, v in given.items() if v is not None}
     given = {key: value for key, value in given.items() if value is not None}
-    return Description(_model(case["model"], extra), device, given, preset)
+    return JobDescription(_model(case["model"], extra), device, given, preset)
 
 
 def _training(case, extra, preset):

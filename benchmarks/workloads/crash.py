@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
-from rankrun.core.rank_state import Raised, RankState
+from rankrun.core.rank_state import RaisedException, RankState
 from rankrun.job.attempt import Attempt
 from rankrun.protocol import messages as m
 from rankrun.protocol.connection import encode, parse
@@ -32,9 +32,9 @@ told = 0
 
 def raised(rank):
     if rank == ODD:
-        return Raised("KeyError", f"{STACK}KeyError: 'shard'")
+        return RaisedException("KeyError", f"{STACK}KeyError: 'shard'")
     lost = f"[../third_party/gloo/gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:{rank}"
-    return Raised("RuntimeError", f"{STACK}RuntimeError: {lost}")
+    return RaisedException("RuntimeError", f"{STACK}RuntimeError: {lost}")
 
 
 class Agent:
@@ -76,7 +76,7 @@ class Agent:
 async def main():
     pool = AgentPool()
     for agent in [Agent(Node(f"gpu{n:04}", n, n * nproc, nproc)) for n in range(hosts)]:
-        pool.enrol(agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, least_nnodes=0))
+        pool.add(agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, min_nnodes=0))
         pool.members[-1].node = agent.node
     began, memory = time.monotonic(), psutil.Process().memory_info().rss
     ending = await Attempt(pool, None).run(Store(0, False, 0), 0)

@@ -18,7 +18,7 @@ from rankrun.checks.node_facts import gather_node_facts
 from rankrun.checks.probe_manager import ProbeManager
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.job import rendezvous
 from rankrun.job.agent import Agent
 from rankrun.protocol.connection import Connection
@@ -45,7 +45,7 @@ def counting(send):
 async def run_node(node, plan, facts, consoles, redactor):
     plan = replace(plan, rendezvous=replace(plan.rendezvous, node_rank=node, is_host=node == 0))
     reporter = Reporter(consoles, "none")
-    agent = Agent(plan, reporter, RunRecorder(None), redactor, Report(Ending.refused(), ()))
+    agent = Agent(plan, reporter, RunRecorder(None), redactor, Report(JobResult.refused(), ()))
     joined = await rendezvous.join(plan, reporter.say)
     info = replace(facts.info, host=f"gpu{node:04}", node_rank=node, is_coordinator=node == 0)
     facts = replace(facts, info=info)

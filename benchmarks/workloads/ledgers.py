@@ -16,13 +16,13 @@ import psutil
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
 from rankrun.core.snapshots import (
     Call,
-    Claim,
-    Entry,
-    Excerpt,
+    CallHistory,
+    CallRecord,
     Group,
     NodeSnapshot,
     ProcessSnapshot,
-    Track,
+    RankClaim,
+    SourceExcerpt,
     Wait,
     format_members,
 )
@@ -64,10 +64,14 @@ STRIDES = [format_members(range(local, size, nproc)) for local in range(nproc)]
 
 def snapshot(rank, keys):
     """All have issued STEPS calls in each group, and then one more in the world, unless they are at fault."""
-    recent = [Entry(keys[n % 3], STEPS - KEPT + 1 + n // 3, n % 3, rank + n / 7) for n in range(3 * KEPT)]
-    tracks = {key: Track(STEPS, STEPS - KEPT + 1, (index,) * KEPT) for index, key in enumerate(keys[:3])}
+    recent = [
+        CallRecord(keys[n % 3], STEPS - KEPT + 1 + n // 3, n % 3, rank + n / 7) for n in range(3 * KEPT)
+    ]
+    histories = {
+        key: CallHistory(STEPS, STEPS - KEPT + 1, (index,) * KEPT) for index, key in enumerate(keys[:3])
+    }
     seen = ProcessSnapshot(
-        rank, rank, claims=(Claim(WORLD, size, rank, True, "joined"),), calls=CALLS, tracks=tracks
+        rank, rank, claims=(RankClaim(WORLD, size, rank, True, "joined"),), calls=CALLS, histories=histories
     )
     seen = replace(seen, recent=tuple(recent), stack=STACK, site=tuple(SITES[:3]))
     key, index = keys[0], 0
@@ -81,15 +85,15 @@ def snapshot(rank, keys):
         key, index = keys[2], 2
     if rank == AT_FAULT and case == "mismatch":
         seen, index = replace(seen, calls=(*CALLS, call("broadcast", SITES[5]))), 3
-    tracks[key] = Track(STEPS + 1, tracks[key].first, (*tracks[key].calls, index))
+    histories[key] = CallHistory(STEPS + 1, histories[key].first, (*histories[key].calls, index))
     wait = Wait(key, STEPS + 1, STEPS + 1, "certain", True, 0.0)
-    return replace(seen, recent=(*recent[1:], Entry(key, STEPS + 1, index, 0.0)), waits=(wait,))
+    return replace(seen, recent=(*recent[1:], CallRecord(key, STEPS + 1, index, 0.0)), waits=(wait,))
 
 
 def receiving(seen, key):
-    tracks = {**seen.tracks, key: Track(1, 1, (3,))}
+    histories = {**seen.histories, key: CallHistory(1, 1, (3,))}
     calls = (*CALLS, replace(call("recv", SITES[5]), family="transfer"))
-    return replace(seen, calls=calls, tracks=tracks, waits=(Wait(key, 1, 1, "certain", True, 0.0),))
+    return replace(seen, calls=calls, histories=histories, waits=(Wait(key, 1, 1, "certain", True, 0.0),))
 
 
 def poll_reply(node):
@@ -102,7 +106,7 @@ def poll_reply(node):
             keys.append(f"{WORLD}/0>{rank}#0/1c291ca3")
             groups[keys[-1]] = Group(WORLD, format_members([rank, (rank + 1) % size]), "channel")
         snapshots.append(snapshot(rank, keys))
-    excerpts = dict.fromkeys(SITES, Excerpt("dist.all_reduce(gradients)"))
+    excerpts = dict.fromkeys(SITES, SourceExcerpt("dist.all_reduce(gradients)"))
     return PollReply(0, 20.0, {}, True, pack(NodeSnapshot(node.host, tuple(snapshots), groups, excerpts)))
 
 

@@ -11,10 +11,10 @@ from rankrun import __version__
 from rankrun.checks import enabled_checks
 from rankrun.checks.known_issues import compare_with_last_good
 from rankrun.checks.node_facts import NodeFacts, gather_node_facts
-from rankrun.checks.preflight import roll_call_results, whole
+from rankrun.checks.preflight import complete_results, rendezvous_results
 from rankrun.checks.probe_manager import ProbeManager
 from rankrun.core.plan import Plan
-from rankrun.core.report import Ending, JobEnded, Report
+from rankrun.core.report import JobEnded, JobResult, Report
 from rankrun.job import rendezvous
 from rankrun.job.agent import Agent
 from rankrun.ranks import signals
@@ -23,7 +23,7 @@ from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.guard import debug, sparing_the_job, use_redactor
+from rankrun_preflight.guard import debug, guard_and_report, use_redactor
 from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.script.facts import ScriptFacts
@@ -45,7 +45,7 @@ class _Launcher:
         flags = {flag.name: str(flag.value) for flag in plan.flags}
         secrets = {**plan.environment, **flags, "RANKRUN_TOKEN": plan.token or ""}
         self._redactor = Redactor({})
-        with sparing_the_job("the search for secrets", reporter.say):
+        with guard_and_report("the search for secrets", reporter.say):
             self._redactor = Redactor(secrets, plan.command.arguments)
             use_redactor(self._redactor)
         self._forkserver = forkserver
@@ -54,18 +54,20 @@ class _Launcher:
 
     async def run(self) -> Report:
         plan = self._plan
-        nothing_checked = Report(Ending.refused(), whole({}, plan.preflight.skip))
+        nothing_checked = Report(JobResult.refused(), complete_results({}, plan.preflight.skip))
         agent = Agent(plan, self._reporter, self._recorder, self._redactor, nothing_checked)
         debug(f"rankrun {__version__} on {sys.executable} starts {plan.nproc} ranks here")
         debug(f"the command is {plan.command.python} {plan.command.target} {self._redactor.arguments}")
-        with sparing_the_job("the raising of the limits", self._reporter.say):
+        with guard_and_report("the raising of the limits", self._reporter.say):
             raise_soft_limits()
         signals.listen(plan.supervision.signals, agent.interrupt, agent.forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGWINCH, agent.window_changed)
         try:
             await self._run_agent(agent)
         except JobEnded as ended:
-            agent.report = Report(ended.ending, whole(roll_call_results(ended.ending), plan.preflight.skip))
+            agent.report = Report(
+                ended.ending, complete_results(rendezvous_results(ended.ending), plan.preflight.skip)
+            )
         finally:
             self._forkserver.close()
             await agent.close()
@@ -73,14 +75,14 @@ class _Launcher:
                 await self._probe_manager.close()
         if self._script_problem and agent.report.ending.outcome == "host-lost":
             # That exit code would invite a retry, which cannot help.
-            ending = Ending.refused([self._script_problem, *agent.report.ending.findings])
+            ending = JobResult.refused([self._script_problem, *agent.report.ending.findings])
             agent.report = replace(agent.report, ending=ending)
         debug(f"the outcome is {agent.report.ending.outcome}, with exit code {agent.report.ending.exit_code}")
         run_id = await self._recorder.end(agent.report)
-        with sparing_the_job("the closing message", self._reporter.say):
+        with guard_and_report("the closing message", self._reporter.say):
             self._reporter.conclude(agent.report, run_id)
         await agent.flush_output(self._reporter.consoles.caught_up())
-        signals.outlast_termination()
+        signals.ignore_sigterm()
         return agent.report
 
     async def _run_agent(self, agent: Agent) -> None:
@@ -88,12 +90,12 @@ class _Launcher:
         await agent.until_interrupted(joining)
         if agent.interruption.done():
             joining.cancel()
-            raise JobEnded(Ending.interrupted(agent.interruption.result(), socket.gethostname()))
+            raise JobEnded(JobResult.interrupted(agent.interruption.result(), socket.gethostname()))
         joined, facts, probe_manager = joining.result()
         await agent.serve(joined.link, facts, probe_manager)
         if joined.coordinator:
             await joined.coordinator
-        with sparing_the_job("the record of the last good run", self._reporter.say):
+        with guard_and_report("the record of the last good run", self._reporter.say):
             agent.report = compare_with_last_good(self._plan, facts, agent.report)
 
     async def _join(self) -> tuple[rendezvous.Joined, NodeFacts, ProbeManager]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rankrun_preflight.memory.budget import Budget, assess
-from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.description import JobDescription
 from rankrun_preflight.memory.device import device_named
 from rankrun_preflight.memory.models import read_model
 from rankrun_preflight.memory.settings import LORA_TARGETS
@@ -73,7 +73,7 @@ def estimate(
     }
     if isinstance(targets := given.get("lora_targets"), str):
         given["lora_targets"] = LORA_TARGETS if targets == "all" else tuple(targets.split(","))
-    job = Description(read_model(os.fspath(model)), device_named(device), given, preset or "")
+    job = JobDescription(read_model(os.fspath(model)), device_named(device), given, preset or "")
     return _to_estimate(assess(job))
 
 

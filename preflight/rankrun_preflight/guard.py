@@ -76,7 +76,7 @@ class Guard:
 
 
 @contextlib.contextmanager
-def sparing_the_job(part: str, on_fault: Callable[[str], None]) -> Iterator[None]:
+def guard_and_report(part: str, on_fault: Callable[[str], None]) -> Iterator[None]:
     """A guard for a part that has no result to mark as unchecked. `on_fault` gets the guard's note."""
     with Guard(part) as guard:
         yield

@@ -11,7 +11,7 @@ from typing import Literal
 from urllib.parse import unquote
 
 # The kind of a setting. A feature flag and a key of the script's YAML file count as arguments.
-Kind = Literal["variable", "compiler flag", "argument"]
+SettingKind = Literal["variable", "compiler flag", "argument"]
 
 # The allowlist: the settings whose values may be recorded and shown. Any other value appears only as a hash.
 
@@ -67,7 +67,7 @@ _TEXT_ARGUMENT = (
 )
 
 # Each row has a pattern for names, and one for the values that are harmless under those names.
-_ALLOWLIST: dict[Kind, tuple[tuple[str, str], ...]] = {
+_ALLOWLIST: dict[SettingKind, tuple[tuple[str, str], ...]] = {
     "variable": ((r".*", _SWITCH), (_FRAMEWORK_VARIABLE, rf"{_NUMBERS}|\.[0-9]+"), (_TEXT_VARIABLE, _TEXT)),
     "compiler flag": ((r".*", rf"{_SWITCH}|{_NUMBERS}"), (_TEXT_COMPILER_FLAG, _TEXT)),
     "argument": (
@@ -79,7 +79,7 @@ _ALLOWLIST: dict[Kind, tuple[tuple[str, str], ...]] = {
 }
 
 
-def is_listed(kind: Kind, name: str, value: str) -> bool:
+def is_listed(kind: SettingKind, name: str, value: str) -> bool:
     return any(re.fullmatch(names, name) and re.fullmatch(form, value) for names, form in _ALLOWLIST[kind])
 
 
@@ -178,7 +178,7 @@ class Redactor:
             self.scrub_value(plain) + (mask(secret) if secret else "") for plain, secret in split
         )
 
-    def shown(self, kind: Kind, name: str, value: str, salt: str = "") -> str:
+    def shown(self, kind: SettingKind, name: str, value: str, salt: str = "") -> str:
         """A setting's value if it is known to be harmless, and otherwise a hash of it."""
         is_secret = looks_secret(name) or self.scrub_value(value) != value or _holds_a_key(name, value)
         if not is_secret and is_listed(kind, name, value):

@@ -34,7 +34,7 @@ TORCH = """
 _SECONDS = dict(zip(PHASES, [(1, 1), (1, 6), (0.3, 1), (1, 1), (0.6, 0.6)], strict=True))
 _OPTIONS = f"--nproc-per-node {RANKS_PER_HOST} --join-timeout 12 --hang-timeout 8 --shutdown-timeout 3"
 _HOST_TIMEOUT, _BRIEF_SECONDS, _HUNG_SECONDS, _ORPHAN_SECONDS = 6, 1, 60, 15
-_LAUNCHER = re.compile(rf"{re.escape(RANKRUN[0])} .*(-m rankrun|node_main)")
+_LAUNCHER = re.compile(rf"{re.escape(RANKRUN[0])} .*(-m rankrun|remote_node)")
 _SMALL_DISK = "/run/disk"
 
 

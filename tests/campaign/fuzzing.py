@@ -6,8 +6,8 @@ import tempfile
 import time
 
 from harness import log_samples as logs
-from rankrun.core.rank_state import Raised, RankState
-from rankrun.core.report import Ending, Report
+from rankrun.core.rank_state import RaisedException, RankState
+from rankrun.core.report import JobResult, Report
 from rankrun.logs import LogError, explain_logs
 from rankrun.platforms import framing
 from rankrun.platforms.hostlist import parse_hosts, read_hostfile
@@ -38,8 +38,10 @@ _FINDING = Finding("rank-raised", "error", "why", "how", (2,), ("gpu-01",), (Loc
 _MESSAGES = [
     messages.AuthRequest(messages.PROTOCOL, "job", "nonce", "proof"),
     messages.Interrupt(15),
-    messages.RankUpdate(RankState(3, "gpu-01", raised=Raised("ValueError", "why"), last_words="words")),
-    messages.Verdict(Report(Ending.refused([_FINDING]), (CheckResult.of("scan", [_FINDING]),))),
+    messages.RankUpdate(
+        RankState(3, "gpu-01", raised=RaisedException("ValueError", "why"), stderr_tail="words")
+    ),
+    messages.Verdict(Report(JobResult.refused([_FINDING]), (CheckResult.of("scan", [_FINDING]),))),
 ]
 _LOGS = [
     logs.steps() + logs.traceback("ValueError: why", 2) + logs.lost_peer(0, 1) + logs.torchrun_end(2, 1),

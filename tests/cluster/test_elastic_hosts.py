@@ -66,7 +66,7 @@ def test_through_ssh_the_job_continues_without_hosts_that_never_joined_or_were_l
     ssh.signal(3, "sshd", signal.SIGKILL)
     job = ssh.start(lab, 0, f"{ssh.all} --nnodes 1:3 --skip scan job.py")
     lab.wait_for("attempt0-rank0of2", "attempt0-rank1of2")
-    ssh.signal(2, "node_main", signal.SIGKILL)
+    ssh.signal(2, "remote_node", signal.SIGKILL)
     lab.wait_for("attempt1-rank0of1")
     lab.write("go", "")
     found = [(finding["code"], finding["hosts"]) for finding in job.ends().report["findings"]]

@@ -11,5 +11,5 @@ def test_it_reaches_the_driver_from_each_host(lab, ssh):
         lab, 0, f"{ssh.all} --env API_TOKEN job.py", "RANKRUN_DEBUG=1", f"API_TOKEN={secret}"
     ).ends()
     for host in ssh.names[1:]:
-        assert re.search(rf"\[{host}:\d+\] the sidecar: .*ImportError: <secret ", job.err)
+        assert re.search(rf"\[{host}:\d+\] the probe server: .*ImportError: <secret ", job.err)
     assert secret not in job.err

@@ -231,4 +231,5 @@ def test_two_jax_processes_in_one_task(lab, slurm):
     script = CASES / "healthy/profile_everywhere_jax.py"
     job = lab.run(f"--nproc-per-node 2 {script}", command=slurm.on(0, "srun", "-n1", *RANKRUN))
     assert "profiled 8.0" in job.out
-    assert f"on {slurm.names[1]}: symmetry pass, reachability pass" in job.err
+    assert f"on {slurm.names[1]}. Checks passed" in job.err
+    assert not any(check in job.err for check in ("symmetry", "reachability"))  # only passes go unnamed

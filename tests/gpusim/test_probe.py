@@ -45,5 +45,5 @@ def test_two_hosts_sum_within_each_and_then_across(gpu, two_hosts):
         for node in nodes:
             assert reachability(node) == ("pass", "nccl")
             assert (node.out.count("sum 4.0"), node.report["findings"]) == (2, [])
-            of_the_probe = [line for line in node.err.splitlines() if "the sidecar: gpusim" in line]
+            of_the_probe = [line for line in node.err.splitlines() if "the probe server: gpusim" in line]
             assert [line[-1] for line in of_the_probe if "of a communicator of" in line] == list("2244")

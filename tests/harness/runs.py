@@ -5,9 +5,9 @@ import threading
 import time
 from dataclasses import replace
 
-from rankrun.core.report import Ending, Report, Run
+from rankrun.core.report import JobResult, Report, RunInfo
 from rankrun.core.status_view import Frame, Lane, StatusView, Step
-from rankrun.runs.directory import RunFolder
+from rankrun.runs.directory import RunDirectory
 from rankrun_preflight.findings import CheckResult, Finding, Location
 
 TORCH = "/opt/venv/lib/python3.11/site-packages/torch"
@@ -56,12 +56,12 @@ class Runs:
 
     def report(self, run_id=None, cause=CAUSE):
         number = next(self._numbers)
-        run = Run(run_id or f"20260114-{number:06}-abc{number:03}", 1768383012, 7, 16, 2, "gpu-[01-02]")
-        return Report(Ending("diverged", 70, (cause,)) if cause else Ending("ok", 0), CHECKS, run)
+        run = RunInfo(run_id or f"20260114-{number:06}-abc{number:03}", 1768383012, 7, 16, 2, "gpu-[01-02]")
+        return Report(JobResult("diverged", 70, (cause,)) if cause else JobResult("ok", 0), CHECKS, run)
 
     def begun(self, report=None, command="train.py --lr 3e-4"):
-        directory = RunFolder(self.environ, command)
-        directory.begin(replace(report or self.report(), ending=Ending.refused()))
+        directory = RunDirectory(self.environ, command)
+        directory.begin(replace(report or self.report(), ending=JobResult.refused()))
         return directory
 
     def ended(self, report=None, status_view=status_view, **options):

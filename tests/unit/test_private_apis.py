@@ -13,7 +13,6 @@ from harness import ROOT
 FRAMEWORKS = ("torch", "jax", "jaxlib", "torch_xla", "torch_neuronx", "neuronx_distributed")
 COMPAT = (
     "launcher/rankrun/inrank/compat/",
-    "launcher/rankrun/_spawn/rank_main.py",
     # The rehearsal's worker stands in for the frameworks.
     "launcher/rankrun/rehearsal/worker/torch",
     "launcher/rankrun/rehearsal/worker/jax",

@@ -5,7 +5,7 @@ import pytest
 from harness import CASES
 from harness.cases import cases_in
 from harness.stacks import STACKS, use_stack
-from rankrun.inrank.releases import TESTED, release_of
+from rankrun.inrank.compat import TESTED, release_of
 
 # Only the main environment has these libraries.
 LIBRARIES = ("accelerate", "lightning", "orbax", "transformers")

@@ -16,7 +16,7 @@ from typing import IO, Any, TypeVar, cast
 
 from rankrun._spawn import pickling, rank_main
 from rankrun.core.interpreter import argv_for
-from rankrun.runtimes.stale_variables import scrubbed
+from rankrun.runtimes.environment import without_rank_variables
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware.kernel import accelerators_present
@@ -126,7 +126,7 @@ def _environment() -> dict[str, str]:
     """Returns the caller's environment, without variables that describe another job or would resize this."""
     return {
         name: value
-        for name, value in scrubbed(os.environ).items()
+        for name, value in without_rank_variables(os.environ).items()
         if not name.startswith("PET_")
         and name != "PYTHON_EXEC"
         and name.removeprefix("RANKRUN_").lower() not in _UNSUPPORTED_OPTIONS

@@ -3,7 +3,6 @@
 It imports only the standard library until it has restored the caller's `sys.path`.
 """
 
-import contextlib
 import json
 import linecache
 import os
@@ -22,15 +21,10 @@ def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[int, Any]:
     The index is the rank. Under torch-xla it is the device's ordinal, and one process may have two of those.
     """
     if os.environ.get("RANKRUN_RANK_RUNTIME") in ("xla", "neuron"):
-        with contextlib.suppress(ImportError):
-            from torch_xla._internal import pjrt
+        from rankrun.inrank.compat.xla import run_as_spawned
 
-        if "torch_xla" in sys.modules and not pjrt.runtime.is_spmd():
-            from rankrun.inrank.compat.xla.spawn import run_in_place
-
-            if os.environ["WORLD_SIZE"] == "1":
-                return {0: pjrt._run_singleprocess(fn, 0, *args)}
-            return run_in_place(pjrt, lambda index: fn(index, *args))
+        if (results := run_as_spawned(fn, args)) is not None:
+            return results
     rank = int(os.environ["RANK"])
     return {rank: fn(rank, *args)}
 

@@ -7,7 +7,7 @@ from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import Plan
 from rankrun.runtimes import tpu
 from rankrun.runtimes.detection import ACCELERATOR_LIBRARIES, has_native_neuron
-from rankrun_preflight.devices.check import Demand, check_devices
+from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.hardware.limits import read_limits
 from rankrun_preflight.script.traits import (
@@ -17,7 +17,7 @@ from rankrun_preflight.script.traits import (
     OPENS_DEVICE,
     OWN_GPU,
     WHOLE_WORLD,
-    surely,
+    is_proven,
 )
 
 # A script that is given one of these prints something and exits.
@@ -42,11 +42,11 @@ class DevicesCheck(Check):
         return merge_node_results(results)
 
 
-def _demand(plan: Plan, facts: NodeFacts) -> Demand:
+def _demand(plan: Plan, facts: NodeFacts) -> DeviceRequest:
     context = facts.context
     model = plan.preflight.memory.model
     attention = model.shape.attention if model and model.shape else None
-    return Demand(
+    return DeviceRequest(
         nproc=context.nproc,
         nnodes=context.nnodes,
         runtime=context.runtime,
@@ -96,4 +96,4 @@ def _needs_own_gpus(plan: Plan, facts: NodeFacts) -> bool:
 
 
 def _is_certain(facts: NodeFacts, trait: str) -> bool:
-    return surely(facts.script.traits, trait, has_peers=facts.context.nproc * facts.context.nnodes > 1)
+    return is_proven(facts.script.traits, trait, has_peers=facts.context.nproc * facts.context.nnodes > 1)

@@ -15,7 +15,7 @@ from rankrun_preflight.script.facts import ScriptFacts, inspect_program
 _TIMEOUT_SECONDS = 60
 
 
-async def inspect(command: Command, environment: Mapping[str, str]) -> ScriptFacts | str:
+async def inspect_script(command: Command, environment: Mapping[str, str]) -> ScriptFacts | str:
     """Returns the facts about the script, or why it could not be inspected."""
     with Guard("the inspection of the script") as guard:
         return await _inspect(command, environment)

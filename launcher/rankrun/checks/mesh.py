@@ -24,27 +24,25 @@ from rankrun.checks.base import AgentContext, CoordinatorContext
 from rankrun.core.sockets import retransmissions
 from rankrun.protocol.messages import Done, Notice
 from rankrun.protocol.pool import Member
-from rankrun.runtimes.setting import NodeContext
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import name_hosts
 from rankrun_preflight.reachability import mesh
 from rankrun_preflight.reachability.mesh import (
     MAX_PARTNERS,
-    Attempt,
+    MeshAttempt,
     MeshEndpoint,
-    Outcome,
+    MeshFault,
+    MeshHost,
+    MeshOutcome,
     Pair,
     Transport,
     first_pairs,
     is_loopback,
-    second_pairs,
-)
-from rankrun_preflight.reachability.mesh_findings import (
-    Fault,
-    Site,
     loopback_faults,
     network_faults,
+    second_pairs,
     slow_links,
 )
 from rankrun_preflight.reachability.network import (
@@ -96,7 +94,7 @@ class Dial:
 
 @dataclass(frozen=True)
 class Dialled:
-    attempts: tuple[Attempt, ...]
+    attempts: tuple[MeshAttempt, ...]
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ _REMEASUREMENTS = 3
 class MeshResult:
     """What the mesh test found. It is `complete` if every host took part and every pair worked."""
 
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[MeshFault, ...] = ()
     warnings: tuple[Finding, ...] = ()
     transport: Transport = "unknown"
     complete: bool = False
@@ -136,7 +134,9 @@ async def run_mesh_test(job: CoordinatorContext) -> MeshResult:
 
 
 def _announce_overrides(job: CoordinatorContext, endpoints: Mapping[Member, MeshEndpoint]) -> None:
-    if interfaces := {member.node.host: e.cured_with for member, e in endpoints.items() if e.cured_with}:
+    if interfaces := {
+        member.node.host: e.interface_override for member, e in endpoints.items() if e.interface_override
+    }:
         names = " or ".join(sorted(set(interfaces.values()))[:3])
         cause = f"the hostname resolves to loopback on {name_hosts(interfaces)}"
         job.pool.broadcast(Notice(f"{cause}, so the ranks there get {_GLOO_INTERFACE}={names}"))
@@ -155,7 +155,7 @@ async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEn
         for index, endpoint in enumerate(endpoints[member] for member in members)
     ]
 
-    async def run_round(pairs: Collection[Pair], timeout: float) -> list[Attempt]:
+    async def run_round(pairs: Collection[Pair], timeout: float) -> list[MeshAttempt]:
         by_source: dict[int, list[Target]] = {}
         for source, target in sorted(pairs):
             by_source.setdefault(source, []).append(targets[target])
@@ -171,22 +171,24 @@ async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEn
     if not faults:
         for _ in range(_REMEASUREMENTS):
             # Only pairs of the first round, so that no host gets more partners than it had there.
-            attempts += await run_round(mesh.slow(attempts).keys() & first, _FIRST_TIMEOUT)
+            attempts += await run_round(mesh.slow_pairs(attempts).keys() & first, _FIRST_TIMEOUT)
         warnings = tuple(slow_links(sites, [attempt for attempt in attempts if attempt.pair in first]))
     return MeshResult(
         tuple(faults),
         warnings,
         transport=next(endpoint.transport for endpoint in endpoints.values() if endpoint.network),
-        complete=len(sites) == len(all_sites) and first <= mesh.working(attempts),
+        complete=len(sites) == len(all_sites) and first <= mesh.working_pairs(attempts),
     )
 
 
-def _group_by_address(endpoints: Mapping[Member, MeshEndpoint]) -> dict[Member, Site]:
+def _group_by_address(endpoints: Mapping[Member, MeshEndpoint]) -> dict[Member, MeshHost]:
     """Nodes that share an address are tested once, through the first of them."""
     groups: dict[tuple[str, str], list[Member]] = {}
     for member, endpoint in endpoints.items():
         groups.setdefault((endpoint.network, endpoint.address), []).append(member)
-    return {group[0]: Site(endpoints[group[0]], tuple(m.node for m in group)) for group in groups.values()}
+    return {
+        group[0]: MeshHost(endpoints[group[0]], tuple(m.node for m in group)) for group in groups.values()
+    }
 
 
 # The agent's side.
@@ -237,8 +239,8 @@ class MeshAgent:
         except OSError as error:
             debug(f"this node takes no part in the mesh test: {error}")
             return MeshEndpoint()
-        if endpoint.cured_with:
-            node.env_overrides[_GLOO_INTERFACE] = endpoint.cured_with
+        if endpoint.interface_override:
+            node.env_overrides[_GLOO_INTERFACE] = endpoint.interface_override
         debug(f"the mesh test: {endpoint}")
         return endpoint
 
@@ -320,7 +322,9 @@ def _for_gloo(
     # A script may set the variable only if it is unset, and our value would then overrule the script's.
     may_override = is_torch and is_loopback(address) and "sets-network" not in context.traits
     if may_override and (better := address_of(working, interfaces)) and not is_loopback(better):
-        return replace(endpoint, address=better, origin=f"{_GLOO_INTERFACE}={working}", cured_with=working)
+        return replace(
+            endpoint, address=better, origin=f"{_GLOO_INTERFACE}={working}", interface_override=working
+        )
     return replace(endpoint, address=address, origin="its hostname")
 
 
@@ -368,12 +372,12 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, nonc
                 writer.write(b".")
 
 
-async def dial(source: int, target: Target, nonce: str, timeout: float) -> Attempt:
+async def dial(source: int, target: Target, nonce: str, timeout: float) -> MeshAttempt:
     """The dialler's end. The outcome is "unsure" if a failure says nothing about the network."""
     try:
         connection = await _connect(target, timeout)
         if not isinstance(connection, socket.socket):
-            return Attempt(source, target.index, connection)
+            return MeshAttempt(source, target.index, connection)
         reader, writer = await asyncio.open_connection(sock=connection)
         try:
             # Data that is still queued at the end must not load the link while it is measured again.
@@ -385,12 +389,12 @@ async def dial(source: int, target: Target, nonce: str, timeout: float) -> Attem
                 await _within(timeout, reader.readexactly(1))
                 round_trip = time.monotonic() - began
                 outcome, seconds_per_mib = await _send_payload(reader, writer, connection, timeout)
-                return Attempt(source, target.index, outcome, seconds_per_mib, round_trip)
+                return MeshAttempt(source, target.index, outcome, seconds_per_mib, round_trip)
         finally:
             writer.transport.abort()
     except (OSError, asyncio.IncompleteReadError, asyncio.TimeoutError) as error:
         debug(f"the mesh test's connection to {target.address} was inconclusive: {error!r}")
-    return Attempt(source, target.index, "unsure")
+    return MeshAttempt(source, target.index, "unsure")
 
 
 async def _host_answers(target: Target, timeout: float) -> bool:
@@ -402,8 +406,8 @@ async def _host_answers(target: Target, timeout: float) -> bool:
     return True
 
 
-async def _connect(target: Target, timeout: float) -> socket.socket | Outcome:
-    failure: Outcome = "silent"
+async def _connect(target: Target, timeout: float) -> socket.socket | MeshOutcome:
+    failure: MeshOutcome = "silent"
 
     async def keep_trying() -> socket.socket:
         nonlocal failure
@@ -436,7 +440,7 @@ async def _connect_once(target: Target) -> socket.socket:
 
 async def _send_payload(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, connection: socket.socket, timeout: float
-) -> tuple[Outcome, float]:
+) -> tuple[MeshOutcome, float]:
     """Returns the outcome, and the seconds that a MiB took."""
     began, acknowledged = time.monotonic(), 0
     if _kernel_probes_mtu():

@@ -6,18 +6,18 @@ import re
 import socket
 from dataclasses import dataclass, replace
 
-from rankrun.checks.inspection import inspect
-from rankrun.core.plan import Degrees, Plan
+from rankrun.checks.inspection import inspect_script
+from rankrun.core.plan import ParallelDegrees, Plan
 from rankrun.platforms import slurm
 from rankrun.protocol.messages import NodeInfo
 from rankrun.runtimes import RUNTIMES, jax
-from rankrun.runtimes.detection import detect, with_users_word
-from rankrun.runtimes.setting import NodeContext
-from rankrun.runtimes.tpu_slice import find_slice
+from rankrun.runtimes.base import NodeContext
+from rankrun.runtimes.detection import apply_user_overrides, detect
+from rankrun.runtimes.tpu import find_slice
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware.facts import granted_gpus
 from rankrun_preflight.hardware.inventory import Inventory, take_inventory
-from rankrun_preflight.hardware.neuron_specs import Layout
+from rankrun_preflight.hardware.neuron_specs import NeuronLayout
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.script.facts import ScriptFacts
 
@@ -34,7 +34,7 @@ class NodeFacts:
 
     script: ScriptFacts
     context: NodeContext
-    degrees: Degrees
+    degrees: ParallelDegrees
     info: NodeInfo
     fault: str = ""
 
@@ -42,7 +42,7 @@ class NodeFacts:
 async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
     environ, command = plan.environment, plan.command
     # Each step has its own guard, so that one that breaks does not cost the ranks what the others find.
-    inspecting = asyncio.create_task(inspect(command, environ))
+    inspecting = asyncio.create_task(inspect_script(command, environ))
     inventory, tpu_slice = Inventory(), None
     with Guard("device detection") as devices:
         inventory = await asyncio.to_thread(take_inventory, environ)
@@ -63,7 +63,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         degrees = _degrees(plan)
         layout, accelerated = _layout(context, degrees), context.wants_accelerator
         why_no_probe = _why_no_probe(plan, context)
-        finds_its_peers = "jax-distributed" in script.traits and bool(jax.larger_world(context))
+        finds_its_peers = "jax-distributed" in script.traits and bool(jax.find_enclosing_job(context))
     internal_error = devices.note or detection.note or rest.note
     # A failed inspection is a fault too: with no script to look at, the checks would wrongly pass.
     fault = internal_error or (inspected if isinstance(inspected, str) else "")
@@ -97,7 +97,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         watch=plan.supervision.watch,
         hang_timeout=plan.supervision.hang_timeout,
         wants_status_views=plan.supervision.wants_status_views,
-        least_nnodes=plan.rendezvous.elasticity.least if plan.rendezvous.elasticity else 0,
+        min_nnodes=plan.rendezvous.elasticity.least if plan.rendezvous.elasticity else 0,
         warnings=() if finds_its_peers else plan.warnings,
     )
     return NodeFacts(script, context, degrees, info, fault)
@@ -105,7 +105,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
 
 async def reinspect_script(plan: Plan, facts: NodeFacts, redactor: Redactor) -> ScriptFacts | str:
     """Reads the script again. The library versions stay as they were, since the forkserver keeps those."""
-    before, now = facts.info.script, await inspect(plan.command, plan.environment)
+    before, now = facts.info.script, await inspect_script(plan.command, plan.environment)
     if isinstance(before, str) or isinstance(now, str):
         return before
     return _shareable_facts(replace(before, digest=now.digest, problem=now.problem), redactor)
@@ -122,7 +122,7 @@ def _ranks_and_hosts(plan: Plan) -> tuple[int, int]:
 
 def _as_launched(plan: Plan, script: ScriptFacts) -> ScriptFacts:
     """Adjusts the traits found in the source to this launch's arguments and options."""
-    traits = with_users_word(script, plan.command.arguments, plan.environment).traits
+    traits = apply_user_overrides(script, plan.command.arguments, plan.environment).traits
     if plan.nproc > 1:  # SPMD runs one process per host, so this launch does not use it
         traits = tuple(trait for trait in traits if trait != "xla-spmd")
     if plan.preflight.runtime:
@@ -139,7 +139,7 @@ def _shareable_facts(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
 def _why_no_probe(plan: Plan, context: NodeContext) -> str:
     if context.runtime == "none":
         return "no framework found; name one with --runtime"
-    if context.runtime == "jax" and (world := jax.larger_world(context)):
+    if context.runtime == "jax" and (world := jax.find_enclosing_job(context)):
         return f"JAX finds its peers from {world}"
     if context.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0"):
         return "neuron_parallel_compile only extracts graphs"
@@ -157,21 +157,21 @@ def _why_no_probe(plan: Plan, context: NodeContext) -> str:
     return ""
 
 
-def _degrees(plan: Plan) -> Degrees:
+def _degrees(plan: Plan) -> ParallelDegrees:
     """The parallel degrees given to rankrun, or else those in the script's arguments under usual names."""
-    if plan.degrees != Degrees():
+    if plan.degrees != ParallelDegrees():
         return plan.degrees
     arguments = " ".join(plan.command.arguments)
     names = (("tensor", "tp"), ("pipeline", "pp"), ("context", "cp"))
     matches = (re.search(_DEGREE.format(*pair), arguments) for pair in names)
-    return Degrees(*(max(1, int(match[1])) if match else 1 for match in matches))
+    return ParallelDegrees(*(max(1, int(match[1])) if match else 1 for match in matches))
 
 
-def _layout(context: NodeContext, degrees: Degrees) -> Layout | None:
-    if context.runtime != "neuron" or degrees == Degrees():
+def _layout(context: NodeContext, degrees: ParallelDegrees) -> NeuronLayout | None:
+    if context.runtime != "neuron" or degrees == ParallelDegrees():
         return None
     world_size, inventory = context.nnodes * context.nproc, context.inventory
-    return Layout(
+    return NeuronLayout(
         world_size,
         context.nproc,
         degrees.tp,

@@ -10,7 +10,7 @@ from rankrun.checks import CHECKS, SPECS, TABLE, CheckSpec, enabled_checks
 from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeResults, Occasion
 from rankrun.core.codec import decode
 from rankrun.core.plan import Plan
-from rankrun.core.report import NOT_REACHED, Ending, JobEnded
+from rankrun.core.report import NOT_REACHED, JobEnded, JobResult
 from rankrun.protocol.messages import Assign, Assigned, CheckReply, CheckRequest
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes.environment import NodePosition
@@ -93,10 +93,10 @@ class Preflight:
 
     @property
     def results(self) -> tuple[CheckResult, ...]:
-        return whole(self._results, self._skip)
+        return complete_results(self._results, self._skip)
 
-    def record_failed_rendezvous(self, ending: Ending) -> None:
-        self._results.update(roll_call_results(ending))
+    def record_failed_rendezvous(self, ending: JobResult) -> None:
+        self._results.update(rendezvous_results(ending))
 
     async def run(self, positions: Mapping[Member, NodePosition], occasion: Occasion) -> None:
         """Gives these nodes their positions, and runs the checks. Raises `JobEnded` if one fails."""
@@ -119,7 +119,7 @@ class Preflight:
                 )
                 await self._run_one(spec, job, node_results.get(spec.name, {}))
             if any(result.status == "fail" for result in self._results.values()):
-                raise JobEnded(Ending.refused())
+                raise JobEnded(JobResult.refused())
 
     async def _assign(
         self, positions: Mapping[Member, NodePosition], provisional: bool
@@ -188,7 +188,7 @@ def apply_skip_and_strict(result: CheckResult, skip: Collection[str], strict: bo
     return result.strict() if strict else result
 
 
-def whole(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[CheckResult, ...]:
+def complete_results(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[CheckResult, ...]:
     """Fills in a result for every check that has none, so that it cannot be taken for a pass."""
     defaults = {
         name: CheckResult(name, "skipped") if name in skip else CheckResult.unchecked(name, NOT_REACHED)
@@ -197,7 +197,7 @@ def whole(results: Mapping[str, CheckResult], skip: Collection[str]) -> tuple[Ch
     return tuple({**defaults, **results}.values())
 
 
-def roll_call_results(ending: Ending) -> dict[str, CheckResult]:
+def rendezvous_results(ending: JobResult) -> dict[str, CheckResult]:
     """The check that a report shows as failed when the job ended during the rendezvous."""
     if ending.outcome == "interrupted":
         return {}

@@ -88,7 +88,7 @@ class ProbeManager:
             self._on_probe_update(ProbeState(position.node.first_rank, error=reason, broken=True))
 
         if self._probe_server:
-            plan, context = self._plan, replace(self._context, cures=env_overrides)
+            plan, context = self._plan, replace(self._context, env_overrides=env_overrides)
             ranks = [
                 changes_for_rank(plan, context, position, store, 0, local) for local in range(plan.nproc)
             ]

@@ -16,14 +16,14 @@ from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Assign, Assigned, Done, NodeInfo
 from rankrun.protocol.pool import Member, NodeFault
 from rankrun.runtimes import RUNTIMES
-from rankrun.runtimes.detection import doubt
+from rankrun.runtimes.detection import why_job_may_still_work
 from rankrun.runtimes.environment import Store, changes_for_rank
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import Node, name_nodes
-from rankrun_preflight.reachability.mesh_findings import Fault
+from rankrun_preflight.reachability.mesh import MeshFault
 from rankrun_preflight.reachability.network import proxy_findings
-from rankrun_preflight.reachability.probe import ProbeState, check_reachability, doubted
+from rankrun_preflight.reachability.probe import ProbeState, check_reachability, downgraded
 from rankrun_preflight.script.facts import ScriptFacts
 
 NAME = "reachability"
@@ -79,7 +79,7 @@ class ReachabilityCheck(Check):
         if certain := [fault.finding for fault in faults if not fault.guess]:
             # There is no point in the probe, which could only time out.
             reason = _why_job_may_work([member.info for member in job.members], mesh.transport)
-            return CheckResult.of(NAME, [*(doubted(finding, reason) for finding in certain), *others])
+            return CheckResult.of(NAME, [*(downgraded(finding, reason) for finding in certain), *others])
         result = await (_probe_new_node(job) if job.occasion == "admission" else _Probe(job).run())
         result = _with_mesh_result(result, mesh, faults, others)
         not_checked = guard.note or (proxies.note if proxies.status == "unchecked" else "")
@@ -121,13 +121,15 @@ def _why_job_may_work(infos: Sequence[NodeInfo], backend: str) -> str:
     for info in infos:
         if not isinstance(info.script, ScriptFacts):
             return "the script could not be inspected"
-        if reason := doubt(runtime, info.script, "JAX" if runtime == "jax" else backend, False):
+        if reason := why_job_may_still_work(
+            runtime, info.script, "JAX" if runtime == "jax" else backend, False
+        ):
             return reason
     return ""
 
 
 def _with_mesh_result(
-    probe: CheckResult, mesh: MeshResult, uncertain: Sequence[Fault], others: Sequence[Finding]
+    probe: CheckResult, mesh: MeshResult, uncertain: Sequence[MeshFault], others: Sequence[Finding]
 ) -> CheckResult:
     """Adds the earlier findings to the probe's result, which decides what the uncertain faults mean."""
     if any(f.code in _NETWORK_SYMPTOMS and f.severity == "error" for f in probe.findings):
@@ -135,9 +137,12 @@ def _with_mesh_result(
     elif probe.status == "pass":
         # A fault still matters only if the job may use a link that the probe did not.
         relevant = [f for f in uncertain if mesh.transport == "nccl" and f.finding.code != "loopback-address"]
-        findings = [*others, *(doubted(fault.finding, "the probe's collective worked") for fault in relevant)]
+        findings = [
+            *others,
+            *(downgraded(fault.finding, "the probe's collective worked") for fault in relevant),
+        ]
     else:
-        findings = [*others, *(doubted(fault.finding, fault.guess) for fault in uncertain)]
+        findings = [*others, *(downgraded(fault.finding, fault.guess) for fault in uncertain)]
     if probe.status == "unchecked" and mesh.complete:
         probe = replace(probe, note=f"the hosts reach each other, but {probe.note}")
     return CheckResult.of(NAME, [*findings, *probe.findings], probe.note) if findings else probe
@@ -187,7 +192,10 @@ class _Probe:
         backend = next((state.backend for state in states if state.backend), "")
         fell_back = any(state.fell_back for state in states)
         scripts = (info.script for info in infos if isinstance(info.script, ScriptFacts))
-        reasons = (doubt(infos[0].runtime, script, backend, fell_back, len(states) > 1) for script in scripts)
+        reasons = (
+            why_job_may_still_work(infos[0].runtime, script, backend, fell_back, len(states) > 1)
+            for script in scripts
+        )
         return check_reachability(states, waited, next(filter(None, reasons), ""))
 
     async def _run_collective(self) -> tuple[list[ProbeState], float]:

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Sequence
 
 from rankrun.checks.base import AgentContext, Check
-from rankrun.core.plan import Limits
-from rankrun.rehearsal.request import Request, source_of
-from rankrun.rehearsal.results import Review
-from rankrun.rehearsal.runner import perform, told_to
+from rankrun.core.plan import RehearsalLimits
+from rankrun.rehearsal.request import Request, script_source
+from rankrun.rehearsal.results import RehearsalResults
+from rankrun.rehearsal.runner import progress_reporter, run_rehearsal
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.memory.device import device_found, device_named
+from rankrun_preflight.memory.device import detect_device, device_named
 from rankrun_preflight.memory.request import NO_DEVICE
 
 NAME = "rehearsal"
@@ -29,7 +29,11 @@ class RehearsalCheck(Check):
             request = _make_request(node, limits)
             if isinstance(request, str):
                 return CheckResult.unchecked(NAME, request)
-            return _combine(Review(request, perform(request, told_to(say_from_thread), cancelled)).checks)
+            return _combine(
+                RehearsalResults(
+                    request, run_rehearsal(request, progress_reporter(say_from_thread), cancelled)
+                ).checks
+            )
 
         try:
             return await asyncio.to_thread(rehearse)
@@ -37,7 +41,7 @@ class RehearsalCheck(Check):
             cancelled.set()
 
 
-def _make_request(node: AgentContext, limits: Limits) -> Request | str:
+def _make_request(node: AgentContext, limits: RehearsalLimits) -> Request | str:
     """Returns what to rehearse, or why this job cannot be rehearsed."""
     plan, context, world_size = node.plan, node.facts.context, node.position.run.world_size
     command = plan.command
@@ -50,7 +54,7 @@ def _make_request(node: AgentContext, limits: Limits) -> Request | str:
     device = plan.preflight.memory.device
     if device is None and context.runtime == "jax" and context.wants_cpu:
         device = device_named("cpu", plan.nproc)
-    if (device := device or device_found(plan.environment, plan.nproc)) is None:
+    if (device := device or detect_device(plan.environment, plan.nproc)) is None:
         return NO_DEVICE
     device_count = world_size
     if context.drives_many and device.kind != "cpu":
@@ -59,7 +63,7 @@ def _make_request(node: AgentContext, limits: Limits) -> Request | str:
         command=command,
         environment=plan.environment,
         flags=plan.flags,
-        source=source_of(command),
+        source=script_source(command),
         device=device,
         device_name=plan.preflight.named_device or device.name,
         cores=device_count,

@@ -38,13 +38,13 @@ from rankrun_preflight.symmetry import environment, files, machine, modules
 from rankrun_preflight.symmetry.compare import HostFacts, check_symmetry
 from rankrun_preflight.symmetry.directories import (
     TOKEN,
-    FolderFacts,
+    DirectoryFacts,
     Markers,
-    describe_room,
-    judge_sharing,
-    judge_writing,
-    match_folders,
-    pair_up,
+    check_shared,
+    check_writable,
+    choose_peers,
+    describe_free_space,
+    match_directories,
 )
 from rankrun_preflight.symmetry.grouping import Entries, condense, disagreement
 
@@ -116,8 +116,8 @@ class WriteMarkers:
 
 @dataclass(frozen=True)
 class MarkersWritten:
-    shared: tuple[FolderFacts, ...]
-    output: tuple[FolderFacts, ...]
+    shared: tuple[DirectoryFacts, ...]
+    output: tuple[DirectoryFacts, ...]
 
 
 @dataclass(frozen=True)
@@ -205,9 +205,9 @@ class SymmetryCheck(Check):
     async def _write_markers(self, markers: Markers, node: AgentContext) -> MarkersWritten:
         scrub = node.redactor.scrub
 
-        async def write(directory: str) -> FolderFacts:
+        async def write(directory: str) -> DirectoryFacts:
             result = await _read_in_thread(partial(markers.write, directory))
-            facts = FolderFacts(directory, "unknown", result) if isinstance(result, str) else result
+            facts = DirectoryFacts(directory, "unknown", result) if isinstance(result, str) else result
             return replace(facts, path=scrub(facts.path), reason=scrub(facts.reason))
 
         shared, output = node.plan.preflight.shared_dirs, node.plan.preflight.output_dirs
@@ -254,7 +254,7 @@ async def compare_topics(job: CoordinatorContext, frameworks: Collection[str]) -
         "imports": partial(modules.compare_imports, frameworks=frameworks),
         "files": partial(files.compare_files, arguments=arguments),
         "libraries": modules.compare_libraries,
-        "packages": modules.compare_bystanders,
+        "packages": modules.compare_indirect_packages,
         "compiler flags": environment.compare_compiler_flags,
         "variables": environment.compare_variables,
         "hardware": machine.compare_machines,
@@ -321,10 +321,10 @@ async def _check_directories(job: CoordinatorContext) -> CheckResult:
     await job.ask_all(RemoveMarkers(), Done)
     free_space = []
     for option, given in (("--shared-dir", shared), ("--output-dir", output)):
-        for indices in match_folders(given):
+        for indices in match_directories(given):
             directory = {node: given[node][index] for node, index in indices.items()}
-            findings += judge_writing(option, directory, has_peers)
-            free_space.append(describe_room(directory.values()))
+            findings += check_writable(option, directory, has_peers)
+            free_space.append(describe_free_space(directory.values()))
             unverified += [
                 f"{option} {facts.path} on {name_nodes([node])}: {facts.reason}"
                 for node, facts in directory.items()
@@ -336,18 +336,18 @@ async def _check_directories(job: CoordinatorContext) -> CheckResult:
 
 
 async def _check_sharing(
-    job: CoordinatorContext, shared: Mapping[Node, Sequence[FolderFacts]]
+    job: CoordinatorContext, shared: Mapping[Node, Sequence[DirectoryFacts]]
 ) -> tuple[list[Finding], list[str]]:
     """Returns the findings, and the reasons why some directories could not be verified."""
     findings, unverified, directories = [], [], []
     peers: dict[Node, list[tuple[int, ...]]] = {node: [()] * len(given) for node, given in shared.items()}
-    for indices in match_folders(shared):
+    for indices in match_directories(shared):
         path = next(shared[node][index].path for node, index in indices.items())
         if others := [node for node in shared if node not in indices]:
             unverified.append(f"--shared-dir {path} was not given to {name_nodes(others)}")
         writers = {node: index for node, index in indices.items() if shared[node][index].state == "writable"}
         directories.append((path, writers))
-        for node, node_ranks in pair_up(writers).items():
+        for node, node_ranks in choose_peers(writers).items():
             peers[node][writers[node]] = node_ranks
     requests = {m: FindMarkers(tuple(peers[m.node])) for m in job.members if peers[m.node]}
     replies = {member.node: reply.peers for member, reply in (await job.ask(requests, MarkersFound)).items()}
@@ -356,7 +356,7 @@ async def _check_sharing(
         if silent := [node for node in writers if node not in seen]:
             unverified.append(f"--shared-dir {path} did not respond on {name_nodes(silent)}")
         else:
-            findings += judge_sharing(path, seen)
+            findings += check_shared(path, seen)
     return findings, unverified
 
 
@@ -385,7 +385,7 @@ async def read_topics(plan: Plan, facts: NodeFacts, redactor: Redactor) -> dict[
     readers: dict[str, Callable[[], dict[str, str]]] = {
         "files": lambda: files.read_files(redactor.arguments),
         "libraries": lambda: libraries,
-        "packages": lambda: modules.read_bystanders(script.packages, compared_elsewhere),
+        "packages": lambda: modules.read_indirect_packages(script.packages, compared_elsewhere),
         "compiler flags": lambda: environment.read_compiler_flags(_kept_variables(plan, facts), redactor),
         "variables": lambda: environment.read_variables(_kept_variables(plan, facts), redactor),
         "hardware": lambda: _read_hardware(plan, facts),

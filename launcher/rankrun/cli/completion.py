@@ -111,5 +111,5 @@ def _operands_of(command: str, current: str) -> Iterable[str]:
         return _SHELLS
     # `explain` also takes the names of logs. The id of a run starts with a digit.
     if command == "status" or (command == "explain" and current[:1].isdecimal()):
-        return [run.card.id for run in catalogue.all_runs(os.environ, debug)]
+        return [run.info.id for run in catalogue.all_runs(os.environ, debug)]
     return ()

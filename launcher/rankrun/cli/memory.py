@@ -14,12 +14,12 @@ from rankrun.config.nproc import ranks_per_node
 from rankrun.config.options import Options, RawOptions
 from rankrun.config.settings import Settings
 from rankrun.core.plan import Command
-from rankrun.core.report import Ending, Report, UsageError
+from rankrun.core.report import JobResult, Report, UsageError
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.guard import debug
-from rankrun_preflight.memory.answer import answer
-from rankrun_preflight.memory.layout import LayoutError
-from rankrun_preflight.memory.request import Request, Script, UnanswerableError, read_settings
+from rankrun_preflight.memory.check import assess_request
+from rankrun_preflight.memory.description import LayoutError
+from rankrun_preflight.memory.request import CannotEstimateError, MemoryRequest, ScriptContext, read_settings
 from rankrun_preflight.script.traits import find_traits
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
@@ -42,7 +42,7 @@ def memory(raw: RawOptions, words: Sequence[str]) -> int:
     result, text, details = _estimate(request, script, ranks_on_host, settings.strict)
     if settings.strict:
         result = result.strict()
-    report = Report(Ending.refused() if result.status == "fail" else Ending("ok", 0), (result,))
+    report = Report(JobResult.refused() if result.status == "fail" else JobResult("ok", 0), (result,))
     if not settings.json:
         click.echo(text)
     write_report(settings, {**report.to_json(), **details})
@@ -61,13 +61,13 @@ def _size(settings: Settings) -> tuple[int | None, int]:
 
 
 def _estimate(
-    request: Request, words: Sequence[str], ranks_on_host: int, strict: bool
+    request: MemoryRequest, words: Sequence[str], ranks_on_host: int, strict: bool
 ) -> tuple[CheckResult, str, dict[str, Any]]:
     """Returns the check's result, the text to print, and the keys to add to the report."""
-    script = Script(words[0] if words else None, words[1:], os.environ, _traits(words[:1]))
+    script = ScriptContext(words[0] if words else None, words[1:], os.environ, _traits(words[:1]))
     try:
-        budget = answer(request, script, read_settings(request, script), ranks_on_host)
-    except UnanswerableError as reason:
+        budget = assess_request(request, script, read_settings(request, script), ranks_on_host)
+    except CannotEstimateError as reason:
         return CheckResult.unchecked("memory", str(reason)), f"memory unchecked: {reason}", {}
     except LayoutError as error:
         raise UsageError(str(error)) from error

@@ -14,10 +14,10 @@ from rankrun.config.options import Options, RawOptions
 from rankrun.config.planning import command_of, rank_environment
 from rankrun.config.settings import Settings
 from rankrun.core.plan import Command
-from rankrun.core.report import Ending, Report, UsageError
-from rankrun.rehearsal.request import Request, source_of, uses_jax
-from rankrun.rehearsal.results import Review
-from rankrun.rehearsal.runner import perform, told_to
+from rankrun.core.report import JobResult, Report, UsageError
+from rankrun.rehearsal.request import Request, script_source, uses_jax
+from rankrun.rehearsal.results import RehearsalResults
+from rankrun.rehearsal.runner import progress_reporter, run_rehearsal
 from rankrun_preflight.memory.device import Device, UnknownDeviceError, device_named
 from rankrun_preflight.ranksets import MAX_RANK
 
@@ -31,17 +31,17 @@ def rehearse(raw: RawOptions, words: Sequence[str]) -> int:
     for signum in (signal.SIGTERM, signal.SIGHUP):  # exit normally, to clean up the ranks and their files
         signal.signal(signum, lambda signum, frame: sys.exit(128 + signum))
     if sys.stderr.isatty():
-        performance = perform(request, told_to(_rewrite_line, _TERMINAL_REFRESH_SECONDS))
+        performance = run_rehearsal(request, progress_reporter(_rewrite_line, _TERMINAL_REFRESH_SECONDS))
         _rewrite_line("")
     else:
-        performance = perform(request, told_to(say))
+        performance = run_rehearsal(request, progress_reporter(say))
     if settings.show_output:
         for rank, output in performance.output.items():
             click.echo(f"rankrun: the end of rank {rank}'s output:\n{output}", err=True)
-    review = Review(request, performance)
+    review = RehearsalResults(request, performance)
     checks = tuple(result.strict() if settings.strict else result for result in review.checks)
     is_refused = any(result.status == "fail" for result in checks)
-    report = Report(Ending.refused() if is_refused else Ending("ok", 0), checks)
+    report = Report(JobResult.refused() if is_refused else JobResult("ok", 0), checks)
     if not settings.json:
         click.echo(review.text(bar_character()))
     write_report(settings, {**report.to_json(), "rehearsal": review.to_json()})
@@ -52,7 +52,7 @@ def make_request(settings: Settings, words: Sequence[str]) -> Request:
     environment = rank_environment(settings)
     script = command_of(settings, words, environment)
     _check_script(script)
-    device, source = _device(settings), source_of(script)
+    device, source = _device(settings), script_source(script)
     devices, world_size, ranks_per_host = _size(settings, device, uses_jax(source) and device.kind != "cpu")
     if outside := [rank for rank in settings.ranks or () if rank >= world_size]:
         raise settings.error(

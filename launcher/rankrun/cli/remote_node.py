@@ -18,7 +18,7 @@ from rankrun.config.settings import Settings
 from rankrun.core import sockets
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Plan
-from rankrun.core.report import Ending, Report, UsageError
+from rankrun.core.report import JobResult, Report, UsageError
 from rankrun.core.status_view import StatusView
 from rankrun.driver import protocol
 from rankrun.driver.node import DiscoveryServer, DriverConnection, find_node_0, own_addresses
@@ -108,7 +108,7 @@ def _run_to_result(driver: DriverConnection, node: int) -> Message:
 def _run(driver: DriverConnection, node: int) -> Report:
     address, start = _handshake(driver, node)
     if node in start.left_out:
-        return Report(Ending.refused(), ())
+        return Report(JobResult.refused(), ())
     job = start.job
     _change_directory(job.directory, start.requires_directory)
     os.environ.update(protocol.variables_to_apply(os.environ, job), RANKRUN_TOKEN=start.token)

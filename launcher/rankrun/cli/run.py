@@ -19,7 +19,7 @@ from rankrun.config.settings import Settings
 from rankrun.core.plan import Plan
 from rankrun.core.report import Report
 from rankrun.ranks.forkserver import Forkserver
-from rankrun_preflight.guard import sparing_the_job, use_redactor
+from rankrun_preflight.guard import guard_and_report, use_redactor
 
 if TYPE_CHECKING:
     from rankrun.driver.driver import RemotePlan
@@ -43,7 +43,7 @@ def plan_and_execute(settings: Settings, words: Sequence[str], check_only: bool)
     report = execute(settings, plan)
     # Like torchrun, write the launcher's own error file, which a scheduler may read.
     if report.ending.outcome == "failed" and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
-        with sparing_the_job("the error file", say):
+        with guard_and_report("the error file", say):
             from rankrun.ranks.output.log_files import write_error_file
 
             headline, _, details = report.findings[0].message.partition("\n")
@@ -71,7 +71,7 @@ def execute(settings: Settings, plan: "Plan | RemotePlan") -> Report:
 
 def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) -> "tuple[RunRecorder, str]":
     """Returns the run's recorder, and its title: the command line with its secrets masked."""
-    from rankrun.runs.directory import RunFolder
+    from rankrun.runs.directory import RunDirectory
     from rankrun.runs.recorder import RunRecorder
 
     if not prints_notes:  # the launcher that reports for the job has the same notes
@@ -84,11 +84,11 @@ def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) ->
         words = plan.job.words or (settings.job.script or "", *settings.job.arguments)
         check_only, is_spawn = plan.job.check_only, False
     title, directory = "", None
-    with sparing_the_job("the run directory", say):
+    with guard_and_report("the run directory", say):
         use_redactor(redactor := settings.redactor(words))
         title = "rankrun.spawn" if is_spawn else shlex.join(redactor.arguments)
         if not check_only:
-            directory = RunFolder(os.environ, title)
+            directory = RunDirectory(os.environ, title)
     return RunRecorder(directory), title
 
 
@@ -97,10 +97,10 @@ def _finish(
 ) -> None:
     if recorder.fault:
         say(recorder.fault)
-    with sparing_the_job("the report", say):
+    with guard_and_report("the report", say):
         write_report(settings, report.to_json(), to_console)
     if path := settings.html:
-        with sparing_the_job("the HTML page", say):
+        with guard_and_report("the HTML page", say):
             from rankrun.runs.page import write_page
 
             try:

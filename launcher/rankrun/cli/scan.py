@@ -8,11 +8,11 @@ from typing import Any
 from rankrun import __version__
 from rankrun.cli.output import show
 from rankrun.config.options import Option, RawOptions, ScanOptions
-from rankrun.core.report import Ending, Report, UsageError, write_json
+from rankrun.core.report import JobResult, Report, UsageError, write_json
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.scan.baseline import baseline_of, without_accepted
 from rankrun_preflight.scan.knowledge import Knowledge
-from rankrun_preflight.scan.sarif import to_sarif
+from rankrun_preflight.scan.report import to_sarif
 from rankrun_preflight.scan.scanning import Scan
 from rankrun_preflight.scan.scanning import scan as scan_paths
 from rankrun_preflight.userfiles import UnreadableFileError
@@ -39,7 +39,7 @@ def scan(raw: RawOptions, paths: Sequence[str]) -> int:
     if sarif:
         _write(to_sarif(findings, __version__), sarif)
     result = CheckResult.of("scan", findings, _extent(found))
-    report = Report(Ending("failed", EXIT_FINDINGS) if findings else Ending("ok", 0), (result,))
+    report = Report(JobResult("failed", EXIT_FINDINGS) if findings else JobResult("ok", 0), (result,))
     show(json.dumps(report.to_json(), indent=2) if options.json else _text(result, found))
     return report.ending.exit_code
 

@@ -29,7 +29,7 @@ def _status(words: Sequence[str]) -> Answer:
             raise UsageError(f"{words[0]} is not a run directory; rankrun explain reads reports and logs")
         return answers.status(run, (), was_named=True)
     runs = catalogue.all_runs(os.environ, warn)
-    live = catalogue.preferring_this_folder(run for run in runs if run.state == "live")
+    live = catalogue.preferring_this_directory(run for run in runs if run.state == "live")
     if run := live[0] if live else catalogue.last_ended(runs):
         return answers.status(run, live[1:], was_named=False)
     return answers.status_without_runs(catalogue.where(os.environ))

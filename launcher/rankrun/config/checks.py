@@ -6,13 +6,13 @@ from dataclasses import replace
 from rankrun.config import values
 from rankrun.config.options import MEMORY, EstimateOptions, Options
 from rankrun.config.settings import Settings
-from rankrun.core.plan import CHECKS, REHEARSAL, Limits, Preflight
+from rankrun.core.plan import CHECKS, REHEARSAL, PreflightOptions, RehearsalLimits
 from rankrun.core.report import UsageError
-from rankrun.diagnose import VERDICTS, WARNINGS
+from rankrun.diagnose import ERROR_CODES, WARNING_CODES
 from rankrun_preflight.devices.check import CODES as DEVICE_CODES
 from rankrun_preflight.known_issues.catalogue import Catalogue, CatalogueError, load_catalogue
 from rankrun_preflight.memory.reading import ReadingError, read_file
-from rankrun_preflight.memory.request import Request
+from rankrun_preflight.memory.request import MemoryRequest
 from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
 from rankrun_preflight.scan import CODES as SCAN_CODES
 from rankrun_preflight.symmetry import SKIPPABLE as SYMMETRY_CODES
@@ -27,14 +27,14 @@ _SKIPPABLE = (
     *REACHABILITY_CODES,
     "changed-since-last-good",
     *DEVICE_CODES,
-    *VERDICTS,
-    *WARNINGS,
+    *ERROR_CODES,
+    *WARNING_CODES,
 )
 # A Neuron job uses these even without a model.
 _USED_WITHOUT_A_MODEL = (Options.device, Options.tp, Options.pp, Options.cp)
 
 
-def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_only: bool) -> Preflight:
+def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_only: bool) -> PreflightOptions:
     """Returns what the checks are to do, for `nproc` ranks on this node and the script's `arguments`."""
     try:
         catalogue = load_catalogue(settings.known_issues)
@@ -42,9 +42,11 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
     except (CatalogueError, UnreadableFileError) as error:
         raise UsageError(str(error)) from error
     skip = _skipped(settings, catalogue)
-    memory = Request() if "memory" in skip else memory_request(settings, nproc, arguments, for_launch=True)
+    memory = (
+        MemoryRequest() if "memory" in skip else memory_request(settings, nproc, arguments, for_launch=True)
+    )
     rehearses = settings.rehearse and not settings.no_preflight
-    return Preflight(
+    return PreflightOptions(
         only=check_only,
         skip=skip,
         strict=settings.strict,
@@ -85,20 +87,22 @@ def _skipped(settings: Settings, catalogue: Catalogue) -> frozenset[str]:
     return frozenset(skip)
 
 
-def rehearsal_limits(settings: Settings) -> Limits:
-    return Limits(
+def rehearsal_limits(settings: Settings) -> RehearsalLimits:
+    return RehearsalLimits(
         settings.rehearsal_steps, settings.rehearsal_seconds, settings.rehearsal_ram, settings.allow_network
     )
 
 
-def memory_request(settings: Settings, nproc: int, arguments: Sequence[str], for_launch: bool) -> Request:
+def memory_request(
+    settings: Settings, nproc: int, arguments: Sequence[str], for_launch: bool
+) -> MemoryRequest:
     """Returns the input of the memory estimate.
 
     Raises `UsageError` for every mistake that can be found before the world size is known.
     """
     given = {each.key: settings.value_of(each) for each in EstimateOptions.all() if settings.is_set(each)}
     files = tuple(settings.settings_from)
-    request = Request(given=given, preset=settings.preset or "", settings_files=files)
+    request = MemoryRequest(given=given, preset=settings.preset or "", settings_files=files)
     for path, source in zip(files, settings.sources(Options.settings_from), strict=True):
         try:
             read_file(path, settings.world_size or 1)
@@ -120,10 +124,10 @@ def memory_request(settings: Settings, nproc: int, arguments: Sequence[str], for
     return request
 
 
-def _with_model(request: Request, settings: Settings, name: str, for_launch: bool) -> Request:
+def _with_model(request: MemoryRequest, settings: Settings, name: str, for_launch: bool) -> MemoryRequest:
     from rankrun_preflight.memory import models
     from rankrun_preflight.memory import settings as job
-    from rankrun_preflight.memory.layout import LayoutError, validate_layout
+    from rankrun_preflight.memory.description import LayoutError, validate_layout
 
     try:
         model = models.read_model(name)

@@ -7,18 +7,18 @@ import subprocess
 from collections.abc import Mapping
 from functools import cached_property
 
-from rankrun.checks.inspection import inspect
+from rankrun.checks.inspection import inspect_script
 from rankrun.config.options import Options
 from rankrun.config.settings import Settings
 from rankrun.core.child_output import ErrorOutput
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Command
-from rankrun.runtimes.detection import detect, with_users_word
+from rankrun.runtimes.detection import apply_user_overrides, detect
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware.facts import Inventory, granted_gpus
 from rankrun_preflight.hardware.inventory import take_inventory
 from rankrun_preflight.hardware.kernel import accelerators_present
-from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
+from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
 from rankrun_preflight.script.facts import ScriptFacts
 from rankrun_preflight.spelling import did_you_mean
 
@@ -47,7 +47,7 @@ class _Node:
     @cached_property
     def script(self) -> ScriptFacts | None:
         """What the script imports and calls, or None if it cannot be inspected."""
-        facts = asyncio.run(inspect(self.command, self.environ))
+        facts = asyncio.run(inspect_script(self.command, self.environ))
         return None if isinstance(facts, str) else facts
 
 
@@ -107,11 +107,11 @@ def _torch_xla_processes(node: _Node) -> int:
     if is_one_process or {"xla-spmd", "xla-counts-processes"}.intersection(script.traits):
         return 1
     inventory = node.inventory
-    runtime = detect(with_users_word(script, node.command.arguments, environ), True, inventory, environ)
+    runtime = detect(apply_user_overrides(script, node.command.arguments, environ), True, inventory, environ)
     if runtime not in ("xla", "neuron"):
         return 1
     if on_tpu:
-        return inventory.count * OWNERS_PER_CHIP.get(inventory.family, 1) or 1
+        return inventory.count * PROCESSES_PER_CHIP.get(inventory.family, 1) or 1
     return int(neuron_cores) if inventory.kind == "neuron" else 1
 
 
@@ -141,7 +141,7 @@ def _count_devices(kind: str, node: _Node, runtime: str | None) -> int:
 
 def _ranks_per_device(node: _Node, runtime: str | None) -> int:
     """On some TPU generations, torch-xla runs more than one process on each chip."""
-    processes = OWNERS_PER_CHIP.get(node.inventory.family, 1)
+    processes = PROCESSES_PER_CHIP.get(node.inventory.family, 1)
     if processes > 1 and not runtime and node.script is not None:
         runtime = detect(node.script, node.command.target is not None, node.inventory, node.environ)
     return processes if runtime == "xla" else 1

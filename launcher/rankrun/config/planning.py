@@ -14,7 +14,16 @@ from rankrun.config.placement import find_membership, size_warnings
 from rankrun.config.settings import Settings
 from rankrun.core.flags import HERE_PREFIX, VALUE_PREFIX, Flag
 from rankrun.core.membership import Membership
-from rankrun.core.plan import STDERR, STDOUT, Command, Degrees, Output, Plan, ReportMode, Supervision
+from rankrun.core.plan import (
+    STDERR,
+    STDOUT,
+    Command,
+    OutputOptions,
+    ParallelDegrees,
+    Plan,
+    ReportMode,
+    SupervisionOptions,
+)
 from rankrun.core.report import UsageError
 from rankrun.ranks import numa
 from rankrun_preflight.hardware.nvidia import visible_gpus
@@ -55,9 +64,9 @@ def make_plan(
         nproc=nproc,
         role=settings.role,
         environment=environment,
-        vouched_for=frozenset(name for name, _ in settings.env),
+        explicit_variables=frozenset(name for name, _ in settings.env),
         flags=flags,
-        degrees=Degrees(settings.tp, settings.pp, settings.cp),
+        degrees=ParallelDegrees(settings.tp, settings.pp, settings.cp),
         virtual_local_rank=settings.virtual_local_rank,
         cpus=_cpus(settings, nproc, environment),
         token=settings.environ.get("RANKRUN_TOKEN") or None,
@@ -99,7 +108,7 @@ def _report_mode(member: Membership | None) -> ReportMode:
 
 def rank_environment(settings: Settings) -> dict[str, str]:
     """Returns the environment that all ranks on this node inherit."""
-    ours = ("RANKRUN_TOKEN", "RANKRUN_HOOK", "RANKRUN_TEMPLATE", VALUE_PREFIX, HERE_PREFIX)
+    ours = ("RANKRUN_TOKEN", "RANKRUN_HOOK", "RANKRUN_FORKSERVER", VALUE_PREFIX, HERE_PREFIX)
     environment = {name: value for name, value in settings.environ.items() if not name.startswith(ours)}
     for name, value in settings.env:
         if value is not None:
@@ -168,13 +177,13 @@ def _cpus(settings: Settings, nproc: int, environment: Mapping[str, str]) -> tup
         raise settings.error(Options.numa_binding, error) from error
 
 
-def _supervision(settings: Settings, is_driven: bool) -> Supervision:
+def _supervision(settings: Settings, is_driven: bool) -> SupervisionOptions:
     settings.note_unused(Options.monitor_interval, "rankrun notices an exit at once")
     if settings.start_method != "spawn":
         settings.note_unused(Options.start_method, "each rank behaves as a new process; see --cold-start")
     if settings.no_watch:
         settings.note_unused(Options.hang_timeout, "the watch is off")
-    return Supervision(
+    return SupervisionOptions(
         max_restarts=settings.max_restarts,
         shutdown_timeout=grace_period(settings),
         signals=settings.signals_to_handle,
@@ -195,7 +204,7 @@ def grace_period(settings: Settings) -> float:
         raise UsageError(f"{_GRACE_VARIABLE}: {error}") from error
 
 
-def _output(settings: Settings, nproc: int) -> Output:
+def _output(settings: Settings, nproc: int) -> OutputOptions:
     if settings.logs_specs != "default":
         raise settings.error(
             Options.logs_specs, "log plug-ins are not supported; use --log-dir, --redirects and --tee"
@@ -208,7 +217,7 @@ def _output(settings: Settings, nproc: int) -> Output:
         source = settings.source(Options.local_ranks_filter)
         settings.notes.append(f"{source} hides all {nproc} ranks of this node")
     filters = {STDOUT: settings.duplicate_stdout_filters, STDERR: settings.duplicate_stderr_filters}
-    return Output(
+    return OutputOptions(
         log_dir=log_dir,
         redirects=settings.redirects,
         tee=settings.tee,

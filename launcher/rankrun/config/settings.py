@@ -51,28 +51,14 @@ class Settings(Options):
         """Says where each value of a "many" option was set."""
         return [given.source for given in self._given(option)]
 
-    def error(self, option: Option[Any] | str, problem: object) -> UsageError:
+    def error(self, option: Option[Any], problem: object) -> UsageError:
         """Returns an error that names the option as the user set it."""
-        option = Options.by_key(option) if isinstance(option, str) else option
         return usage_error(self.source(option) or f"--{option.name}", problem)
 
-    def note_unused(self, option: Option[Any] | str, reason: str) -> None:
+    def note_unused(self, option: Option[Any], reason: str) -> None:
         """Notes that an option has no effect, if the user has set it."""
-        option = Options.by_key(option) if isinstance(option, str) else option
         if source := self.source(option):
             self.notes.append(f"{source} has no effect: {reason}")
-
-    # Access by key, which mypy cannot check.
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
-    def place(self, key: str) -> str | None:
-        return self.source(Options.by_key(key))
-
-    @property
-    def typed(self) -> RawOptions:
-        return self.raw
 
     def require_writable(self, option: Option[Any], directory: str) -> None:
         """Raises `UsageError` if the directory could not be created or written to. It creates nothing."""

@@ -11,7 +11,7 @@ from rankrun.core import flags
 from rankrun.core.plan import StreamChoice
 from rankrun.core.report import UsageError
 from rankrun.platforms import PLATFORMS
-from rankrun.runtimes.stale_variables import REPLACED
+from rankrun.runtimes.environment import RANK_VARIABLES
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK, parse_ranks
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.spelling import did_you_mean
@@ -216,6 +216,6 @@ def variable(text: str) -> tuple[str, str | None]:
     name, equals, value = text.partition("=")
     if not re.fullmatch(r"[^\s\0]+", name):
         raise ValueError(f"{name!r} is not a valid name for an environment variable")
-    if name in REPLACED:
+    if name in RANK_VARIABLES:
         raise ValueError(f"rankrun sets {name} itself")
     return name, value if equals else None

@@ -9,8 +9,8 @@ from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.known_issues.catalogue import Catalogue
-from rankrun_preflight.memory.request import Request
-from rankrun_preflight.script.facts import Kind
+from rankrun_preflight.memory.request import MemoryRequest
+from rankrun_preflight.script.facts import TargetKind
 
 CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
 REHEARSAL = "rehearsal"
@@ -28,7 +28,7 @@ QUIET = ("deputy", "none")
 
 
 @dataclass(frozen=True)
-class Limits:
+class RehearsalLimits:
     """The limits of a rehearsal."""
 
     steps: int
@@ -59,7 +59,7 @@ class Command:
     is given, that file is inspected instead of the target.
     """
 
-    kind: Kind
+    kind: TargetKind
     target: str | None
     arguments: tuple[str, ...]
     python: str
@@ -128,7 +128,7 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputOptions:
     """Where the ranks' output goes."""
 
     log_dir: str | None
@@ -140,7 +140,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Degrees:
+class ParallelDegrees:
     """The degrees of tensor, pipeline and context parallelism."""
 
     tp: int = 1
@@ -149,7 +149,7 @@ class Degrees:
 
 
 @dataclass(frozen=True)
-class Preflight:
+class PreflightOptions:
     """The options of the checks. `skip` holds both check names and finding codes."""
 
     only: bool
@@ -157,8 +157,8 @@ class Preflight:
     strict: bool
     runtime: str | None
     probe_timeout: float | None
-    memory: Request
-    rehearsal: Limits | None
+    memory: MemoryRequest
+    rehearsal: RehearsalLimits | None
     named_device: str
     catalogue: Catalogue
     shared_dirs: tuple[str, ...]
@@ -168,7 +168,7 @@ class Preflight:
 
 
 @dataclass(frozen=True)
-class Supervision:
+class SupervisionOptions:
     """The options for running ranks. A launcher that writes an HTML page `wants_status_views`."""
 
     max_restarts: int
@@ -184,7 +184,7 @@ class Supervision:
 class Plan:
     """What one launcher is to do.
 
-    `environment` is what all ranks on this node inherit, and `vouched_for` names the variables given with
+    `environment` is what all ranks on this node inherit, and `explicit_variables` names the variables given with
     `--env`. `cpus` holds each local rank's CPU affinity, and is empty without binding. `warnings` are about
     the plan itself.
     """
@@ -193,16 +193,16 @@ class Plan:
     nproc: int
     role: str
     environment: Mapping[str, str]
-    vouched_for: frozenset[str]
+    explicit_variables: frozenset[str]
     flags: tuple[Flag, ...]
-    degrees: Degrees
+    degrees: ParallelDegrees
     virtual_local_rank: bool
     cpus: tuple[frozenset[int], ...]
     token: str | None
     rendezvous: Rendezvous
-    preflight: Preflight
-    supervision: Supervision
-    output: Output
+    preflight: PreflightOptions
+    supervision: SupervisionOptions
+    output: OutputOptions
     share: HostShare | None
     report_mode: ReportMode
     nproc_is_default: bool = True

@@ -13,11 +13,11 @@ OomEvidence = Literal["none", "on-host", "in-cgroup", "named"]
 
 
 @dataclass(frozen=True)
-class Raised:
+class RaisedException:
     """An exception that a rank raised.
 
     `shown` means that the traceback has already reached the console. `caused_at` is an earlier line that
-    brought the error about, if one is known, and `deed` says what that line did.
+    brought the error about, if one is known, and `cause_description` says what that line did.
     """
 
     type: str
@@ -26,16 +26,16 @@ class Raised:
     shown: bool = False
     after_stop: bool = False
     caused_at: str = ""
-    deed: str = ""
+    cause_description: str = ""
 
 
 @dataclass(frozen=True)
 class RankState:
     """The state of one rank.
 
-    `handling` and `stack` are sampled from a running rank after another rank has failed. `last_words` is the
-    end of its standard error, and `hidden_in` is the file that this went to instead of the console.
-    `overstayed` means that it raised an exception and then never exited.
+    `handling` and `stack` are sampled from a running rank after another rank has failed. `stderr_tail` is the
+    end of its standard error, and `stderr_file` is the file that this went to instead of the console.
+    `hung_after_error` means that it raised an exception and then never exited.
     """
 
     rank: int
@@ -45,29 +45,29 @@ class RankState:
     stopped_by_us: bool = False
     start_error: str = ""
     oom: OomEvidence = "none"
-    raised: Raised | None = None
-    handling: Raised | None = None
+    raised: RaisedException | None = None
+    handling: RaisedException | None = None
     stack: str = ""
-    last_words: str = ""
-    hidden_in: str = ""
-    overstayed: bool = False
+    stderr_tail: str = ""
+    stderr_file: str = ""
+    hung_after_error: bool = False
 
     @property
     def failed(self) -> bool:
         """Whether the rank failed without being stopped by us, or raised an exception and never exited."""
-        return self.overstayed or (bool(self.returncode) and not self.stopped_by_us)
+        return self.hung_after_error or (bool(self.returncode) and not self.stopped_by_us)
 
     @property
     def finished(self) -> bool:
         return self.returncode == 0 and not self.stopped_by_us
 
     @cached_property
-    def echo(self) -> str:
+    def secondary_error(self) -> str:
         """The line which shows that this rank failed only because a peer had gone, if there is one."""
         if self.raised:
             return secondary_error(self.raised.traceback)
         # An exit may come just after a printed error. An abort prints a long native stack after the error.
-        lines = self.last_words.strip().splitlines()
+        lines = self.stderr_tail.strip().splitlines()
         if self.returncode == -signal.SIGABRT:
             return secondary_error("\n".join(lines[-60:]))
         return secondary_error("\n".join(lines[-3:])) if (self.returncode or 0) > 0 else ""

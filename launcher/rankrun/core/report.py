@@ -22,7 +22,7 @@ Outcome = Literal["ok", "failed", "interrupted", "diverged", "host-lost", "refus
 
 
 @dataclass(frozen=True)
-class Run:
+class RunInfo:
     """The identity and size of a job, which all its ranks share. `hosts` is abbreviated for display."""
 
     id: str
@@ -39,7 +39,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     """How a job or one attempt at it ended. The first finding is the cause."""
 
     outcome: Outcome
@@ -47,19 +47,19 @@ class Ending:
     findings: tuple[Finding, ...] = ()
 
     @classmethod
-    def refused(cls, findings: Iterable[Finding] = ()) -> "Ending":
+    def refused(cls, findings: Iterable[Finding] = ()) -> "JobResult":
         return cls("refused", EXIT_REFUSED, tuple(findings))
 
     @classmethod
-    def diverged(cls, findings: Iterable[Finding]) -> "Ending":
+    def diverged(cls, findings: Iterable[Finding]) -> "JobResult":
         return cls("diverged", EXIT_DIVERGED, tuple(findings))
 
     @classmethod
-    def host_lost(cls, finding: Finding) -> "Ending":
+    def host_lost(cls, finding: Finding) -> "JobResult":
         return cls("host-lost", EXIT_HOST_LOST, (finding,))
 
     @classmethod
-    def interrupted(cls, signum: int, host: str) -> "Ending":
+    def interrupted(cls, signum: int, host: str) -> "JobResult":
         finding = Finding("interrupted", "error", f"stopped by {signal_name(signum)} on {host}")
         return cls("interrupted", 128 + signum, (finding,))
 
@@ -71,7 +71,7 @@ class UsageError(Exception):
 class JobEnded(Exception):
     """Raised to end the job from whichever phase it is in."""
 
-    def __init__(self, ending: Ending) -> None:
+    def __init__(self, ending: JobResult) -> None:
         super().__init__(ending.outcome)
         self.ending = ending
 
@@ -84,9 +84,9 @@ class Report:
     the last good run.
     """
 
-    ending: Ending
+    ending: JobResult
     checks: tuple[CheckResult, ...]
-    run: Run | None = None
+    run: RunInfo | None = None
     restarts: int = 0
     remarks: tuple[Finding, ...] = ()
 

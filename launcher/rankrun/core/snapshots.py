@@ -80,7 +80,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Claim:
+class RankClaim:
     """The rank that a process claims in a world.
 
     The world is `closed` if no process of another job can join it. Its rendezvous is on `host`, at
@@ -97,7 +97,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Track:
+class CallHistory:
     """A process's latest calls in one group.
 
     The process has made `count` calls there. `calls` holds those from position `first` on, as indexes into
@@ -110,7 +110,7 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CallRecord:
     """When a process made the call at one position of a group. `call` indexes `ProcessSnapshot.calls`."""
 
     group: str
@@ -155,11 +155,11 @@ class ProcessSnapshot:
     is_main: bool = True
     is_only_caller: bool = True
     awaits_child: bool = False
-    claims: tuple[Claim, ...] = ()
+    claims: tuple[RankClaim, ...] = ()
     calls: tuple[Call, ...] = ()
-    tracks: dict[str, Track] = field(default_factory=dict)
-    recent: Sequence[Entry] = ()
-    gated: tuple[Entry, ...] = ()
+    histories: dict[str, CallHistory] = field(default_factory=dict)
+    recent: Sequence[CallRecord] = ()
+    gated: tuple[CallRecord, ...] = ()
     waits: tuple[Wait, ...] = ()
     stack: tuple[str, ...] = ()
     site: tuple[str, ...] = ()
@@ -191,7 +191,7 @@ class SourceGuard:
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class SourceExcerpt:
     """A line of the user's source, with the statements that guard it, innermost first.
 
     `sets_port` is a line of the same file that sets MASTER_PORT.
@@ -212,7 +212,7 @@ class NodeSnapshot:
     host: str
     processes: tuple[ProcessSnapshot, ...] = ()
     groups: dict[str, Group] = field(default_factory=dict)
-    excerpts: dict[str, Excerpt] = field(default_factory=dict)
+    excerpts: dict[str, SourceExcerpt] = field(default_factory=dict)
     ended: tuple[int, ...] = ()
     unobserved: tuple[int, ...] = ()
 

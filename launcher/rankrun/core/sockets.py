@@ -77,7 +77,7 @@ _DEFAULT_SECONDS, _MIN_SECONDS, _MAX_SECONDS = 30, 4, 86400
 _TCP_INFO = struct.Struct("2xB49xII")
 
 
-def limit() -> int:
+def host_timeout() -> int:
     """The host timeout: the seconds of silence after which a host counts as lost."""
     with contextlib.suppress(KeyError, ValueError, OverflowError):
         return min(max(round(float(os.environ["RANKRUN_HOST_TIMEOUT"])), _MIN_SECONDS), _MAX_SECONDS)
@@ -86,7 +86,7 @@ def limit() -> int:
 
 def keep_alive(connection: socket.socket) -> None:
     """Makes the kernel close the connection once the peer has been silent for the host timeout."""
-    seconds = limit()
+    seconds = host_timeout()
     interval = max(1, seconds // 15)
     options = {
         "TCP_KEEPIDLE": interval,
@@ -103,7 +103,7 @@ def keep_alive(connection: socket.socket) -> None:
 
 def is_going_silent(connection: socket.socket) -> bool:
     """Whether the peer has been silent for more than half of the host timeout."""
-    return min(_tcp_info(connection)[1:]) > limit() * 500
+    return min(_tcp_info(connection)[1:]) > host_timeout() * 500
 
 
 def retransmissions(connection: socket.socket) -> int:

@@ -93,7 +93,7 @@ def user_locations(text: str) -> tuple[Location, ...]:
     return select_user_locations(frame.location for frame in parse_frames(last_traceback(text) or text))
 
 
-def plain(text: str) -> str:
+def strip_decorations(text: str) -> str:
     """Removes colours, and the "[rank0]: " prefix that torch puts on each line."""
     text = _COLOUR.sub("", text)
     return _RANK_PREFIX.sub("", text) if "[rank" in text else text
@@ -102,10 +102,10 @@ def plain(text: str) -> str:
 def last_traceback(text: str) -> str:
     """Returns the text from its last traceback on, or "" if it has none."""
     start = text.rfind(_HEADER_LINE)
-    return plain(text[start:]) if start >= 0 else ""
+    return strip_decorations(text[start:]) if start >= 0 else ""
 
 
-def summary(traceback: str) -> str:
+def exception_summary(traceback: str) -> str:
     """Returns the line of a traceback that gives the exception's type and message."""
     lines = (last_traceback(traceback) or traceback).splitlines()
     for line in lines:
@@ -116,7 +116,7 @@ def summary(traceback: str) -> str:
 
 def secondary_error(text: str) -> str:
     """Returns the words which show that a failure only followed from the loss of a peer, or ""."""
-    for line in plain(text).splitlines():
+    for line in strip_decorations(text).splitlines():
         if line.startswith(_FRAME_LINE_STARTS):
             continue
         lowered = line.lower()

@@ -1,7 +1,7 @@
 """Diagnoses hangs and failures, and names the ranks at fault. Everything here is a pure function of facts."""
 
 # The finding codes with which the watch stops a job, and those with which it only warns.
-VERDICTS = (
+ERROR_CODES = (
     "collective-mismatch",
     "collective-data-mismatch",
     "collective-skipped",
@@ -11,4 +11,4 @@ VERDICTS = (
     "rendezvous-mismatch",
     "hang-timeout",
 )
-WARNINGS = ("ranks-waiting", "collectives-differ", "watch-limited", "job-smaller")
+WARNING_CODES = ("ranks-waiting", "collectives-differ", "watch-limited", "job-smaller")

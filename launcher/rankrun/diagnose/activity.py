@@ -108,10 +108,10 @@ def _activity(stack: tuple[str, ...]) -> str:
 @functools.lru_cache(maxsize=256)
 def short_sites(sites: tuple[str, ...]) -> tuple[str, ...]:
     """Shortens each site. The result is cached because thousands of ranks have the same few sites."""
-    return tuple(map(short, sites))
+    return tuple(map(short_site, sites))
 
 
-def short(site: str) -> str:
+def short_site(site: str) -> str:
     """Removes the directory from a site or a frame."""
     return site.rpartition("/")[2]
 
@@ -171,7 +171,7 @@ def format_table(wait_graph: WaitGraph, shown: Sequence[RankBucket]) -> list[str
             name_ranks(bucket.ranks) + _process_indexes(bucket),
             f"({name_hosts(wait_graph.hosts[rank] for rank in bucket.ranks)})",
             bucket.doing,
-            short(bucket.site[0]) if bucket.site else "",
+            short_site(bucket.site[0]) if bucket.site else "",
             _source_text(wait_graph, bucket),
         )
         for bucket in shown[:count]

@@ -178,7 +178,7 @@ class _Analysis:
     def _is_stuck(self, process: Process, group: str) -> bool:
         # NCCL's members need not agree on a group's name, so a process may know this group under another
         # name.
-        knows_group = group in process.snapshot.tracks or self._wait_graph.groups[group].kind != "device"
+        knows_group = group in process.snapshot.histories or self._wait_graph.groups[group].kind != "device"
         return process in self._stuck and process.snapshot.is_only_caller and knows_group
 
     def _unclaimed_stay_missing(self, waiter: Waiter) -> list[bool]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from rankrun.core.snapshots import CaughtException, SourceGuard
 from rankrun.core.tracebacks import secondary_error
-from rankrun.diagnose.activity import RankBucket, short
+from rankrun.diagnose.activity import RankBucket, short_site
 from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun_preflight.ranksets import name_ranks
 
@@ -45,16 +45,16 @@ class Divergence:
             if guard.rank_test and not self.alternative
             else "The ranks may have diverged"
         )
-        lines = [f"{how} at {short(guard.site)}  {guard.text}", *_explain_guard(guard)]
+        lines = [f"{how} at {short_site(guard.site)}  {guard.text}", *_explain_guard(guard)]
         if other := self.alternative:
-            lines.append(f"They may instead have diverged at {short(other.site)}  {other.text}")
+            lines.append(f"They may instead have diverged at {short_site(other.site)}  {other.text}")
             lines += _explain_guard(other)
         return lines
 
 
 def find_divergence(wait_graph: WaitGraph, one: RankBucket, other: RankBucket) -> Divergence | None:
     """Returns the likeliest statement that guards the line of one bucket but not that of the other."""
-    if tuple(map(short, one.site)) == tuple(map(short, other.site)):
+    if tuple(map(short_site, one.site)) == tuple(map(short_site, other.site)):
         return None
     ones, others = list(_guards(wait_graph, one)), list(_guards(wait_graph, other))
     shared = set(map(_identity, ones)) & set(map(_identity, others))
@@ -115,10 +115,10 @@ def swallowed_exceptions(bucket: RankBucket, others: Sequence[RankBucket]) -> li
     """Returns the exceptions that a bucket has caught more often than any of the other buckets."""
     usual: dict[str, int] = {}
     for caught in (c for other in others for process in other.processes for c in process.snapshot.caught):
-        usual[short(caught.site)] = max(usual.get(short(caught.site), 0), caught.count)
+        usual[short_site(caught.site)] = max(usual.get(short_site(caught.site), 0), caught.count)
     own = {caught.site: caught for process in bucket.processes for caught in process.snapshot.caught}
     own = {site: caught for site, caught in own.items() if not secondary_error(caught.summary)}
-    unusual = [caught for caught in own.values() if caught.count > usual.get(short(caught.site), 0)]
+    unusual = [caught for caught in own.values() if caught.count > usual.get(short_site(caught.site), 0)]
     return unusual[-_MAX_CAUGHT:]
 
 
@@ -155,7 +155,7 @@ def _is_selected(guard: SourceGuard, bucket: RankBucket) -> bool:
 
 
 def _exception(caught: CaughtException) -> str:
-    return f"{caught.summary} (raised at {short(caught.site)})" if caught.site else caught.summary
+    return f"{caught.summary} (raised at {short_site(caught.site)})" if caught.site else caught.summary
 
 
 def _guards(wait_graph: WaitGraph, bucket: RankBucket) -> Iterator[SourceGuard]:
@@ -165,7 +165,7 @@ def _guards(wait_graph: WaitGraph, bucket: RankBucket) -> Iterator[SourceGuard]:
 
 
 def _identity(guard: SourceGuard) -> tuple[str, str, bool]:
-    return guard.kind, short(guard.site), guard.branch
+    return guard.kind, short_site(guard.site), guard.branch
 
 
 def _weight(guard: SourceGuard, among: Sequence[Divergence], has_caught: bool) -> int:
@@ -182,11 +182,12 @@ def _explain_guard(guard: SourceGuard) -> list[str]:
     if guard.kind == "handler":
         site, _, text = guard.raises.partition(": ")
         return [
-            "That handler swallows errors" + (f", such as the one at {short(site)}  {text}" if site else ".")
+            "That handler swallows errors"
+            + (f", such as the one at {short_site(site)}  {text}" if site else ".")
         ]
     is_elsewhere = guard.rank_test not in ("", guard.site)
     return (
-        [f"That statement depends on the rank, which is read at {short(guard.rank_test)}."]
+        [f"That statement depends on the rank, which is read at {short_site(guard.rank_test)}."]
         if is_elsewhere
         else []
     )

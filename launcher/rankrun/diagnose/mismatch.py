@@ -56,7 +56,7 @@ def are_alike(calls: Iterable[Call]) -> bool:
 
 
 def _in_group(wait_graph: WaitGraph, group: str) -> Iterator[Mismatch]:
-    members = [p for p in wait_graph.members(group).values() if p and group in p.snapshot.tracks]
+    members = [p for p in wait_graph.members(group).values() if p and group in p.snapshot.histories]
     by_position = _signatures_by_position(members, group)
     found: set[Difference] = set()
     stuck_from = min((wait.first for p in members for wait in p.waits if wait.group == group), default=None)
@@ -77,11 +77,11 @@ def _in_group(wait_graph: WaitGraph, group: str) -> Iterator[Mismatch]:
 
 def _signatures_by_position(members: Iterable[Process], group: str) -> dict[int, set[_Signature]]:
     # Most ranks share the very same objects, so it is enough to read one snapshot of each kind.
-    distinct = {(id(p.snapshot.calls), id(p.snapshot.tracks[group])): p.snapshot for p in members}
+    distinct = {(id(p.snapshot.calls), id(p.snapshot.histories[group])): p.snapshot for p in members}
     by_position: dict[int, set[_Signature]] = {}
     for snapshot in distinct.values():
-        track = snapshot.tracks[group]
-        for position, index in enumerate(track.calls, track.first):
+        history = snapshot.histories[group]
+        for position, index in enumerate(history.calls, history.first):
             by_position.setdefault(position, set()).add(_signature(snapshot.calls[index]))
     return by_position
 

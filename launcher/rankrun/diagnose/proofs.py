@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Call, Entry
+from rankrun.core.snapshots import Call, CallRecord
 from rankrun.core.tracebacks import secondary_error
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import RankBucket, describe_call, describe_wait, name_call, short
+from rankrun.diagnose.activity import RankBucket, describe_call, describe_wait, name_call, short_site
 from rankrun.diagnose.deadlock import Deadlock, find_deadlock
 from rankrun.diagnose.divergence import (
     buckets_at_fault,
@@ -160,7 +160,7 @@ def explain_mismatch(wait_graph: WaitGraph, mismatch: Mismatch) -> Finding:
             return warning
         reason = "NCCL's barrier is an all_reduce of one number, so these calls matched each other."
         return replace(warning, message=f"{warning.message}\n\n{reason}")
-    is_one_line = len({tuple(map(short, bucket.site)) for bucket in everyone}) == 1
+    is_one_line = len({tuple(map(short_site, bucket.site)) for bucket in everyone}) == 1
     if mismatch.difference != "operation" and is_one_line:
         fix = "pass the same shape and dtype on every rank. Pad uneven data, or use all_gather_object."
         if mismatch.difference == "reduction":
@@ -220,7 +220,7 @@ def _name_position(wait_graph: WaitGraph, mismatch: Mismatch) -> str:
 
 def _prove_gated_call(wait_graph: WaitGraph, gates: Mapping[str, Collection[int]]) -> Proof | None:
     """Finds a collective that gated code called, and that needs ranks on which the gate is off."""
-    firsts: dict[tuple[str, str], tuple[Process, Entry]] = {}
+    firsts: dict[tuple[str, str], tuple[Process, CallRecord]] = {}
     for process in wait_graph.processes:
         for entry in (entry for entry in process.snapshot.gated if entry.group in wait_graph.groups):
             firsts.setdefault((entry.group, process.snapshot.calls[entry.call].gate), (process, entry))

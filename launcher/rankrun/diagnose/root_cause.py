@@ -9,14 +9,14 @@ import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankrun.core.rank_state import Raised, RankState
-from rankrun.core.report import Ending, signal_name
-from rankrun.core.tracebacks import last_traceback, secondary_error, summary, user_locations
+from rankrun.core.rank_state import RaisedException, RankState
+from rankrun.core.report import JobResult, signal_name
+from rankrun.core.tracebacks import exception_summary, last_traceback, secondary_error, user_locations
 from rankrun.diagnose.activity import locations
 from rankrun.diagnose.proofs import Proof
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.hardware.neuron_specs import Layout
+from rankrun_preflight.hardware.neuron_specs import NeuronLayout
 from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
 
 _MAX_FINDINGS = 4
@@ -30,18 +30,18 @@ _OOM_EVIDENCE = {
 }
 
 
-def judge(ranks: Sequence[RankState], proof: Proof | None) -> Ending:
+def diagnose_failure(ranks: Sequence[RankState], proof: Proof | None) -> JobResult:
     """Decides how a failed attempt ended, weighing the watch's proof against how the ranks exited."""
     with Guard("the search for the cause") as guard:
-        if proof is None or is_of_an_error(proof, ranks):
+        if proof is None or is_caused_by_failure(proof, ranks):
             return find_root_cause(ranks)
         findings = (proof.finding, *exception_warnings(ranks))
         # The exception may not recur, so the job counts as failed and may be restarted.
-        return Ending("failed", 1, findings) if proof.follows_exception else Ending.diverged(findings)
-    return Ending.diverged([proof.finding]) if proof else _first_failure(ranks, guard.note)
+        return JobResult("failed", 1, findings) if proof.follows_exception else JobResult.diverged(findings)
+    return JobResult.diverged([proof.finding]) if proof else _first_failure(ranks, guard.note)
 
 
-def _first_failure(ranks: Sequence[RankState], fault: str) -> Ending:
+def _first_failure(ranks: Sequence[RankState], fault: str) -> JobResult:
     """Reports the first rank that failed, for when the search for the root cause has itself broken.
 
     The rank's traceback has been kept off the console, and a restart may still be due.
@@ -51,10 +51,10 @@ def _first_failure(ranks: Sequence[RankState], fault: str) -> Ending:
     headline = f"rank {first.rank} ({first.host}) was the first to fail, and {fault}"
     message = f"{headline}\n{first.raised.traceback}" if first.raised else headline
     finding = Finding("rank-exited", "error", message, ranks=(first.rank,), hosts=(first.host,))
-    return Ending("failed", code if code > 0 else 128 - code, (finding,))
+    return JobResult("failed", code if code > 0 else 128 - code, (finding,))
 
 
-def is_of_an_error(proof: Proof, ranks: Sequence[RankState]) -> bool:
+def is_caused_by_failure(proof: Proof, ranks: Sequence[RankState]) -> bool:
     """Whether the ranks of a proof are waiting only because a rank has failed.
 
     That failure is then the root cause, and a restart may help. gloo answers a mismatch with a crash, so with
@@ -75,11 +75,11 @@ def cause_is_clear(ranks: Sequence[RankState]) -> bool:
     if not running or first is None:
         return not running
     if first.returncode is None:  # let it finish cleaning up
-        return first.overstayed
+        return first.hung_after_error
     return not (_could_be_secondary(first) and any(map(_is_unwinding, running)))
 
 
-def find_root_cause(ranks: Sequence[RankState]) -> Ending:
+def find_root_cause(ranks: Sequence[RankState]) -> JobResult:
     """Returns the ending of a failed job, with the root cause as its first finding."""
     secondary = list(filter(_is_secondary, ranks))
     groups = _group_alike(_causes(ranks))
@@ -94,15 +94,15 @@ def find_root_cause(ranks: Sequence[RankState]) -> Ending:
     listed = {state.rank for group in groups for state in group} | {state.rank for state in secondary}
     late = _group_alike([state for state in ranks if state.raised and state.rank not in listed])
     others = [_finding(group, "warning") for group in [*groups[1:], *late]]
-    return Ending("failed", exit_code, (first, *_limit_findings(others)))
+    return JobResult("failed", exit_code, (first, *_limit_findings(others)))
 
 
-def fallen(ranks: Sequence[RankState]) -> set[int]:
+def secondary_failures(ranks: Sequence[RankState]) -> set[int]:
     """Returns the ranks that failed only because they lost a peer."""
     return {state.rank for state in ranks if _is_secondary(state)}
 
 
-def fates(ranks: Sequence[RankState]) -> dict[int, str]:
+def describe_failures(ranks: Sequence[RankState]) -> dict[int, str]:
     """Says in a few words how each rank ended that failed by itself."""
     return {state.rank: _outcome(state) for state in ranks if _is_at_fault(state)}
 
@@ -114,7 +114,7 @@ def is_failing(state: RankState) -> bool:
 
 def exception_warnings(ranks: Sequence[RankState]) -> list[Finding]:
     """Returns the ranks' own exceptions as warnings, since they have been kept off the console."""
-    raised = _group_alike([state for state in ranks if state.raised and not state.echo])
+    raised = _group_alike([state for state in ranks if state.raised and not state.secondary_error])
     return _limit_findings([_finding(group, "warning") for group in raised])
 
 
@@ -126,7 +126,7 @@ def _outcome(state: RankState) -> str:
 
 
 def _is_secondary(state: RankState) -> bool:
-    return bool(state.echo and (state.failed or state.raised))
+    return bool(state.secondary_error and (state.failed or state.raised))
 
 
 def _could_be_secondary(state: RankState) -> bool:
@@ -144,14 +144,16 @@ def _is_unwinding(state: RankState) -> bool:
 
 def _is_at_fault(state: RankState) -> bool:
     raised_by_itself = state.raised is not None and not state.raised.after_stop and not state.finished
-    return (state.failed or raised_by_itself) and not state.echo
+    return (state.failed or raised_by_itself) and not state.secondary_error
 
 
 def _causes(ranks: Sequence[RankState]) -> list[RankState]:
     if not any(map(_is_at_fault, ranks)):
         # All failures are secondary: the cause has not exited yet, or a wrapper swallowed its exit code.
         unwinding = [replace(state, raised=state.handling) for state in ranks if _is_unwinding(state)]
-        return unwinding or [state for state in ranks if state.finished and state.raised and not state.echo]
+        return unwinding or [
+            state for state in ranks if state.finished and state.raised and not state.secondary_error
+        ]
     causes = list(filter(_is_at_fault, ranks))
     if _could_be_secondary(causes[0]):
         # A rank came first if it died of an exception that it was already handling when this one exited.
@@ -167,7 +169,7 @@ def _died_of_what_it_handled(state: RankState) -> bool:
     if not state.handling or not _is_unwinding(state):
         return False
     if state.raised:
-        return summary(state.handling.traceback) in state.raised.traceback
+        return exception_summary(state.handling.traceback) in state.raised.traceback
     return state.handling.type == "SystemExit" and state.handling.exit_code == state.returncode
 
 
@@ -197,21 +199,21 @@ def _finding(group: Sequence[RankState], severity: Severity) -> Finding:
     if first.raised:
         return _exception_finding(group, first.raised, severity)
     code, what, details, fix = _describe_exit(first, "was" if len(group) == 1 else "were")
-    if first.hidden_in and first.last_words:
-        tail = "\n".join(first.last_words.splitlines()[-_STDERR_LINES:])
-        details.append(f"The end of its standard error, which went to {first.hidden_in}:\n{tail}")
+    if first.stderr_file and first.stderr_tail:
+        tail = "\n".join(first.stderr_tail.splitlines()[-_STDERR_LINES:])
+        details.append(f"The end of its standard error, which went to {first.stderr_file}:\n{tail}")
     message = f"{_who(group)} {what}\n" + "\n\n".join(details)
     return _blame(group, code, severity, message, fix, at)
 
 
-def _exception_finding(group: Sequence[RankState], raised: Raised, severity: Severity) -> Finding:
+def _exception_finding(group: Sequence[RankState], raised: RaisedException, severity: Severity) -> Finding:
     at = _locations(group[0])
     headline = f"{_who(group)} raised {raised.type}{_at(at)}"
     if raised.after_stop:
         headline += " while being stopped"
     fix = f"start with the {raised.type}{_at(at)}." if severity == "error" else ""
     if earlier := locations([raised.caused_at]):
-        fix = f"start with the line{_at(earlier)}, which {raised.deed}."
+        fix = f"start with the line{_at(earlier)}, which {raised.cause_description}."
     details = "\n\n".join([_format_exception(raised), *_other_messages(group)])
     return _blame(group, "rank-raised", severity, f"{headline}\n{details}", fix, (*earlier, *at))
 
@@ -232,8 +234,10 @@ def _describe_exit(state: RankState, was: str) -> tuple[str, str, list[str], str
         signum = -state.returncode
         return "rank-killed", f"{was} killed by {signal_name(signum)}", [], _advice_on_signal(signum)
     details = []
-    if printed := last_traceback(state.last_words):
-        details.append(f"The last traceback it printed{_at(_locations(state))} says {summary(printed)}")
+    if printed := last_traceback(state.stderr_tail):
+        details.append(
+            f"The last traceback it printed{_at(_locations(state))} says {exception_summary(printed)}"
+        )
     return (
         "rank-exited",
         f"exited with code {state.returncode}",
@@ -271,13 +275,15 @@ def _secondary_rows(secondary: Sequence[RankState]) -> list[str]:
     if not secondary:
         return []
     first = secondary[0]
-    return [f"{_who(secondary)} lost a peer{_at(_locations(first))} ({first.echo[:80]})"]
+    return [f"{_who(secondary)} lost a peer{_at(_locations(first))} ({first.secondary_error[:80]})"]
 
 
 def _other_messages(group: Sequence[RankState]) -> list[str]:
     by_text: dict[str, list[RankState]] = {}
     for state in group:
-        by_text.setdefault(summary(state.raised.traceback) if state.raised else "", []).append(state)
+        by_text.setdefault(exception_summary(state.raised.traceback) if state.raised else "", []).append(
+            state
+        )
     rows = [f"{_who(states)}: {text}" for text, states in list(by_text.items())[1:]]
     if len(rows) > _MAX_ROWS:
         rows[_MAX_ROWS:] = [f"and {len(rows) - _MAX_ROWS} more messages"]
@@ -304,14 +310,16 @@ def _advice_on_signal(signum: int) -> str:
     )
 
 
-def _format_exception(raised: Raised) -> str:
+def _format_exception(raised: RaisedException) -> str:
     return (
-        f"{summary(raised.traceback)}\nIts traceback is above." if raised.shown else raised.traceback.rstrip()
+        f"{exception_summary(raised.traceback)}\nIts traceback is above."
+        if raised.shown
+        else raised.traceback.rstrip()
     )
 
 
 def _locations(state: RankState) -> tuple[Location, ...]:
-    return user_locations(state.raised.traceback if state.raised else last_traceback(state.last_words))
+    return user_locations(state.raised.traceback if state.raised else last_traceback(state.stderr_tail))
 
 
 def _at(locations: Sequence[Location]) -> str:
@@ -334,7 +342,7 @@ def _blame(
     return Finding(code, severity, message.rstrip(), fix, numbers, host_names(s.host for s in ranks), at)
 
 
-def with_places(finding: Finding, layout: Layout) -> Finding:
+def with_layout_coordinates(finding: Finding, layout: NeuronLayout) -> Finding:
     """Adds each rank's coordinates in neuronx-distributed's parallel layout, as its users know them."""
     ranks = finding.ranks if len(finding.ranks) <= _MAX_RANKS_PLACED else ()
     rows = [f"rank {rank} is {place}" for rank in ranks if (place := layout.place_of(rank))]

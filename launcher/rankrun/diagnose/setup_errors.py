@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankrun.core.snapshots import Call, Claim
+from rankrun.core.snapshots import Call, RankClaim
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import RankBucket, short
+from rankrun.diagnose.activity import RankBucket, short_site
 from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_ranks
@@ -82,7 +82,7 @@ def _ports_differ(wait_graph: WaitGraph, stuck: Sequence[StuckCall]) -> SetupErr
     site, _, text = next((each.sets_port for each in excerpts if each.sets_port), "").partition(": ")
     remarks, sites = [], _sites(table)
     if site and kind == "port":
-        remarks.append(f"The script sets the port at {short(site)}  {text}")
+        remarks.append(f"The script sets the port at {short_site(site)}  {text}")
         sites.insert(0, site)
     headline = f"the ranks are waiting for each other at {len(endpoints)} different rendezvous {kind}s"
     fix = f"give every rank the same {kind}. rankrun already sets MASTER_ADDR and MASTER_PORT for them."
@@ -144,7 +144,7 @@ def groups_out_of_step(wait_graph: WaitGraph, stuck: Sequence[StuckCall]) -> Set
     return None
 
 
-def _claim(wait_graph: WaitGraph, process: Process, group: str) -> Claim:
+def _claim(wait_graph: WaitGraph, process: Process, group: str) -> RankClaim:
     return process.claims[wait_graph.groups[group].world]
 
 

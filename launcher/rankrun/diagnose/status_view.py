@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from rankrun.core.status_view import Frame, Lane, StatusView, Step, StepState
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import short, short_sites
+from rankrun.diagnose.activity import short_site, short_sites
 from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
@@ -87,7 +87,7 @@ def _steps(
     """
     recent = {(entry.group, entry.position): entry for entry in process.snapshot.recent}
     calls = {step: process.snapshot.calls[entry.call] for step, entry in recent.items()}
-    own = ((group, position) for group in process.snapshot.tracks for position in divergent.get(group, ()))
+    own = ((group, position) for group in process.snapshot.histories for position in divergent.get(group, ()))
     for group, position in (step for step in own if process.call_at(*step) and step not in recent):
         earlier = ((group, before) for before in range(position - _STEPS_BEFORE_DIVERGENCE, position + 1))
         calls = {step: call for step in earlier if (call := process.call_at(*step))}
@@ -98,7 +98,7 @@ def _steps(
         state: StepState = "waiting" if (group, position) in waiting else "issued"
         if position in divergent.get(group, ()):
             state = "parted"
-        site = short(call.site[0]) if call.site else ""
+        site = short_site(call.site[0]) if call.site else ""
         name = _group_name(wait_graph, group, call.operation, names)
         steps.append(
             Step(name, position, call.operation, call.detail, site, round(process.clock - entry.at, 3), state)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rankrun.diagnose import activity
-from rankrun.diagnose.activity import RankBucket, describe_call, short
+from rankrun.diagnose.activity import RankBucket, describe_call, short_site
 from rankrun.diagnose.setup_errors import find_setup_error
 from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Severity
@@ -146,5 +146,5 @@ def _stack(bucket: RankBucket) -> list[str]:
     stack = bucket.processes[0].snapshot.stack if bucket.processes else ()
     own = [frame for frame in stack if frame.rpartition(":")[0] in bucket.processes[0].snapshot.site]
     frames = list(dict.fromkeys([*stack[:1], *own[:_FRAMES_SHOWN]]))
-    lines = ["  {} in {}".format(*short(frame).rsplit(":", 1)) for frame in reversed(frames)]
+    lines = ["  {} in {}".format(*short_site(frame).rsplit(":", 1)) for frame in reversed(frames)]
     return [f"Stack of {name_ranks(bucket.ranks)}:", *lines] if lines[1:] else []

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from rankrun.core.snapshots import (
     Call,
-    Claim,
-    Excerpt,
     Group,
     NodeSnapshot,
     ProcessSnapshot,
+    RankClaim,
+    SourceExcerpt,
     Wait,
     parse_members,
 )
@@ -31,7 +31,7 @@ class Process:
     waits: tuple[Wait, ...]
     failed_in_collective: bool
     is_over: bool
-    claims: dict[str, Claim]
+    claims: dict[str, RankClaim]
 
     @property
     def index(self) -> int:
@@ -46,12 +46,12 @@ class Process:
 
     def count(self, group: str) -> int:
         """Returns how many calls the process has made in a group."""
-        return track.count if (track := self.snapshot.tracks.get(group)) else 0
+        return history.count if (history := self.snapshot.histories.get(group)) else 0
 
     def call_at(self, group: str, position: int) -> Call | None:
-        track = self.snapshot.tracks.get(group)
-        if track and 0 <= position - track.first < len(track.calls):
-            return self.snapshot.calls[track.calls[position - track.first]]
+        history = self.snapshot.histories.get(group)
+        if history and 0 <= position - history.first < len(history.calls):
+            return self.snapshot.calls[history.calls[position - history.first]]
         return None
 
     def call_in(self, wait: Wait, position: int) -> Call:
@@ -113,7 +113,7 @@ class WaitGraph:
         self.hosts = hosts
         self.processes: list[Process] = []
         self.groups: dict[str, Group] = {}
-        self.excerpts: dict[str, Excerpt] = {}
+        self.excerpts: dict[str, SourceExcerpt] = {}
         self.ended: set[int] = set()
         self.unobserved = set(hosts)
         for node_snapshot, clock in node_snapshots:
@@ -156,9 +156,9 @@ class WaitGraph:
         parents = (other.snapshot.site for other in self.by_rank[process.rank] if other.snapshot.awaits_child)
         return (*own, *(site for sites in parents for site in sites))
 
-    def site_of_claim(self, process: Process, claim: Claim) -> tuple[str, ...]:
+    def site_of_claim(self, process: Process, claim: RankClaim) -> tuple[str, ...]:
         """Returns the user's lines at which a process joined a world."""
-        groups = (key for key in process.snapshot.tracks if key.startswith(f"{claim.world}//"))
+        groups = (key for key in process.snapshot.histories if key.startswith(f"{claim.world}//"))
         return self.site_of(process, next((process.call_at(group, 1) for group in groups), None))
 
     def _waiters(self, process: Process) -> list[Waiter]:
@@ -186,7 +186,7 @@ class WaitGraph:
         return wait.blocking == "likely" and self.groups[wait.group].runs_ahead
 
     def _index(self) -> None:
-        claimants: dict[str, list[tuple[Process, Claim]]] = {}
+        claimants: dict[str, list[tuple[Process, RankClaim]]] = {}
         for process in self.processes:
             self.by_rank.setdefault(process.rank, []).append(process)
             for claim in process.snapshot.claims:
@@ -211,7 +211,7 @@ class WaitGraph:
                 waits = [self._allowing_for_recovery(wait, restarting, abandoned) for wait in waits]
             process.waits = tuple(waits)
 
-    def _is_misnumbered(self, claims: list[tuple[Process, Claim]]) -> bool:
+    def _is_misnumbered(self, claims: list[tuple[Process, RankClaim]]) -> bool:
         hosts, size = {claim.host for _, claim in claims}, claims[0][1].size
         are_all_different = len({p.rank for p, _ in claims if not p.is_over}) == len(claims)
         return size == len(self.hosts) and are_all_different and len(hosts) == 1 and "" not in hosts

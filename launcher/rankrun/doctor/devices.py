@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rankrun.runtimes.setting import NodeContext
-from rankrun_preflight.hardware.facts import NOUNS, Accelerator, Inventory, counted
+from rankrun.runtimes.base import NodeContext
+from rankrun_preflight.hardware.facts import DEVICE_NOUNS, Accelerator, Inventory, counted
 from rankrun_preflight.hardware.nvidia import MASK
 from rankrun_preflight.ranksets import name_ranks
 
@@ -55,7 +55,7 @@ def select_devices(
         # Nothing is hidden: if the framework finds a GPU anyway, the device check has missed one.
         return Selection(_ON_THE_CPU, others=inventory.unread) if inventory.unread else Selection({})
     if not inventory.has_gpus:
-        return Selection(_ON_THE_CPU, others=f"the doctor has no jobs for a {NOUNS[inventory.kind]}")
+        return Selection(_ON_THE_CPU, others=f"the doctor has no jobs for a {DEVICE_NOUNS[inventory.kind]}")
     if NodeContext(runtime, environ=environ).wants_cpu:
         return Selection(
             _ON_THE_CPU, others="an environment variable such as JAX_PLATFORMS keeps the framework on the CPU"

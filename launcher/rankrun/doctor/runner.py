@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from rankrun.runtimes.stale_variables import scrubbed
+from rankrun.runtimes.environment import without_rank_variables
 from rankrun_preflight.guard import DEBUG_VARIABLE, debug
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -161,7 +161,7 @@ def isolated_environment(environ: Mapping[str, str], directory: Path) -> dict[st
     """Returns the environment for launches that run in `directory` and keep all their files there."""
     kept = {
         name: value
-        for name, value in scrubbed(environ).items()
+        for name, value in without_rank_variables(environ).items()
         if name == DEBUG_VARIABLE or not name.startswith(_DROPPED_PREFIXES)
     }
     if search_path := kept.get("PYTHONPATH"):

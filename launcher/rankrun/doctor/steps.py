@@ -10,20 +10,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rankrun import __version__
-from rankrun.checks.inspection import inspect
+from rankrun.checks.inspection import inspect_script
 from rankrun.core.plan import CHECKS, Command
 from rankrun.core.sockets import spare_port
 from rankrun.doctor import verdicts
 from rankrun.doctor.devices import Layout, Selection, choose_layout, select_devices
 from rankrun.doctor.runner import Result, Runner, isolated_environment
 from rankrun.doctor.verdicts import Row, Table, left_out
-from rankrun.inrank.releases import untested
+from rankrun.inrank.compat import untested
 from rankrun.runtimes.detection import detect
 from rankrun_preflight.findings import Location
 from rankrun_preflight.guard import Guard, is_debugging
 from rankrun_preflight.hardware.facts import counted
 from rankrun_preflight.hardware.inventory import Inventory, take_inventory
-from rankrun_preflight.hardware.kernel import other_node
+from rankrun_preflight.hardware.kernel import unknown_device_node
 from rankrun_preflight.hardware.nvidia import MASK, visible_gpus
 from rankrun_preflight.redaction import Redactor
 
@@ -137,7 +137,7 @@ class Doctor:
         system |= {"rankrun": __version__, "Python": platform.python_version(), "system": platform.platform()}
         self._inventory = inventory = take_inventory(environ)
         python = environ.get("PYTHON_EXEC") or sys.executable
-        found = asyncio.run(inspect(Command("script", None, (), python), environ))
+        found = asyncio.run(inspect_script(Command("script", None, (), python), environ))
         if isinstance(found, str):
             return [verdicts.no_interpreter(found)]
         if found.problem:
@@ -181,7 +181,7 @@ class Doctor:
         words += _skipping([check for check in CHECKS if check != "devices"])
         result = self._logged(self._runner.rankrun("check", (words, self._environ)))
         self._table.notes += verdicts.warnings_of(result)
-        unreadable = (inventory.kind == "amd" and not inventory.count) or bool(other_node(Path("/")))
+        unreadable = (inventory.kind == "amd" and not inventory.count) or bool(unknown_device_node(Path("/")))
         return [verdicts.judge_devices(result, unreadable, *self._gpus_selected_and_seen)]
 
     def _healthy(self) -> list[Row]:

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from rankrun.core.report import EXIT_DIVERGED, NOT_REACHED, SCHEMA
-from rankrun.core.tracebacks import summary
+from rankrun.core.tracebacks import exception_summary
 from rankrun.doctor.runner import Result
 from rankrun_preflight.findings import Location
 from rankrun_preflight.hardware.facts import counted
@@ -172,7 +172,7 @@ def judge_oom(result: Result, rank: int, planted: Location, error: str) -> Row:
     if result.exit_code != 1 or _cause(result) != verdict:
         return _failed(name, result, expected, _other_verdict(result))
     # Only the last exception counts: if rankrun's own code raised, the user's would still appear above it.
-    raised = summary(_findings(result, "error")[0]["message"].partition("\n")[2])
+    raised = exception_summary(_findings(result, "error")[0]["message"].partition("\n")[2])
     if not re.search(error, raised):
         return _failed(name, result, expected, f"the error was {raised}")
     if raised not in result.stderr:

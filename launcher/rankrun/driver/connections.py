@@ -14,7 +14,7 @@ from rankrun.platforms import framing
 from rankrun.platforms.base import RemoteHosts, Transport
 from rankrun.platforms.framing import Gone, Message
 from rankrun.ranks.output.console import Consoles
-from rankrun_preflight.guard import debug, quote, sparing_the_job
+from rankrun_preflight.guard import debug, guard_and_report, quote
 
 # How many of a transport's own lines are kept to explain its failure.
 _KEPT_LINES = 6
@@ -114,7 +114,7 @@ class _TransportReader:
     def _on_message(self, node: int, data: bytes) -> None:
         self._output.flush()
         self._has_answered = True
-        with sparing_the_job(
+        with guard_and_report(
             f"reading a message from node {node}", lambda note: self._post(node, Notice(note))
         ):
             if message := framing.decode_message(data):

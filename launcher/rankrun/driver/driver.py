@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rankrun import __version__
-from rankrun.checks.preflight import roll_call_results, whole
-from rankrun.core.report import Ending, JobEnded, Report, UsageError
+from rankrun.checks.preflight import complete_results, rendezvous_results
+from rankrun.core.report import JobEnded, JobResult, Report, UsageError
 from rankrun.driver import protocol
 from rankrun.driver.connections import NodeConnections
-from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, left_out
+from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, host_left_out
 from rankrun.platforms.base import RemoteHosts, Starter
 from rankrun.platforms.framing import NO_NODE, Gone, Message, Refused
 from rankrun.protocol.pool import HOST_LOST_FIX
@@ -27,7 +27,7 @@ from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.guard import debug, sparing_the_job
+from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.ranksets import host_names, name_hosts
 
@@ -86,7 +86,7 @@ class _Driver:
         self._started = False
         self._left_out: set[int] = set()
         self._remarks: list[Finding] = []
-        self._interruption: Ending | None = None
+        self._interruption: JobResult | None = None
 
     async def run(self) -> Report:
         self._nodes = NodeConnections(self._plan.remote_hosts, self._reporter.consoles)
@@ -100,7 +100,7 @@ class _Driver:
             report = await self._wait_for_report()
         except JobEnded as ended:
             was_starting = self._hellos and not self._started
-            checks = whole(roll_call_results(ended.ending) if was_starting else {}, ())
+            checks = complete_results(rendezvous_results(ended.ending) if was_starting else {}, ())
             report = replace(self._progress or Report(ended.ending, checks), ending=ended.ending)
         finally:
             heartbeat.cancel()
@@ -108,7 +108,7 @@ class _Driver:
             await self._nodes.close(silent | self._left_out)
         report = replace(report, remarks=(*self._remarks, *report.remarks))
         run_id = await self._recorder.end(report)
-        with sparing_the_job("the closing message", self._reporter.say):
+        with guard_and_report("the closing message", self._reporter.say):
             self._reporter.conclude(report, run_id)
         await self._reporter.consoles.caught_up()
         return report
@@ -191,13 +191,15 @@ class _Driver:
         by_host = {self._names[node]: output for node, output in outputs.items()}
         self._leave_out(outputs, _start_failure(by_host, self._plan))
 
-    def _leave_out(self, nodes: Collection[int], ending: Ending) -> None:
+    def _leave_out(self, nodes: Collection[int], ending: JobResult) -> None:
         """Ends the job, unless it is elastic and has node 0 and enough others without these nodes."""
         remaining = len(self._names) - len(self._left_out.union(nodes))
         if 0 in nodes or not 0 < self._plan.min_nnodes <= remaining:
             raise JobEnded(ending)
         self._left_out.update(nodes)
-        self._remarks.append(left_out(host_names(self._names[node] for node in nodes), ending.findings[0]))
+        self._remarks.append(
+            host_left_out(host_names(self._names[node] for node in nodes), ending.findings[0])
+        )
         self._reporter.remark(self._remarks[-1])
 
     def _missing_from(self, replies: Mapping[int, object]) -> set[int]:
@@ -262,16 +264,16 @@ class _Driver:
             case protocol.BadUsage(text):
                 raise UsageError(f"on {self._names[node]}: {text}")
             case Refused(finding):
-                self._leave_out([node], Ending.refused([finding]))
+                self._leave_out([node], JobResult.refused([finding]))
             case protocol.Notice(text):
                 self._print_once(text)
             case protocol.Progress(report):
                 self._on_progress(report)
             case protocol.Remark(finding):
-                with sparing_the_job("the showing of a warning", self._print_once):
+                with guard_and_report("the showing of a warning", self._print_once):
                     self._reporter.remark(finding)
             case protocol.Status(view):
-                with sparing_the_job("the record of the ranks' status", self._print_once):
+                with guard_and_report("the record of the ranks' status", self._print_once):
                     self._recorder.show(view)
             case _ if 0 <= node < len(self._names):
                 self._record(node, message)
@@ -302,14 +304,14 @@ class _Driver:
         if not self._progress or report.restarts > self._progress.restarts:
             self._progress = report
             self._recorder.begin(report)
-            with sparing_the_job("the starting message", self._reporter.say):
+            with guard_and_report("the starting message", self._reporter.say):
                 self._reporter.progress(report)
 
     # Signals and heartbeats
 
     def _interrupt(self, signum: int) -> None:
         is_repeated = self._interruption is not None and signum == signal.SIGINT
-        self._interruption = self._interruption or Ending.interrupted(signum, socket.gethostname())
+        self._interruption = self._interruption or JobResult.interrupted(signum, socket.gethostname())
         if self._started:
             self._forward(signum)
         if is_repeated or not self._started:
@@ -343,7 +345,7 @@ _INSTALL_FIX = "on each of those hosts, run `python -m pip install .` in a clone
 _OTHER_PYTHON_FIX = " If it is installed for another interpreter, name that with --remote-python."
 
 
-def _start_failure(outputs: Mapping[str, str], plan: RemotePlan) -> Ending:
+def _start_failure(outputs: Mapping[str, str], plan: RemotePlan) -> JobResult:
     """Explains hosts whose launchers never answered, from what their transports printed."""
     output = next(iter(outputs.values()))
     hosts = host_names(outputs)
@@ -352,19 +354,19 @@ def _start_failure(outputs: Mapping[str, str], plan: RemotePlan) -> Ending:
     if _NOT_INSTALLED.search(output):
         message = f"rankrun is not installed on {name_hosts(hosts)}\n{output.splitlines()[-1]}"
         fix = _INSTALL_FIX.format(__version__, plan.python) + _OTHER_PYTHON_FIX
-        return Ending.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
+        return JobResult.refused([Finding("rankrun-missing", "error", message, fix, hosts=hosts)])
     message, fix = f"could not start on {name_hosts(hosts)}\n{output}", plan.starter.start_advice(output)
-    return Ending.host_lost(Finding("host-missing", "error", message, fix, hosts=hosts))
+    return JobResult.host_lost(Finding("host-missing", "error", message, fix, hosts=hosts))
 
 
-def _other_version(hosts: Sequence[str], installed: str, python: str) -> Ending:
+def _other_version(hosts: Sequence[str], installed: str, python: str) -> JobResult:
     names = host_names(hosts)
     message = f"{name_hosts(names)} has {installed}, but this command runs rankrun {__version__}"
     fix = _INSTALL_FIX.format(__version__, python)
-    return Ending.refused([Finding("rankrun-differs", "error", message, fix, hosts=names)])
+    return JobResult.refused([Finding("rankrun-differs", "error", message, fix, hosts=names)])
 
 
-def _unreachable(names: Sequence[str], errors: Mapping[int, str], endpoint: str) -> Ending:
+def _unreachable(names: Sequence[str], errors: Mapping[int, str], endpoint: str) -> JobResult:
     """Explains nodes that cannot connect to node 0."""
     others = [names[node] for node in errors if node != 0]
     if len(others) == 1:  # either end of that link may be at fault
@@ -376,12 +378,12 @@ def _unreachable(names: Sequence[str], errors: Mapping[int, str], endpoint: str)
     error = next(iter(errors.values()))
     message = f"{name_hosts(others or names[:1])} cannot reach {names[0]} at {endpoint}: {error}"
     fix = "open that port between the hosts, or choose another with --master-port and --master-addr."
-    return Ending.refused([Finding("host-unreachable", "error", message, fix, hosts=host_names(at_fault))])
+    return JobResult.refused([Finding("host-unreachable", "error", message, fix, hosts=host_names(at_fault))])
 
 
-def _connection_lost(hosts: Sequence[str], last_output: str) -> Ending:
+def _connection_lost(hosts: Sequence[str], last_output: str) -> JobResult:
     message = f"lost the connection to {name_hosts(hosts)}\n{last_output}".rstrip()
-    return Ending.host_lost(Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=host_names(hosts)))
+    return JobResult.host_lost(Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=host_names(hosts)))
 
 
 def _majority_report(reports: Mapping[int, Report]) -> Report:

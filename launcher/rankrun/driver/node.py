@@ -93,7 +93,7 @@ class DriverConnection:
     def _listen(self) -> None:
         reader, silent_seconds = framing.Reader(), 0
         # Waits are counted, not timed, so that a suspended job does not mistake its own sleep for silence.
-        while self._is_paused or silent_seconds < sockets.limit() + 2 * HEARTBEAT_SECONDS:
+        while self._is_paused or silent_seconds < sockets.host_timeout() + 2 * HEARTBEAT_SECONDS:
             if not _is_readable(self._input, 1):
                 silent_seconds += 1
                 continue

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 #   any other installed package;
 #   the user's own code;
 #   `rankrun.flags`, whose frames name the feature flag that gates a call.
-MACHINERY, LIBRARY, OWN, FLAGS = range(4)
+FRAMEWORK, LIBRARY, USER, FLAGS = range(4)
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _RANKRUN = os.path.dirname(os.path.dirname(__file__))
 # The parts of rankrun that appear in a rank's stack. Logs of older releases have `inside` and `spawning`.
@@ -31,16 +31,16 @@ _kinds: "dict[str, int]" = {}
 
 def is_user_file(file: str) -> bool:
     """Whether a source file is the user's own code, judged by its path, which may be from another machine."""
-    return kind_of(file) == OWN
+    return kind_of(file) == USER
 
 
 def kind_of(file: str) -> int:
-    """Classifies a source file as `MACHINERY`, `LIBRARY`, `OWN` or `FLAGS`."""
+    """Classifies a source file as `FRAMEWORK`, `LIBRARY`, `USER` or `FLAGS`."""
     if file not in _kinds:
         if len(_kinds) > _MAX_FILES:  # generated code keeps producing new file names
             _kinds.clear()
         _kinds[file] = _classify(file)
-    return _kinds.get(file, MACHINERY)
+    return _kinds.get(file, FRAMEWORK)
 
 
 def package_of(file: str) -> str:
@@ -53,16 +53,16 @@ def _classify(file: str) -> int:
     if file.endswith("/rankrun/flags.py"):
         return FLAGS
     if package := package_of(file):
-        return MACHINERY if package in _FRAMEWORKS else LIBRARY
+        return FRAMEWORK if package in _FRAMEWORKS else LIBRARY
     if file.startswith((STANDARD_LIBRARY, f"{_RANKRUN}/")) or _is_in_any_standard_library(file):
-        return MACHINERY
+        return FRAMEWORK
     if any(directory in file for directory in _RANKRUN_IN_A_RANK):
-        return MACHINERY
+        return FRAMEWORK
     is_checkout = any(f"/{name}/{part}/" in file for name in _FRAMEWORKS for part in ("_src", "distributed"))
     is_generated = file.startswith("<") or "/torchinductor_" in file
     if is_checkout or is_generated:
-        return MACHINERY
-    return LIBRARY if file.endswith(_CYTHON) else OWN
+        return FRAMEWORK
+    return LIBRARY if file.endswith(_CYTHON) else USER
 
 
 def _is_in_any_standard_library(file: str) -> bool:
@@ -75,7 +75,7 @@ def _is_in_any_standard_library(file: str) -> bool:
     return False
 
 
-def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str, str]":
+def call_site(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str, str]":
     """The call site of a frame: the user's lines, the library function called there, and the gating flag.
 
     The lines are innermost first, and the function is the one that the first of them calls. The flag is that
@@ -89,7 +89,7 @@ def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str
         kind = _kinds.get(code.co_filename)
         if kind is None:
             kind = kind_of(code.co_filename)
-        if kind == OWN:
+        if kind == USER:
             own.append((code.co_filename, frame.f_lineno or 0))
         elif kind == FLAGS:
             if not gate and code.co_name == "gated":
@@ -108,7 +108,7 @@ def origin(frame: "FrameType | None") -> "tuple[tuple[tuple[str, int], ...], str
 def is_called_by_the_script(frame: "FrameType") -> bool:
     """Whether the nearest caller outside the frameworks is the user's own code, and not a library."""
     kinds = (kind_of(each.f_code.co_filename) for each in stack_from(frame))
-    return next((kind for kind in kinds if kind != MACHINERY), OWN) == OWN
+    return next((kind for kind in kinds if kind != FRAMEWORK), USER) == USER
 
 
 def stack_from(frame: "FrameType | None") -> "list[FrameType]":
@@ -126,7 +126,7 @@ def untimed_wait(stack: "list[FrameType]", functions: "set[tuple[str, str]]") ->
     Each function is given as a file's base name and a function name.
     """
     for frame in stack:
-        if kind_of(frame.f_code.co_filename) != MACHINERY:
+        if kind_of(frame.f_code.co_filename) != FRAMEWORK:
             break
         if (os.path.basename(frame.f_code.co_filename), frame.f_code.co_name) in functions:
             return frame if frame.f_locals.get("timeout") is None else None

@@ -29,8 +29,8 @@ _MAX_TRACEBACK = 60_000
 STACK_SIGNAL = 61
 # The agent's requests, of one byte each.
 ASK_TRACEBACK = b"?"  # the main thread's stack as text, with the exception that it is handling
-WAITS = b"w"  # the collectives that this process is waiting for
-POSE = b"p"  # those waits, with the stack and the state of the other threads
+ASK_WAITS = b"w"  # the collectives that this process is waiting for
+ASK_SNAPSHOT = b"p"  # those waits, with the stack and the state of the other threads
 
 main_thread = _thread.get_ident()
 # Maps the text of an error that the script may hit later to the line that caused it, and what that line did.
@@ -153,7 +153,7 @@ class Hook:
                     with gaps.Guard("the stack could not be sampled"):
                         self.send(kind="stack", **self._traceback())
                 else:
-                    connection.sendall(_snapshot(with_stack=request == POSE))
+                    connection.sendall(_snapshot(with_stack=request == ASK_SNAPSHOT))
         except BaseException:  # noqa: BLE001
             # The agent has gone, or the script has closed our socket. Nobody is left to tell, and an
             # exception that ended this thread would be printed in the script's output.

@@ -141,10 +141,10 @@ class CallRecorder:
 
         `describe(arguments)` is called only for arguments that have not been seen at this call site.
         """
-        where = call_sites.origin(sys._getframe(1))
+        where = call_sites.call_site(sys._getframe(1))
         thread = get_ident()
         if not where[0] and thread != hook.main_thread:  # autograd's threads have no user frames
-            where = call_sites.origin(hook.main_frame())
+            where = call_sites.call_site(hook.main_frame())
         handled = sys.exc_info()[1]
         key = (group.number, arguments, where, None if handled is None else describe_exception(handled))
         if (text := self._calls.get(key)) is None:
@@ -281,7 +281,7 @@ def describe_exception(error: "BaseException | None") -> "tuple[str, str] | None
         return None
     site, trace = "", error.__traceback__
     while trace:
-        if call_sites.kind_of(file := trace.tb_frame.f_code.co_filename) == call_sites.OWN:
+        if call_sites.kind_of(file := trace.tb_frame.f_code.co_filename) == call_sites.USER:
             site = f"{file}:{trace.tb_lineno}"
         trace = trace.tb_next
     return site, summary
@@ -337,7 +337,7 @@ def record_exception_class(kind: Any, wrap: Any) -> None:
         with _caught_guard:
             # This starts from our own frame, because Python may create the exception only after the whole
             # stack has unwound.
-            for file, line in call_sites.origin(sys._getframe())[0][:1]:
+            for file, line in call_sites.call_site(sys._getframe())[0][:1]:
                 _record_caught(error, file, line)
 
     kind.__init__ = wrap(__init__)
@@ -346,7 +346,7 @@ def record_exception_class(kind: Any, wrap: Any) -> None:
 def _on_raise(code: Any, offset: int, error: BaseException) -> None:
     """The callback for each frame that an exception enters. Only the innermost user frame counts."""
     try:
-        if call_sites.kind_of(code.co_filename) == call_sites.OWN:
+        if call_sites.kind_of(code.co_filename) == call_sites.USER:
             with _caught_guard:
                 _record_if_innermost(code, error)
     except RecursionError:  # the script's own RecursionError must not be replaced by ours
@@ -357,7 +357,7 @@ def _record_if_innermost(code: Any, error: BaseException) -> None:
     trace = error.__traceback__
     inner = trace and trace.tb_next
     while inner:
-        if call_sites.kind_of(inner.tb_frame.f_code.co_filename) == call_sites.OWN:
+        if call_sites.kind_of(inner.tb_frame.f_code.co_filename) == call_sites.USER:
             return
         inner = inner.tb_next
     if trace:

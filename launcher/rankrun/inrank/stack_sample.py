@@ -118,7 +118,7 @@ class MainThread:
         code = self.position.code
         if self.step or self.is_in(*directories):
             return True
-        if call_sites.kind_of(code.co_filename) == call_sites.MACHINERY:
+        if call_sites.kind_of(code.co_filename) == call_sites.FRAMEWORK:
             return False
         is_operator = not opcode.opname[code.co_code[self.position.instruction]].startswith(_NO_OPERATORS)
         return is_operator or any(map(is_its_function, called_by(self.position)))
@@ -336,7 +336,7 @@ def _python_thread_may_act(frame: FrameType) -> bool:
     for file in (each.f_code.co_filename for each in stack):
         if file.endswith(_HARMLESS_FILES) or call_sites.package_of(file) in _HARMLESS_PACKAGES:
             is_known = True
-        elif call_sites.kind_of(file) != call_sites.MACHINERY or "/torch/distributed/" in file:
+        elif call_sites.kind_of(file) != call_sites.FRAMEWORK or "/torch/distributed/" in file:
             return True
     return not is_known
 

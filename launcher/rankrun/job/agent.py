@@ -13,17 +13,17 @@ from rankrun.checks.preflight import NodeChecks
 from rankrun.checks.probe_manager import ProbeManager
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.job.heartbeat import Heartbeat
 from rankrun.protocol import messages as m
 from rankrun.protocol.connection import Connection, ControlConnectionError
 from rankrun.protocol.pool import HOST_LOST_FIX
 from rankrun.protocol.watch_messages import Poll
-from rankrun.ranks.local_ranks import Ranks, Surroundings
-from rankrun.ranks.output.log_files import LogFolder
+from rankrun.ranks.local_ranks import LaunchContext, LocalRanks
+from rankrun.ranks.output.log_files import LogDirectory
 from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
-from rankrun.runtimes.environment import NodePosition, stale_in
+from rankrun.runtimes.environment import NodePosition, dropped_variables
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import finding_on, name_nodes
@@ -48,8 +48,8 @@ class Agent:
         self._link: Connection | None = None
         self._checks = NodeChecks()
         self._node: AgentContext | None = None  # set once the coordinator has assigned a position
-        self._logs: LogFolder | None = None
-        self._ranks: Ranks | None = None
+        self._logs: LogDirectory | None = None
+        self._ranks: LocalRanks | None = None
         self._store_death: Finding | None = None
         self._earlier_store_deaths: tuple[Finding, ...] = ()
 
@@ -102,7 +102,7 @@ class Agent:
             await asyncio.wait([receiving], timeout=_VERDICT_SECONDS)
             has_verdict = receiving.done() and receiving.result()
             if self.interruption.done() and not has_verdict:
-                ending = Ending.interrupted(self.interruption.result(), host)
+                ending = JobResult.interrupted(self.interruption.result(), host)
                 self.report = replace(self.report, ending=ending)
         finally:
             for task in (receiving, working, monitoring):
@@ -135,7 +135,7 @@ class Agent:
             # Not even the debug log is written: it may go to the same reader, and block.
             return
 
-    async def _wait_for_exit(self, ranks: Ranks) -> None:
+    async def _wait_for_exit(self, ranks: LocalRanks) -> None:
         await ranks.gone()
         await self.flush_output(ranks.output.drained())
 
@@ -161,7 +161,7 @@ class Agent:
                     return True
         except ControlConnectionError as error:
             finding = await self._explain_loss(link, error)
-            self.report = replace(self.report, ending=Ending.host_lost(finding))
+            self.report = replace(self.report, ending=JobResult.host_lost(finding))
             return False
 
     def _handle_notification(self, message: m.Message, link: Connection, heartbeat: Heartbeat) -> None:
@@ -245,7 +245,7 @@ class Agent:
             case m.RequestRankStates() if self._ranks:
                 await self._ranks.inquire()
             case m.StopRanks(stuck) if self._ranks:
-                self._ranks.give_up_on(stuck)
+                self._ranks.kill_stuck(stuck)
                 await self._stop_ranks()
             case m.Reset():
                 self._checks.close()
@@ -260,7 +260,7 @@ class Agent:
         if not request.provisional:
             debug(f"this is {position.node} in {position.run}")
             with Guard("the note on stale variables"):
-                self._reporter.assigned(position, stale_in(self._plan, node.facts.context, position))
+                self._reporter.assigned(position, dropped_variables(self._plan, node.facts.context, position))
         return m.Assigned(await self._checks.run(node, request.skip))
 
     async def _start_ranks(self, request: m.StartRanks, node: AgentContext) -> None:
@@ -270,10 +270,10 @@ class Agent:
         await forkserver.ready()
         if self.interruption.done():
             return
-        self._logs = self._logs or LogFolder(plan.output, plan.rendezvous.id, consoles.say)
-        setup = Surroundings(
+        self._logs = self._logs or LogDirectory(plan.output, plan.rendezvous.id, consoles.say)
+        setup = LaunchContext(
             plan,
-            replace(node.facts.context, cures=dict(node.env_overrides)),
+            replace(node.facts.context, env_overrides=dict(node.env_overrides)),
             node.position,
             consoles,
             self._logs,
@@ -281,7 +281,7 @@ class Agent:
             lambda state: _send_rank_state(node.link, state),
         )
         try:
-            self._ranks = Ranks(setup, request.store, request.attempt, forkserver)
+            self._ranks = LocalRanks(setup, request.store, request.attempt, forkserver)
             if fault := forkserver.take_fault():
                 self._reporter.say(f"the ranks start cold, since {fault}")
             forkserver.retire_unless_restarts()

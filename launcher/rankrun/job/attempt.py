@@ -6,10 +6,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from rankrun.core.rank_state import RankState
-from rankrun.core.report import Ending, JobEnded
+from rankrun.core.report import JobEnded, JobResult
 from rankrun.core.status_view import StatusView
 from rankrun.diagnose.proofs import Proof
-from rankrun.diagnose.root_cause import cause_is_clear, fallen, fates, is_of_an_error, judge
+from rankrun.diagnose.root_cause import (
+    cause_is_clear,
+    describe_failures,
+    diagnose_failure,
+    is_caused_by_failure,
+    secondary_failures,
+)
 from rankrun.protocol.messages import (
     Done,
     Message,
@@ -23,7 +29,7 @@ from rankrun.protocol.messages import (
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.protocol.watch_messages import PollReply
 from rankrun.runtimes.environment import Store
-from rankrun.watch.monitor import Orders, Watch
+from rankrun.watch.monitor import Watch, WatchOptions
 from rankrun.watch.poller import Poller
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
@@ -39,7 +45,7 @@ _IDLE_NOTICE_SECONDS = 10.0
 class Attempt:
     """One run of all ranks, from their start until they have finished, failed or hung."""
 
-    def __init__(self, pool: AgentPool, settings: Orders) -> None:
+    def __init__(self, pool: AgentPool, settings: WatchOptions) -> None:
         self._pool, self._settings = pool, settings
         self._poller = Poller(pool.members)
         is_watched = any(member.info.watch for member in pool.members)
@@ -52,13 +58,13 @@ class Attempt:
         self.is_cancelled = False
         self._reminders: list[asyncio.TimerHandle] = []
 
-    async def run(self, store: Store, number: int) -> Ending:
+    async def run(self, store: Store, number: int) -> JobResult:
         """Returns how the ranks ended. Raises `JobEnded` if a node is interrupted or lost."""
         self._pool.on_message = self._handle
         await self._pool.ask_all(StartRanks(store, number), Done)
         self._pool.ranks_running = True
         try:
-            if not (proof := await self._run_watch(Watch.keep, until=self._is_over)):
+            if not (proof := await self._run_watch(Watch.run, until=self._is_over)):
                 await self._pool.wait_until(self._is_over)
         finally:
             self._pool.ranks_running = False
@@ -68,7 +74,7 @@ class Attempt:
             proof = await self._look_back()
         if proof or self._failed:
             return await self._diagnose_and_stop(proof)
-        return Ending("ok", 0)
+        return JobResult("ok", 0)
 
     def cancel(self) -> None:
         """Makes `run` return with the ranks still running, unless they have begun to end by themselves."""
@@ -76,26 +82,28 @@ class Attempt:
             self.is_cancelled = True
             self._pool.wake()
 
-    async def _diagnose_and_stop(self, proof: Proof | None) -> Ending:
+    async def _diagnose_and_stop(self, proof: Proof | None) -> JobResult:
         try:
             await self._pool.ask_all(RequestRankStates(), Done)
-            if not proof or is_of_an_error(proof, self._in_order()):
+            if not proof or is_caused_by_failure(proof, self._in_order()):
                 await self._wait_for_root_cause()
-            proof = proof or await self._run_watch(lambda w: w.look_into_failure(fallen(self._in_order())))
+            proof = proof or await self._run_watch(
+                lambda w: w.find_wrong_calls(secondary_failures(self._in_order()))
+            )
             await self._stop(proof)
         except JobEnded as ended:
             # The failure came first, so it is the cause, unless it only followed from the loss of a host or
             # from a scheduler's signal, which may reach a rank a moment before its launcher.
-            failure = judge(self._in_order(), proof)
+            failure = diagnose_failure(self._in_order(), proof)
             is_secondary = ended.ending.outcome == "host-lost" and failure.findings[0].code == "peer-lost"
             if is_secondary or failure.exit_code == ended.ending.exit_code:
                 raise
             losses = (replace(f, severity="warning") for f in ended.ending.findings if f.code == "host-lost")
             raise JobEnded(replace(failure, findings=(*failure.findings, *losses))) from None
-        ending = judge(self._in_order(), proof)
+        ending = diagnose_failure(self._in_order(), proof)
         if self._watch and ending.outcome == "failed":
             with Guard("the status view of the failure"):
-                self._watch.show_failure(ending.findings[0].ranks, fates(self._in_order()))
+                self._watch.show_failure(ending.findings[0].ranks, describe_failures(self._in_order()))
         return ending
 
     def _is_over(self) -> bool:
@@ -110,7 +118,7 @@ class Attempt:
     async def _look_back(self) -> Proof | None:
         """Has the watch compare the last collectives of ranks that have all exited with 0."""
         try:
-            return await self._run_watch(Watch.look_back)
+            return await self._run_watch(Watch.compare_last_calls)
         except JobEnded:  # the ranks have succeeded, whatever happens to a launcher now
             return None
 
@@ -140,7 +148,7 @@ class Attempt:
     async def _stop(self, proof: Proof | None) -> None:
         loop = asyncio.get_running_loop()
         reminder = loop.call_later(_SLOW_STOP_NOTICE_SECONDS, self._announce_slow_stop, proof)
-        stuck = proof.stuck if proof and not is_of_an_error(proof, self._in_order()) else frozenset()
+        stuck = proof.stuck if proof and not is_caused_by_failure(proof, self._in_order()) else frozenset()
         requests = {m: StopRanks(tuple(stuck.intersection(m.node.ranks))) for m in self._pool.members}
         try:
             await self._pool.ask(requests, Done)
@@ -149,7 +157,7 @@ class Attempt:
 
     def _announce_slow_stop(self, proof: Proof | None) -> None:
         if running := [rank for ranks in self._running.values() for rank in ranks]:
-            headline = judge(self._in_order(), proof).findings[0].message.partition("\n")[0]
+            headline = diagnose_failure(self._in_order(), proof).findings[0].message.partition("\n")[0]
             self._pool.broadcast(
                 Notice(f"{headline}; waiting for {name_ranks(running)} to stop (--shutdown-timeout)")
             )

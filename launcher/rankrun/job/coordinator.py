@@ -14,9 +14,9 @@ from dataclasses import replace
 from rankrun.checks.base import Occasion
 from rankrun.checks.preflight import Preflight
 from rankrun.core.plan import Plan
-from rankrun.core.report import Ending, JobEnded, Report, Run
+from rankrun.core.report import JobEnded, JobResult, Report, RunInfo
 from rankrun.core.status_view import StatusView
-from rankrun.diagnose.root_cause import with_places
+from rankrun.diagnose.root_cause import with_layout_coordinates
 from rankrun.job.attempt import Attempt
 from rankrun.job.heartbeat import drop_silent_agents, send_heartbeats
 from rankrun.job.membership import FixedGroup, NodeGroup, assign_ranks, differing_flags, node_positions
@@ -24,11 +24,11 @@ from rankrun.protocol.messages import JobWarning, Notice, Progress, StatusUpdate
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.protocol.server import ControlServer
 from rankrun.runtimes.environment import Store
-from rankrun.watch.monitor import Orders
+from rankrun.watch.monitor import WatchOptions
 from rankrun_preflight.findings import Finding
 
 _WARNINGS_KEPT = 20
-_OK = Ending("ok", 0)
+_OK = JobResult("ok", 0)
 
 
 class Coordinator:
@@ -44,7 +44,7 @@ class Coordinator:
         else:
             self._group = FixedGroup(plan.rendezvous, pool)
         self._first_preflight = Preflight(plan, pool)  # the one that reports show
-        self._run: Run | None = None
+        self._run: RunInfo | None = None
         self._assigned: set[Member] = set()  # the nodes that were last given their ranks
         self._previous: set[Member] = set()  # the nodes of the latest attempt, if there has been one
         self._restarts = 0
@@ -66,7 +66,7 @@ class Coordinator:
             member.link.send(verdict)
         await self._pool.close()
 
-    async def _run_attempts(self) -> Ending:
+    async def _run_attempts(self) -> JobResult:
         """The restart loop. Only failures count against --max-restarts; a change of nodes does not."""
         failures, reason = 0, ""
         while prepared := await self._prepare_attempt():
@@ -87,13 +87,13 @@ class Coordinator:
             await self._group.reset()
         return _OK
 
-    async def _prepare_attempt(self) -> tuple[Run, Store] | None:
+    async def _prepare_attempt(self) -> tuple[RunInfo, Store] | None:
         """Returns once enough nodes have passed the checks. For `rankrun check` it then returns None."""
         while True:
             await self._gather()
             try:
                 outcome = await self._check()
-                if isinstance(outcome, Run):
+                if isinstance(outcome, RunInfo):
                     return None if self._plan.preflight.only else (outcome, await self._open_store())
             except JobEnded as ended:
                 self._group.recover_from_loss(ended.ending)
@@ -111,7 +111,7 @@ class Coordinator:
         for member in self._pool.members:
             member.needed = True
 
-    async def _check(self) -> Run | Report:
+    async def _check(self) -> RunInfo | Report:
         """Assigns the ranks and runs the preflight. Returns the run, or the report of a refusal."""
         members = self._pool.members
         if self._run and set(members) == self._previous == self._assigned:  # a plain restart
@@ -122,8 +122,8 @@ class Coordinator:
             self._first_preflight = preflight
         run, self._assigned = assign_ranks(members, self._run), set(members)
         if findings := differing_flags(members):
-            preflight.record_failed_rendezvous(Ending.refused(findings))
-            return Report(Ending.refused(findings), ())
+            preflight.record_failed_rendezvous(JobResult.refused(findings))
+            return Report(JobResult.refused(findings), ())
         is_first, self._run = self._run is None, run
         if is_first:
             for warning in dict.fromkeys(each for member in members for each in member.info.warnings):
@@ -148,10 +148,10 @@ class Coordinator:
             return await self._pool.open_store(for_probe=False)
         except JobEnded as ended:
             if ended.ending.outcome == "refused" and self._previous:  # "refused" means that no rank has run
-                raise JobEnded(Ending("failed", 1, ended.ending.findings)) from None
+                raise JobEnded(JobResult("failed", 1, ended.ending.findings)) from None
             raise
 
-    def _announce_attempt(self, run: Run, reason: str) -> None:
+    def _announce_attempt(self, run: RunInfo, reason: str) -> None:
         if self._previous:
             self._restarts += 1
         self._previous = set(self._pool.members)
@@ -160,17 +160,17 @@ class Coordinator:
             ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
             self._pool.broadcast(Notice(f"restarting with {ranks} on {run.hosts}{reason}"))
 
-    def _watch_settings(self) -> Orders:
+    def _watch_settings(self) -> WatchOptions:
         infos = [member.info for member in self._pool.members]
         # If this node was left out, its flags may not be those of the job.
         flags = () if self._pool.observers else self._plan.flags
-        return Orders(
+        return WatchOptions(
             gates={flag.name: flag.gate for flag in flags if flag.gate},
             skip={name for info in infos for name in info.skip},
             hang_timeout=min((info.hang_timeout for info in infos if info.hang_timeout), default=None),
             show=self._send_status,
             remark=self._warn,
-            give_up_on_the_silent=lambda: drop_silent_agents(self._pool),
+            drop_unresponsive_nodes=lambda: drop_silent_agents(self._pool),
         )
 
     def _send_status(self, status_view: StatusView) -> None:
@@ -193,10 +193,10 @@ class Coordinator:
     def _with_layout(self, finding: Finding) -> Finding:
         """Adds where the finding's ranks are in the parallel layout, if that is known."""
         if self._run and self._pool.members and (layout := self._pool.members[0].info.layout):
-            return with_places(finding, replace(layout, world_size=self._run.world_size))
+            return with_layout_coordinates(finding, replace(layout, world_size=self._run.world_size))
         return finding
 
-    def _report(self, ending: Ending) -> Report:
+    def _report(self, ending: JobResult) -> Report:
         ending = replace(ending, findings=tuple(map(self._with_layout, ending.findings)))
         warnings = tuple(self._warnings[-_WARNINGS_KEPT:])
         return Report(ending, self._first_preflight.results, self._run, self._restarts, warnings)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from rankrun.checks import SPECS
 from rankrun.checks.preflight import Preflight
 from rankrun.core.plan import Elasticity, Plan
-from rankrun.core.report import Ending, JobEnded, Report, Run
+from rankrun.core.report import JobEnded, JobResult, Report, RunInfo
 from rankrun.job.attempt import Attempt
 from rankrun.job.membership import (
     FIRST_NOTICE_SECONDS,
@@ -23,7 +23,7 @@ from rankrun.job.membership import (
     NodeGroup,
     conflicts,
     differing_flags,
-    left_out,
+    host_left_out,
     node_positions,
 )
 from rankrun.protocol.messages import Notice, Reset, ResetDone, Verdict
@@ -43,7 +43,7 @@ _LOSSES_SHOWN = 4
 _REFERENCE_NODES = 3
 # This is longer than the slowest probe. It keeps a suspended launcher from blocking the nodes behind it.
 _ADMISSION_SECONDS = 600
-_RESIZED = AttemptResult(Ending("ok", 0), nodes_changed=True)
+_RESIZED = AttemptResult(JobResult("ok", 0), nodes_changed=True)
 
 
 class ElasticGroup(NodeGroup):
@@ -92,7 +92,7 @@ class ElasticGroup(NodeGroup):
             self._wait_for_replacements()
             await self.reset()
 
-    def recover_from_loss(self, ending: Ending) -> None:
+    def recover_from_loss(self, ending: JobResult) -> None:
         if ending.outcome != "host-lost" or self._pool.interruption:
             raise JobEnded(ending)
         self._wait_for_replacements()
@@ -109,7 +109,7 @@ class ElasticGroup(NodeGroup):
             message = f"the job cannot go on with the nodes that are left ({cause.code})\n{cause.message}"
             gone = tuple(sorted({member.info.host for member in previous - members}))
             fix = "raise the minimum of --nnodes, and run the job again."
-            raise JobEnded(Ending.host_lost(Finding("host-lost", "error", message, fix, hosts=gone)))
+            raise JobEnded(JobResult.host_lost(Finding("host-lost", "error", message, fix, hosts=gone)))
         else:
             raise JobEnded(refusal.ending)
 
@@ -141,7 +141,7 @@ class ElasticGroup(NodeGroup):
                 enough_since, short_since = math.inf, min(short_since, now)
                 is_hopeless = bool(self._losses) and not self._elasticity.is_open
                 if is_hopeless or now >= short_since + self._plan.rendezvous.join_timeout:
-                    raise JobEnded(Ending.host_lost(self._too_few_nodes(now - short_since)))
+                    raise JobEnded(JobResult.host_lost(self._too_few_nodes(now - short_since)))
             if now >= next_notice:
                 self._announce_wait(enough_since + self._last_call - now)
                 next_notice = now + NOTICE_SECONDS
@@ -154,7 +154,7 @@ class ElasticGroup(NodeGroup):
             if member not in self._reviewed:
                 self._reviewed.add(member)
                 if findings := conflicts([self._coordinator, member]):
-                    self._leave_out([member], Report(Ending.refused(findings), ()))
+                    self._leave_out([member], Report(JobResult.refused(findings), ()))
                 elif index >= self._free_places:
                     member.link.send(Notice("the job is full; this node stands by to replace another"))
 
@@ -169,7 +169,7 @@ class ElasticGroup(NodeGroup):
                 member.link.send(Notice("no ranks run here; this launcher coordinates the job and must stay"))
             else:
                 member.link.send(Verdict(refusal))
-        self._warn(left_out(host_names(member.info.host for member in members), refusal.findings[0]))
+        self._warn(host_left_out(host_names(member.info.host for member in members), refusal.findings[0]))
 
     def _drop_lost_members(self) -> None:
         by_reason: dict[str, list[str]] = {}
@@ -205,7 +205,7 @@ class ElasticGroup(NodeGroup):
 
     # During an attempt.
 
-    async def run_attempt(self, attempt: Attempt, run: Run, store: Store, number: int) -> AttemptResult:
+    async def run_attempt(self, attempt: Attempt, run: RunInfo, store: Store, number: int) -> AttemptResult:
         self._losses.clear()
         admitting = asyncio.create_task(self._admit_nodes(attempt, run))
         try:
@@ -221,7 +221,7 @@ class ElasticGroup(NodeGroup):
             self._wait_for_replacements()
         return result
 
-    async def _classify(self, ending: Ending, attempt: Attempt, run: Run) -> AttemptResult:
+    async def _classify(self, ending: JobResult, attempt: Attempt, run: RunInfo) -> AttemptResult:
         """Decides whether the attempt ended because the nodes changed."""
         is_secondary = bool(ending.findings) and ending.findings[0].code in _SECONDARY_ERRORS
         if ending.outcome == "failed" or is_secondary:
@@ -232,7 +232,7 @@ class ElasticGroup(NodeGroup):
             return _RESIZED
         return AttemptResult(ending)
 
-    async def _admit_nodes(self, attempt: Attempt, run: Run) -> None:
+    async def _admit_nodes(self, attempt: Attempt, run: RunInfo) -> None:
         """Checks the waiting nodes one by one, and cancels the attempt when it is time to take them in.
 
         The last call passes while the job trains. This runs until it is cancelled.
@@ -254,7 +254,7 @@ class ElasticGroup(NodeGroup):
                 if is_full or now >= admitted_since + self._elasticity.last_call:
                     attempt.cancel()
 
-    async def _admit(self, node: Member, run: Run) -> bool:
+    async def _admit(self, node: Member, run: RunInfo) -> bool:
         """Returns whether the node may join. One that fails its checks is left out."""
         node.link.send(Notice("the job is running; this node is checked before it joins"))
         with Guard("the check of a joining node") as guard:
@@ -262,7 +262,7 @@ class ElasticGroup(NodeGroup):
                 refusal = await asyncio.wait_for(self._run_admission_checks(node, run), _ADMISSION_SECONDS)
             except asyncio.TimeoutError:
                 message = f"{node.info.host} did not finish its checks within {_ADMISSION_SECONDS} s"
-                refusal = Report(Ending.host_lost(Finding("host-lost", "error", message)), ())
+                refusal = Report(JobResult.host_lost(Finding("host-lost", "error", message)), ())
             except JobEnded as ended:  # one of the nodes involved was lost
                 debug(f"the admission checks of {node.info.host} were cut short: {ended}")
                 return False
@@ -272,14 +272,14 @@ class ElasticGroup(NodeGroup):
         node.link.send(Notice(f"this node will be checked at the restart, since {guard.note}"))
         return True
 
-    async def _run_admission_checks(self, node: Member, run: Run) -> Report | None:
+    async def _run_admission_checks(self, node: Member, run: RunInfo) -> Report | None:
         """Runs the preflight on the node and a few members, whose ranks notice nothing. Returns a refusal."""
         members, nproc = self._pool.members, node.info.nproc
         node.node = Node(node.info.host, run.nnodes, run.world_size, nproc)
         present = (member for member in members if not member.lost)
         references = sorted(present, key=lambda member: member.info.role != node.info.role)[:_REFERENCE_NODES]
         if findings := differing_flags([*references, node]):
-            return Report(Ending.refused(findings), ())
+            return Report(JobResult.refused(findings), ())
         grown = replace(run, world_size=run.world_size + nproc, nnodes=run.nnodes + 1)
         position = node_positions([*members, node], grown)[node]
         with self._pool.subset([*references, node]) as subset:

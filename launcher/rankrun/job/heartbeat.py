@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from rankrun.core import sockets
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.protocol.connection import Connection
 from rankrun.protocol.messages import Notice, Ping, Pong, Verdict
 from rankrun.protocol.pool import HOST_LOST_FIX, AgentPool, Member
@@ -87,7 +87,7 @@ def _ping(pool: AgentPool) -> None:
 def _timeout(plan: Plan, ranks_running: bool) -> float:
     """Ranks keep working while their launcher is suspended, so only --hang-timeout ends a running job."""
     seconds = (plan.supervision.hang_timeout or math.inf) if ranks_running else plan.rendezvous.join_timeout
-    return max(seconds, sockets.limit() + 2 * _BEAT_SECONDS)
+    return max(seconds, sockets.host_timeout() + 2 * _BEAT_SECONDS)
 
 
 def _announce_silence(pool: AgentPool, members: list[Member]) -> None:
@@ -104,7 +104,7 @@ def _drop(member: Member, seconds: float) -> None:
     reason = f"it {_no_answer(seconds)}"
     message = f"lost the launcher of {name_nodes([member.node])}: {reason}"
     finding = finding_on([member.node], "host-lost", "error", message, HOST_LOST_FIX)
-    member.link.send(Verdict(Report(Ending.host_lost(finding), ())))
+    member.link.send(Verdict(Report(JobResult.host_lost(finding), ())))
     member.link.give_up(reason)
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from rankrun.core.plan import Rendezvous
-from rankrun.core.report import Ending, JobEnded, Report, Run, new_hash_seed
+from rankrun.core.report import JobEnded, JobResult, Report, RunInfo, new_hash_seed
 from rankrun.protocol.connection import ControlConnectionError
 from rankrun.protocol.messages import Interrupt, Notice, Verdict
 from rankrun.protocol.pool import AgentPool, Member
-from rankrun.runs.layout import new_id
+from rankrun.runs.layout import new_run_id
 from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, name_hosts
@@ -37,7 +37,7 @@ _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|0\.0\.0\.0|::1?")
 class AttemptResult:
     """How an attempt ended. If the `nodes_changed`, the job restarts without counting a failure."""
 
-    ending: Ending
+    ending: JobResult
     nodes_changed: bool = False
 
 
@@ -50,13 +50,13 @@ class NodeGroup(Protocol):
     async def gather(self, previous: Set[Member]) -> None:
         """Waits until there are enough members for an attempt."""
 
-    def recover_from_loss(self, ending: Ending) -> None:
+    def recover_from_loss(self, ending: JobResult) -> None:
         """Returns if the job can gather again after this ending cut its preflight short."""
 
     def recover_from_refusal(self, refusal: Report, previous: Set[Member]) -> None:
         """Returns if the job can gather again without the nodes that failed a check."""
 
-    async def run_attempt(self, attempt: "Attempt", run: Run, store: Store, number: int) -> AttemptResult:
+    async def run_attempt(self, attempt: "Attempt", run: RunInfo, store: Store, number: int) -> AttemptResult:
         """Runs the attempt until it ends or the nodes change."""
 
     async def reset(self) -> None:
@@ -79,7 +79,7 @@ class FixedGroup(NodeGroup):
             self._pool.is_formed = True
         members, rendezvous = self._pool.members, self._rendezvous
         if findings := conflicts(members):
-            raise JobEnded(Ending.refused(findings))
+            raise JobEnded(JobResult.refused(findings))
         if len(members) < rendezvous.nnodes:
             finding = compare.missing_hosts(
                 _claims(members),
@@ -89,17 +89,17 @@ class FixedGroup(NodeGroup):
                 rendezvous.names,
                 rendezvous.advice,
             )
-            raise JobEnded(Ending.host_lost(finding))
+            raise JobEnded(JobResult.host_lost(finding))
         if len(members) > rendezvous.nnodes:  # several joined at the same moment
             self._reject_surplus()
 
-    def recover_from_loss(self, ending: Ending) -> None:
+    def recover_from_loss(self, ending: JobResult) -> None:
         raise JobEnded(ending)
 
     def recover_from_refusal(self, refusal: Report, previous: Set[Member]) -> None:
         raise JobEnded(refusal.ending)
 
-    async def run_attempt(self, attempt: "Attempt", run: Run, store: Store, number: int) -> AttemptResult:
+    async def run_attempt(self, attempt: "Attempt", run: RunInfo, store: Store, number: int) -> AttemptResult:
         return AttemptResult(await attempt.run(store, number))
 
     async def reset(self) -> None:
@@ -136,7 +136,7 @@ class FixedGroup(NodeGroup):
 
     def _remove(self, member: Member, reason: Interrupt | ControlConnectionError) -> None:
         """Forgets a launcher that left before the job formed, so that it can be started again."""
-        ending = Ending.interrupted(getattr(reason, "signum", signal.SIGHUP), member.info.host)
+        ending = JobResult.interrupted(getattr(reason, "signum", signal.SIGHUP), member.info.host)
         if member.info.is_coordinator:
             raise JobEnded(ending)
         if isinstance(reason, Interrupt):
@@ -152,7 +152,7 @@ class FixedGroup(NodeGroup):
             extra = members.pop()
             extra.needed = False
             finding = compare.surplus_host(extra.info.host, nnodes)
-            extra.link.send(Verdict(Report(Ending.refused([finding]), ())))
+            extra.link.send(Verdict(Report(JobResult.refused([finding]), ())))
 
 
 def conflicts(members: Sequence[Member]) -> list[Finding]:
@@ -165,7 +165,7 @@ def conflicts(members: Sequence[Member]) -> list[Finding]:
         # The index tells apart launchers that share a host and have no node rank yet.
         node = Node(info.host, index if info.node_rank is None else info.node_rank, index, 0)
         settings[node] = {
-            "--nnodes": f"{info.least_nnodes}:{info.nnodes}" if info.least_nnodes else str(info.nnodes),
+            "--nnodes": f"{info.min_nnodes}:{info.nnodes}" if info.min_nnodes else str(info.nnodes),
             "--rdzv-backend": "c10d" if info.node_rank is None else "static",
             "the subcommand": "check" if info.check_only else "run",
         }
@@ -182,13 +182,13 @@ def differing_flags(members: Sequence[Member]) -> list[Finding]:
     return compare.differing_settings(flags, "flags-differ", fix)
 
 
-def left_out(hosts: tuple[str, ...], cause: Finding) -> Finding:
+def host_left_out(hosts: tuple[str, ...], cause: Finding) -> Finding:
     """The warning that an elastic job continues without these hosts."""
     message = f"going on without {name_hosts(hosts)} ({cause.code})\n{cause.message}"
     return Finding("host-left-out", "warning", message, cause.fix, hosts=hosts)
 
 
-def assign_ranks(members: list[Member], earlier: Run | None) -> Run:
+def assign_ranks(members: list[Member], earlier: RunInfo | None) -> RunInfo:
     """Sorts the members by node rank, and numbers their ranks. An `earlier` run keeps its identity."""
     members.sort(key=_node_order)
     world_size = 0
@@ -196,7 +196,7 @@ def assign_ranks(members: list[Member], earlier: Run | None) -> Run:
         member.node = Node(member.info.host, node_rank, world_size, member.info.nproc)
         world_size += member.info.nproc
     hosts = name_hosts(member.node.host for member in members)
-    run = earlier or Run(new_id(), int(time.time()), new_hash_seed(), world_size, len(members), hosts)
+    run = earlier or RunInfo(new_run_id(), int(time.time()), new_hash_seed(), world_size, len(members), hosts)
     # A PYTHONHASHSEED that the user set on one node applies to all, even to those that ran with another.
     # A value that is not a number, such as "random", is also the user's choice.
     if chosen := next((member.info.hash_seed for member in members if member.info.hash_seed), None):
@@ -211,7 +211,7 @@ def _node_order(member: Member) -> tuple[object, ...]:
     return info.node_rank or 0, not info.is_coordinator, natural_name, info.pid
 
 
-def node_positions(members: Sequence[Member], run: Run) -> dict[Member, NodePosition]:
+def node_positions(members: Sequence[Member], run: RunInfo) -> dict[Member, NodePosition]:
     """What each node needs to know to set its ranks' environment variables."""
     role_sizes: Counter[str] = Counter()
     first_role_ranks = {}
@@ -220,7 +220,7 @@ def node_positions(members: Sequence[Member], run: Run) -> dict[Member, NodePosi
         role_sizes[member.info.role] += member.info.nproc
     first = members[0]
     master_addr = first.info.local_addr
-    if first.info.least_nnodes and first.link.leaves_host:  # the coordinator's own node was left out
+    if first.info.min_nnodes and first.link.leaves_host:  # the coordinator's own node was left out
         master_addr = master_addr or first.link.peer_address
     # Node 0 may know itself as localhost, or by a name that only it resolves, so its own name comes last.
     names = [member.info.rendezvous_host for member in (*members[1:], first)]

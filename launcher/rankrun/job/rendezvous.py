@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from rankrun.core import sockets
 from rankrun.core.plan import Plan
-from rankrun.core.report import Ending, JobEnded
+from rankrun.core.report import JobEnded, JobResult
 from rankrun.job.coordinator import Coordinator
 from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from rankrun.protocol.connection import Connection, ControlConnectionError
@@ -50,7 +50,7 @@ async def join(plan: Plan, say: Callable[[str], None]) -> Joined:
         while (joined := await search.try_once()) is None:
             waited = time.monotonic() - began
             if waited >= rendezvous.join_timeout:
-                raise JobEnded(Ending.host_lost(_no_coordinator(plan, waited, search.last_error)))
+                raise JobEnded(JobResult.host_lost(_no_coordinator(plan, waited, search.last_error)))
             if time.monotonic() >= next_notice:
                 where = f"{_coordinator_name(plan)} at {rendezvous.endpoint}"
                 say(f"waiting for {where}: {search.last_error}{_other_nodes(plan)}")
@@ -104,7 +104,9 @@ class _Search:
             is_taken = time.monotonic() - self._other_service_since > _OTHER_SERVICE_SECONDS
             is_hopeless = is_taken or error.errno != errno.EADDRINUSE
             if is_hopeless and self._is_endpoint and not self._rendezvous.node_rank:
-                raise JobEnded(Ending.refused([sockets.port_in_use(self._rendezvous.port, error)])) from error
+                raise JobEnded(
+                    JobResult.refused([sockets.port_in_use(self._rendezvous.port, error)])
+                ) from error
 
     async def _dial(self) -> Connection | None:
         other_service_since, self._other_service_since = (
@@ -126,7 +128,7 @@ async def _coordinate(plan: Plan, pool: AgentPool, server: ControlServer | None)
 
     async def coordinate() -> None:
         try:
-            pool.enrol(theirs, await theirs.expect(NodeInfo, _CONNECT_SECONDS))
+            pool.add(theirs, await theirs.expect(NodeInfo, _CONNECT_SECONDS))
             await Coordinator(plan, pool, server).run()
         finally:
             theirs.close()
@@ -143,7 +145,7 @@ async def _connect(plan: Plan) -> Connection:
         if refusal := await authenticate(link, plan.rendezvous.id, plan.token):
             if refusal.code == "other-job":  # that job frees the port after its rendezvous
                 raise ControlConnectionError(refusal.message)
-            raise JobEnded(Ending.refused([refusal]))
+            raise JobEnded(JobResult.refused([refusal]))
     except BaseException:
         link.close()
         raise

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rankrun.runtimes.tpu_slice import find_slice
+from rankrun.runtimes.tpu import find_slice
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.hardware.kernel import accelerators_present, text_of
 

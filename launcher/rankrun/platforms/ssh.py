@@ -45,6 +45,6 @@ def ssh_options(connect_seconds: float) -> list[str]:
         "BatchMode": "yes",  # many hosts cannot share one password prompt
         "ConnectTimeout": max(1, round(connect_seconds)),
         "ServerAliveInterval": _KEEPALIVE_SECONDS,  # this also limits how long the key exchange may take
-        "ServerAliveCountMax": max(2, round(sockets.limit() / _KEEPALIVE_SECONDS)),
+        "ServerAliveCountMax": max(2, round(sockets.host_timeout() / _KEEPALIVE_SECONDS)),
     }
     return ["-T", *(f"-o{name}={value}" for name, value in options.items())]

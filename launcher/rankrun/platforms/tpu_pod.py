@@ -13,7 +13,7 @@ from rankrun.core.membership import DetectionHints, Membership
 from rankrun.platforms import ssh
 from rankrun.platforms.base import OptionError, RemoteHosts, StartRequest, Transport, launcher_argv
 from rankrun.platforms.hostlist import Host
-from rankrun.runtimes.tpu_slice import WORKER_LIST_VARIABLES, find_slice
+from rankrun.runtimes.tpu import WORKER_LIST_VARIABLES, find_slice
 from rankrun_preflight.guard import quote
 from rankrun_preflight.hardware.kernel import accelerators_present
 

@@ -120,7 +120,11 @@ class Connection:
         except (asyncio.IncompleteReadError, OSError) as error:
             # If the peer times out first it resets the connection, which also counts as silence.
             self._went_silent = self.silent or not isinstance(error, EOFError | ConnectionError)
-            reason = f"it gave no answer for {sockets.limit()} s" if self.silent else "its connection closed"
+            reason = (
+                f"it gave no answer for {sockets.host_timeout()} s"
+                if self.silent
+                else "its connection closed"
+            )
             raise ControlConnectionError(reason) from error
         return parse(body)
 

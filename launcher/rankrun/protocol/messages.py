@@ -13,7 +13,7 @@ from rankrun.core.status_view import StatusView
 from rankrun.protocol.watch_messages import Poll, PollReply
 from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.hardware.neuron_specs import Layout
+from rankrun_preflight.hardware.neuron_specs import NeuronLayout
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
 from rankrun_preflight.script.facts import ScriptFacts
 
@@ -68,7 +68,7 @@ class NodeInfo:
     runtime: str
     accelerated: bool
     why_no_probe: str
-    layout: Layout | None
+    layout: NeuronLayout | None
     flags: dict[str, str]
     hash_seed: str
     check_only: bool
@@ -78,7 +78,7 @@ class NodeInfo:
     watch: bool
     hang_timeout: float | None
     wants_status_views: bool
-    least_nnodes: int = 0  # the minimum of an elastic job, and 0 for any other
+    min_nnodes: int = 0  # the minimum of an elastic job, and 0 for any other
     warnings: tuple[Finding, ...] = ()
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rankrun.core.report import Ending, JobEnded, Report, signal_name
+from rankrun.core.report import JobEnded, JobResult, Report, signal_name
 from rankrun.protocol.connection import Connection, ControlConnectionError, encode
 from rankrun.protocol.messages import (
     Done,
@@ -70,13 +70,13 @@ class AgentPool:
         self.observers: list[Member] = []
         self.is_formed = False  # agents that connect from now on do not become members by themselves
         self.ranks_running = False  # the ranks have been started, and none has failed
-        self.interruption: Ending | None = None  # set if an elastic job's coordinator is interrupted
+        self.interruption: JobResult | None = None  # set if an elastic job's coordinator is interrupted
         self.on_message: Callable[[Member, Message], None] = lambda member, message: None
         self._subsets: list[AgentPool] = []
         self._inbox: asyncio.Queue[Received] = asyncio.Queue()
         self._readers: list[asyncio.Task[None]] = []
 
-    def enrol(self, link: Connection, info: NodeInfo) -> None:
+    def add(self, link: Connection, info: NodeInfo) -> None:
         member = Member(link, info, Node(info.host, info.node_rank or 0, 0, 0), needed=not self.is_formed)
         (self.waiting if self.is_formed else self.members).append(member)
         self._inbox.put_nowait((member, info))
@@ -148,7 +148,7 @@ class AgentPool:
         first = self.members[0]
         store = (await self.ask({first: OpenStore(for_probe)}, StoreOpened))[first].store
         if isinstance(store, Finding):
-            raise JobEnded(Ending.refused([store]))
+            raise JobEnded(JobResult.refused([store]))
         return store
 
     async def receive(self, deadline: float | None = None) -> Received | None:
@@ -175,7 +175,7 @@ class AgentPool:
                 await self._raise_if_lost(member)
             elif isinstance(message, Interrupt):
                 if member.needed or member.info.is_coordinator:
-                    raise JobEnded(Ending.interrupted(message.signum, member.node.host))
+                    raise JobEnded(JobResult.interrupted(message.signum, member.node.host))
             elif not isinstance(message, ControlConnectionError):
                 self.on_message(member, message)
         return True
@@ -194,16 +194,16 @@ class AgentPool:
         In an elastic job, a signal to a launcher removes only that node, unless it is the coordinator.
         """
         info = member.info
-        is_elastic = bool(info.least_nnodes)
+        is_elastic = bool(info.min_nnodes)
         if is_elastic and info.is_coordinator and isinstance(message, Interrupt | ControlConnectionError):
-            self.interruption = Ending.interrupted(getattr(message, "signum", signal.SIGHUP), info.host)
+            self.interruption = JobResult.interrupted(getattr(message, "signum", signal.SIGHUP), info.host)
             raise JobEnded(self.interruption)
         if isinstance(message, ControlConnectionError):
             member.lost = member.lost or str(message)
             return True
         if is_elastic and isinstance(message, Interrupt):
             member.lost = f"it was stopped by {signal_name(message.signum)}"
-            member.link.send(Verdict(Report(Ending.interrupted(message.signum, info.host), ())))
+            member.link.send(Verdict(Report(JobResult.interrupted(message.signum, info.host), ())))
             return True
         return False
 
@@ -215,7 +215,7 @@ class AgentPool:
         while time.monotonic() < deadline and (received := await self.receive(deadline)):
             self._record_departure(*received)
         lost = [other for other in needed if other.lost or (member.link.silent and other.link.silent)]
-        raise JobEnded(Ending.host_lost(self._explain_loss(lost, member.lost)))
+        raise JobEnded(JobResult.host_lost(self._explain_loss(lost, member.lost)))
 
     def _explain_loss(self, lost: list[Member], reason: str) -> Finding:
         remote = [member for member in self.members if member.link.leaves_host]
@@ -257,4 +257,4 @@ class _Subset(AgentPool):
 
     async def _raise_if_lost(self, member: Member) -> None:
         if member.lost:
-            raise JobEnded(Ending.host_lost(self._explain_loss([member], member.lost)))
+            raise JobEnded(JobResult.host_lost(self._explain_loss([member], member.lost)))

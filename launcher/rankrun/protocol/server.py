@@ -10,7 +10,7 @@ import socket
 from dataclasses import replace
 
 from rankrun.core.plan import Plan
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.protocol.connection import Connection, ControlConnectionError
 from rankrun.protocol.messages import PROTOCOL, AuthChallenge, AuthReply, AuthRequest, NodeInfo, Verdict
 from rankrun.protocol.pool import AgentPool
@@ -62,9 +62,9 @@ class ControlServer:
                 self.was_reached = True
                 info = await link.expect(NodeInfo, _NODE_INFO_SECONDS)
                 if self._pool.is_formed and not self._plan.rendezvous.elasticity:
-                    link.send(Verdict(Report(Ending.refused([self._explain_surplus(info)]), ())))
+                    link.send(Verdict(Report(JobResult.refused([self._explain_surplus(info)]), ())))
                 else:
-                    self._pool.enrol(link, info)
+                    self._pool.add(link, info)
                     has_joined = True
         except ControlConnectionError as error:  # a port scanner, or a launcher that gave up
             debug(f"dropped a connection from {link.peer_address}: {error}")

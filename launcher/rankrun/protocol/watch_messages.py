@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, overload
 
 from rankrun.core.codec import decode, to_json
-from rankrun.core.snapshots import Claim, Entry, Excerpt, NodeSnapshot, ProcessSnapshot, Wait
+from rankrun.core.snapshots import CallRecord, NodeSnapshot, ProcessSnapshot, RankClaim, SourceExcerpt, Wait
 
 # A device with a long queue of work looks like one that is stuck in a collective, so this much of its waiting
 # time is not counted.
@@ -124,8 +124,8 @@ def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:
     templates: dict[str, int] = {}
     processes = []
     for snapshot in node_snapshot.processes:
-        steps: tuple[Entry | Wait, ...] = (*snapshot.recent, *snapshot.gated, *snapshot.waits)
-        groups = dict.fromkeys([*snapshot.tracks, *(step.group for step in steps)])
+        steps: tuple[CallRecord | Wait, ...] = (*snapshot.recent, *snapshot.gated, *snapshot.waits)
+        groups = dict.fromkeys([*snapshot.histories, *(step.group for step in steps)])
         template = to_json(_template(snapshot, {group: str(n) for n, group in enumerate(groups)}))
         times = array(
             "d", [*(wait.since for wait in snapshot.waits), *(entry.at for entry in snapshot.recent)]
@@ -150,7 +150,7 @@ def unpack(packed: PackedNodeSnapshot) -> NodeSnapshot:
     templates = [_decode_cached(ProcessSnapshot, text) for text in packed.templates]
     snapshots = tuple(_restore(templates[delta.template], delta, packed.keys) for delta in packed.processes)
     return replace(
-        packed.rest, processes=snapshots, excerpts=_decode_cached(dict[str, Excerpt], packed.excerpts)
+        packed.rest, processes=snapshots, excerpts=_decode_cached(dict[str, SourceExcerpt], packed.excerpts)
     )
 
 
@@ -165,8 +165,8 @@ def _template(snapshot: ProcessSnapshot, names: dict[str, str]) -> ProcessSnapsh
         rank=0,
         pid=0,
         claims=tuple(replace(claim, rank=0) for claim in snapshot.claims),
-        tracks={names[group]: track for group, track in snapshot.tracks.items()},
-        recent=tuple(Entry(names[e.group], e.position, e.call, 0) for e in snapshot.recent),
+        histories={names[group]: history for group, history in snapshot.histories.items()},
+        recent=tuple(CallRecord(names[e.group], e.position, e.call, 0) for e in snapshot.recent),
         gated=tuple(replace(entry, group=names[entry.group]) for entry in snapshot.gated),
         waits=tuple(replace(wait, group=names[wait.group], since=0) for wait in snapshot.waits),
     )
@@ -186,9 +186,9 @@ def _restore(template: ProcessSnapshot, delta: ProcessDelta, keys: Sequence[str]
         rank=delta.rank,
         pid=delta.pid,
         claims=tuple(
-            Claim(c.world, c.size, rank, c.closed, c.state, c.host, c.endpoint) for c, rank in claims
+            RankClaim(c.world, c.size, rank, c.closed, c.state, c.host, c.endpoint) for c, rank in claims
         ),
-        tracks={groups[name]: track for name, track in template.tracks.items()},
+        histories={groups[name]: history for name, history in template.histories.items()},
         recent=_LazyEntries(template.recent, groups, times[len(template.waits) :]),
         gated=template.gated and tuple(replace(entry, group=groups[entry.group]) for entry in template.gated),
         waits=tuple(
@@ -198,26 +198,28 @@ def _restore(template: ProcessSnapshot, delta: ProcessDelta, keys: Sequence[str]
     return snapshot
 
 
-class _LazyEntries(Sequence[Entry]):
+class _LazyEntries(Sequence[CallRecord]):
     """A process's recent calls, built on demand because those of most ranks are never read."""
 
-    def __init__(self, templates: Sequence[Entry], groups: dict[str, str], times: Sequence[float]) -> None:
+    def __init__(
+        self, templates: Sequence[CallRecord], groups: dict[str, str], times: Sequence[float]
+    ) -> None:
         self._templates, self._groups, self._times = templates, groups, times
 
     def __len__(self) -> int:
         return len(self._templates)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[CallRecord]:
         return map(self._entry, self._templates, self._times)
 
     @overload
-    def __getitem__(self, at: int) -> Entry: ...
+    def __getitem__(self, at: int) -> CallRecord: ...
     @overload
-    def __getitem__(self, at: slice) -> Sequence[Entry]: ...
-    def __getitem__(self, at: int | slice) -> Entry | Sequence[Entry]:
+    def __getitem__(self, at: slice) -> Sequence[CallRecord]: ...
+    def __getitem__(self, at: int | slice) -> CallRecord | Sequence[CallRecord]:
         if isinstance(at, slice):
             return tuple(map(self._entry, self._templates[at], self._times[at]))
         return self._entry(self._templates[at], self._times[at])
 
-    def _entry(self, template: Entry, at: float) -> Entry:
-        return Entry(self._groups[template.group], template.position, template.call, at)
+    def _entry(self, template: CallRecord, at: float) -> CallRecord:
+        return CallRecord(self._groups[template.group], template.position, template.call, at)

@@ -24,9 +24,8 @@ from rankrun.core.interpreter import argv_for
 from rankrun.core.plan import Command, Plan
 from rankrun.core.report import new_hash_seed
 from rankrun.inrank.forkserver import LONGEST_MESSAGE
-from rankrun.runtimes.environment import path_with_hook, script_folder
-from rankrun.runtimes.stale_variables import scrubbed
-from rankrun_preflight.guard import debug, sparing_the_job
+from rankrun.runtimes.environment import path_with_hook, script_directory, without_rank_variables
+from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.hardware.limits import raise_soft_limits
 from rankrun_preflight.script.sources import parse
 from rankrun_preflight.userfiles import stamp
@@ -71,7 +70,7 @@ class Forkserver:
         with self._guard():
             self.cold_reason = _check_plan(plan)
             if not self.cold_reason:
-                self._imports = leading_imports(plan.command, script_folder(plan))
+                self._imports = leading_imports(plan.command, script_directory(plan))
                 self.cold_reason = (
                     "" if self._imports.statements else "the script does not begin with torch or JAX"
                 )
@@ -131,7 +130,7 @@ class Forkserver:
                 return cold_reason
             if ("RANKRUN_HOOK" in environment) != self._plan.supervision.watch:
                 return "the ranks cannot be watched"
-        directory = script_folder(self._plan)
+        directory = script_directory(self._plan)
         return _check_files(
             self._imports.stamps, directory, self._preloaded["found"], self._preloaded["missing"]
         )
@@ -191,7 +190,7 @@ class Forkserver:
         self._kill()
 
     def _guard(self) -> contextlib.AbstractContextManager[None]:
-        return sparing_the_job("the warm start", self._on_fault)
+        return guard_and_report("the warm start", self._on_fault)
 
     def _on_fault(self, fault: str) -> None:
         self._fault = fault
@@ -308,7 +307,7 @@ def _fixed_at_import(environment: Mapping[str, str]) -> dict[str, str]:
     That is all of them, except those that native code is known not to read on import, which a fork can get
     later.
     """
-    rest = scrubbed(environment).items()
+    rest = without_rank_variables(environment).items()
     return {name: value for name, value in rest if not name.startswith(("RANKRUN_", *_NETWORK_VARIABLES))}
 
 

@@ -117,15 +117,15 @@ class HookListener:
             if message.kind == "ring_buffer":
                 self._open_ring_buffer(message)
                 return
-            if message.invalidates_records and (book := self._process(message.local_rank, pid).book):
-                book.spoil()
+            if message.invalidates_records and (book := self._process(message.local_rank, pid).call_reader):
+                book.invalidate()
             self._on_message(message)
             if message.kind != "gap":
                 self._stop_awaiting(message.local_rank)
 
     def _open_ring_buffer(self, message: HookMessage) -> None:
         try:
-            self._process(message.local_rank, message.pid).open_ledger(message.descriptor)
+            self._process(message.local_rank, message.pid).open_ring_buffer(message.descriptor)
         except OSError as error:  # such as a process of another user, or one that may not be inspected
             text = f"collectives are not watched, since the rank's records cannot be opened: {error.strerror}"
             self._on_message(HookMessage(message.local_rank, message.pid, "gap", text=text))

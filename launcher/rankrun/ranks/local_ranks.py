@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from rankrun.core.plan import Plan
-from rankrun.core.rank_state import OomEvidence, Raised, RankState
+from rankrun.core.rank_state import OomEvidence, RaisedException, RankState
 from rankrun.core.report import signal_name
 from rankrun.ranks.forkserver import START_VARIABLE, Forkserver
 from rankrun.ranks.hook_listener import HookListener, HookMessage
 from rankrun.ranks.output import log_files
 from rankrun.ranks.output.console import Consoles
-from rankrun.ranks.output.log_files import LogFolder
+from rankrun.ranks.output.log_files import LogDirectory
 from rankrun.ranks.output.relay import AttemptOutput
 from rankrun.ranks.process_tree import Child, Event, ProcessTree
+from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
-from rankrun.runtimes.setting import NodeContext
 from rankrun.watch.collector import Collector
-from rankrun.watch.reader import Census
+from rankrun.watch.reader import WorldNames
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
@@ -38,22 +38,22 @@ _MAX_GAP_LENGTH = 500
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LaunchContext:
     """What the ranks need that stays the same from one attempt to the next. `tell` reports a rank's state."""
 
     plan: Plan
     setting: NodeContext
     place: NodePosition
     consoles: Consoles
-    logs: LogFolder
+    logs: LogDirectory
     redactor: Redactor
     tell: Callable[[RankState], None]
 
 
-class Ranks:
+class LocalRanks:
     """Starts this node's ranks for one attempt, and keeps each one's `RankState` up to date."""
 
-    def __init__(self, context: Surroundings, store: Store, attempt: int, forkserver: Forkserver) -> None:
+    def __init__(self, context: LaunchContext, store: Store, attempt: int, forkserver: Forkserver) -> None:
         plan, node = context.plan, context.place.node
         self._context, self._attempt = context, attempt
         self._say = context.consoles.say
@@ -65,7 +65,7 @@ class Ranks:
         self._verdict_is_coming = False
         self._oom = _OomDetector()
         private_ports = {store.spare_port, store.port} - {plan.rendezvous.store_port}
-        census = Census(node.host, set(map(str, private_ports)))
+        census = WorldNames(node.host, set(map(str, private_ports)))
         self.collector = Collector(node, census, self._living, self._scrub)
         self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
         self._error_files = [context.logs.error_file(attempt, local) for local in range(plan.nproc)]
@@ -90,7 +90,7 @@ class Ranks:
         self._stopping = True
         self._tree.stop(signum)
 
-    def give_up_on(self, ranks: Collection[int]) -> None:
+    def kill_stuck(self, ranks: Collection[int]) -> None:
         """Mutes and soon kills ranks that are stuck in a collective.
 
         They would never run a signal handler, and all that they could still print is that they lost their
@@ -121,12 +121,12 @@ class Ranks:
         `with_echoes` includes the secondary errors, which say only that a peer has gone.
         """
         for state, rank in zip(self.states, self.output.ranks, strict=True):
-            if with_echoes or not state.echo:
+            if with_echoes or not state.secondary_error:
                 rank.stderr.release_traceback()
 
     def _listen_to_hooks(self) -> HookListener | None:
         try:
-            return HookListener(self._on_hook_message, self.collector.subject)
+            return HookListener(self._on_hook_message, self.collector.process_for)
         except OSError as error:
             self.collector.note_gap(f"collectives, stacks and exceptions are not watched: {error}")
             return None
@@ -227,9 +227,9 @@ class Ranks:
             if stderr.drained:
                 break
             await asyncio.sleep(_DRAIN_SECONDS / 20)
-        changes["last_words"] = self._scrub(stderr.tail.decode(errors="replace"))
+        changes["stderr_tail"] = self._scrub(stderr.tail.decode(errors="replace"))
         if not stderr.route.shown:
-            changes["hidden_in"] = stderr.route.log.path if stderr.route.log else "the filter"
+            changes["stderr_file"] = stderr.route.log.path if stderr.route.log else "the filter"
         return changes
 
     def _on_hook_message(self, message: HookMessage) -> None:
@@ -243,8 +243,12 @@ class Ranks:
         raised = None
         if message.type:
             traceback = self._scrub(message.traceback)
-            raised = Raised(
-                message.type, traceback, message.exit_code, caused_at=message.caused_at, deed=message.text
+            raised = RaisedException(
+                message.type,
+                traceback,
+                message.exit_code,
+                caused_at=message.caused_at,
+                cause_description=message.text,
             )
         if message.kind == "stack":
             self._update(local, handling=raised, stack=self._scrub(message.stack))
@@ -287,7 +291,7 @@ class Ranks:
                     f"rank {state.rank} raised {state.raised.type} but has not exited: "
                     f"a thread, a child process or an exit handler keeps it alive. It has {grace:g} s left"
                 )
-                self._after(grace, "linger", local, lambda: self._update(local, overstayed=True))
+                self._after(grace, "linger", local, lambda: self._update(local, hung_after_error=True))
 
     def _warn_suspended(self, event: Event) -> None:
         state = self.states[event.index]

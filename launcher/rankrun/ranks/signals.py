@@ -9,7 +9,7 @@ _FORWARDED = {signal.SIGUSR1, signal.SIGUSR2}
 _ALWAYS_ENDING = {signal.SIGTERM, signal.SIGINT}
 
 
-def outlast_termination() -> None:
+def ignore_sigterm() -> None:
     """Ignores SIGTERM once the outcome is decided.
 
     srun may terminate all tasks as soon as one exits, and would then report that signal instead of our exit

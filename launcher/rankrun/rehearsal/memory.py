@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rankrun.core.snapshots import Excerpt
-from rankrun.diagnose.activity import short
+from rankrun.core.snapshots import SourceExcerpt
+from rankrun.diagnose.activity import short_site
 from rankrun.rehearsal.request import Request
 from rankrun.rehearsal.trace import Peak, Trace
+from rankrun_preflight.memory.budget import bars, gib, phase_table
 from rankrun_preflight.memory.device import Device
+from rankrun_preflight.memory.estimates.setup import Terms
 from rankrun_preflight.memory.fit import Phase, Verdict
-from rankrun_preflight.memory.terms import Terms
-from rankrun_preflight.memory.text import bars, gib, phase_table
 
 # Kernel workspaces are not counted, and a GPU kernel may save slightly more or less for the backward pass
 # than its replacement does.
@@ -102,7 +102,7 @@ def phase_overview(memory_fit: MemoryFit, device: Device) -> list[str]:
 
 
 def peak_details(
-    memory_fit: MemoryFit, device: Device, excerpt: Callable[[str], Excerpt], fill: str = "#"
+    memory_fit: MemoryFit, device: Device, excerpt: Callable[[str], SourceExcerpt], fill: str = "#"
 ) -> list[str]:
     """Paragraphs on the worst phase: its bar chart, and the lines that allocated the most."""
     if memory_fit.peak.total < _MIN_CHART_BYTES:
@@ -123,11 +123,11 @@ def _bars(memory_fit: MemoryFit, device: Device, fill: str) -> list[str]:
     return lines
 
 
-def _top_lines(memory_fit: MemoryFit, excerpt: Callable[[str], Excerpt]) -> list[str]:
+def _top_lines(memory_fit: MemoryFit, excerpt: Callable[[str], SourceExcerpt]) -> list[str]:
     peak = memory_fit.peak
-    width = max((len(short(site)) for site in peak.bytes_by_line), default=0)
+    width = max((len(short_site(site)) for site in peak.bytes_by_line), default=0)
     rows = [
-        f"{gib(size):>9}  {short(site):<{width}}  {excerpt(site).text}"[:_MAX_WIDTH]
+        f"{gib(size):>9}  {short_site(site):<{width}}  {excerpt(site).text}"[:_MAX_WIDTH]
         for site, size in peak.bytes_by_line.items()
         if size > max(peak.total / 100, _MIN_CHART_BYTES / 2)
     ]

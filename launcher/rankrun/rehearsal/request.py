@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankrun.core.flags import Flag
-from rankrun.core.plan import Command, Limits
+from rankrun.core.plan import Command, RehearsalLimits
 from rankrun.rehearsal.worker_config import RUN_ALL_RANKS_UP_TO
 from rankrun_preflight.memory.device import Device
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
@@ -32,7 +32,7 @@ class Request:
     world_size: int
     ranks_per_host: int
     also: frozenset[int]  # extra ranks to rehearse, from --ranks
-    limits: Limits
+    limits: RehearsalLimits
 
     def sampled_ranks(self) -> list[int]:
         """The ranks to start with: the first, the last, and any that the script compares its rank with.
@@ -47,7 +47,7 @@ class Request:
         return [rank for rank in wanted if rank < self.world_size][:limit]
 
 
-def source_of(command: Command) -> str:
+def script_source(command: Command) -> str:
     """The script's text. For `-m`, an import statement of the module takes its place."""
     if command.kind != "script":
         return f"import {command.target}"

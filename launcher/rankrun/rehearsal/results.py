@@ -7,16 +7,16 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from rankrun.core.snapshots import Excerpt
-from rankrun.diagnose.activity import locations, short
+from rankrun.core.snapshots import SourceExcerpt
+from rankrun.diagnose.activity import locations, short_site
 from rankrun.rehearsal import symmetry
 from rankrun.rehearsal.memory import MemoryFit, fit, peak_details, phase_overview
 from rankrun.rehearsal.request import Request
 from rankrun.rehearsal.runner import Rehearsal
 from rankrun.rehearsal.trace import LoopCut, Trace
-from rankrun.watch.source import Sources
+from rankrun.watch.source import SourceCache
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.memory.text import gib
+from rankrun_preflight.memory.budget import gib
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
@@ -27,13 +27,13 @@ _MEMORY_FIX = (
 )
 
 
-class Review:
+class RehearsalResults:
     """The symmetry and memory checks of a finished rehearsal, with the report that goes with them."""
 
     def __init__(self, request: Request, rehearsal: Rehearsal) -> None:
         self._request, self._rehearsal, self._traces = request, rehearsal, rehearsal.traces
         self._scrub = Redactor(request.environment, request.command.arguments).scrub
-        self._excerpt = Sources(self._scrub).excerpt
+        self._excerpt = SourceCache(self._scrub).excerpt
         self._memory_fit = fit(request, self._traces)
 
     @cached_property
@@ -101,13 +101,13 @@ class Review:
     def _why_stopped(self, trace: Trace) -> str:
         if not trace.reason:
             return ""
-        place = f" at {short(trace.site[0])}" if trace.site else ""
+        place = f" at {short_site(trace.site[0])}" if trace.site else ""
         verb, colon, detail = trace.reason.partition(": ")
         return self._scrub(f"rank {trace.rank} {verb}{place}{colon}{detail}")
 
     def _branch_caveat(self) -> str:
         sites = [site for each in self._traces for site in each.messages_of("branch") if site]
-        return f"; less certain after {short(sites[0])}" if sites else ""
+        return f"; less certain after {short_site(sites[0])}" if sites else ""
 
     def _symmetry(self) -> CheckResult:
         per_host = self._request.ranks_per_host
@@ -188,7 +188,7 @@ def _memory_finding(
     return Finding("memory-tight", "warning", message, _MEMORY_FIX, ranks, locations=locations(sites))
 
 
-def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], Excerpt]) -> Iterator[str]:
+def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], SourceExcerpt]) -> Iterator[str]:
     """One sentence for each way in which the rehearsal differed from a real run."""
 
     def messages(kind: str) -> list[str]:
@@ -197,7 +197,7 @@ def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], Excerpt]) -> Iterat
     yield from map(_describe_cut, _first_cuts(rehearsal.traces)[:_MAX_LISTED])
     for site in filter(None, messages("branch")[:_MAX_LISTED]):
         yield (
-            f"The script branched on a simulated value at {short(site)}, so what follows is less certain: "
+            f"The script branched on a simulated value at {short_site(site)}, so what follows is less certain: "
             f"{excerpt(site).text}"
         )
     if paths := _outermost(messages("redirected")):
@@ -215,7 +215,7 @@ def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], Excerpt]) -> Iterat
     ):
         yield f"Note: {text}."
     if stopped := rehearsal.first_to_stop:
-        place = short(stopped.site[0]) if stopped.site else "the point where the script stopped"
+        place = short_site(stopped.site[0]) if stopped.site else "the point where the script stopped"
         yield f"The code after {place} was not reached."
 
 
@@ -236,7 +236,7 @@ def _first_cuts(traces: list[Trace]) -> list[LoopCut]:
 def _describe_cut(cut: LoopCut) -> str:
     count = f"{cut.iterations} of its {cut.length}" if cut.length else str(cut.iterations)
     noun = "iteration" if (cut.length or cut.iterations) == 1 else "iterations"
-    return f"The loop at {short(cut.site)} was cut short to {count} {noun}."
+    return f"The loop at {short_site(cut.site)} was cut short to {count} {noun}."
 
 
 def _outermost(paths: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ import psutil
 from rankrun.core.flags import variables_for
 from rankrun.core.interpreter import argv_for
 from rankrun.core.report import signal_name
-from rankrun.inrank.call_sites import OWN, kind_of
+from rankrun.inrank.call_sites import USER, kind_of
 from rankrun.rehearsal.request import MAX_PIPELINE_STAGES, MAX_SAMPLED_RANKS, Request
 from rankrun.rehearsal.trace import Trace
 from rankrun.rehearsal.worker_config import STOP_SIGNAL, WorkerConfig
@@ -57,7 +57,9 @@ class Rehearsal:
         return min(stopped, key=lambda each: each.ended_at, default=None)
 
 
-def perform(request: Request, progress: Progress, cancelled: threading.Event | None = None) -> Rehearsal:
+def run_rehearsal(
+    request: Request, progress: Progress, cancelled: threading.Event | None = None
+) -> Rehearsal:
     """Runs the sampled ranks until they end, reach a limit or are cancelled. No worker outlives the call."""
     with tempfile.TemporaryDirectory(prefix="rankrun-rehearsal-", ignore_cleanup_errors=True) as directory:
         pool = _WorkerPool(request, os.path.realpath(directory))
@@ -67,7 +69,7 @@ def perform(request: Request, progress: Progress, cancelled: threading.Event | N
             pool.kill_all()
 
 
-def told_to(say: Callable[[str], None], every: float = _PROGRESS_SECONDS) -> Progress:
+def progress_reporter(say: Callable[[str], None], every: float = _PROGRESS_SECONDS) -> Progress:
     """A progress callback that passes one line to `say`, at most once in `every` seconds."""
     last_shown = 0.0
 
@@ -258,7 +260,7 @@ def _private_bytes(pid: int) -> int:
 def _user_sites(stack: str) -> tuple[str, ...]:
     """The user's lines in the main thread's stack, which faulthandler dumps last."""
     main_thread = _tail(stack).rpartition("(most recent call first)")[2] if os.path.exists(stack) else ""
-    return tuple(f"{file}:{line}" for file, line in _FRAME.findall(main_thread) if kind_of(file) == OWN)
+    return tuple(f"{file}:{line}" for file, line in _FRAME.findall(main_thread) if kind_of(file) == USER)
 
 
 def _tail(path: str) -> str:

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rankrun.core.snapshots import Claim, Entry, Excerpt, Group, NodeSnapshot, ProcessSnapshot, Track, Wait
+from rankrun.core.snapshots import (
+    CallHistory,
+    CallRecord,
+    Group,
+    NodeSnapshot,
+    ProcessSnapshot,
+    RankClaim,
+    SourceExcerpt,
+    Wait,
+)
 from rankrun.diagnose.mismatch import are_alike
 from rankrun.diagnose.proofs import prove
 from rankrun.diagnose.wait_graph import WaitGraph
@@ -43,7 +52,7 @@ def first_divergence(traces: Sequence[Trace]) -> Divergence | None:
     )
 
 
-def caveat_for(divergence: Divergence, excerpt: Callable[[str], Excerpt]) -> str:
+def caveat_for(divergence: Divergence, excerpt: Callable[[str], SourceExcerpt]) -> str:
     """Why the real job might not diverge here, or might recover. Empty if the divergence is certain."""
     if handler := _timeout_handler(divergence, excerpt):
         return f"the call would time out within a minute, and the handler at {handler} would catch that"
@@ -74,7 +83,7 @@ def uneven_loop(traces: Sequence[Trace]) -> str:
 
 
 def explain(
-    divergence: Divergence, hosts: Mapping[int, str], excerpt: Callable[[str], Excerpt]
+    divergence: Divergence, hosts: Mapping[int, str], excerpt: Callable[[str], SourceExcerpt]
 ) -> Finding | None:
     """The watch's finding for the snapshots that a real job would have when stuck at this divergence."""
     snapshots = tuple(_snapshot_at(divergence, each) for each in divergence.members)
@@ -91,7 +100,7 @@ def explain(
     return replace(proof.finding, hosts=()) if proof else None
 
 
-def _timeout_handler(divergence: Divergence, excerpt: Callable[[str], Excerpt]) -> str:
+def _timeout_handler(divergence: Divergence, excerpt: Callable[[str], SourceExcerpt]) -> str:
     """The site of the `except` block that would catch the call's timeout, if the timeout is a short one."""
     waiting = [each for each in divergence.members if divergence.event_number_in(each) <= each.events]
     if len(waiting) == len(divergence.members) or divergence.group not in waiting[0].short_timeout_groups:
@@ -140,11 +149,11 @@ def _divergence_in(group: str, members: tuple[Trace, ...]) -> Divergence | None:
 
 def _snapshot_at(divergence: Divergence, trace: Trace) -> ProcessSnapshot:
     group, position = divergence.group, divergence.position
-    claims = (Claim(_WORLD, len(divergence.members), trace.rank, closed=True, state="joined"),)
+    claims = (RankClaim(_WORLD, len(divergence.members), trace.rank, closed=True, state="joined"),)
     calls = trace.calls.get(group, [])
     if len(calls) < position:
         return ProcessSnapshot(
-            trace.rank, 0, "ended", claims=claims, tracks={group: Track(len(calls), position, ())}
+            trace.rank, 0, "ended", claims=claims, histories={group: CallHistory(len(calls), position, ())}
         )
     call = calls[position - 1].call
     return ProcessSnapshot(
@@ -152,8 +161,8 @@ def _snapshot_at(divergence: Divergence, trace: Trace) -> ProcessSnapshot:
         0,
         claims=claims,
         calls=(call,),
-        tracks={group: Track(position, position, (0,))},
-        recent=(Entry(group, position, 0, 0.0),),
+        histories={group: CallHistory(position, position, (0,))},
+        recent=(CallRecord(group, position, 0, 0.0),),
         waits=(Wait(group, position, position, "certain", True, 0.0),),
         site=call.site,
     )

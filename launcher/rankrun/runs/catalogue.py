@@ -31,7 +31,7 @@ class StoredRun:
     """A run directory, as it was when it was opened. `last_seen` is the run's end or its last heartbeat."""
 
     directory: str
-    card: RunInfo
+    info: RunInfo
     state: Liveness | Literal["ended"]
     last_seen: float
 
@@ -62,18 +62,18 @@ def all_runs(environ: Mapping[str, str], note: Callable[[str], None]) -> list[St
         except (RunError, OSError) as error:
             if number == 0 and os.path.exists(os.path.join(directory, RUN_INFO)):
                 note(f"skipping the latest run: {error}")
-    return sorted(runs, key=lambda run: run.card.started, reverse=True)
+    return sorted(runs, key=lambda run: run.info.started, reverse=True)
 
 
-def preferring_this_folder(runs: Iterable[StoredRun]) -> list[StoredRun]:
+def preferring_this_directory(runs: Iterable[StoredRun]) -> list[StoredRun]:
     """Sorts the runs that were started in the current directory first."""
     here = os.getcwd()
-    return sorted(runs, key=lambda run: run.card.folder != here)
+    return sorted(runs, key=lambda run: run.info.folder != here)
 
 
 def last_ended(runs: Iterable[StoredRun]) -> StoredRun | None:
     over = sorted((run for run in runs if run.state != "live"), key=lambda run: run.last_seen, reverse=True)
-    return next(iter(preferring_this_folder(over)), None)
+    return next(iter(preferring_this_directory(over)), None)
 
 
 def find_run(name: str, environ: Mapping[str, str]) -> StoredRun | None:

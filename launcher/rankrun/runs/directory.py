@@ -27,7 +27,7 @@ from rankrun.runs.layout import (
     RunError,
     RunInfo,
     liveness_of,
-    new_id,
+    new_run_id,
     read_run_info,
     runs_directory,
 )
@@ -39,7 +39,7 @@ MAX_REMOVED_AT_ONCE = 10
 SILENCE_SECONDS = 7 * 24 * 3600
 
 
-class RunFolder:
+class RunDirectory:
     """The writer of one run directory. `command` must be redacted already. `id` is "" until it exists."""
 
     def __init__(self, environ: Mapping[str, str], command: str) -> None:
@@ -91,7 +91,7 @@ class RunFolder:
     def _make(self, report: Report) -> None:
         if not self._directory:
             self._directory = os.path.join(
-                runs_directory(self._environ), report.run.id if report.run else new_id()
+                runs_directory(self._environ), report.run.id if report.run else new_run_id()
             )
         make_private_directory(os.path.dirname(self._directory))
         os.makedirs(self._directory, 0o700, exist_ok=True)

@@ -22,8 +22,8 @@ from rankrun_preflight.redaction import (
     HIDDEN_PREFIX,
     MASK,
     MASK_PREFIX,
-    Kind,
     Redactor,
+    SettingKind,
     digest,
     mask,
     mask_random_words,
@@ -49,7 +49,7 @@ _VOLATILE = (
 # A scheduler assigns different devices each time, so only their number is compared.
 _DEVICE_LIST = r"(CUDA|NVIDIA|HIP|ROCR|TPU)_VISIBLE_(DEVICES|CHIPS)"
 # The parts whose values come from the user, and so may be secret.
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, SettingKind] = {
     "compiler_flags": "compiler flag",
     "flags": "argument",
     "variables": "variable",

@@ -81,7 +81,7 @@ def runs_directory(environ: Mapping[str, str]) -> str:
     return os.path.abspath(os.path.join(state_directory(environ), "runs"))
 
 
-def new_id() -> str:
+def new_run_id() -> str:
     """Returns a new run id, which begins with the time in UTC."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
 

@@ -72,16 +72,16 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
             paragraphs[0] = f"No run is live. The last one:\n{paragraphs[0]}"
         paragraphs += [_headline(f) for f in report.findings[:1] if f.severity == "error"]
         if report.findings or (status_view and status_view.lanes):
-            paragraphs.append(f"For more: rankrun explain {run.card.id}")
+            paragraphs.append(f"For more: rankrun explain {run.info.id}")
     extra: dict[str, Any] = {
         "state": _state(run),
-        "launch": asdict(run.card),
+        "launch": asdict(run.info),
         "scene": asdict(status_view) if status_view else None,
         "fresh": fresh,
-        "also_live": [other.card.id for other in others],
+        "also_live": [other.info.id for other in others],
     }
     return Answer(
-        (*paragraphs, text.other_runs(others)), {**document, **extra}, run.card.command, status_view
+        (*paragraphs, text.other_runs(others)), {**document, **extra}, run.info.command, status_view
     )
 
 
@@ -95,17 +95,17 @@ def explain_run(run: StoredRun) -> Answer:
     paragraphs = [text.summary(run, report), *_findings(report)]
     if status_view and status_view.lanes:
         before = (
-            f"{duration(run.last_seen - status_view.taken)} before {'the end' if run.card.ended else 'that'}"
+            f"{duration(run.last_seen - status_view.taken)} before {'the end' if run.info.ended else 'that'}"
         )
         when = f"{duration(time.time() - status_view.taken)} ago" if run.state == "live" else before
         paragraphs += [f"Where the ranks were, {when}:", *_status_view(status_view)]
     if run.state == "live":
         paragraphs.append(
-            f"It has not ended yet. To see where its ranks are now: rankrun status {run.card.id}"
+            f"It has not ended yet. To see where its ranks are now: rankrun status {run.info.id}"
         )
     if run.state != "ended":
         document = {**document, "state": _state(run)}
-    return Answer(tuple(paragraphs), document, run.card.command, status_view)
+    return Answer(tuple(paragraphs), document, run.info.command, status_view)
 
 
 def explain_report(path: str) -> Answer:

@@ -83,19 +83,19 @@ def _replace_unprintable(match: re.Match[str]) -> str:
 
 def summary(run: StoredRun, report: ReportSummary) -> str:
     """Returns two lines: the run's state, and its command."""
-    ago, lasted = duration(time.time() - run.last_seen), duration(run.last_seen - run.card.started)
+    ago, lasted = duration(time.time() - run.last_seen), duration(run.last_seen - run.info.started)
     state = {
-        "live": f"is live, started {duration(time.time() - run.card.started)} ago",
+        "live": f"is live, started {duration(time.time() - run.info.started)} ago",
         "ended": f"ended {ago} ago, after {lasted}: {ending(report)}",
         "dead": f"is dead: its launcher exited without a result, as after SIGKILL; last seen {ago} ago",
         "silent": f"is dead, or suspended: it has no result, and its last heartbeat was {ago} ago",
     }[run.state]
     job = f" ({size(report.run)})" if report.run else ""
-    return f"{_line(f'run {run.card.id} {state}')}\n{_line(f'  {_line(run.card.command, 100)}{job}')}"
+    return f"{_line(f'run {run.info.id} {state}')}\n{_line(f'  {_line(run.info.command, 100)}{job}')}"
 
 
 def other_runs(runs: Sequence[StoredRun]) -> str:
-    lines = [_line(f"also live: {run.card.id}  {run.card.command}") for run in runs[:MAX_OTHER_RUNS]]
+    lines = [_line(f"also live: {run.info.id}  {run.info.command}") for run in runs[:MAX_OTHER_RUNS]]
     if len(runs) > MAX_OTHER_RUNS:
         lines.append(f"and {len(runs) - MAX_OTHER_RUNS} more, which --json lists")
     return "\n".join(lines)

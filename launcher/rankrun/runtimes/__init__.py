@@ -6,9 +6,9 @@ here imports a framework: only the probes do, in child processes.
 
 from collections.abc import Mapping
 
+from rankrun.runtimes.base import NoFramework, Runtime
 from rankrun.runtimes.jax import JaxRuntime
 from rankrun.runtimes.neuron import NeuronRuntime
-from rankrun.runtimes.setting import NoFramework, Runtime
 from rankrun.runtimes.torch import TorchRuntime
 from rankrun.runtimes.xla import XlaRuntime
 

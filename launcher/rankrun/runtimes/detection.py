@@ -7,7 +7,7 @@ from rankrun.runtimes import NO_FRAMEWORK, RUNTIMES
 from rankrun.runtimes.jax import JAX_LIBRARIES, MAXTEXT_LIBRARIES, imports_jax
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.script.facts import ScriptFacts
-from rankrun_preflight.script.traits import NCCL_WORLD, surely
+from rankrun_preflight.script.traits import NCCL_WORLD, is_proven
 
 # These initialise torch.distributed by themselves when they find a rank's environment variables.
 _TORCH_TRAINERS = frozenset(
@@ -21,7 +21,9 @@ ACCELERATOR_LIBRARIES = JAX_LIBRARIES | _XLA_LIBRARIES
 _GLOO_SELECTED = "told-to-use-gloo"
 
 
-def with_users_word(script: ScriptFacts, arguments: Sequence[str], environ: Mapping[str, str]) -> ScriptFacts:
+def apply_user_overrides(
+    script: ScriptFacts, arguments: Sequence[str], environ: Mapping[str, str]
+) -> ScriptFacts:
     """Adjusts the script's traits to its arguments and environment, which outrank its source."""
     traits = script.traits
     if "gloo" in " ".join(arguments) or environ.get("NXD_CPU_MODE", "0") != "0":  # as in `--backend gloo`
@@ -90,7 +92,9 @@ def has_native_neuron(script: ScriptFacts) -> bool:
     return "torch-neuronx" in script.packages and "torch-xla" not in script.versions
 
 
-def doubt(runtime: str, script: ScriptFacts, backend: str, fell_back: bool, has_peers: bool = True) -> str:
+def why_job_may_still_work(
+    runtime: str, script: ScriptFacts, backend: str, fell_back: bool, has_peers: bool = True
+) -> str:
     """A reason why the job might work although the probe failed. Empty if the job is sure to fail too.
 
     `backend` is the one that the probe used, and `fell_back` says that it found only the CPU.
@@ -101,15 +105,15 @@ def doubt(runtime: str, script: ScriptFacts, backend: str, fell_back: bool, has_
     if backend == "XLA" and "nccl" in traits:
         return "the script has another backend too"
     if RUNTIMES[runtime].uses_process_groups and fell_back:
-        needs_nccl = surely(traits, NCCL_WORLD, has_peers)
+        needs_nccl = is_proven(traits, NCCL_WORLD, has_peers)
         return "" if needs_nccl else "the script may be meant to run on the CPU too"
     on_gpu = backend == "nccl"
-    if on_gpu and "gloo" in traits and not surely(traits, NCCL_WORLD, has_peers, on_gpu):
+    if on_gpu and "gloo" in traits and not is_proven(traits, NCCL_WORLD, has_peers, on_gpu):
         return "the script may use gloo"
     if backend == "gloo" and "nccl" in traits and "gloo" not in traits:
         return "the script names only nccl"
     # With no source to read, either the user named the runtime or only the hosts are being checked.
-    if not script.imports or surely(traits, RUNTIMES[runtime].trait, has_peers, on_gpu):
+    if not script.imports or is_proven(traits, RUNTIMES[runtime].trait, has_peers, on_gpu):
         return ""
     return "the script may not need one" if fell_back else "the script may use no collective"
 

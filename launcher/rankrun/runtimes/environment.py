@@ -1,24 +1,85 @@
-"""The environment variables that a rank gets."""
+"""The environment that a rank starts with: the variables that it gets, and the stale ones that it loses."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rankrun import inrank
 from rankrun.core.flags import variables_for
 from rankrun.core.membership import HostShare
 from rankrun.core.plan import Plan
-from rankrun.core.report import Run
+from rankrun.core.report import RunInfo
 from rankrun.runtimes import jax
-from rankrun.runtimes.setting import NodeContext, RankPosition
-from rankrun.runtimes.stale_variables import stale_variables
+from rankrun.runtimes.base import NodeContext, RankPosition
 from rankrun_preflight.ranksets import Node
+
+# rankrun sets these for every rank, whatever values it inherited.
+RANK_VARIABLES = frozenset(
+    "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_NAME ROLE_RANK "
+    "ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
+)
+_SIZES = frozenset(
+    "WORLD_SIZE LOCAL_WORLD_SIZE NEURON_PJRT_WORLD_SIZE NEURON_PJRT_PROCESSES_NUM_DEVICES "
+    "PJRT_LOCAL_PROCESS_COUNT JAX_NUM_PROCESSES".split()
+)
+_IDENTITIES = frozenset(
+    "RANK LOCAL_RANK NEURON_PJRT_PROCESS_INDEX PJRT_LOCAL_PROCESS_RANK JAX_PROCESS_ID".split()
+)
+# Users also set these on purpose, so they count as stale only together with a wrong size.
+_COMPANIONS = frozenset(
+    "NEURON_RT_ROOT_COMM_ID NEURONCORE_NUM_DEVICES TPU_NUM_DEVICES XRT_TPU_CONFIG "
+    "JAX_COORDINATOR_ADDRESS".split()
+)
+# In a container image that has PyTorch, pyxis copies these from SLURM's variables.
+_COPIED_FROM_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID"}
+# These describe one process too, but are never judged to be stale.
+_PER_PROCESS = frozenset(
+    "CLOUD_TPU_TASK_ID TPU_PROCESS_PORT TPU_PROCESS_ADDRESSES NODE_RANK NNODES JAX_COORDINATOR_IP "
+    "JAX_COORDINATOR_PORT JAX_LOCAL_DEVICE_IDS".split()
+)
+
+
+def stale_variables(environ: Mapping[str, str], node: Node, world_size: int, nnodes: int) -> set[str]:
+    """The rank variables that an earlier job left in the environment, and that contradict this job.
+
+    A wrong size would make a rendezvous wait for ranks that do not exist. A value that fits this job is
+    taken to be intended.
+    """
+
+    def fits(name: str) -> bool:
+        value, is_local = environ[name].strip(), "LOCAL" in name
+        if name == "NEURON_PJRT_PROCESSES_NUM_DEVICES":
+            return len(value.split(",")) == world_size
+        if name == "WORLD_SIZE" and value == str(nnodes):  # an older PyTorchJob counts pods
+            return True
+        if name in _SIZES:
+            return value == str(node.nproc if is_local else world_size)
+        if value == environ.get(_COPIED_FROM_SLURM.get(name, "")):
+            return True
+        if name == "RANK":  # a PyTorchJob sets it to the pod's index
+            return value == str(node.node_rank)
+        return node.nproc == 1 and value == str(0 if is_local else node.first_rank)
+
+    stale = {name for name in environ.keys() & (_SIZES | _IDENTITIES) if not fits(name)}
+    if stale & _SIZES:
+        stale |= environ.keys() & (_COMPANIONS | _IDENTITIES)
+    return stale
+
+
+def without_rank_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """A copy of the environment without any variable that gives a process its position in a job."""
+    names = RANK_VARIABLES | _SIZES | _IDENTITIES | _COMPANIONS | _PER_PROCESS
+    return {n: v for n, v in environ.items() if n not in names and not n.startswith("TORCHELASTIC_")}
+
+
+# The environment variables that a rank gets.
 
 
 @dataclass(frozen=True)
 class NodePosition:
     """This node's position in the job, as the coordinator assigns it."""
 
-    run: Run
+    run: RunInfo
     node: Node
     first_role_rank: int
     role_size: int
@@ -43,7 +104,7 @@ def changes_for_rank(
     plan: Plan, context: NodeContext, node_position: NodePosition, store: Store, attempt: int, local_rank: int
 ) -> dict[str, str | None]:
     """The changes to `plan.environment` for one rank. A value of None removes the variable."""
-    dropped = stale_in(plan, context, node_position)
+    dropped = dropped_variables(plan, context, node_position)
     context = replace(context, environ={n: v for n, v in context.environ.items() if n not in dropped})
     rank_on_host = local_rank
     if plan.share and context.nproc > 1:  # the launchers on this host divide its devices among themselves
@@ -59,8 +120,8 @@ def changes_for_rank(
     return {
         **dict.fromkeys([*dropped, "RANKRUN_JAX"]),
         **jax.hook_variables(context, position),
-        **{name: value for name, value in for_runtime.items() if name not in plan.vouched_for},
-        **context.cures,
+        **{name: value for name, value in for_runtime.items() if name not in plan.explicit_variables},
+        **context.env_overrides,
         **_standard_variables(plan, node_position, store, attempt, local_rank),
         **_shared_host_variables(plan.share, node_position, rank_on_host),
         "RANKRUN_RANK_RUNTIME": context.runtime,
@@ -84,7 +145,7 @@ def _shared_host_variables(
     return {name: str(value) for name, value in variables.items()}
 
 
-def stale_in(plan: Plan, context: NodeContext, node_position: NodePosition) -> set[str]:
+def dropped_variables(plan: Plan, context: NodeContext, node_position: NodePosition) -> set[str]:
     """The inherited variables that this node's ranks must not get. Those named with --env are kept."""
     if context.framework.enclosing_job(context):  # they describe that job
         return set()
@@ -92,7 +153,7 @@ def stale_in(plan: Plan, context: NodeContext, node_position: NodePosition) -> s
         stale_variables(
             plan.environment, node_position.node, node_position.run.world_size, node_position.run.nnodes
         )
-        - plan.vouched_for
+        - plan.explicit_variables
     )
 
 
@@ -138,7 +199,7 @@ def path_with_hook(plan: Plan) -> str:
     return os.pathsep.join(filter(None, (site, plan.environment.get("PYTHONPATH"))))
 
 
-def script_folder(plan: Plan) -> str:
+def script_directory(plan: Plan) -> str:
     """The first entry of a rank's `sys.path`."""
     if plan.command.kind == "script" and plan.command.target:
         return os.path.dirname(os.path.realpath(plan.command.source or plan.command.target))

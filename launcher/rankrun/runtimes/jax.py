@@ -8,7 +8,7 @@ import json
 from collections.abc import Mapping
 
 from rankrun.runtimes import neuron, tpu
-from rankrun.runtimes.setting import CollectiveLibrary, NodeContext, RankPosition, Runtime
+from rankrun.runtimes.base import CollectiveLibrary, NodeContext, RankPosition, Runtime
 from rankrun.runtimes.torch import NCCL_PACKAGES
 from rankrun_preflight.hardware.facts import CUDA_MASK, HIP_MASK, ROCR_MASK
 from rankrun_preflight.script.facts import ScriptFacts
@@ -34,7 +34,7 @@ class JaxRuntime(Runtime):
         return imports_jax(script) and self.trait in script.traits and "xla-distributed" not in script.traits
 
     def variables(self, context: NodeContext, position: RankPosition) -> dict[str, str]:
-        if larger_world(context):
+        if find_enclosing_job(context):
             return {}
         variables = _cluster_variables(context, position)
         if gpus := _gpu_ids(context, position):
@@ -45,7 +45,7 @@ class JaxRuntime(Runtime):
         return variables | tpu.topology_variables(context, position.local_rank)
 
     def enclosing_job(self, context: NodeContext) -> str:
-        return larger_world(context)
+        return find_enclosing_job(context)
 
     def forces_cpu(self, environ: Mapping[str, str]) -> bool:
         platforms = environ.get("JAX_PLATFORMS") or environ.get("JAX_PLATFORM_NAME", "")
@@ -82,7 +82,7 @@ class JaxRuntime(Runtime):
         return self.trait in context.traits or "maxtext" in context.traits
 
     def why_no_probe(self, context: NodeContext) -> str:
-        if job := larger_world(context):
+        if job := find_enclosing_job(context):
             return f"JAX finds its peers from {job}"
         if "proxy" in context.environ.get("JAX_PLATFORMS", ""):
             return "Pathways drives the devices"
@@ -96,7 +96,7 @@ def imports_jax(script: ScriptFacts) -> bool:
 
 def hook_variables(context: NodeContext, position: RankPosition) -> dict[str, str]:
     """The input of the hook inside a rank. Ranks of every runtime get it, as a wrapper may start JAX."""
-    if larger_world(context):
+    if find_enclosing_job(context):
         return {}
     job = {
         "address": _coordinator_address(context, position),
@@ -110,7 +110,7 @@ def hook_variables(context: NodeContext, position: RankPosition) -> dict[str, st
     return {"RANKRUN_JAX": json.dumps(job)}
 
 
-def larger_world(context: NodeContext) -> str:
+def find_enclosing_job(context: NodeContext) -> str:
     """Names the larger job that JAX would join by itself, if rankrun's job is a single rank inside one."""
     environ = context.environ
     if context.nproc * context.nnodes > 1:

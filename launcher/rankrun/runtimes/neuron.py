@@ -3,7 +3,7 @@
 On import, torch-xla derives the remaining Neuron variables from torchrun's.
 """
 
-from rankrun.runtimes.setting import NodeContext, RankPosition
+from rankrun.runtimes.base import NodeContext, RankPosition
 from rankrun.runtimes.xla import TorchXlaRuntime
 from rankrun_preflight.hardware.neuron import visible_cores
 

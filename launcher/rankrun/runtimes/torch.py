@@ -1,6 +1,6 @@
 """PyTorch with torch.distributed, on gloo or NCCL. Its ranks need only torchrun's environment variables."""
 
-from rankrun.runtimes.setting import CollectiveLibrary, NodeContext, Runtime
+from rankrun.runtimes.base import CollectiveLibrary, NodeContext, Runtime
 
 NCCL_PACKAGES = r"nvidia-nccl-cu\d+"
 

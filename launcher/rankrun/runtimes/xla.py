@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from rankrun.runtimes import tpu
-from rankrun.runtimes.setting import NodeContext, RankPosition, Runtime
+from rankrun.runtimes.base import NodeContext, RankPosition, Runtime
 from rankrun_preflight.hardware.inventory import Inventory
-from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
+from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
 
 
 class TorchXlaRuntime(Runtime):
@@ -53,7 +53,7 @@ class XlaRuntime(TorchXlaRuntime):
         return variables
 
     def ranks_per_device(self, inventory: Inventory) -> int:
-        return OWNERS_PER_CHIP.get(inventory.family, 1)
+        return PROCESSES_PER_CHIP.get(inventory.family, 1)
 
     def tpu_rank_counts(self, context: NodeContext) -> tuple[int, ...]:
         inventory = context.inventory

@@ -7,8 +7,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from rankrun.core.snapshots import Call, Condition, Entry, NodeSnapshot, ProcessSnapshot, Track, Wait
-from rankrun.inrank.call_sites import LIBRARY, OWN, kind_of
+from rankrun.core.snapshots import (
+    Call,
+    CallHistory,
+    CallRecord,
+    Condition,
+    NodeSnapshot,
+    ProcessSnapshot,
+    Wait,
+)
+from rankrun.inrank.call_sites import LIBRARY, USER, kind_of
 from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
 from rankrun.protocol.watch_messages import (
     BUSY_DEVICE_SECONDS,
@@ -28,8 +36,8 @@ from rankrun.watch.process import (
     ranks_with_unwatched_processes,
     state_of,
 )
-from rankrun.watch.reader import CONTEXT_CALLS, CallReader, CallSequence, Census
-from rankrun.watch.source import Sources
+from rankrun.watch.reader import CONTEXT_CALLS, CallReader, CallSequence, WorldNames
+from rankrun.watch.source import SourceCache
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import Node
 
@@ -49,12 +57,12 @@ class Collector:
     def __init__(
         self,
         node: Node,
-        world_names: Census,
+        world_names: WorldNames,
         main_pids: Callable[[], dict[int, int]],
         redact: Callable[[str], str],
     ) -> None:
         self._node, self._world_names, self._main_pids, self._redact = node, world_names, main_pids, redact
-        self._sources = Sources(redact)
+        self._sources = SourceCache(redact)
         self._processes: list[WatchedProcess] = []
         self._node_snapshot: NodeSnapshot | None = None
         self._gated_calls = 0
@@ -62,7 +70,7 @@ class Collector:
         self._answering: asyncio.Task[None] | None = None
         self._gaps: dict[tuple[str, str], set[int]] = {}
 
-    def subject(self, local_rank: int, pid: int) -> WatchedProcess:
+    def process_for(self, local_rank: int, pid: int) -> WatchedProcess:
         """Returns the record of a rank's process, and creates it if the process is new."""
         for process in self._processes:
             if process.pid == pid and not process.ended:
@@ -122,7 +130,7 @@ class Collector:
     def _longest_wait(self) -> float:
         now, longest = time.monotonic(), 0.0
         for process in self._processes:
-            sequences = process.book.sequences if process.book else {}
+            sequences = process.call_reader.sequences if process.call_reader else {}
             for wait in process.sample.get("waits", ()):
                 if wait["known"] and wait["hold"] != "none" and (sequence := sequences.get(wait["group"])):
                     allowance = BUSY_DEVICE_SECONDS if sequence.group.runs_ahead else 0
@@ -138,18 +146,22 @@ class Collector:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
         if detailed:
-            silent = (p for p in self._processes if p.is_silent and not (p.book and p.book.exiting))
+            silent = (
+                p for p in self._processes if p.is_silent and not (p.call_reader and p.call_reader.exiting)
+            )
             running = (p for p in silent if state_of(p.pid) not in _HALTED)
             await asyncio.gather(*(process.dump_stack() for process in running))
         # Processes are read in the order in which they started, and so in which they claimed their ranks.
         for process in self._processes:
             if process.is_disconnected and state_of(process.pid) in (DEAD, ZOMBIE):
                 process.end()
-            elif process.book:
-                process.book.read()
-            if process.book and process.book.fault:
-                self.note_gap(f"collectives are not watched, since {process.book.fault}", process.local_rank)
-        ended = [process for process in self._processes if process.ended and process.book]
+            elif process.call_reader:
+                process.call_reader.read()
+            if process.call_reader and process.call_reader.fault:
+                self.note_gap(
+                    f"collectives are not watched, since {process.call_reader.fault}", process.local_rank
+                )
+        ended = [process for process in self._processes if process.ended and process.call_reader]
         kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
         self._processes = [process for process in self._processes if not process.ended or process in kept]
         return list(self._processes)
@@ -159,7 +171,7 @@ class Collector:
     ) -> dict[str, GroupProgress]:
         by_group: dict[str, list[tuple[int, CallSequence]]] = {}
         for process in processes:
-            for sequence in process.book.sequences.values() if process.book else ():
+            for sequence in process.call_reader.sequences.values() if process.call_reader else ():
                 if sequence.is_compared:
                     by_group.setdefault(sequence.key, []).append((self._rank(process), sequence))
         return {
@@ -168,7 +180,10 @@ class Collector:
         }
 
     def _wants_snapshot(self, processes: list[WatchedProcess]) -> bool:
-        gated, self._gated_calls = self._gated_calls, sum(len(p.book.gated) for p in processes if p.book)
+        gated, self._gated_calls = (
+            self._gated_calls,
+            sum(len(p.call_reader.gated) for p in processes if p.call_reader),
+        )
         overdue = time.monotonic() - _SNAPSHOT_AFTER_SECONDS
         waits = ((p, wait) for p in processes for wait in p.sample.get("waits", ()) if wait["hold"] != "none")
         return self._gated_calls > gated or any(process.since(wait) < overdue for process, wait in waits)
@@ -183,13 +198,13 @@ class Collector:
         ]
         sites = {site for snapshot in snapshots for call in snapshot.calls for site in call.site}
         sites |= {site for snapshot in snapshots for site in snapshot.site}
-        sequences = (each for p in processes if p.book for each in p.book.sequences.values())
+        sequences = (each for p in processes if p.call_reader for each in p.call_reader.sequences.values())
         groups = {sequence.key: sequence.group for sequence in sequences}
         node_snapshot = NodeSnapshot(
             self._node.host,
             tuple(snapshots),
             groups,
-            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == OWN},
+            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == USER},
             ended=tuple(rank for rank in self._node.ranks if rank not in main_pids),
             unobserved=tuple(main_pids),
         )
@@ -239,12 +254,16 @@ def _has_formed(snapshot: ProcessSnapshot) -> bool:
 
 
 def _snapshot_of(
-    process: WatchedProcess, rank: int, is_main: bool, ranges: Mapping[str, CompareRange], sources: Sources
+    process: WatchedProcess,
+    rank: int,
+    is_main: bool,
+    ranges: Mapping[str, CompareRange],
+    sources: SourceCache,
 ) -> ProcessSnapshot:
     """Converts what is known about a process to the form that the coordinator receives."""
     sample, condition = process.sample, _condition_of(process)
     frames = [] if condition in ("exiting", "ended") else process.stack
-    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == OWN]
+    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == USER]
     waiting_frames = [*frames, *sample.get("awaited_stack", ())]
     snapshot = ProcessSnapshot(
         rank,
@@ -254,10 +273,10 @@ def _snapshot_of(
         is_only_caller=sample.get("alone", False),
         awaits_child=sample.get("awaits_child", False),
         stack=tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0]),
-        site=_sites(frames, OWN) or _sites(frames, LIBRARY),
+        site=_sites(frames, USER) or _sites(frames, LIBRARY),
         may_catch=bool(sample.get("waits")) and _may_catch(waiting_frames, sources),
     )
-    return _with_calls(snapshot, process, process.book, ranges) if process.book else snapshot
+    return _with_calls(snapshot, process, process.call_reader, ranges) if process.call_reader else snapshot
 
 
 def _condition_of(process: WatchedProcess) -> Condition:
@@ -266,16 +285,16 @@ def _condition_of(process: WatchedProcess) -> Condition:
     state = state_of(process.pid)
     if state == TRACED or process.sample.get("debugging"):
         return "debugging"
-    if process.book and process.book.exiting:
+    if process.call_reader and process.call_reader.exiting:
         return "exiting"
     if state == STOPPED:
         return "stopped"
     return "silent" if process.is_silent else "running"
 
 
-def _may_catch(frames: list[list[Any]], sources: Sources) -> bool:
+def _may_catch(frames: list[list[Any]], sources: SourceCache) -> bool:
     """Whether the script may catch an error at these frames. Without source, as with `python -c`, it may."""
-    sites = [(file, line) for file, line, _ in frames if kind_of(file) in (OWN, LIBRARY)]
+    sites = [(file, line) for file, line, _ in frames if kind_of(file) in (USER, LIBRARY)]
     return not sites or any(sources.may_catch(*site) for site in sites)
 
 
@@ -292,15 +311,15 @@ def _with_calls(
     def index(call: Call) -> int:
         return indexes.setdefault(call, len(indexes))
 
-    def entry(sequence: CallSequence, position: int, call: Call, at: float) -> Entry:
-        return Entry(sequence.key, position, index(call), at)
+    def entry(sequence: CallSequence, position: int, call: Call, at: float) -> CallRecord:
+        return CallRecord(sequence.key, position, index(call), at)
 
-    tracks = {}
+    histories = {}
     for each in reader.sequences.values():
         settled = ranges[each.key].agreed if each.key in ranges else 0
         first = max(each.first, (settled if each.is_compared else each.count) - CONTEXT_CALLS + 1)
         calls = each.calls[first - each.first :][:_MAX_CALLS]
-        tracks[each.key] = Track(each.count, first, tuple(index(call) for call, _ in calls))
+        histories[each.key] = CallHistory(each.count, first, tuple(index(call) for call, _ in calls))
     recent, waits = [entry(*each) for each in reader.recent], []
     for wait in process.sample.get("waits", ()) if snapshot.condition == "running" else ():
         sequence = reader.sequences.get(wait["group"])
@@ -310,10 +329,10 @@ def _with_calls(
         since = process.since(wait)
         if wait["entering"]:
             recent.append(entry(sequence, wait["last"], reader.call_from(wait["entering"]), since))
-            track = tracks[sequence.key]
-            if track.first + len(track.calls) == wait["last"]:
-                track = replace(track, calls=(*track.calls, recent[-1].call))
-            tracks[sequence.key] = replace(track, count=wait["last"])
+            history = histories[sequence.key]
+            if history.first + len(history.calls) == wait["last"]:
+                history = replace(history, calls=(*history.calls, recent[-1].call))
+            histories[sequence.key] = replace(history, count=wait["last"])
         waits.append(
             Wait(
                 sequence.key, wait["first"], wait["last"], wait["hold"], wait["known"], since, wait["queued"]
@@ -324,7 +343,7 @@ def _with_calls(
         snapshot,
         claims=tuple(reader.claims.values()),
         calls=tuple(indexes),
-        tracks=tracks,
+        histories=histories,
         recent=tuple(recent),
         gated=gated,
         waits=tuple(waits),

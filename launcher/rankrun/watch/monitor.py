@@ -23,7 +23,7 @@ from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS
 from rankrun.watch.poller import Poller
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.guard import debug, sparing_the_job
+from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.ranksets import host_names, name_ranks
 
 _POLL_SECONDS = 0.5
@@ -43,7 +43,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Orders:
+class WatchOptions:
     """The watch's settings, and its callbacks to the coordinator.
 
     `gates` gives the ranks on which each gated flag is on. An error whose code is in `skip` becomes a
@@ -55,7 +55,7 @@ class Orders:
     hang_timeout: float | None
     show: Callable[[StatusView], None]
     remark: Callable[[Finding], None]
-    give_up_on_the_silent: Callable[[], None]
+    drop_unresponsive_nodes: Callable[[], None]
 
 
 class Watch:
@@ -65,7 +65,7 @@ class Watch:
     working.
     """
 
-    def __init__(self, poller: Poller, options: Orders, nodes: int) -> None:
+    def __init__(self, poller: Poller, options: WatchOptions, nodes: int) -> None:
         self._poller, self._options = poller, options
         self._interval = max(_POLL_SECONDS, nodes * _POLL_SECONDS_PER_NODE)
         self._unconfirmed: tuple[Proof, float] | None = None
@@ -83,7 +83,7 @@ class Watch:
         """Asks for a fresh status view, as `rankrun status` does."""
         self._status_asked = True
 
-    async def keep(self) -> Proof:
+    async def run(self) -> Proof:
         """Watches the job, and returns only when it must be stopped.
 
         Every rank's stack has been sampled by then.
@@ -99,7 +99,7 @@ class Watch:
             if time.monotonic() - began > self._interval + 2 * _REPLY_SECONDS:  # this launcher was suspended
                 self._resumed_at = time.monotonic()
 
-    async def look_back(self) -> Proof | None:
+    async def compare_last_calls(self) -> Proof | None:
         """Compares the last collectives, which no poll has seen, after all ranks have exited with code 0."""
         poller = self._poller
         for _ in range(3):
@@ -119,7 +119,7 @@ class Watch:
             self._settle(wait_graph, set(poller.digests.disputed))
         return proof
 
-    async def look_into_failure(self, secondary_failures: Collection[int]) -> Proof | None:
+    async def find_wrong_calls(self, secondary_failures: Collection[int]) -> Proof | None:
         """Looks for wrong calls behind a failure. gloo answers those with a crash or a lost connection."""
         await self._poller.poll(True, self._interval)
         self._warn_of_gaps()
@@ -153,7 +153,7 @@ class Watch:
         if not all_replied:
             self._unconfirmed = None
             if self._options.hang_timeout and self._waits_for_unresponsive_nodes():
-                self._options.give_up_on_the_silent()
+                self._options.drop_unresponsive_nodes()
             return None
         if proof := self._unless_skipped(self._confirmed(self._prove(wait_graph))):
             self._show(wait_graph, proof)
@@ -274,7 +274,7 @@ class Watch:
         def warn(note: str) -> None:
             self._warn_once(part, lambda: _gap_warning(f"the job continues, but {note}"))
 
-        return sparing_the_job(part, warn)
+        return guard_and_report(part, warn)
 
     def _warn_of_gaps(self) -> None:
         hosts = self._poller.hosts

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankrun.core.tracebacks import parse_frames
-from rankrun.inrank.hook import POSE, STACK_SIGNAL, WAITS
+from rankrun.inrank.hook import ASK_SNAPSHOT, ASK_WAITS, STACK_SIGNAL
 from rankrun.watch.reader import CallReader
 
 if TYPE_CHECKING:  # slow to import, and a healthy job seldom needs it
@@ -81,7 +81,7 @@ class WatchedProcess:
 
     def __init__(self, local_rank: int, pid: int, make_reader: Callable[[int], CallReader]) -> None:
         self.local_rank, self.pid = local_rank, pid
-        self.book: CallReader | None = None
+        self.call_reader: CallReader | None = None
         self.sample: dict[str, Any] = {}
         self.stack: list[list[Any]] = []
         self.ended = False
@@ -109,9 +109,9 @@ class WatchedProcess:
             with contextlib.suppress(OSError):
                 self._dumper = StackDumper(self.pid, thread, main_thread, stacks)
 
-    def open_ledger(self, descriptor: int) -> None:
+    def open_ring_buffer(self, descriptor: int) -> None:
         """Opens the ring buffer in which the process records its calls, given its file descriptor there."""
-        self.book = self._make_reader(os.open(f"/proc/{self.pid}/fd/{descriptor}", os.O_RDONLY))
+        self.call_reader = self._make_reader(os.open(f"/proc/{self.pid}/fd/{descriptor}", os.O_RDONLY))
 
     async def listen(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -126,16 +126,16 @@ class WatchedProcess:
 
     def ask(self, detailed: bool) -> bool:
         """Asks the hook for a sample, and returns whether an answer is worth waiting for."""
-        if self._writer is None or (self.book and self.book.exiting):
+        if self._writer is None or (self.call_reader and self.call_reader.exiting):
             return False
-        if not self.book and not detailed:  # it has joined no world, so it has no waits to report
+        if not self.call_reader and not detailed:  # it has joined no world, so it has no waits to report
             return False
         if self._asked_at is not None:
             self.sample = {}
             return False
         self._asked_at = time.monotonic()
         self.answered.clear()
-        self._writer.write(POSE if detailed else WAITS)
+        self._writer.write(ASK_SNAPSHOT if detailed else ASK_WAITS)
         return True
 
     async def dump_stack(self) -> None:
@@ -149,8 +149,8 @@ class WatchedProcess:
 
     def end(self) -> None:
         self.ended, self.sample = True, {}
-        if self.book:
-            self.book.close()
+        if self.call_reader:
+            self.call_reader.close()
 
     def _record_sample(self, sample: dict[str, Any]) -> None:
         self._asked_at, self.sample, self._dumped_at = None, sample, -_DUMP_INTERVAL_SECONDS

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankrun.core.codec import decode
-from rankrun.core.snapshots import Call, CaughtException, Claim, Group, format_members
+from rankrun.core.snapshots import Call, CaughtException, Group, RankClaim, format_members
 from rankrun.inrank import ring_buffer
 from rankrun_preflight.guard import Guard
 
@@ -26,7 +26,7 @@ _MAX_SUMMARY = 300
 _LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
 
-class Census:
+class WorldNames:
     """Gives the worlds on a node their names.
 
     Successive phases of a job may use the same rendezvous, so each name ends in a generation number.
@@ -37,13 +37,13 @@ class Census:
         self._host, self._private_ports = host, private_ports
         self._joined: Counter[tuple[str, int]] = Counter()
 
-    def claim(self, fact: dict[str, Any]) -> Claim:
+    def claim(self, fact: dict[str, Any]) -> RankClaim:
         name, rank = "{runtime} {place} {size}".format(**fact), fact["rank"]
         host = self._host if fact.get("host", "").startswith(_LOOPBACK) else fact.get("host", "")
         world, closed = f"{name} #{self._joined[name, rank]}", fact["place"] in self._private_ports
-        return Claim(world, fact["size"], rank, closed, "joining", host, fact["place"])
+        return RankClaim(world, fact["size"], rank, closed, "joining", host, fact["place"])
 
-    def joined(self, claim: Claim) -> None:
+    def joined(self, claim: RankClaim) -> None:
         self._joined[claim.world.rpartition(" #")[0], claim.rank] += 1
 
 
@@ -85,13 +85,13 @@ class CallReader:
     then says why, unless the process has already reported the reason itself.
     """
 
-    def __init__(self, descriptor: int, world_names: Census, redact: Callable[[str], str]) -> None:
+    def __init__(self, descriptor: int, world_names: WorldNames, redact: Callable[[str], str]) -> None:
         self._descriptor, self._world_names, self._redact = descriptor, world_names, redact
         self._facts, self._entries = (
             ring_buffer.Reader(descriptor, *ring) for ring in ring_buffer.rings(descriptor)
         )
         self._parse = functools.lru_cache(maxsize=2048)(self._parse_call)
-        self.claims: dict[int, Claim] = {}
+        self.claims: dict[int, RankClaim] = {}
         self.sequences: dict[int, CallSequence] = {}
         self.caught: dict[str, CaughtException] = {}
         self.recent: deque[tuple[CallSequence, int, Call, float]] = deque(maxlen=_RECENT)
@@ -111,9 +111,9 @@ class CallReader:
                 self._apply_entry(*line.split(b" ", 2))
         self.fault = "the ring buffer that records them has overflowed" if self._facts.overrun else guard.note
         if self.fault:
-            self.spoil()
+            self.invalidate()
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         self.is_invalid = True
         self.claims.clear()
         self.sequences.clear()

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from rankrun.core.snapshots import Excerpt, GuardKind, SourceGuard
+from rankrun.core.snapshots import GuardKind, SourceExcerpt, SourceGuard
 from rankrun_preflight.guard import debug
 
 _MAX_BYTES = 2 << 20
@@ -29,7 +29,7 @@ _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-class Sources:
+class SourceCache:
     """A cache of the user's source files, which answers questions about their lines."""
 
     def __init__(self, redact: Callable[[str], str]) -> None:
@@ -38,11 +38,11 @@ class Sources:
         self.may_catch = functools.lru_cache(maxsize=4096)(self._may_catch)
         self._file = functools.lru_cache(maxsize=32)(self._read)
 
-    def _excerpt(self, site: str) -> Excerpt:
+    def _excerpt(self, site: str) -> SourceExcerpt:
         path, _, line = site.rpartition(":")
         source = self._file(path)
         guards = tuple(source.guards(int(line)))[:_MAX_GUARDS]
-        return Excerpt(source.text(int(line)), guards, source.line_that_sets_port)
+        return SourceExcerpt(source.text(int(line)), guards, source.line_that_sets_port)
 
     def _may_catch(self, path: str, line: int) -> bool:
         return self._file(path).may_catch(line)

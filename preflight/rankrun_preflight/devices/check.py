@@ -19,8 +19,8 @@ from rankrun_preflight.hardware import (
     neuron_cores_of,
     neuron_family_of,
 )
-from rankrun_preflight.hardware.facts import NOUNS
-from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP
+from rankrun_preflight.hardware.facts import DEVICE_NOUNS
+from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
 from rankrun_preflight.ranksets import name_ranks
 
 NAME = "devices"
@@ -54,7 +54,7 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
-class Demand:
+class DeviceRequest:
     """What a job asks of one host."""
 
     nproc: int
@@ -77,7 +77,7 @@ class Demand:
         return self.needs_device and self.may_use_device and self.runtime != "none"
 
 
-def check_devices(inventory: Inventory, limits: Limits, demand: Demand) -> CheckResult:
+def check_devices(inventory: Inventory, limits: Limits, demand: DeviceRequest) -> CheckResult:
     relevant = _may_use_accelerator(inventory, demand)
     findings = list(_device_findings(inventory, demand)) if relevant else []
     driven = _taken_count(inventory, demand) if relevant and demand.runtime != "none" else 0
@@ -91,14 +91,14 @@ def check_devices(inventory: Inventory, limits: Limits, demand: Demand) -> Check
     return CheckResult.of(NAME, findings, inventory.describe() if relevant and inventory.count else cpus)
 
 
-def _may_use_accelerator(inventory: Inventory, demand: Demand) -> bool:
+def _may_use_accelerator(inventory: Inventory, demand: DeviceRequest) -> bool:
     # Without torch-xla, torch cannot use TPUs, nor NeuronCores unless it has the native Neuron backend.
     foreign = ("tpu",) if demand.has_neuron_backend else ("tpu", "neuron")
     out_of_reach = demand.runtime == "torch" and inventory.kind in foreign
     return demand.may_use_device and (demand.needs_device or not out_of_reach)
 
 
-def _device_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _device_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     for problem in inventory.problems:
         # libtpu takes no lock under torch-xla, or when each rank is given a part of the host's chips.
         lock_free = demand.runtime == "xla" or (demand.runtime == "jax" and demand.nproc > 1)
@@ -115,7 +115,7 @@ def _device_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         yield from _missing(inventory, demand)
 
 
-def _stops_the_job(problem: Problem, inventory: Inventory, demand: Demand) -> bool:
+def _stops_the_job(problem: Problem, inventory: Inventory, demand: DeviceRequest) -> bool:
     if problem.code == "driver-mismatch":
         return demand.runtime == "torch" and demand.needs_own_gpus and demand.nproc * demand.nnodes > 1
     if problem.code != "device-mask-invalid":
@@ -129,7 +129,7 @@ def _stops_the_job(problem: Problem, inventory: Inventory, demand: Demand) -> bo
     return inventory.exact and not inventory.count and bool(_why_not_cpu(inventory, demand))
 
 
-def _why_not_cpu(inventory: Inventory, demand: Demand) -> str:
+def _why_not_cpu(inventory: Inventory, demand: DeviceRequest) -> str:
     """Why the job cannot fall back to the CPU; empty if it can."""
     if demand.runtime == "torch":
         return "The script's backend does not run on the CPU."
@@ -137,7 +137,7 @@ def _why_not_cpu(inventory: Inventory, demand: Demand) -> str:
     return variable and f"{variable} rules out the CPU."
 
 
-def _missing(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _missing(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     reason = _why_not_cpu(inventory, demand)
     if not reason and demand.runtime != "neuron":
         return  # JAX and torch-xla also run on a CPU host
@@ -151,10 +151,10 @@ def _missing(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     yield Finding("device-missing", _severity(bool(reason)), f"{headline}\n{details}", fix)
 
 
-def _too_many(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
-    if demand.nproc <= inventory.count * OWNERS_PER_CHIP.get(inventory.family, 1):
+def _too_many(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
+    if demand.nproc <= inventory.count * PROCESSES_PER_CHIP.get(inventory.family, 1):
         return
-    noun = NOUNS[inventory.kind]
+    noun = DEVICE_NOUNS[inventory.kind]
     if not inventory.has_gpus:
         certain, details = True, f"A {noun} belongs to one process at a time."
     elif inventory.settings.nccl_shares_gpus:
@@ -174,7 +174,7 @@ def _too_many(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
     )
 
 
-def _indivisible(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _indivisible(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     if demand.tpu_rank_counts and demand.nproc not in demand.tpu_rank_counts:
         result = (
             "would open every chip" if demand.runtime == "jax" else "would wait for ranks that never start"
@@ -187,7 +187,7 @@ def _indivisible(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         )
 
 
-def _idle(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _idle(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     # A single process may drive any number of devices by itself.
     lone = demand.nproc * demand.nnodes == 1 and not demand.needs_device
     chosen = inventory.kind == "neuron" and inventory.settings.any_free_cores
@@ -201,7 +201,7 @@ def _idle(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         yield Finding(
             "devices-idle",
             "warning",
-            f"{idle} of {counted(inventory.count, NOUNS[inventory.kind])} would stay idle "
+            f"{idle} of {counted(inventory.count, DEVICE_NOUNS[inventory.kind])} would stay idle "
             f"with {counted(demand.nproc, 'rank')} on the host",
             f"set --nproc-per-node to {count}, or name the devices that you mean to use in {inventory.mask}.",
         )
@@ -216,14 +216,14 @@ def _severity(certain: bool) -> Severity:
 _MAX_ROWS = 6
 
 
-def _taken_count(inventory: Inventory, demand: Demand) -> int:
+def _taken_count(inventory: Inventory, demand: DeviceRequest) -> int:
     """How many units the ranks take, starting from the first."""
     if demand.drives_many and 0 < demand.nproc <= inventory.count:
         return inventory.count - inventory.count % demand.nproc
     return min(demand.nproc, inventory.count)
 
 
-def _unit_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _unit_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     taken = inventory.units[: _taken_count(inventory, demand)]
     elsewhere = f"or choose others with {inventory.mask}."
     severity: Severity = "error" if _too_few_left(inventory, demand) else "warning"
@@ -261,7 +261,7 @@ def _is_mostly_used(unit: Accelerator) -> bool:
     return unit.free_bytes is not None and 2 * unit.free_bytes < (unit.total_bytes or 0)
 
 
-def _finds_free_cores(inventory: Inventory, demand: Demand) -> bool:
+def _finds_free_cores(inventory: Inventory, demand: DeviceRequest) -> bool:
     """Whether NEURON_RT_NUM_CORES lets the ranks take any free NeuronCores. torch-xla always sets a mask."""
     wanted = inventory.settings.any_free_cores * demand.nproc
     free = sum(not unit.holders for unit in inventory.units)
@@ -269,7 +269,7 @@ def _finds_free_cores(inventory: Inventory, demand: Demand) -> bool:
     return chooses and 0 < wanted <= free
 
 
-def _too_few_left(inventory: Inventory, demand: Demand) -> bool:
+def _too_few_left(inventory: Inventory, demand: DeviceRequest) -> bool:
     """Whether the job fails whichever units its ranks choose."""
     if not demand.certain or not inventory.exact:
         return False
@@ -285,7 +285,7 @@ def _too_few_left(inventory: Inventory, demand: Demand) -> bool:
         needed = 1 if may_share else demand.nproc
     else:
         blocked = _surely_held(inventory.units, inventory)
-        needed = math.ceil(demand.nproc / OWNERS_PER_CHIP.get(inventory.family, 1))
+        needed = math.ceil(demand.nproc / PROCESSES_PER_CHIP.get(inventory.family, 1))
     return blocked > 0 and inventory.count - blocked < needed
 
 
@@ -315,7 +315,7 @@ def _holder_rows(units: Sequence[Accelerator], inventory: Inventory) -> list[str
 
 
 def _named(units: Sequence[Accelerator], inventory: Inventory) -> str:
-    return name_ranks((unit.index for unit in units), NOUNS[inventory.kind])
+    return name_ranks((unit.index for unit in units), DEVICE_NOUNS[inventory.kind])
 
 
 # Limits that are too low for a job. What a job really needs is never known, so these are only warnings.
@@ -328,7 +328,9 @@ MIN_FILES_WITH_DEVICES = 1024
 CONFINED_TO_ONE_IN = 4  # a job with at most a quarter of the host's CPUs counts as confined
 
 
-def _limit_findings(limits: Limits, inventory: Inventory, demand: Demand, driven: int) -> Iterator[Finding]:
+def _limit_findings(
+    limits: Limits, inventory: Inventory, demand: DeviceRequest, driven: int
+) -> Iterator[Finding]:
     """The findings on the host's limits. `driven` is how many accelerators the ranks are likely to use."""
     if driven:
         yield from _shared_memory(limits, inventory, demand)
@@ -337,7 +339,7 @@ def _limit_findings(limits: Limits, inventory: Inventory, demand: Demand, driven
     yield from _cpus(limits, inventory, demand, driven)
 
 
-def _shared_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _shared_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     if limits.shm_bytes is None or limits.shm_free_bytes is None or demand.nproc == 1:
         return
     if demand.runtime == "jax" and not inventory.has_gpus:
@@ -357,7 +359,7 @@ def _shared_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iter
         )
 
 
-def _locked_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _locked_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     turned_off = inventory.has_gpus and inventory.settings.rdma_off
     uses_rdma = limits.has_rdma and demand.nnodes > 1 and inventory.kind != "tpu" and not turned_off
     if uses_rdma and limits.memlock_bytes is not None and limits.memlock_bytes < MIN_MEMLOCK:
@@ -370,7 +372,7 @@ def _locked_memory(limits: Limits, inventory: Inventory, demand: Demand) -> Iter
         )
 
 
-def _open_files(limits: Limits, demand: Demand, driven: int) -> Iterator[Finding]:
+def _open_files(limits: Limits, demand: DeviceRequest, driven: int) -> Iterator[Finding]:
     ranks = demand.nproc * demand.nnodes
     # Rank 0 keeps one socket to each rank for the store, and one more for collectives.
     wanted = max(64 + 2 * ranks, MIN_FILES_WITH_DEVICES if driven else 0)
@@ -384,7 +386,7 @@ def _open_files(limits: Limits, demand: Demand, driven: int) -> Iterator[Finding
         )
 
 
-def _cpus(limits: Limits, inventory: Inventory, demand: Demand, driven: int) -> Iterator[Finding]:
+def _cpus(limits: Limits, inventory: Inventory, demand: DeviceRequest, driven: int) -> Iterator[Finding]:
     if limits.cpus is None:
         return
     confined = limits.cpus * CONFINED_TO_ONE_IN <= (limits.host_cpus or 0)
@@ -394,7 +396,7 @@ def _cpus(limits: Limits, inventory: Inventory, demand: Demand, driven: int) -> 
         return
     who = counted(demand.nproc, "rank")
     if driven:
-        who += f" feeding {counted(driven, NOUNS[inventory.kind])}"
+        who += f" feeding {counted(driven, DEVICE_NOUNS[inventory.kind])}"
     message = f"only {counted(limits.cpus, 'CPU')} for {who}"
     fix = "use a host with more CPUs, or fewer ranks."
     if limits.cpus < (limits.host_cpus or 0):
@@ -420,7 +422,7 @@ TP_DEGREES = {
 WORKER_COUNTS = {("trn1", 1): (1, 2, 8, 32), ("trn2", 2): (1, 4, 16, 32, 64)}
 
 
-def _neuron_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
+def _neuron_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     """The findings on this host's Neuron devices, or else on the instance type that the job names."""
     if inventory.kind == "neuron":
         if not demand.may_use_device or (demand.runtime == "torch" and not demand.needs_device):
@@ -454,7 +456,7 @@ def _neuron_findings(inventory: Inventory, demand: Demand) -> Iterator[Finding]:
         )
 
 
-def _tp_findings(name: str, degrees: list[int], demand: Demand) -> Iterator[Finding]:
+def _tp_findings(name: str, degrees: list[int], demand: DeviceRequest) -> Iterator[Finding]:
     if demand.tp < 1:
         return
     candidates = degrees or range(1, min(demand.heads or demand.kv_heads or 1, 128) + 1)
@@ -470,7 +472,7 @@ def _tp_findings(name: str, degrees: list[int], demand: Demand) -> Iterator[Find
         yield Finding("neuron-heads-uneven", "warning", message, fix)
 
 
-def _uneven_heads(tp: int, demand: Demand) -> str:
+def _uneven_heads(tp: int, demand: DeviceRequest) -> str:
     if demand.heads and demand.heads % tp:
         return f"{demand.heads} attention heads"
     # With fewer KV heads than ranks, each is copied to a whole number of ranks.

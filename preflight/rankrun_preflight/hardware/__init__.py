@@ -11,8 +11,8 @@ from rankrun_preflight.exports import lazy_exports
 if TYPE_CHECKING:
     from rankrun_preflight.hardware.facts import (
         CUDA_MASK,
+        DEVICE_NOUNS,
         HIP_MASK,
-        NOUNS,
         ROCR_MASK,
         Accelerator,
         Holder,
@@ -27,14 +27,14 @@ if TYPE_CHECKING:
         accelerators_present,
         control_groups,
         number_in,
-        other_node,
         text_of,
+        unknown_device_node,
     )
     from rankrun_preflight.hardware.limits import Limits, raise_soft_limits, read_limits
     from rankrun_preflight.hardware.neuron import visible_cores
     from rankrun_preflight.hardware.neuron_specs import (
         NEURON_FAMILIES,
-        Layout,
+        NeuronLayout,
         neuron_cores_of,
         neuron_family_of,
     )
@@ -49,7 +49,7 @@ if TYPE_CHECKING:
         Runtime,
         runtime_of,
     )
-    from rankrun_preflight.hardware.tpu import OWNERS_PER_CHIP, TPU_LOCK_FILE
+    from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP, TPU_LOCK_FILE
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -60,7 +60,7 @@ else:
                 "HIP_MASK",
                 "Holder",
                 "Inventory",
-                "NOUNS",
+                "DEVICE_NOUNS",
                 "Problem",
                 "ROCR_MASK",
                 "byte_size",
@@ -68,10 +68,16 @@ else:
                 "granted_gpus",
             ),
             "inventory": ("has_new_holder", "take_inventory"),
-            "kernel": ("accelerators_present", "control_groups", "number_in", "other_node", "text_of"),
+            "kernel": (
+                "accelerators_present",
+                "control_groups",
+                "number_in",
+                "unknown_device_node",
+                "text_of",
+            ),
             "limits": ("Limits", "raise_soft_limits", "read_limits"),
             "neuron": ("visible_cores",),
-            "neuron_specs": ("Layout", "NEURON_FAMILIES", "neuron_cores_of", "neuron_family_of"),
+            "neuron_specs": ("NeuronLayout", "NEURON_FAMILIES", "neuron_cores_of", "neuron_family_of"),
             "nvidia": ("Gpu", "visible_gpus"),
             "specs": (
                 "CHIPS",
@@ -83,7 +89,7 @@ else:
                 "Runtime",
                 "runtime_of",
             ),
-            "tpu": ("OWNERS_PER_CHIP", "TPU_LOCK_FILE"),
+            "tpu": ("PROCESSES_PER_CHIP", "TPU_LOCK_FILE"),
         },
     )
 
@@ -91,12 +97,12 @@ __all__ = [
     "CHIPS",
     "CHIP_ALIASES",
     "CUDA_MASK",
+    "DEVICE_NOUNS",
     "HIP_MASK",
     "INSTANCES",
     "NEURON",
     "NEURON_FAMILIES",
-    "NOUNS",
-    "OWNERS_PER_CHIP",
+    "PROCESSES_PER_CHIP",
     "ROCM",
     "ROCR_MASK",
     "TPU_LOCK_FILE",
@@ -105,8 +111,8 @@ __all__ = [
     "Gpu",
     "Holder",
     "Inventory",
-    "Layout",
     "Limits",
+    "NeuronLayout",
     "Problem",
     "Runtime",
     "accelerators_present",
@@ -118,12 +124,12 @@ __all__ = [
     "neuron_cores_of",
     "neuron_family_of",
     "number_in",
-    "other_node",
     "raise_soft_limits",
     "read_limits",
     "runtime_of",
     "take_inventory",
     "text_of",
+    "unknown_device_node",
     "visible_cores",
     "visible_gpus",
 ]

@@ -51,7 +51,7 @@ def _logical_core_size(environ: Mapping[str, str]) -> int | None:
 
 
 Kind = Literal["cpu", "nvidia", "amd", "tpu", "neuron"]
-NOUNS: dict[Kind, str] = {
+DEVICE_NOUNS: dict[Kind, str] = {
     "cpu": "accelerator",
     "nvidia": "GPU",
     "amd": "GPU",
@@ -141,7 +141,7 @@ class Inventory:
 
     def describe(self) -> str:
         if not self.count:
-            return f"no {'readable' if self.unread else 'usable'} {NOUNS[self.kind]}"
+            return f"no {'readable' if self.unread else 'usable'} {DEVICE_NOUNS[self.kind]}"
         if self.kind == "tpu":
             return f"{self.count} x TPU {self.family}".strip()
         if self.kind == "neuron":

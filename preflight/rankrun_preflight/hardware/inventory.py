@@ -7,7 +7,7 @@ from pathlib import Path
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware.amd import read_amd
 from rankrun_preflight.hardware.facts import Inventory, read_device_settings
-from rankrun_preflight.hardware.kernel import other_node
+from rankrun_preflight.hardware.kernel import unknown_device_node
 from rankrun_preflight.hardware.neuron import read_neuron
 from rankrun_preflight.hardware.nvidia import read_nvidia, turned_off
 from rankrun_preflight.hardware.tpu import has_busy_chip, read_tpu
@@ -45,6 +45,6 @@ def _read(environ: Mapping[str, str], root: Path) -> Inventory:
         return found[0]
     if amd := read_amd(environ, root):  # last, since it may be only the CPU's integrated graphics
         return amd
-    if node := other_node(root):
+    if node := unknown_device_node(root):
         return Inventory(unread=f"{node} may be an accelerator of a kind that rankrun cannot read")
     return Inventory(masked=turned_off(environ))

@@ -153,7 +153,7 @@ def nodes_present(root: Path) -> set[str]:
     return {kind for pattern, kind in NODES.items() if any(root.glob(pattern))}
 
 
-def other_node(root: Path) -> str:
+def unknown_device_node(root: Path) -> str:
     """A device node that may be an accelerator of an unknown kind; empty if there is none."""
     nodes = (node for pattern in OTHER_NODES for node in (root / "dev").glob(pattern))
     return next((f"/{node.relative_to(root)}" for node in nodes), "")

@@ -52,7 +52,7 @@ _ROW_ORDER = (0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelRanks:
     """A rank's index along each parallel axis."""
 
     tp: int
@@ -65,7 +65,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layout:
+class NeuronLayout:
     """A job's parallel degrees, and the Neuron hosts that it runs on."""
 
     world_size: int
@@ -76,7 +76,7 @@ class Layout:
     family: str = ""
     logical_core_size: int = 1
 
-    def place_of(self, rank: int) -> Place | None:
+    def place_of(self, rank: int) -> ParallelRanks | None:
         """The rank's indexes. None if the degrees do not divide the world size, or cannot be arranged."""
         if min(self.local_size, self.tp, self.pp, self.cp) < 1 or not 0 <= rank < self.world_size:
             return None
@@ -95,7 +95,7 @@ class Layout:
         group, tp_rank = divmod(slot, self.tp)
         replica, cp_rank = divmod(group, self.cp)
         pp_rank, dp_rank = divmod(replica, dp)
-        return Place(tp_rank, pp_rank, dp_rank, cp_rank)
+        return ParallelRanks(tp_rank, pp_rank, dp_rank, cp_rank)
 
     def _strided_slot(self, rank: int, dp: int) -> int | None:
         """The rank's slot where a TP group takes one rank from each quarter of a host."""

@@ -14,7 +14,7 @@ MASK = MASKS["tpu"]
 OLD_MASK = "TPU_VISIBLE_DEVICES"
 TPU_LOCK_FILE = "/tmp/libtpu_lockfile"
 # Each half of a 7x chip is a PCI function, and torch-xla starts a process for each.
-OWNERS_PER_CHIP = {"v7x": 2}
+PROCESSES_PER_CHIP = {"v7x": 2}
 _ACCEL_FAMILIES = ("v2", "v3", "v4")
 # JAX counts only the first PCI function of such a chip.
 _MANY_FUNCTION_FAMILIES = ("v7x", "v8t", "v8i")
@@ -37,7 +37,7 @@ def read_tpu(environ: Mapping[str, str], root: Path) -> Inventory | None:
         units.append(Accelerator(index, family, holders=held_by, exclusive=True))
     name = MASK if environ.get(MASK, "").strip() else OLD_MASK
     mask = environ.get(name, "").strip()
-    halves = OWNERS_PER_CHIP.get(family, 1)
+    halves = PROCESSES_PER_CHIP.get(family, 1)
     fault = _mask_fault(name, mask, len(on_bus) * halves) if mask else None
     indexes = [int(entry) for entry in mask.split(",")] if mask and not fault else []
     # A mask that cannot be applied here uses the host's chip numbers, or counts halves of chips.

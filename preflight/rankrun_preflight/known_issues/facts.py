@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankrun_preflight import compiler_flags
 from rankrun_preflight.findings import Location
-from rankrun_preflight.redaction import Kind, Redactor
+from rankrun_preflight.redaction import Redactor, SettingKind
 from rankrun_preflight.script import group_arguments, normalise_name, parse
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
@@ -192,7 +192,7 @@ class Facts:
         value = str(getattr(job, kind))
         return [Fact(value, "" if kind in ("runtime", "device") else f"{kind} {value}")] if value else []
 
-    def _fact(self, kind: Kind, name: str, value: str, dashes: str = "") -> Fact:
+    def _fact(self, kind: SettingKind, name: str, value: str, dashes: str = "") -> Fact:
         return Fact(value, f"{dashes}{name}={self.redactor.shown(kind, name, value)}")
 
     @cached_property

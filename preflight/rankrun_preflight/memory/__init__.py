@@ -1,6 +1,6 @@
 """The memory check: the HBM that a job needs on each device, against the HBM that the device has.
 
-A check passes through the modules in this order:
+`check` is the entry point, and a check passes through the other modules in this order:
 
 - `request` holds the user's options, and `reading` adds the settings in the script's arguments and files.
 - `models` reads the model's config into a shape, and `device` finds the device's memory.
@@ -17,26 +17,40 @@ from rankrun_preflight.exports import lazy_exports
 
 if TYPE_CHECKING:
     from rankrun_preflight.memory.budget import Budget, assess, bars, gib, phase_table
-    from rankrun_preflight.memory.description import Description, LayoutError, validate_layout
-    from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, device_found, device_named
+    from rankrun_preflight.memory.check import assess_request
+    from rankrun_preflight.memory.description import JobDescription, LayoutError, validate_layout
+    from rankrun_preflight.memory.device import GIB, Device, UnknownDeviceError, detect_device, device_named
     from rankrun_preflight.memory.estimates.setup import Terms
     from rankrun_preflight.memory.fit import Phase, Verdict
     from rankrun_preflight.memory.models import HubUnavailableError, ModelError, read_model
     from rankrun_preflight.memory.reading import ReadingError, read_file
-    from rankrun_preflight.memory.request import NO_DEVICE, Request, Script, UnanswerableError, read_settings
+    from rankrun_preflight.memory.request import (
+        NO_DEVICE,
+        CannotEstimateError,
+        MemoryRequest,
+        ScriptContext,
+        read_settings,
+    )
     from rankrun_preflight.memory.settings import CHOICES, LORA_TARGETS, PRESETS, Settings
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "budget": ("Budget", "assess", "bars", "gib", "phase_table"),
-            "description": ("Description", "LayoutError", "validate_layout"),
-            "device": ("Device", "GIB", "UnknownDeviceError", "device_found", "device_named"),
+            "check": ("assess_request",),
+            "description": ("JobDescription", "LayoutError", "validate_layout"),
+            "device": ("Device", "GIB", "UnknownDeviceError", "detect_device", "device_named"),
             "estimates.setup": ("Terms",),
             "fit": ("Phase", "Verdict"),
             "models": ("HubUnavailableError", "ModelError", "read_model"),
             "reading": ("ReadingError", "read_file"),
-            "request": ("NO_DEVICE", "Request", "Script", "UnanswerableError", "read_settings"),
+            "request": (
+                "NO_DEVICE",
+                "MemoryRequest",
+                "ScriptContext",
+                "CannotEstimateError",
+                "read_settings",
+            ),
             "settings": ("CHOICES", "LORA_TARGETS", "PRESETS", "Settings"),
         },
     )
@@ -48,23 +62,24 @@ __all__ = [
     "NO_DEVICE",
     "PRESETS",
     "Budget",
-    "Description",
+    "CannotEstimateError",
     "Device",
     "HubUnavailableError",
+    "JobDescription",
     "LayoutError",
+    "MemoryRequest",
     "ModelError",
     "Phase",
     "ReadingError",
-    "Request",
-    "Script",
+    "ScriptContext",
     "Settings",
     "Terms",
-    "UnanswerableError",
     "UnknownDeviceError",
     "Verdict",
     "assess",
+    "assess_request",
     "bars",
-    "device_found",
+    "detect_device",
     "device_named",
     "gib",
     "phase_table",

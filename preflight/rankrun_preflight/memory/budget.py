@@ -10,7 +10,7 @@ from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.memory.advice import Suggestion, largest_batch, smallest_changes
 from rankrun_preflight.memory.description import (
     NO_BREAK_SPACE,
-    Description,
+    JobDescription,
     LayoutError,
     as_options,
     assumptions,
@@ -113,7 +113,7 @@ class Budget:
         }
 
 
-def assess(job: Description, pads_heads: bool = False) -> Budget:
+def assess(job: JobDescription, pads_heads: bool = False) -> Budget:
     """The budget of a job. Raises LayoutError if its settings describe no possible job."""
     if job.preset and job.preset not in PRESETS:
         hint = did_you_mean(job.preset, list(PRESETS))

@@ -51,7 +51,7 @@ _JAX_GPU_FRACTION = 0.75
 
 
 @dataclass(frozen=True)
-class Description:
+class JobDescription:
     """A model, a device and all that is known of the job's settings.
 
     The user stated `given` and `preset`. What is `inferred` from the script and its files can cause a
@@ -67,7 +67,7 @@ class Description:
     notes: tuple[str, ...] = ()  # settings that were seen but could not be read
     why_not_refuse: str = ""  # why the job may need less memory than described
 
-    def changed(self, **options: Any) -> "Description":
+    def changed(self, **options: Any) -> "JobDescription":
         return replace(self, given={**self.given, **options})
 
     @property
@@ -250,7 +250,7 @@ _IN_TRAINING = ("optimizer", "optimizer_step", "activation_checkpointing", "loss
 _NEED_LAYERS = {"micro_batch", "seq_len", "attention", "activation_checkpointing", "loss", "optimizer_step"}
 
 
-def assumptions(job: Description) -> list[str]:
+def assumptions(job: JobDescription) -> list[str]:
     """One line for each source of settings, such as "Given: --tp 2"."""
     usual, best_case = _relevant(job), asdict(job.best_case.settings)
     groups: dict[str, dict[str, Any]] = {"Given": {}}
@@ -273,7 +273,7 @@ def as_options(values: Mapping[str, Any]) -> str:
     )
 
 
-def _relevant(job: Description) -> dict[str, Any]:
+def _relevant(job: JobDescription) -> dict[str, Any]:
     """The settings that matter to this job: the main ones, and any other that is not at its default."""
     setup, shape = job.usual, job.model.shape
     values = asdict(setup.settings)
@@ -300,7 +300,7 @@ def _relevant(job: Description) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in shown}
 
 
-def _source(name: str, job: Description) -> str:
+def _source(name: str, job: JobDescription) -> str:
     if name in job.given:
         return "Given"
     if name in job.inferred:

@@ -176,7 +176,7 @@ def _unknown(name: str, key: str, spelling: str) -> UnknownDeviceError:
 _SMALLEST_AMD_CARD = 15 * GIB
 
 
-def device_found(environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/")) -> Device | None:
+def detect_device(environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/")) -> Device | None:
     """This host's device. None if it has an accelerator that cannot be read, since RAM would mislead."""
     from rankrun_preflight.hardware import nvidia, take_inventory
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.description import JobDescription
 from rankrun_preflight.memory.estimates import xla
 from rankrun_preflight.memory.estimates.lower_bound import least_parameters, lower_bound_peaks
 from rankrun_preflight.memory.estimates.peaks import (
@@ -49,7 +49,7 @@ class Phase:
 class Fit:
     """The estimates for one job, computed on demand."""
 
-    job: Description
+    job: JobDescription
 
     def changed(self, **options: Any) -> "Fit":
         return Fit(self.job.changed(**options))

@@ -17,12 +17,12 @@ NO_MODEL = "name the model with --model"
 NO_DEVICE = "this host's accelerator cannot be read; name it with --device"
 
 
-class UnanswerableError(Exception):
+class CannotEstimateError(Exception):
     """The model or the device is not known. The message is the reason why the check is "unchecked"."""
 
 
 @dataclass(frozen=True)
-class Request:
+class MemoryRequest:
     """The memory options that the user gave.
 
     A `device` of None means the one on this host. `given` holds only the settings that the user stated.
@@ -37,7 +37,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptContext:
     """The job's script, with its arguments and environment.
 
     `cores` is the number of devices in the job. It is None when there is no launch, and 0 if the launch
@@ -52,8 +52,8 @@ class Script:
     drives_many: bool = False  # one process drives several devices, as under JAX or SPMD
 
 
-def read_settings(request: Request, script: Script) -> Reading:
-    """The settings in the job's files and arguments. Raises `UnanswerableError` if no model is named."""
+def read_settings(request: MemoryRequest, script: ScriptContext) -> Reading:
+    """The settings in the job's files and arguments. Raises `CannotEstimateError` if no model is named."""
     named_devices = request.device.cores if request.device else 0
     world_size = request.given.get("world_size") or script.cores or named_devices or 1
     reading = merged(
@@ -61,5 +61,5 @@ def read_settings(request: Request, script: Script) -> Reading:
         read_script(script.target, script.arguments, script.environ, world_size),
     )
     if not (request.model or reading.model or reading.model_config):
-        raise UnanswerableError(request.no_model)
+        raise CannotEstimateError(request.no_model)
     return reading

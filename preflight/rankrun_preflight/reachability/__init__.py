@@ -11,21 +11,21 @@ from rankrun_preflight.exports import lazy_exports
 if TYPE_CHECKING:
     from rankrun_preflight.reachability.mesh import (
         MAX_PARTNERS,
-        Attempt,
-        Fault,
+        MeshAttempt,
         MeshEndpoint,
-        Outcome,
+        MeshFault,
+        MeshHost,
+        MeshOutcome,
         Pair,
-        Site,
         Transport,
         first_pairs,
         is_loopback,
         loopback_faults,
         network_faults,
         second_pairs,
-        slow,
         slow_links,
-        working,
+        slow_pairs,
+        working_pairs,
     )
     from rankrun_preflight.reachability.network import (
         Interface,
@@ -35,28 +35,28 @@ if TYPE_CHECKING:
         proxy_findings,
         read_interfaces,
     )
-    from rankrun_preflight.reachability.probe import ProbeState, Stage, check_reachability, doubted
+    from rankrun_preflight.reachability.probe import ProbeStage, ProbeState, check_reachability, downgraded
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "mesh": (
-                "Attempt",
-                "Fault",
+                "MeshAttempt",
+                "MeshFault",
                 "MAX_PARTNERS",
                 "MeshEndpoint",
-                "Outcome",
+                "MeshOutcome",
                 "Pair",
-                "Site",
+                "MeshHost",
                 "Transport",
                 "first_pairs",
                 "is_loopback",
                 "loopback_faults",
                 "network_faults",
                 "second_pairs",
-                "slow",
+                "slow_pairs",
                 "slow_links",
-                "working",
+                "working_pairs",
             ),
             "network": (
                 "Interface",
@@ -66,26 +66,26 @@ else:
                 "proxy_findings",
                 "read_interfaces",
             ),
-            "probe": ("ProbeState", "Stage", "check_reachability", "doubted"),
+            "probe": ("ProbeState", "ProbeStage", "check_reachability", "downgraded"),
         },
     )
 
 __all__ = [
     "MAX_PARTNERS",
     "SKIPPABLE",
-    "Attempt",
-    "Fault",
     "Interface",
+    "MeshAttempt",
     "MeshEndpoint",
-    "Outcome",
+    "MeshFault",
+    "MeshHost",
+    "MeshOutcome",
     "Pair",
+    "ProbeStage",
     "ProbeState",
-    "Site",
-    "Stage",
     "Transport",
     "address_of",
     "check_reachability",
-    "doubted",
+    "downgraded",
     "first_pairs",
     "hostname_address",
     "is_loopback",
@@ -95,9 +95,9 @@ __all__ = [
     "proxy_findings",
     "read_interfaces",
     "second_pairs",
-    "slow",
     "slow_links",
-    "working",
+    "slow_pairs",
+    "working_pairs",
 ]
 
 # The codes that `--skip` may silence.

@@ -18,7 +18,7 @@ from rankrun_preflight.ranksets import Node, finding_on, name_hosts
 # The positions of the host that connects and sends the payload, and of the host that listens.
 Pair = tuple[int, int]
 # "unsure" says nothing about the network: one of the two launchers was busy or broken.
-Outcome = Literal["ok", "silent", "rejected", "stalled", "unsure"]
+MeshOutcome = Literal["ok", "silent", "rejected", "stalled", "unsure"]
 Transport = Literal["gloo", "nccl", "unknown"]
 
 
@@ -29,7 +29,7 @@ class MeshEndpoint:
     - `network` is the same for launchers that share a loopback interface.
     - `origin` says how the address was chosen, and `guess` why the framework might choose another.
     - `proven` means that the launchers' own control connection uses this address too.
-    - `cured_with` is the interface that gloo was given in place of loopback.
+    - `interface_override` is the interface that gloo was given in place of loopback.
     """
 
     network: str = ""
@@ -39,7 +39,7 @@ class MeshEndpoint:
     origin: str = ""
     guess: str = ""
     proven: bool = False
-    cured_with: str = ""
+    interface_override: str = ""
 
     def __post_init__(self) -> None:
         if self.address:
@@ -53,12 +53,12 @@ class MeshEndpoint:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class MeshAttempt:
     """One connection. `pace` is its seconds per MiB, and `echo` the round-trip time of a small message."""
 
     source: int
     target: int
-    outcome: Outcome
+    outcome: MeshOutcome
     pace: float = 0.0
     echo: float = 0.0
 
@@ -90,7 +90,7 @@ def first_pairs(hosts: int) -> list[Pair]:
     return sorted(pairs | {(target, source) for source, target in pairs})
 
 
-def second_pairs(attempts: Sequence[Attempt]) -> list[Pair]:
+def second_pairs(attempts: Sequence[MeshAttempt]) -> list[Pair]:
     """The second round: it retries what failed, and pairs each suspect host with healthy ones."""
     worked = [attempt for attempt in attempts if attempt.outcome == "ok"]
     failed = {attempt.pair for attempt in attempts if attempt.failed}
@@ -134,17 +134,17 @@ def _locate_faults(bad: Collection[Pair], good: Collection[Pair]) -> _Culprits:
     return _Culprits(frozenset(hosts), frozenset(pair for pair in rest if hosts.isdisjoint(pair)))
 
 
-def working(attempts: Sequence[Attempt]) -> set[Pair]:
+def working_pairs(attempts: Sequence[MeshAttempt]) -> set[Pair]:
     return {attempt.pair for attempt in attempts if attempt.outcome == "ok"}
 
 
-def broken_pairs(attempts: Sequence[Attempt]) -> dict[Pair, Outcome]:
+def broken_pairs(attempts: Sequence[MeshAttempt]) -> dict[Pair, MeshOutcome]:
     """The pairs that failed twice and never worked, with how they last failed."""
-    failures, good = Counter(attempt.pair for attempt in attempts if attempt.failed), working(attempts)
+    failures, good = Counter(attempt.pair for attempt in attempts if attempt.failed), working_pairs(attempts)
     return {a.pair: a.outcome for a in attempts if a.failed and failures[a.pair] > 1 and a.pair not in good}
 
 
-def usual_pace(attempts: Sequence[Attempt]) -> float:
+def usual_pace(attempts: Sequence[MeshAttempt]) -> float:
     """The seconds per MiB at the faster quartile.
 
     The median would not do: one slow host in three spoils it.
@@ -153,14 +153,14 @@ def usual_pace(attempts: Sequence[Attempt]) -> float:
     return paces[len(paces) // 4] if paces else 0.0
 
 
-def slow(attempts: Sequence[Attempt]) -> dict[Pair, float]:
+def slow_pairs(attempts: Sequence[MeshAttempt]) -> dict[Pair, float]:
     """The pairs that were far slower than the rest even at their best, with their seconds per MiB."""
     limit = max(_SLOW_PACE, _SLOWER_THAN_USUAL * usual_pace(attempts))
     best = _best(attempts).items()
     return {pair: pace for pair, (pace, echo) in best if pace > max(limit, _SLOWER_THAN_ROUND_TRIP * echo)}
 
 
-def _best(attempts: Sequence[Attempt]) -> dict[Pair, tuple[float, float]]:
+def _best(attempts: Sequence[MeshAttempt]) -> dict[Pair, tuple[float, float]]:
     best: dict[Pair, tuple[float, float]] = {}
     for attempt in attempts:
         if attempt.outcome == "ok":
@@ -174,7 +174,7 @@ def _best(attempts: Sequence[Attempt]) -> dict[Pair, tuple[float, float]]:
 
 _MAX_ROWS = 6
 _MEGABITS_IN_A_MIB = 8.4
-_HOW: dict[Outcome, str] = {
+_HOW: dict[MeshOutcome, str] = {
     "silent": "no answer",
     "rejected": "connection rejected",
     "stalled": "connected, but no large packet arrived",
@@ -189,7 +189,7 @@ _VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME (JAX: /etc/hosts)", "nccl": "NCCL_SOCK
 
 
 @dataclass(frozen=True)
-class Site:
+class MeshHost:
     """One host in the mesh test: an address, and the nodes that use it."""
 
     station: MeshEndpoint
@@ -197,7 +197,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Fault:
+class MeshFault:
     """A finding of the mesh test.
 
     `guess` says why the framework may work all the same. If it is set, the probe's all-reduce decides.
@@ -207,7 +207,7 @@ class Fault:
     guess: str = ""
 
 
-def loopback_faults(sites: Sequence[Site]) -> list[Fault]:
+def loopback_faults(sites: Sequence[MeshHost]) -> list[MeshFault]:
     """The hosts of a multi-host job whose ranks would listen on loopback."""
     stuck = [site for site in sites if site.station.on_loopback]
     if not stuck:
@@ -221,11 +221,11 @@ def loopback_faults(sites: Sequence[Site]) -> list[Fault]:
     finding = finding_on(_nodes(stuck), "loopback-address", "error", _with_rows(message, rows), fix)
     # Only one rank of each pair listens, so a job may work with a single such host.
     alone = len({site.station.network for site in stuck}) == 1
-    return [Fault(finding, "that host may only make outgoing connections" if alone else _guess(stuck))]
+    return [MeshFault(finding, "that host may only make outgoing connections" if alone else _guess(stuck))]
 
 
-def network_faults(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[Fault]:
-    failures, good = broken_pairs(attempts), working(attempts)
+def network_faults(sites: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[MeshFault]:
+    failures, good = broken_pairs(attempts), working_pairs(attempts)
     stalled = {pair for pair, outcome in failures.items() if outcome == "stalled"}
     faults = []
 
@@ -237,7 +237,7 @@ def network_faults(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[F
         fix = _FIXES[code].format(_VARIABLES.get(at_fault[0].station.transport, "the job's settings"))
         message = _with_rows(headline.format(_names(at_fault)), rows)
         finding = finding_on(_nodes(at_fault), code, "error", message, fix)
-        faults.append(Fault(finding, guess or _guess(sites)))
+        faults.append(MeshFault(finding, guess or _guess(sites)))
 
     # Gloo connects every two ranks, and NCCL only those that it needs.
     may_be_unused = (
@@ -265,10 +265,10 @@ def network_faults(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[F
     return faults
 
 
-def slow_links(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[Finding]:
-    if not (paces := slow(attempts)):
+def slow_links(sites: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[Finding]:
+    if not (paces := slow_pairs(attempts)):
         return []
-    culprits = _locate_faults(paces.keys(), working(attempts) - paces.keys())
+    culprits = _locate_faults(paces.keys(), working_pairs(attempts) - paces.keys())
     at_fault = [sites[host] for host in sorted(culprits.hosts | _ends(culprits.links))]
     headline = f"the network is slow {'at' if culprits.hosts else 'between'} {_names(at_fault)}"
     headline += f"; other links carry {_rate(usual_pace(attempts))}"
@@ -279,8 +279,8 @@ def slow_links(sites: Sequence[Site], attempts: Sequence[Attempt]) -> list[Findi
     return [finding_on(_nodes(at_fault), "link-slow", "warning", _with_rows(headline, rows), fix)]
 
 
-def _rows(sites: Sequence[Site], pairs: Mapping[Pair, str]) -> list[str]:
-    sources: dict[tuple[int, str], list[Site]] = {}
+def _rows(sites: Sequence[MeshHost], pairs: Mapping[Pair, str]) -> list[str]:
+    sources: dict[tuple[int, str], list[MeshHost]] = {}
     for (source, target), text in sorted(pairs.items()):
         sources.setdefault((target, text), []).append(sites[source])
     rows = []
@@ -296,7 +296,7 @@ def _with_rows(headline: str, rows: Sequence[str]) -> str:
     return "\n".join([headline, *rows[:_MAX_ROWS], *more])
 
 
-def _guess(sites: Sequence[Site]) -> str:
+def _guess(sites: Sequence[MeshHost]) -> str:
     if len({site.station.transport for site in sites}) > 1:
         return "the hosts may use different backends"
     return next((site.station.guess for site in sites if site.station.guess), "")
@@ -310,11 +310,11 @@ def _ends(pairs: Iterable[Pair]) -> set[int]:
     return {host for pair in pairs for host in pair}
 
 
-def _nodes(sites: Iterable[Site]) -> list[Node]:
+def _nodes(sites: Iterable[MeshHost]) -> list[Node]:
     return [node for site in sites for node in site.nodes]
 
 
-def _names(sites: Iterable[Site]) -> str:
+def _names(sites: Iterable[MeshHost]) -> str:
     return name_hosts(node.host for node in _nodes(sites))
 
 

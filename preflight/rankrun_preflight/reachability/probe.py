@@ -61,9 +61,9 @@ def fix_if_fatal(errors: Sequence[str]) -> str:
     return fixes[0] if all(fixes) else ""
 
 
-Stage = Literal["starting", "store", "within", "connecting", "collective", "done"]
+ProbeStage = Literal["starting", "store", "within", "connecting", "collective", "done"]
 
-_ACTIVITY: dict[Stage, str] = {
+_ACTIVITY: dict[ProbeStage, str] = {
     "starting": "starting",
     "store": "reaching the store",
     "within": "in the collective within the host",
@@ -86,7 +86,7 @@ class ProbeState:
     """
 
     rank: int
-    stage: Stage = "starting"
+    stage: ProbeStage = "starting"
     backend: str = ""
     error: str = ""
     wrong_result: bool = False
@@ -111,10 +111,10 @@ def check_reachability(states: Sequence[ProbeState], waited: float, doubt: str =
     finding = _wrong_world(states, backend) or (None if all_done else _explain(states, backend, waited))
     if finding is None:
         return CheckResult.of("reachability", [], backend)
-    return CheckResult.of("reachability", [doubted(finding, doubt)], backend)
+    return CheckResult.of("reachability", [downgraded(finding, doubt)], backend)
 
 
-def doubted(finding: Finding, reason: str) -> Finding:
+def downgraded(finding: Finding, reason: str) -> Finding:
     """The finding as a warning, if there is a `reason` why the job might work all the same."""
     if not reason or finding.severity == "warning":
         return finding
@@ -172,7 +172,7 @@ def _explain(states: Sequence[ProbeState], backend: str, waited: float) -> Findi
     elif not (doubt or at_fault[0].wrong_result) and _only_across(states):
         headline += ", across hosts; within each it worked"
     message = "\n".join([headline, *_rows(states)])
-    return doubted(_finding_on(at_fault, code, message, fix.format(interface=interface)), doubt)
+    return downgraded(_finding_on(at_fault, code, message, fix.format(interface=interface)), doubt)
 
 
 def _only_across(states: Sequence[ProbeState]) -> bool:

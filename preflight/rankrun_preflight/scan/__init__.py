@@ -48,18 +48,18 @@ from rankrun_preflight.exports import lazy_exports
 if TYPE_CHECKING:
     from rankrun_preflight.scan.baseline import baseline_of, without_accepted
     from rankrun_preflight.scan.knowledge import PACKAGED, Knowledge
-    from rankrun_preflight.scan.sarif import to_sarif
+    from rankrun_preflight.scan.lanes import World
+    from rankrun_preflight.scan.report import to_sarif
     from rankrun_preflight.scan.scanning import Scan, scan
-    from rankrun_preflight.scan.world import World
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "baseline": ("baseline_of", "without_accepted"),
             "knowledge": ("PACKAGED", "Knowledge"),
-            "sarif": ("to_sarif",),
+            "report": ("to_sarif",),
             "scanning": ("Scan", "scan"),
-            "world": ("World",),
+            "lanes": ("World",),
         },
     )
 

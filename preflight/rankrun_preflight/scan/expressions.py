@@ -9,6 +9,7 @@ from typing import Any
 from rankrun_preflight.scan import library, names
 from rankrun_preflight.scan.collectives import FIRST_LANE, HIDDEN, Event, Gate
 from rankrun_preflight.scan.frame import Frame
+from rankrun_preflight.scan.lanes import arithmetic, combine, compare, negate, truth
 from rankrun_preflight.scan.project import last_name, variable_key
 from rankrun_preflight.scan.values import (
     ANY,
@@ -40,7 +41,6 @@ from rankrun_preflight.scan.values import (
     join,
     select,
 )
-from rankrun_preflight.scan.world import arithmetic, combine, compare, negate, truth
 
 _MAX_ITEMS = 16
 _MAX_STRING_LENGTH = 40

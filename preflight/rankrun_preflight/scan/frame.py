@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from rankrun_preflight.scan.collectives import Event, Form, Gate, first_out_of_order, unmatched
+from rankrun_preflight.scan.lanes import truth
 from rankrun_preflight.scan.values import (
     ALL_LANES,
     NONE,
@@ -19,7 +20,6 @@ from rankrun_preflight.scan.values import (
     join,
     select,
 )
-from rankrun_preflight.scan.world import truth
 
 if TYPE_CHECKING:
     from rankrun_preflight.scan.program import Program

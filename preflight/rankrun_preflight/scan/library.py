@@ -11,6 +11,7 @@ from collections.abc import Callable
 from rankrun_preflight.scan import names
 from rankrun_preflight.scan.collectives import HIDDEN, UNKNOWN_GROUP, Event
 from rankrun_preflight.scan.frame import Frame
+from rankrun_preflight.scan.lanes import negate
 from rankrun_preflight.scan.project import last_name, variable_key
 from rankrun_preflight.scan.values import (
     ALL_LANES,
@@ -38,7 +39,6 @@ from rankrun_preflight.scan.values import (
     Value,
     constant,
 )
-from rankrun_preflight.scan.world import negate
 
 # These issue no collective, unless they are given something to call.
 _HARMLESS_FUNCTIONS = re.compile(

@@ -12,6 +12,7 @@ from rankrun_preflight.scan import expressions, statements
 from rankrun_preflight.scan.collectives import Candidates, Divergence, Event, Gate, Uncertainty
 from rankrun_preflight.scan.frame import Effects, Frame, Summary
 from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.scan.lanes import World
 from rankrun_preflight.scan.names import Resolver
 from rankrun_preflight.scan.project import Project, Unreadable, read_source
 from rankrun_preflight.scan.values import (
@@ -29,7 +30,6 @@ from rankrun_preflight.scan.values import (
     Value,
     constant,
 )
-from rankrun_preflight.scan.world import World
 from rankrun_preflight.userfiles import stamp
 
 _MAX_CALL_DEPTH = 60

@@ -14,11 +14,11 @@ from rankrun_preflight.findings import Finding, errors_first
 from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.scan.collectives import Divergence
 from rankrun_preflight.scan.knowledge import Knowledge
+from rankrun_preflight.scan.lanes import World
 from rankrun_preflight.scan.program import Program
 from rankrun_preflight.scan.project import Project, python_files
-from rankrun_preflight.scan.sarif import divergence_finding, unreadable_finding
+from rankrun_preflight.scan.report import divergence_finding, unreadable_finding
 from rankrun_preflight.scan.values import Site
-from rankrun_preflight.scan.world import World
 
 _T = TypeVar("_T")
 _IGNORE = re.compile(r"#.*?\brankrun:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)

@@ -9,6 +9,7 @@ from rankrun_preflight.scan import names
 from rankrun_preflight.scan.collectives import FIRST_LANE, Event, Form, Gate
 from rankrun_preflight.scan.expressions import evaluate
 from rankrun_preflight.scan.frame import Checkpoint, Frame
+from rankrun_preflight.scan.lanes import arithmetic, combine, compare, truth
 from rankrun_preflight.scan.project import assigned_in, last_name, variable_key
 from rankrun_preflight.scan.values import (
     ARRAYS,
@@ -30,7 +31,6 @@ from rankrun_preflight.scan.values import (
     Value,
     Variation,
 )
-from rankrun_preflight.scan.world import arithmetic, combine, compare, truth
 
 # Code behind such a test is trusted to know whether a call under `[sometimes]` synchronises.
 _SETUP_TEST = re.compile(r"deepspeed|fsdp|zero[-_]?(3|stage)|distributed_type|megatron|shard", re.IGNORECASE)

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from rankrun_preflight.script.arguments import group_arguments
     from rankrun_preflight.script.facts import (
         FRAMEWORKS,
-        Kind,
         ScriptFacts,
+        TargetKind,
         inspect_program,
         inspect_python,
         text_digest,
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
         OWN_GPU,
         WHOLE_WORLD,
         find_traits,
-        surely,
+        is_proven,
     )
 else:
     __getattr__ = lazy_exports(
@@ -37,7 +37,7 @@ else:
             "arguments": ("group_arguments",),
             "facts": (
                 "FRAMEWORKS",
-                "Kind",
+                "TargetKind",
                 "ScriptFacts",
                 "inspect_program",
                 "inspect_python",
@@ -54,7 +54,7 @@ else:
                 "OWN_GPU",
                 "WHOLE_WORLD",
                 "find_traits",
-                "surely",
+                "is_proven",
             ),
         },
     )
@@ -69,16 +69,16 @@ __all__ = [
     "OWN_GPU",
     "OWN_PREFIX",
     "WHOLE_WORLD",
-    "Kind",
     "ScriptFacts",
+    "TargetKind",
     "find_traits",
     "group_arguments",
     "inspect_program",
     "inspect_python",
     "installed_packages",
+    "is_proven",
     "normalise_name",
     "parse",
-    "surely",
     "text_digest",
     "trace_imports",
 ]

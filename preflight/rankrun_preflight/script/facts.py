@@ -22,7 +22,7 @@ from rankrun_preflight.script.sources import Source, find_module, follow_imports
 from rankrun_preflight.script.traits import find_certain_traits, find_traits
 from rankrun_preflight.spelling import nearest
 
-Kind = Literal["script", "module", "program"]
+TargetKind = Literal["script", "module", "program"]
 
 FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib")
 _MAX_SCRIPT_BYTES = 16 << 20
@@ -48,7 +48,7 @@ class ScriptFacts:
     packages: dict[str, str] = field(default_factory=dict)
 
 
-def inspect_python(kind: Kind, target: str | None) -> ScriptFacts:
+def inspect_python(kind: TargetKind, target: str | None) -> ScriptFacts:
     if target is None:
         facts = ScriptFacts()
     elif kind == "module":

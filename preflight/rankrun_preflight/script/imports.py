@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from rankrun_preflight.script.facts import Kind, text_digest
+from rankrun_preflight.script.facts import TargetKind, text_digest
 from rankrun_preflight.script.packages import installed_packages, normalise_name
 from rankrun_preflight.script.sources import (
     PACKAGE_DIRECTORIES,
@@ -38,7 +38,7 @@ _EDITS_PATH = (
 )
 
 
-def trace_imports(kind: Kind, target: str, entry: str) -> dict[str, str]:
+def trace_imports(kind: TargetKind, target: str, entry: str) -> dict[str, str]:
     """Describes each imported module, by name.
 
     The value is the hash of one of the job's own modules, "NAME VERSION" for an installed package, one of

@@ -117,7 +117,7 @@ def find_certain_traits(sources: Sequence[Source]) -> tuple[str, ...]:
     return tuple(sorted(_trait(fact, situation) for situation, facts in found.items() for fact in facts))
 
 
-def surely(traits: Collection[str], fact: str, has_peers: bool, has_gpu: bool = False) -> bool:
+def is_proven(traits: Collection[str], fact: str, has_peers: bool, has_gpu: bool = False) -> bool:
     """Whether the fact is proven, given that the job is known to have several ranks, or a working GPU."""
     return _trait(fact, Situation(has_peers, has_gpu)) in traits
 

@@ -28,7 +28,7 @@ _STEPS = (1, 2, 3, 4, 16, 64, 256)
 
 
 @dataclass(frozen=True)
-class FolderFacts:
+class DirectoryFacts:
     """What one node found when it wrote to a directory. `reason` explains any state but "writable"."""
 
     path: str
@@ -47,9 +47,9 @@ class Markers:
         self._written: set[str] = set()
         self._removed = False
 
-    def write(self, directory: str) -> FolderFacts:
+    def write(self, directory: str) -> DirectoryFacts:
         if "://" in directory:
-            return FolderFacts(directory, "unknown", "it is not a directory in the file system")
+            return DirectoryFacts(directory, "unknown", "it is not a directory in the file system")
         existing = _nearest_existing(directory)
         marker = self._marker(existing, self._node_rank)
         try:
@@ -62,7 +62,7 @@ class Markers:
             if not os.path.lexists(os.path.expanduser(directory)):
                 reason = f"it cannot be created in {existing}: {reason}"
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                return FolderFacts(directory, "full", reason)
+                return DirectoryFacts(directory, "full", reason)
             # A transient error, here or on the file server, may be over by the time the job writes.
             is_transient = error.errno in (
                 errno.EMFILE,
@@ -71,11 +71,11 @@ class Markers:
                 errno.EAGAIN,
                 errno.ETIMEDOUT,
             )
-            return FolderFacts(directory, "unknown" if is_transient else "unwritable", reason)
+            return DirectoryFacts(directory, "unknown" if is_transient else "unwritable", reason)
         finally:
             if self._removed:  # the check went on without waiting for this slow disk
                 self.remove()
-        return FolderFacts(directory, "writable", free_bytes=_free_bytes(existing))
+        return DirectoryFacts(directory, "writable", free_bytes=_free_bytes(existing))
 
     def seek(self, directory: str, peers: Sequence[int], seconds: float) -> tuple[int, ...]:
         """The peers whose markers appear within `seconds`. The wait allows for the client's cache."""
@@ -115,7 +115,7 @@ def _free_bytes(directory: str) -> int | None:
     return blocks * disk.f_frsize if disk.f_blocks else None  # a mounted bucket may report no size
 
 
-def match_folders(given: Mapping[Node, Sequence[FolderFacts]]) -> list[dict[Node, int]]:
+def match_directories(given: Mapping[Node, Sequence[DirectoryFacts]]) -> list[dict[Node, int]]:
     """For each directory, its position on each node that was given it. Mount points may differ by host."""
     paths = {
         node: [facts.path for facts in directories] for node, directories in given.items() if directories
@@ -128,7 +128,7 @@ def match_folders(given: Mapping[Node, Sequence[FolderFacts]]) -> list[dict[Node
     return list(matched.values())
 
 
-def pair_up(nodes: Collection[Node]) -> dict[Node, tuple[int, ...]]:
+def choose_peers(nodes: Collection[Node]) -> dict[Node, tuple[int, ...]]:
     """Chooses the peers whose markers each node looks for. There are at most 14, and the choice is mutual."""
     ring = sorted(nodes, key=lambda node: node.node_rank)
     peers = {}
@@ -138,7 +138,9 @@ def pair_up(nodes: Collection[Node]) -> dict[Node, tuple[int, ...]]:
     return peers
 
 
-def judge_writing(option: str, directory: Mapping[Node, FolderFacts], name_the_nodes: bool) -> list[Finding]:
+def check_writable(
+    option: str, directory: Mapping[Node, DirectoryFacts], name_the_nodes: bool
+) -> list[Finding]:
     """Findings for the nodes on which the directory is unwritable, full or nearly full."""
     findings = []
     problems = {node: problem for node, facts in directory.items() if (problem := _problem(facts))}
@@ -151,7 +153,7 @@ def judge_writing(option: str, directory: Mapping[Node, FolderFacts], name_the_n
     return findings
 
 
-def judge_sharing(path: str, seen: Mapping[Node, Collection[int]]) -> list[Finding]:
+def check_shared(path: str, seen: Mapping[Node, Collection[int]]) -> list[Finding]:
     """Checks that the directory is shared. `seen` has the node ranks whose markers each node found."""
     fix = advice("mount the same storage there on every host", "folder-not-shared")
     by_rank = {node.node_rank: node for node in seen}
@@ -172,7 +174,7 @@ def judge_sharing(path: str, seen: Mapping[Node, Collection[int]]) -> list[Findi
     return []
 
 
-def describe_room(directory: Collection[FolderFacts]) -> str:
+def describe_free_space(directory: Collection[DirectoryFacts]) -> str:
     sizes = [facts.free_bytes for facts in directory if facts.free_bytes is not None]
     return f"{next(iter(directory)).path} has {_size(min(sizes))} free" if sizes else ""
 
@@ -183,7 +185,7 @@ def _describe_group(number: int, nodes: Sequence[Node]) -> str:
     return "see each other's files" if number == 1 else f"see each other's files (group {number})"
 
 
-def _problem(facts: FolderFacts) -> tuple[str, Severity, str, str] | None:
+def _problem(facts: DirectoryFacts) -> tuple[str, Severity, str, str] | None:
     if facts.state == "unwritable":
         return "folder-unwritable", "error", "cannot be written", "check its path, mount and permissions"
     if facts.state == "full":

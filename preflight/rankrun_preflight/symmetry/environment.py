@@ -8,7 +8,7 @@ from pathlib import Path
 from rankrun_preflight import compiler_flags
 from rankrun_preflight.findings import Finding, Severity
 from rankrun_preflight.hardware.kernel import text_of
-from rankrun_preflight.redaction import MASK_PREFIX, Kind, Redactor, looks_secret, mask
+from rankrun_preflight.redaction import MASK_PREFIX, Redactor, SettingKind, looks_secret, mask
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement
 
 _UNSET = "not set"
@@ -125,7 +125,7 @@ def _nccl_files(environ: Mapping[str, str], root: Path) -> dict[str, str]:
     return settings
 
 
-def _comparable(kind: Kind, name: str, value: str, redactor: Redactor) -> str:
+def _comparable(kind: SettingKind, name: str, value: str, redactor: Redactor) -> str:
     """The value with its case, list order and number format normalised, and hashed unless it is harmless."""
     folded = value.strip().lower()
     negation = "^" if folded.startswith("^") else ""

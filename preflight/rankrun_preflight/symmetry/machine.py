@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hardware.facts import NOUNS, Inventory, counted
+from rankrun_preflight.hardware.facts import DEVICE_NOUNS, Inventory, counted
 from rankrun_preflight.hardware.kernel import text_of
 from rankrun_preflight.hardware.limits import Limits
 from rankrun_preflight.ranksets import Node
@@ -29,7 +29,7 @@ def read_devices(inventory: Inventory, drives_many: bool, root: Path = Path("/")
     # Hiding devices, as CUDA_VISIBLE_DEVICES does, is a choice of the user or the scheduler. It matters only
     # where a rank drives all the devices that it sees.
     if inventory.count and inventory.exact and (drives_many or not inventory.masked):
-        entries[_COUNT] = counted(inventory.count, NOUNS[inventory.kind])
+        entries[_COUNT] = counted(inventory.count, DEVICE_NOUNS[inventory.kind])
     if inventory.kind in _DRIVERS and (version := _driver_version(inventory.kind, root)):
         entries[_DRIVERS[inventory.kind]] = version
     return entries
@@ -115,7 +115,7 @@ def _kind_of(inventory: Inventory) -> str:
     if inventory.kind == "cpu":
         return "none"
     models = {unit.name for unit in inventory.units if unit.name and inventory.kind == "nvidia"}
-    return ", ".join(sorted(models)) or inventory.family or NOUNS[inventory.kind]
+    return ", ".join(sorted(models)) or inventory.family or DEVICE_NOUNS[inventory.kind]
 
 
 def _driver_version(module: str, root: Path) -> str:

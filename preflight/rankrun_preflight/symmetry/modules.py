@@ -48,7 +48,7 @@ def read_libraries(packages: Mapping[str, str], runtime: str) -> dict[str, str]:
     return {name: version for name, version in packages.items() if re.fullmatch(pattern, name)}
 
 
-def read_bystanders(packages: Mapping[str, str], compared: Collection[str]) -> dict[str, str]:
+def read_indirect_packages(packages: Mapping[str, str], compared: Collection[str]) -> dict[str, str]:
     """The versions of the packages that deserve a warning although the job does not import them itself."""
     pattern = "|".join((_INDIRECT_PACKAGES, *_COMMUNICATION_LIBRARIES.values()))
     return {n: v for n, v in packages.items() if v and n not in compared and re.fullmatch(pattern, n)}
@@ -79,7 +79,7 @@ def compare_libraries(entries: Entries) -> list[Finding]:
     return findings
 
 
-def compare_bystanders(entries: Entries) -> list[Finding]:
+def compare_indirect_packages(entries: Entries) -> list[Finding]:
     return [
         found for name, values in differences(entries) for found in _version_findings(name, values, "warning")
     ]

@@ -42,7 +42,7 @@ def test_only_a_job_that_uses_the_gpu_is_refused_for_it(lab, hardware, backend, 
 
 
 def test_without_a_model_it_says_how_to_turn_it_on(lab):
-    assert "memory unchecked (name the model with --model)" in lab.run("--no-python true").err
+    assert "memory (pass --model)" in lab.run("--no-python true").err
 
 
 def test_a_script_that_shards_is_warned_not_refused(lab):

@@ -68,7 +68,7 @@ def test_broken_checks_and_a_broken_warm_start_fail_their_own_rows(lab):
         "rankrun_preflight.devices.check": "def check_devices(*_): raise LookupError('planted')",
         "rankrun.ranks.probes.torch": "def _sums(*_): return False",
         "rankrun.ranks.forkserver": "Forkserver.fork = lambda *_: None",
-        "rankrun_preflight.memory.estimates.loss": "def bytes_a_logit(_): return 40, 40, 40",
+        "rankrun_preflight.memory.estimates.activations": "def bytes_per_logit(_): return 40, 40, 40",
     }
     break_modules(lab, endings)
     results = doctor(lab, exits=1)
@@ -114,7 +114,7 @@ def test_a_framework_that_does_not_load_fails_and_no_secret_is_shown(lab):
 
 
 def test_an_untested_release_is_a_note(lab):
-    break_modules(lab, {"rankrun.inrank.releases": "TESTED['python'] = ((2, 6), (2, 7))"})
+    break_modules(lab, {"rankrun.inrank.compat.__init__": "TESTED['python'] = ((2, 6), (2, 7))"})
     (note,) = doctor(lab, "--runtime none").document["notes"]
     assert "outside the releases" in note
 

@@ -68,10 +68,10 @@ def test_a_fault_on_one_node_is_reported_on_all(lab, quick_torch, breaking):
     [
         ("runs.last_good.take_snapshot", "the record of the last good run", 0),
         ("runs.last_good.changes_since_last_good", "the record of the last good run", 7),
-        ("runs.directory.RunFolder", "the run folder", 0),
-        ("runs.directory.prune", "the run folder", 0),
+        ("runs.directory.RunDirectory", "the run directory", 0),
+        ("runs.directory.prune", "the run directory", 0),
         ("runs.page.write_page", "the HTML page", 7),
-        ("config.reporting.write_json", "the report", 0),
+        ("cli.output.write_json", "the report", 0),
         ("ranks.output.log_files.write_error_file", "the error file", 7),
         ("ranks.output.reporter.Reporter.progress", "the handling of a Progress message", 0),
         ("ranks.output.reporter.Reporter.conclude", "the closing message", 7),
@@ -81,7 +81,7 @@ def test_a_fault_on_one_node_is_reported_on_all(lab, quick_torch, breaking):
         ("ranks.forkserver.argv_for", "the warm start", 0),
         ("ranks.forkserver.Forkserver._await_imports", "the warm start", 0),
         ("ranks.forkserver._adopting_orphans", "the warm start", 0),
-        ("ranks.forkserver_eligibility.about_the_files", "the warm start", 0),
+        ("ranks.forkserver._check_files", "the warm start", 0),
         ("checks.probe_manager.ProbeManager._host_store", "the store's set-up", 0),
     ],
 )

@@ -19,8 +19,8 @@ PLANTED = "ZeroDivisionError: planted <secret "
         "watch.monitor.build_status_view",
         "watch.poller.WaitGraph",
         "watch.poller.unpack",
-        "watch.poller.Digests.count",
-        "watch.collector.view_of",
+        "watch.poller.Digests.compare",
+        "watch.collector._snapshot_of",
     ],
 )
 def test_the_timeout_outlasts_a_fault_in_the_diagnosis(lab, breaking, secret, function):
@@ -36,7 +36,7 @@ def test_the_timeout_outlasts_a_fault_in_the_diagnosis(lab, breaking, secret, fu
 
 
 @pytest.mark.parametrize(
-    "function", ["watch.reader.CallReader._learn", "watch.collector.Collector._standings"]
+    "function", ["watch.reader.CallReader._apply_fact", "watch.collector.Collector._group_progress"]
 )
 def test_a_job_runs_on_without_its_watch_and_is_warned_once(lab, breaking, function):
     lab.script(START + "    time.sleep(2 * rank); dist.barrier(); print('ran')")

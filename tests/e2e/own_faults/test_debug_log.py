@@ -17,7 +17,7 @@ def test_it_has_the_steps_and_each_caught_traceback(lab, quick_torch, breaking, 
     job = lab.run("job.py --password hunter22", command=breaking("runs.last_good.take_snapshot"), env=DEBUG)
     for text in ("runtime torch", "symmetry: pass", "the ranks start warm", "the outcome is ok", "in fail"):
         assert text in logged(job)
-    assert "the sidecar: " in logged(job)
+    assert "the probe server: " in logged(job)
     assert job.out == "ran\n"
     assert not re.search(f"{secret}|hunter22|has no effect", job.err)
 
@@ -26,7 +26,7 @@ def test_it_has_the_error_output_of_each_child(lab, quick_torch, secret):
     lab.write("site-packages/sitecustomize.py", NOISY)
     lab.script("import torch")
     log = logged(lab.run("--nproc 2 job.py", env=DEBUG))
-    for child in ("the inspection", "the scan", "the sidecar", "the template"):
+    for child in ("the inspection", "the scan", "the probe server", "the forkserver"):
         assert f"{child}: noise <secret " in log
     assert secret not in log
 

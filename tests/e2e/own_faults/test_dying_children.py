@@ -26,7 +26,7 @@ def in_each_python(lab, text):
     [
         ("inspect-script", "the inspection", "symmetry"),
         ("scan-script", "the scan", "scan"),
-        ("server_main", "the sidecar", "reachability"),
+        ("server_main", "the probe server", "reachability"),
     ],
 )
 def test_a_child_that_dies_at_its_start(lab, argument, child, check):
@@ -43,11 +43,11 @@ def test_a_forkserver_that_dies(lab, quick_torch):
     lab.script("import torch; print('ran')")
     job = lab.run("--skip reachability --runtime none job.py")
     assert job.out == "ran\n"
-    assert f"the ranks start cold, since the template {DEATH}" in job.messages
+    assert f"the ranks start cold, since the forkserver {DEATH}" in job.messages
 
 
 @pytest.mark.parametrize(
-    ("victim", "child"), [("os.getpid()", "rank 1 of the probe"), ("os.getppid()", "the sidecar")]
+    ("victim", "child"), [("os.getpid()", "rank 1 of the probe"), ("os.getppid()", "the probe server")]
 )
 def test_a_death_during_the_probe(lab, victim, child):
     in_each_python(

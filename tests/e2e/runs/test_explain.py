@@ -146,7 +146,7 @@ def test_logs_with_nothing_in_them(lab):
         ("explain --html job.log", "would overwrite job.log"),
         ("explain --html .", "not a file's name"),
         ("explain job.log --html job.log/page.html", "cannot write"),
-        ("status job.log", "not a run folder"),
+        ("status job.log", "not a run directory"),
         ("status a b", "one run"),
     ],
 )

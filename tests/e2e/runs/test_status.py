@@ -15,8 +15,8 @@ from rankrun.runs import status as runs_status
 
 LAUNCHER = """
 from rankrun.core.report import Ending, Report
-from rankrun.runs.directory import RunFolder
-RunFolder(os.environ, "train.py").begin(Report(Ending("ok", 0), ()))
+from rankrun.runs.directory import RunDirectory
+RunDirectory(os.environ, "train.py").begin(Report(Ending("ok", 0), ()))
 idle()
 """
 

@@ -204,7 +204,7 @@ def test_a_single_rank_on_an_accelerator_gets_no_probe_but_is_warned_of_a_fallba
     hardware.trn1(devices=1)
     lab.script(JOINED)
     job = lab.run("--skip cpus-few job.py", env={"JAX_PLATFORMS": ""})
-    assert job.report["check_notes"]["reachability"] == "a single rank has nobody to reach"
+    assert job.report["check_notes"]["reachability"] == "only one rank"
     assert [(f["code"], "only the CPU" in f["message"]) for f in job.report["findings"]] == [
         ("job-smaller", True)
     ]

@@ -83,7 +83,8 @@ def test_a_phase_with_torch_xla(lab, xla):
     lab.script(SCRIPT.format(STYLES["rankrun"]))
     job = lab.run("job.py", command=(xla,))
     assert job.printed == [[0, 14, False]]
-    assert "reachability pass (XLA)" in job.err
+    assert "Checks passed" in job.err
+    assert "reachability" not in job.err  # only a pass goes unnamed
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def test_calls_of_any_size_in_any_order_leave_nothing_behind(lab, python):
         env=leaked,
     ).ends()
     assert job.printed == [[[[0, 30], [1, 30], [2, 30]], [[0, 10]], [[0, 20], [1, 20]]]]
-    assert job.err.count("reachability pass") == 3
+    assert job.err.count("Checks passed") == 3
+    assert "reachability" not in job.err  # only a pass goes unnamed
     assert not lab.processes()
 
 

@@ -66,7 +66,7 @@ def test_what_was_recorded_passes(row):
         ("devices", '"devices": "pass"', '"devices": "unchecked"', "the check was not made"),
         ("probe", '"reachability": "pass"', '"reachability": "unchecked"', "the probe was not made"),
         ("probe", '"reachability": "gloo"', '"reachability": "nccl"', "the probe ran on nccl"),
-        ("warm", "warm", "cold: the template could not fork", "cold: the template could not fork"),
+        ("warm", "warm", "cold: the forkserver could not fork", "cold: the forkserver could not fork"),
         ("healthy", '"exit_code": 0', '"exit_code": 70', "it exited with 70"),
         ("healthy", r"\"rank\": 1", r"\"rank\": 0", "no output came from rank 1"),
         ("healthy", "6.0", "5.0", "the ranks' sum was 5"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rankrun.checks import mesh, reachability, symmetry
 from rankrun.core.codec import decode
-from rankrun.core.rank_state import Raised, RankState
+from rankrun.core.rank_state import RaisedException, RankState
 from rankrun.protocol import messages
 from rankrun.protocol.connection import Connection, ControlConnectionError, encode
 
@@ -40,9 +40,9 @@ def received(data):
     return asyncio.run(receive())
 
 
-@given(st.integers(0, 9999), st.text(), st.none() | st.builds(Raised, st.text(), st.text()))
+@given(st.integers(0, 9999), st.text(), st.none() | st.builds(RaisedException, st.text(), st.text()))
 def test_a_message_arrives_as_it_was_sent(rank, words, raised):
-    message = messages.RankUpdate(RankState(rank, "a", raised=raised, last_words=words))
+    message = messages.RankUpdate(RankState(rank, "a", raised=raised, stderr_tail=words))
     assert received(encode(message)) == message
 
 

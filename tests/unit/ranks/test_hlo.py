@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankrun.inrank.compat.jax.programs import exchanges
+from rankrun.inrank.compat.jax.programs import cross_process_collectives
 
 
 def partners(groups, processes, me):
     hlo = f"  %sum = f32[4]{{0}} all-reduce(%x), channel_id=1, replica_groups={groups}, to_apply=%add"
-    found = exchanges("step", hlo, processes, me)
+    found = cross_process_collectives("step", hlo, processes, me)
     return found and found[0]
 
 
@@ -41,7 +41,7 @@ def test_a_group_of_one_replica_with_a_channel_spans_its_partitions():
 
 def test_an_exchange_between_slices_needs_all_the_programs_processes():
     line = 'send(%x), frontend_attributes={_xla_host_transfer_handler_name="xla_megascale_runtime"}'
-    assert exchanges("step", line, [0, 0, 1, 2], 1)[0] == [0, 1, 2]
+    assert cross_process_collectives("step", line, [0, 0, 1, 2], 1)[0] == [0, 1, 2]
 
 
 def test_an_unknown_spelling_is_not_guessed_at():

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import pytest
 
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.runs import directory as directory_module
 from rankrun.runs.catalogue import StoredRun
-from rankrun.runs.directory import RunFolder
+from rankrun.runs.directory import RunDirectory
 from rankrun.runs.layout import RUN_ID
 
 DAY = 86400
@@ -23,7 +23,7 @@ def age(path, seconds):
 
 
 def test_a_run_leaves_its_report_and_status_view_in_private(runs):
-    RunFolder(runs.environ, "train.py").show(runs.status_view)
+    RunDirectory(runs.environ, "train.py").show(runs.status_view)
     assert not runs.directory.parent.exists()
     report = runs.report()
     directory = runs.directory / runs.ended(report).id
@@ -37,8 +37,8 @@ def test_a_run_leaves_its_report_and_status_view_in_private(runs):
 
 
 def test_a_refusal_gets_an_id(runs):
-    directory = RunFolder(runs.environ, "train.py")
-    directory.end(Report(Ending.refused(), ()))
+    directory = RunDirectory(runs.environ, "train.py")
+    directory.end(Report(JobResult.refused(), ()))
     assert RUN_ID.fullmatch(directory.id)
     assert StoredRun.open(str(runs.directory / directory.id)).report()[1].outcome == "refused"
 
@@ -65,7 +65,7 @@ def test_a_full_disk_keeps_no_half_written_file(runs, lab, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "replace", no_space)
-    directory = RunFolder({"HOME": str(lab.folder)}, "train.py")
+    directory = RunDirectory({"HOME": str(lab.folder)}, "train.py")
     for write in (directory.begin, directory.end):
         with pytest.raises(OSError, match="No space"):
             write(runs.report())

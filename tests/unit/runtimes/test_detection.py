@@ -1,6 +1,6 @@
 import pytest
 
-from rankrun.runtimes.detection import detect, doubt, with_users_word
+from rankrun.runtimes.detection import apply_user_overrides, detect, why_job_may_still_work
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.script.facts import ScriptFacts, inspect_python
 from rankrun_preflight.script.traits import find_traits
@@ -31,13 +31,13 @@ def test_from_the_script_and_the_devices(imports, source, device, environ, expec
     script = ScriptFacts(
         versions=EVERYTHING, imports=tuple(imports.split()), traits=find_traits([source.encode()])
     )
-    assert detect(with_users_word(script, (), environ), True, Inventory(device), environ) == expected
+    assert detect(apply_user_overrides(script, (), environ), True, Inventory(device), environ) == expected
 
 
 @pytest.mark.parametrize(("versions", "arguments"), [(EVERYTHING, ["--backend=gloo"]), ({"torch": "1"}, [])])
 def test_a_script_with_several_backends_on_a_tpu_host(versions, arguments):
     script = ScriptFacts(versions=versions, imports=("torch", "torch_xla"), traits=("gloo", "xmp-spawn"))
-    assert detect(with_users_word(script, arguments, {}), True, Inventory("tpu"), {}) == "torch"
+    assert detect(apply_user_overrides(script, arguments, {}), True, Inventory("tpu"), {}) == "torch"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,9 @@ def test_whether_a_failed_probe_means_that_the_job_would_fail(
     tmp_path, source, backend, fell_back, is_certain
 ):
     (script := tmp_path / "job.py").write_text(f"import os, torch, torch.distributed as dist\n{source}")
-    assert (doubt("torch", inspect_python("script", str(script)), backend, fell_back) == "") == is_certain
+    assert (
+        why_job_may_still_work("torch", inspect_python("script", str(script)), backend, fell_back) == ""
+    ) == is_certain
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from harness.launching import free_port
-from rankrun.runtimes.tpu_slice import Slice, _slice_metadata, find_slice
+from rankrun.runtimes.tpu import Slice, _slice_metadata, find_slice
 
 ATTRIBUTES = {
     "tpu-env": "WORKER_ID: '1'\nTPU_PROCESS_BOUNDS: '1,1,2'\nTPU_CHIPS_PER_PROCESS_BOUNDS: '2,2,1'\n",
@@ -82,7 +82,7 @@ def test_addresses_alone_do_not_say_which_worker_this_is(metadata):
 
 def test_a_server_that_keeps_failing_is_waited_for_once(metadata, monkeypatch):
     attributes, environ = metadata
-    monkeypatch.setattr("rankrun.runtimes.tpu_slice._RETRY_SECONDS", 0)
+    monkeypatch.setattr("rankrun.runtimes.tpu._RETRY_SECONDS", 0)
     attributes["busy"] = 100
     assert find_slice(environ) is None
     left = attributes["busy"]

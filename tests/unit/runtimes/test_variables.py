@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankrun.runtimes import RUNTIMES
-from rankrun.runtimes.setting import NodeContext, RankPosition
-from rankrun.runtimes.tpu_slice import Slice
+from rankrun.runtimes.base import NodeContext, RankPosition
+from rankrun.runtimes.tpu import Slice
 from rankrun_preflight.hardware.inventory import Inventory
 
 

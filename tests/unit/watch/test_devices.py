@@ -2,7 +2,16 @@
 
 import pytest
 
-from rankrun.core.snapshots import Call, Claim, Entry, Group, NodeSnapshot, ProcessSnapshot, Track, Wait
+from rankrun.core.snapshots import (
+    Call,
+    CallHistory,
+    CallRecord,
+    Group,
+    NodeSnapshot,
+    ProcessSnapshot,
+    RankClaim,
+    Wait,
+)
 from rankrun.diagnose.mismatch import are_alike
 from rankrun.diagnose.proofs import prove
 from rankrun.diagnose.straggler import explain_straggler, find_straggler
@@ -20,10 +29,10 @@ def rank(number, *calls, unfinished=0, blocking="likely", state="joined", size=3
     return ProcessSnapshot(
         number,
         pid=100 + number,
-        claims=(Claim(WORLD, size, number, True, state),),
+        claims=(RankClaim(WORLD, size, number, True, state),),
         calls=calls,
-        tracks={GROUP: Track(len(calls), 1, tuple(range(len(calls))))},
-        recent=tuple(Entry(GROUP, index + 1, index, 0.0) for index in range(len(calls))),
+        histories={GROUP: CallHistory(len(calls), 1, tuple(range(len(calls))))},
+        recent=tuple(CallRecord(GROUP, index + 1, index, 0.0) for index in range(len(calls))),
         waits=(Wait(GROUP, first, len(calls), blocking, True, 0.0),) if unfinished else (),
         site=("train.py:99",),
         **more,

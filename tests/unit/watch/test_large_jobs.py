@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from rankrun.core.codec import decode, to_json
 from rankrun.core.snapshots import (
     Call,
-    Claim,
-    Entry,
-    Excerpt,
+    CallHistory,
+    CallRecord,
     Group,
     NodeSnapshot,
     ProcessSnapshot,
-    Track,
+    RankClaim,
+    SourceExcerpt,
     Wait,
     format_members,
     parse_members,
@@ -34,13 +34,13 @@ def few(strategy):
     return st.lists(strategy, max_size=3).map(tuple)
 
 
-ENTRIES = few(st.builds(Entry, KEYS, SMALL, SMALL, TIMES))
+ENTRIES = few(st.builds(CallRecord, KEYS, SMALL, SMALL, TIMES))
 SNAPSHOTS = st.builds(
     ProcessSnapshot,
     SMALL,
     SMALL,
-    claims=few(st.builds(Claim, KEYS, SMALL, SMALL, st.booleans())),
-    tracks=st.dictionaries(KEYS, st.builds(Track, SMALL, SMALL, few(SMALL))),
+    claims=few(st.builds(RankClaim, KEYS, SMALL, SMALL, st.booleans())),
+    histories=st.dictionaries(KEYS, st.builds(CallHistory, SMALL, SMALL, few(SMALL))),
     recent=ENTRIES,
     gated=ENTRIES,
     waits=few(st.builds(Wait, KEYS, SMALL, SMALL, st.just("certain"), st.booleans(), TIMES)),
@@ -50,7 +50,9 @@ SNAPSHOTS = st.builds(
 @given(few(SNAPSHOTS))
 def test_a_node_snapshot_survives_packing(snapshots):
     twins = tuple(replace(snapshot, rank=7, pid=8) for snapshot in snapshots)
-    node_snapshot = NodeSnapshot("a", snapshots + twins, excerpts={"job.py:1": Excerpt("pass")}, ended=(3,))
+    node_snapshot = NodeSnapshot(
+        "a", snapshots + twins, excerpts={"job.py:1": SourceExcerpt("pass")}, ended=(3,)
+    )
     packed = decode(PackedNodeSnapshot, json.loads(to_json(pack(node_snapshot))))
     arrived = unpack(packed)
     listed = tuple(replace(snapshot, recent=tuple(snapshot.recent)) for snapshot in arrived.processes)
@@ -79,13 +81,16 @@ def receiving(sources):
     """Each rank waits in a recv from its source, or runs if it has none."""
     snapshots, groups = [], {}
     for rank, source in enumerate(sources):
-        snapshot = ProcessSnapshot(rank, rank, claims=(Claim("w", len(sources), rank, True, "joined"),))
+        snapshot = ProcessSnapshot(rank, rank, claims=(RankClaim("w", len(sources), rank, True, "joined"),))
         if source is not None and source != rank:
             key = f"{source}>{rank}"
             groups[key] = Group("w", format_members([rank, source]), "channel")
             waits = (Wait(key, 1, 1, "certain", True, 0),)
             snapshot = replace(
-                snapshot, calls=(Call("recv", "transfer"),), tracks={key: Track(1, 1, (0,))}, waits=waits
+                snapshot,
+                calls=(Call("recv", "transfer"),),
+                histories={key: CallHistory(1, 1, (0,))},
+                waits=waits,
             )
         snapshots.append(snapshot)
     return WaitGraph(

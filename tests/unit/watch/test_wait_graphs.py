@@ -9,21 +9,21 @@ from hypothesis import strategies as st
 from rankrun.core.snapshots import (
     Blocking,
     Call,
+    CallHistory,
+    CallRecord,
     CaughtException,
-    Claim,
     Condition,
-    Entry,
-    Excerpt,
     Group,
     GuardKind,
     NodeSnapshot,
     ProcessSnapshot,
+    RankClaim,
+    SourceExcerpt,
     SourceGuard,
-    Track,
     Wait,
     format_members,
 )
-from rankrun.diagnose import VERDICTS
+from rankrun.diagnose import ERROR_CODES
 from rankrun.diagnose.mismatch import mismatches
 from rankrun.diagnose.proofs import (
     explain_mismatch,
@@ -71,7 +71,7 @@ class Job:
             for group, members in self.groups.items()
             if rank in members
         }
-        recent = tuple(Entry(name, own[name].index(i) + 1, i, 0.0) for i, (name, _) in enumerate(steps))
+        recent = tuple(CallRecord(name, own[name].index(i) + 1, i, 0.0) for i, (name, _) in enumerate(steps))
         waits = tuple(
             Wait(last.group, last.position, last.position, "certain", True, 0.0)
             for last in recent[-1:]
@@ -81,9 +81,9 @@ class Job:
             rank,
             100 + rank,
             "running" if waits or steps != self.programs[rank] else "ended",
-            claims=(Claim(WORLD, len(self.programs), rank, True, "joined"),),
+            claims=(RankClaim(WORLD, len(self.programs), rank, True, "joined"),),
             calls=tuple(call for _, call in steps),
-            tracks={group: Track(len(calls), 1, tuple(calls)) for group, calls in own.items()},
+            histories={group: CallHistory(len(calls), 1, tuple(calls)) for group, calls in own.items()},
             recent=recent,
             waits=waits,
         )
@@ -173,24 +173,24 @@ GUARDS = st.builds(
     st.just("") | SITE,
     st.none() | st.integers(0, 4),
 )
-EXCERPTS = st.dictionaries(SITE, st.builds(Excerpt, st.just("step()"), some(GUARDS)))
+EXCERPTS = st.dictionaries(SITE, st.builds(SourceExcerpt, st.just("step()"), some(GUARDS)))
 
 
 def any_snapshot(random, calls, rank, claim, groups):
     """Any counts, waits and states, whether or not a program could bring them about."""
-    tracks, recent, waits = {}, [], []
+    histories, recent, waits = {}, [], []
     for name in groups:
         count = random.randrange(4)
         indexes = [random.randrange(len(calls)) for _ in range(count)]
         forgotten = random.choice([0, 0, 0, count // 2])
-        tracks[name] = Track(count, forgotten + 1, tuple(indexes[forgotten:]))
-        recent += [Entry(name, position, index, 0.0) for position, index in enumerate(indexes, 1)]
+        histories[name] = CallHistory(count, forgotten + 1, tuple(indexes[forgotten:]))
+        recent += [CallRecord(name, position, index, 0.0) for position, index in enumerate(indexes, 1)]
         if count and random.random() < 0.6:
             blocking = random.choice(["certain", *get_args(Blocking)])
             first = random.randrange(count + 1)
             waits.append(Wait(name, first, count, blocking, first > 0, 0.0, queued=random.random() < 0.2))
     snapshot = ProcessSnapshot(
-        rank, 100 + rank, claims=(claim,), calls=calls, tracks=tracks, recent=tuple(recent)
+        rank, 100 + rank, claims=(claim,), calls=calls, histories=histories, recent=tuple(recent)
     )
     flags = {name: random.random() < 0.2 for name in ("awaits_child", "may_catch")}
     flags |= {name: random.random() < 0.8 for name in ("is_only_caller", "is_main")}
@@ -221,7 +221,7 @@ def any_wait_graph(random, calls, excerpts):
         port = random.choice(ports)
         claimed = rank if random.random() < 0.8 else random.randrange(size)
         state = random.choice(["joining", "joined", "joined", "left"])
-        claim = Claim(port, sizes[port], claimed, random.random() < 0.5, state, "gpu-01", port)
+        claim = RankClaim(port, sizes[port], claimed, random.random() < 0.5, state, "gpu-01", port)
         own = [key for key, group in groups.items() if group.world == port and claimed in members[key]]
         if random.random() < 0.9:
             snapshots.append(any_snapshot(random, calls, rank, claim, own))
@@ -240,7 +240,7 @@ def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
         if straggler := find_straggler(wait_graph):
             findings.append(explain_straggler(wait_graph, straggler, 30, is_fatal=True))
         for finding in findings:
-            assert finding.code in VERDICTS
+            assert finding.code in ERROR_CODES
             assert finding.ranks
             assert set(finding.ranks) <= set(wait_graph.hosts)
         assert build_status_view(wait_graph, 0.0, [0], [(group, 1) for group in pairings], "", {}).lanes

@@ -9,9 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankrun.core.plan import STDOUT, Output, Plan, StreamChoice
-from rankrun.core.rank_state import Raised, RankState
-from rankrun.core.tracebacks import summary
+from rankrun.core.plan import STDOUT, OutputOptions, Plan, StreamChoice
+from rankrun.core.rank_state import RaisedException, RankState
+from rankrun.core.tracebacks import exception_summary
 from rankrun_preflight.userfiles import read_text
 
 
@@ -48,13 +48,13 @@ class LogFile:
             self._on_error(self.path, error)
 
 
-class LogFolder:
+class LogDirectory:
     """The logs of one launcher's attempts: `<log-dir>/<rendezvous id>_<random>/attempt_<n>/<local rank>/`.
 
     `temp_dir` is set if the directory holds only error files, and is to be removed at the end.
     """
 
-    def __init__(self, output: Output, rendezvous_id: str, say: Callable[[str], None]) -> None:
+    def __init__(self, output: OutputOptions, rendezvous_id: str, say: Callable[[str], None]) -> None:
         self._say = say
         self._has_warned = False
         self.temp_dir: str | None = None
@@ -115,12 +115,12 @@ def _name(stream: int) -> str:
 # The records that tools built around torchrun read: `@record`'s error file, and the event log.
 
 
-def read_error_file(path: str) -> Raised | None:
+def read_error_file(path: str) -> RaisedException | None:
     try:
         record = json.loads(read_text(path))["message"]
         text = record if isinstance(record, str) else record["message"]
         traceback = text if isinstance(record, str) else record["extraInfo"]["py_callstack"]
-        return Raised(text.partition(":")[0][:80], traceback.rstrip(), shown=traceback != text)
+        return RaisedException(text.partition(":")[0][:80], traceback.rstrip(), shown=traceback != text)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
@@ -131,10 +131,10 @@ def write_error_file(path: str, message: str, traceback: str, exit_code: int) ->
         json.dump({"message": {"message": message, "extraInfo": extra, "errorCode": exit_code}}, file)
 
 
-def complete_error_file(path: str, raised: Raised) -> None:
+def complete_error_file(path: str, raised: RaisedException) -> None:
     """Writes what `@record` would have, for a script that does not use it."""
     if path and not os.path.exists(path):
-        write_error_file(path, summary(raised.traceback), raised.traceback, raised.exit_code)
+        write_error_file(path, exception_summary(raised.traceback), raised.traceback, raised.exit_code)
 
 
 def worker_event(plan: Plan, node_rank: int, attempt: int, state: RankState) -> str:
@@ -153,7 +153,7 @@ def worker_event(plan: Plan, node_rank: int, attempt: int, state: RankState) -> 
         "role": plan.role,
         "hostname": state.host,
         "state": status,
-        "raw_error": summary(state.raised.traceback) if state.raised else None,
+        "raw_error": exception_summary(state.raised.traceback) if state.raised else None,
         "agent_restarts": attempt,
     }
     event = {"name": f"torchelastic.worker.status.{status}", "source": "WORKER", "metadata": metadata}

@@ -20,9 +20,9 @@ from dataclasses import dataclass
 from string import Template
 
 from rankrun.core.plan import STDERR, STDOUT, Plan
-from rankrun.core.tracebacks import plain
+from rankrun.core.tracebacks import strip_decorations
 from rankrun.ranks.output.console import Console, Consoles
-from rankrun.ranks.output.log_files import LogFile, LogFolder
+from rankrun.ranks.output.log_files import LogDirectory, LogFile
 
 # How long an unfinished line is held back. Someone may be waiting to see a prompt or a progress bar, but any
 # other line is better late than split.
@@ -70,7 +70,7 @@ class TracebackFilter:
     def _filter_line(self, line: bytes) -> bytes:
         if not self._expected:
             return line
-        text = plain(line.decode(errors="replace"))[:-1]
+        text = strip_decorations(line.decode(errors="replace"))[:-1]
         if text == self._expected[0]:
             self._expected.popleft()
         elif text.endswith(self._expected[0]) and not self._held:
@@ -261,7 +261,7 @@ class AttemptOutput:
     """The relays of one attempt's ranks, as `--redirects`, `--tee` and the filters ask for."""
 
     def __init__(
-        self, plan: Plan, first_rank: int, attempt: int, logs: LogFolder, consoles: Consoles
+        self, plan: Plan, first_rank: int, attempt: int, logs: LogDirectory, consoles: Consoles
     ) -> None:
         self._plan, self._attempt, self._logs, self._consoles = plan, attempt, logs, consoles
         self._filtered = {stream: logs.filtered_log(attempt, stream) for stream in plan.output.filters}

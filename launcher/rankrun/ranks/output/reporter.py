@@ -6,8 +6,7 @@ from rankrun.core.flags import Flag
 from rankrun.core.plan import QUIET, ReportMode
 from rankrun.core.report import NOT_REACHED, Report
 from rankrun.ranks.output.console import Consoles
-from rankrun.runtimes.environment import NodePosition
-from rankrun.runtimes.stale_variables import REPLACED
+from rankrun.runtimes.environment import RANK_VARIABLES, NodePosition
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import DEBUG_VARIABLE
 from rankrun_preflight.ranksets import name_ranks
@@ -36,7 +35,7 @@ class Reporter:
         """Notes this node's position in the job, and warns of settings that do not fit the job."""
         self._place = place
         if stale:
-            hint = "; keep one with --env NAME" if set(stale) - REPLACED else ""
+            hint = "; keep one with --env NAME" if set(stale) - RANK_VARIABLES else ""
             names = ", ".join(sorted(stale))
             self.say(f"dropped stale environment variables that do not match this job's ranks: {names}{hint}")
         for flag in self._flags:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from rankrun_preflight.reachability.probe import Stage
+from rankrun_preflight.reachability.probe import ProbeStage
 
 # This environment variable gives a probe rank the lowest rank of its node, and the number of ranks there.
 NODE_RANKS = "RANKRUN_PROBE_NODE_RANKS"
 
-Progress = Callable[[Stage, str], None]
+Progress = Callable[[ProbeStage, str], None]
 
 
 class CannotProbeError(Exception):

@@ -14,9 +14,9 @@ from rankrun.core.interpreter import argv_for
 from rankrun.core.plan import Plan
 from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.process_tree import Child, Event, ProcessTree
-from rankrun.runtimes.environment import script_folder
-from rankrun.runtimes.setting import NodeContext
-from rankrun_preflight.guard import Guard, debug, quote, sparing_the_job
+from rankrun.runtimes.base import NodeContext
+from rankrun.runtimes.environment import script_directory
+from rankrun_preflight.guard import Guard, debug, guard_and_report, quote
 from rankrun_preflight.reachability.probe import ProbeState
 
 # A first import from a network file system can take minutes.
@@ -86,7 +86,9 @@ class ProbeServer:
         self._writer: asyncio.StreamWriter | None = None
         self._is_awaited = False
         ours, theirs = socket.socketpair()
-        argv = argv_for(plan.command.python, "rankrun.ranks.probes.server_main", module, script_folder(plan))
+        argv = argv_for(
+            plan.command.python, "rankrun.ranks.probes.server_main", module, script_directory(plan)
+        )
         self._helper = _HelperProcess(
             "the probe server", argv, plan.environment, theirs.detach(), forkserver, self._died
         )
@@ -206,5 +208,5 @@ class StoreOnDemand:
             self._listener.close()
 
     def _answer_first_connection(self) -> None:
-        with sparing_the_job("starting the store", self._on_death):
+        with guard_and_report("starting the store", self._on_death):
             self.start()

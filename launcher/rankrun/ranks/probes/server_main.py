@@ -23,7 +23,7 @@ from typing import Any, cast
 
 from rankrun.ranks.probes import CannotProbeError, Framework
 from rankrun_preflight.guard import Guard, debug, quote
-from rankrun_preflight.reachability.probe import Stage
+from rankrun_preflight.reachability.probe import ProbeStage
 
 _CHANNEL = 0
 _RELEASE_SECONDS = 30
@@ -112,7 +112,7 @@ def _probe(
             os.environ[name] = value
     state: dict[str, Any] = {"rank": int(variables["RANK"])}
 
-    def progress(stage: Stage, backend: str) -> None:
+    def progress(stage: ProbeStage, backend: str) -> None:
         state.update(passed_within=state.get("passed_within") or state.get("stage") == "within")
         state.update(stage=stage, backend=backend)
         _tell(probe=state)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from rankrun.inrank.call_sites import MACHINERY, kind_of, origin
+from rankrun.inrank.call_sites import FRAMEWORK, call_site, kind_of
 from rankrun.inrank.recorder import Call
 from rankrun.rehearsal.worker_config import WorkerConfig
 from rankrun_preflight.ranksets import format_ranks
@@ -66,7 +66,7 @@ def count(what: str) -> None:
 
 def site() -> list[str]:
     """The user's lines in the current stack, innermost first."""
-    return [f"{file}:{line}" for file, line in origin(sys._getframe(1))[0]]
+    return [f"{file}:{line}" for file, line in call_site(sys._getframe(1))[0]]
 
 
 def is_called_by_user_code() -> bool:
@@ -74,7 +74,7 @@ def is_called_by_user_code() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_WORKER_DIRECTORY):
         frame = frame.f_back
-    return frame is not None and kind_of(frame.f_code.co_filename) != MACHINERY
+    return frame is not None and kind_of(frame.f_code.co_filename) != FRAMEWORK
 
 
 def collective(
@@ -88,7 +88,7 @@ def collective(
         write("group", group=group, members=format_ranks(members), has_short_timeout=has_short_timeout)
     _positions[group] += 1
     count("collectives")
-    lines, called, gate = origin(sys._getframe(1))
+    lines, called, gate = call_site(sys._getframe(1))
     place = {"site": [f"{file}:{line}" for file, line in lines], "called": called, "gate": gate}
     key = f"{group} {_positions[group]}"
     if call.family != "transfer":

@@ -19,7 +19,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from rankrun.inrank.call_sites import OWN, kind_of
+from rankrun.inrank.call_sites import USER, kind_of
 from rankrun.rehearsal.worker import recorder
 from rankrun.rehearsal.worker.imports import spec_from_others
 
@@ -127,7 +127,7 @@ class _Finder:
         spec = spec_from_others(self, name, path)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
             is_trainer = any(f"{name}.".startswith(f"{trainer}.") for trainer in _TRAINER_MODULES)
-            if is_trainer or (kind_of(spec.origin) == OWN and not name.startswith("rankrun")):
+            if is_trainer or (kind_of(spec.origin) == USER and not name.startswith("rankrun")):
                 spec.loader = _Loader(name, spec.origin)
         return spec
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankrun_preflight.devices.check import CODES, Demand, check_devices
+from rankrun_preflight.devices.check import CODES, DeviceRequest, check_devices
 from rankrun_preflight.hardware.inventory import take_inventory
 from rankrun_preflight.hardware.limits import Limits
 
@@ -120,7 +120,7 @@ class FakeHost:
 
     def findings(self, nproc, runtime, environ=(), **demand):
         """{code: severity} for a job that is certain to need the devices, unless it says otherwise."""
-        demand = Demand(nproc, runtime=runtime, **{"needs_device": True, **demand})
+        demand = DeviceRequest(nproc, runtime=runtime, **{"needs_device": True, **demand})
         self.result = check_devices(self.inventory(**dict(environ)), Limits(cpus=256), demand)
         assert {finding.code for finding in self.result.findings} <= set(CODES)
         return {finding.code: finding.severity for finding in self.result.findings}

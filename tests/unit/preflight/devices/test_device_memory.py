@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rankrun_preflight.memory.answer import answer
-from rankrun_preflight.memory.device import device_found, device_named
+from rankrun_preflight.memory.check import assess_request
+from rankrun_preflight.memory.device import detect_device, device_named
 from rankrun_preflight.memory.models import Model
 from rankrun_preflight.memory.reading import Reading
-from rankrun_preflight.memory.request import Request, Script
+from rankrun_preflight.memory.request import MemoryRequest, ScriptContext
 
 GIB = 1 << 30
 PCI = "sys/bus/pci/devices/0000:00:04.0"
@@ -22,7 +22,7 @@ def found(tmp_path, monkeypatch, nvml):
         for name, content in dict(files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
-        device = device_found(environ, ranks, tmp_path)
+        device = detect_device(environ, ranks, tmp_path)
         return device and (device.kind, device.usable_bytes / GIB, device.most_bytes / GIB)
 
     return find
@@ -82,7 +82,7 @@ def test_a_busy_mig_instance_only_warns(found, nvml):
 @pytest.mark.parametrize(("name", "like"), [("NVIDIA A100-SXM4-40GB", "a100"), ("A new card", "gpu:40")])
 def test_a_gpu_brings_its_overheads(name, like, nvml, tmp_path):
     nvml.add(40, name=name)
-    device, listed = device_found({}, 1, tmp_path), device_named(like)
+    device, listed = detect_device({}, 1, tmp_path), device_named(like)
     assert (device.runtime_bytes, device.group_bytes) == (listed.runtime_bytes, listed.group_bytes)
     assert (device.cores_per_host, device.cores) == (1, 0)
 
@@ -108,8 +108,11 @@ def test_a_job_told_to_use_the_cpu_is_judged_by_the_host(found):
 @pytest.mark.parametrize(("is_jax", "kind"), [(True, "cpu"), (False, "gpu")])
 def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(is_jax, kind, nvml):
     nvml.add(4)
-    script = Script("train.py", [], {"JAX_PLATFORMS": "cpu"}, cores=1, drives_many=is_jax)
-    assert answer(Request(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind == kind
+    script = ScriptContext("train.py", [], {"JAX_PLATFORMS": "cpu"}, cores=1, drives_many=is_jax)
+    assert (
+        assess_request(MemoryRequest(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind
+        == kind
+    )
 
 
 @pytest.mark.parametrize(

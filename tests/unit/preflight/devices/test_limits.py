@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROOT
-from rankrun_preflight.devices.check import CODES, Demand, check_devices
+from rankrun_preflight.devices.check import CODES, DeviceRequest, check_devices
 from rankrun_preflight.hardware.facts import DeviceSettings
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.limits import OPEN_FILES_WANTED, Limits, read_limits
@@ -20,7 +20,7 @@ MIB = 1 << 20
 ROOMY = Limits(96, 96, 1 << 36, 1 << 36, None, 65536)
 LAPTOP_CONTAINER = Limits(2, 2, 64 * MIB, 64 * MIB, 65536, 256)
 GPUS = Inventory("nvidia", "H100", 8)
-GPU_JOB = Demand(8, 2, "torch", needs_device=True)
+GPU_JOB = DeviceRequest(8, 2, "torch", needs_device=True)
 
 
 def codes(inventory=GPUS, demand=GPU_JOB, **limits):
@@ -31,7 +31,7 @@ def codes(inventory=GPUS, demand=GPU_JOB, **limits):
 
 @given(st.integers(1, 8), st.sampled_from(["torch", "jax", "xla", "none"]), st.booleans())
 def test_cpu_ranks_on_a_laptop_are_healthy(nproc, runtime, may_use):
-    demand = Demand(nproc, runtime=runtime, may_use_device=may_use)
+    demand = DeviceRequest(nproc, runtime=runtime, may_use_device=may_use)
     result = check_devices(Inventory(), LAPTOP_CONTAINER, demand).strict()
     assert (result.status, result.note) == ("pass", "2 CPUs")
 
@@ -66,9 +66,9 @@ def test_open_files():
 def test_cpus():
     assert codes(cpus=1) == codes(cpus=8) == codes(cpus=4, host_cpus=4) == ["cpus-few"]
     assert codes(cpus=16) == codes(cpus=8, host_cpus=8) == []
-    assert codes(demand=Demand(1, 1, "jax", drives_many=True), cpus=1) == ["cpus-few"]
-    assert codes(Inventory(), Demand(4), cpus=1) == ["cpus-few"]
-    assert codes(Inventory(), Demand(4), cpus=4) == codes(Inventory(), Demand(1), cpus=1) == []
+    assert codes(demand=DeviceRequest(1, 1, "jax", drives_many=True), cpus=1) == ["cpus-few"]
+    assert codes(Inventory(), DeviceRequest(4), cpus=1) == ["cpus-few"]
+    assert codes(Inventory(), DeviceRequest(4), cpus=4) == codes(Inventory(), DeviceRequest(1), cpus=1) == []
 
 
 @pytest.mark.parametrize(

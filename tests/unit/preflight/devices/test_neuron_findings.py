@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankrun_preflight.devices.check import Demand, check_devices
+from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.limits import Limits
 
@@ -10,7 +10,7 @@ TRN1 = Inventory("neuron", "trn1", 32)
 
 
 def fixes(inventory=TRN1, nproc=32, **demand):
-    findings = check_devices(inventory, Limits(), Demand(nproc, runtime="neuron", **demand)).findings
+    findings = check_devices(inventory, Limits(), DeviceRequest(nproc, runtime="neuron", **demand)).findings
     ours = [finding for finding in findings if finding.code.startswith("neuron-")]
     assert all(finding.severity == "warning" for finding in ours)
     return {finding.code: finding.fix for finding in ours}

@@ -35,12 +35,12 @@ def test_every_entry_has_a_case_and_a_source():
 
 @pytest.mark.parametrize("entry", CATALOGUE.entries, ids=lambda entry: entry.id)
 def test_an_entry_warns_on_its_case_only(findings, entry):
-    case, *cures = CASES[entry.id]
+    case, *env_overrides = CASES[entry.id]
     (finding,) = findings(case)
     assert (finding.code, finding.severity) == (entry.id, "warning")
     assert entry.source in finding.render()
-    assert cures
-    assert [cure for cure in cures if findings(case | cure)] == []
+    assert env_overrides
+    assert [cure for cure in env_overrides if findings(case | cure)] == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from rankrun_preflight.memory.advice import smallest_changes
 from rankrun_preflight.memory.budget import assess
-from rankrun_preflight.memory.description import Description
+from rankrun_preflight.memory.description import JobDescription
 from rankrun_preflight.memory.device import device_named
 from rankrun_preflight.memory.estimates.setup import Cost, Terms, chain
 from rankrun_preflight.memory.models.shape import Attention, Experts, Layer, LayerGroup, Mlp, Model, Shape
@@ -34,7 +34,7 @@ def fits(draw, presets=("", *PRESETS)):
     options |= draw(st.fixed_dictionaries({}, optional=OPTIONAL))
     device = device_named(draw(st.sampled_from(["t4", "h100", "v6e", "trn1"])))
     model = Model("config.json", shape.parameters, shape=shape)
-    return assess(Description(model, device, options, draw(st.sampled_from(presets)))).fit
+    return assess(JobDescription(model, device, options, draw(st.sampled_from(presets)))).fit
 
 
 def least(fit):
@@ -55,7 +55,7 @@ def test_the_range_holds_the_expectation(fit):
 def test_leaving_an_option_out_never_raises_the_bound(fit, field):
     job = fit.job
     without = {key: value for key, value in job.given.items() if key != field}
-    assert least(assess(Description(job.model, job.device, without)).fit) <= least(fit)
+    assert least(assess(JobDescription(job.model, job.device, without)).fit) <= least(fit)
 
 
 @given(fits(presets=[""]))

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from rankrun_preflight.memory.answer import answer
 from rankrun_preflight.memory.budget import assess
-from rankrun_preflight.memory.description import Description, LayoutError
+from rankrun_preflight.memory.check import assess_request
+from rankrun_preflight.memory.description import JobDescription, LayoutError
 from rankrun_preflight.memory.device import GIB, Device, device_named
 from rankrun_preflight.memory.models.shape import Component, Model
-from rankrun_preflight.memory.request import Request, Script, read_settings
+from rankrun_preflight.memory.request import MemoryRequest, ScriptContext, read_settings
 
 TWO_TRN1_HOSTS = {"world_size": 64, "tp": 32, "micro_batch": 8, "seq_len": 4096}
 SMALL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -35,7 +35,7 @@ def llama_8b(model_from, llama_70b_values):
 
 def budget(model, device="trn1", preset="", inferred=None, **given):
     device = device_named(device) if isinstance(device, str) else device
-    return assess(Description(model, device, given, preset, inferred or {}))
+    return assess(JobDescription(model, device, given, preset, inferred or {}))
 
 
 def check(*job, **given):
@@ -140,7 +140,7 @@ def test_a_presets_variable_defaults_do_not_refuse(llama_8b):
 
 
 def test_every_setting_is_shown_with_its_source(llama_8b):
-    job = Description(
+    job = JobDescription(
         llama_8b, device_named("h100"), {"tp": 2}, "megatron", {"seq_len": 99}, {"seq_len": "ds.json"}
     )
     text = assess(job).text()
@@ -282,12 +282,12 @@ def test_json_gives_whole_bytes(llama_70b):
 def test_json_credits_the_script_only_with_what_was_taken_from_it(llama_70b):
     arguments = "--model_name_or_path other --per_device_train_batch_size 2 --max_length 64".split()
     request, script = (
-        Request(llama_70b, device_named("h100"), {"seq_len": 8}),
-        Script("t.py", arguments, {}),
+        MemoryRequest(llama_70b, device_named("h100"), {"seq_len": 8}),
+        ScriptContext("t.py", arguments, {}),
     )
 
     def read_from(request):
-        return set(answer(request, script, read_settings(request, script), 1).to_json()["read_from"])
+        return set(assess_request(request, script, read_settings(request, script), 1).to_json()["read_from"])
 
     assert read_from(request) == {"micro_batch", "preset"}
     assert read_from(replace(request, preset="torchtune")) == {"micro_batch"}
@@ -310,18 +310,18 @@ def test_settings_that_imply_others(llama_8b):
 @pytest.mark.parametrize(
     ("script", "options", "settled"),
     [
-        (Script("job.py", [], {}, frozenset({"saves-memory"})), {}, {"zero": 0}),
-        (Script("job.py", ["--lora_rank", "8"], {}), {}, {"zero": 0}),
-        (Script("job.py", ["--deepspeed", "missing.json"], {}), {}, {"zero": 0}),
-        (Script("job.py", ["--do_eval"], {}), {}, {"workload": "training"}),
-        (Script("job.py", [], {}, cores=1, drives_many=True), {}, {"zero": 0}),
+        (ScriptContext("job.py", [], {}, frozenset({"saves-memory"})), {}, {"zero": 0}),
+        (ScriptContext("job.py", ["--lora_rank", "8"], {}), {}, {"zero": 0}),
+        (ScriptContext("job.py", ["--deepspeed", "missing.json"], {}), {}, {"zero": 0}),
+        (ScriptContext("job.py", ["--do_eval"], {}), {}, {"workload": "training"}),
+        (ScriptContext("job.py", [], {}, cores=1, drives_many=True), {}, {"zero": 0}),
         (
-            Script("job.py", [], {}, frozenset({"loads-to-device"})),
+            ScriptContext("job.py", [], {}, frozenset({"loads-to-device"})),
             {"workload": "inference"},
             {"world_size": 1},
         ),
         (
-            Script("job.py", [], {}, frozenset({"saves-memory"})),
+            ScriptContext("job.py", [], {}, frozenset({"saves-memory"})),
             {"workload": "inference"},
             {"quantization": "none"},
         ),
@@ -329,15 +329,18 @@ def test_settings_that_imply_others(llama_8b):
 )
 def test_signs_of_a_smaller_job_only_warn(script, options, settled, llama_70b):
     def status(given):
-        request = Request(llama_70b, device_named("h100"), given)
-        return answer(request, script, read_settings(request, script), 1).check().status
+        request = MemoryRequest(llama_70b, device_named("h100"), given)
+        return assess_request(request, script, read_settings(request, script), 1).check().status
 
     assert (status(options), status(options | settled)) == ("warn", "fail")
 
 
 def test_vllm_starts_its_own_workers(llama_70b):
     request, script = (
-        Request(llama_70b, device_named("h100"), {"tp": 4}, "vllm"),
-        Script("job.py", [], {}, cores=1),
+        MemoryRequest(llama_70b, device_named("h100"), {"tp": 4}, "vllm"),
+        ScriptContext("job.py", [], {}, cores=1),
     )
-    assert answer(request, script, read_settings(request, script), 1).fit.job.usual.settings.world_size == 4
+    assert (
+        assess_request(request, script, read_settings(request, script), 1).fit.job.usual.settings.world_size
+        == 4
+    )

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankrun_preflight.hardware.neuron_specs import Layout, Place
+from rankrun_preflight.hardware.neuron_specs import NeuronLayout, ParallelRanks
 
 
 def tp_group(layout, dp=0, pp=0):
@@ -15,40 +15,45 @@ def tp_group(layout, dp=0, pp=0):
 
 
 def test_tp_counts_fastest_then_cp_dp_and_pp():
-    layout = Layout(64, 32, 8, 2, 2, "trn1", 1)
+    layout = NeuronLayout(64, 32, 8, 2, 2, "trn1", 1)
     places = [layout.place_of(rank) for rank in (1, 8, 16, 32)]
-    assert places == [Place(1, 0, 0, 0), Place(0, 0, 0, 1), Place(0, 0, 1, 0), Place(0, 1, 0, 0)]
+    assert places == [
+        ParallelRanks(1, 0, 0, 0),
+        ParallelRanks(0, 0, 0, 1),
+        ParallelRanks(0, 0, 1, 0),
+        ParallelRanks(0, 1, 0, 0),
+    ]
     assert [str(layout.place_of(rank)) for rank in (19, 27)] == ["tp 3, pp 0, dp 1", "tp 3, pp 0, dp 1, cp 1"]
 
 
 def test_trn1_spreads_a_group_of_four_over_its_host():
-    layout = Layout(64, 32, 4, family="trn1")
+    layout = NeuronLayout(64, 32, 4, family="trn1")
     assert (tp_group(layout, dp=1), tp_group(layout, dp=8)) == ([1, 9, 17, 25], [32, 40, 48, 56])
-    assert tp_group(Layout(24, 24, 4, family="inf2")) == [0, 6, 12, 18]
-    assert tp_group(Layout(64, 64, 4, family="trn2", logical_core_size=2)) == [0, 1, 2, 3]
+    assert tp_group(NeuronLayout(24, 24, 4, family="inf2")) == [0, 6, 12, 18]
+    assert tp_group(NeuronLayout(64, 64, 4, family="trn2", logical_core_size=2)) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("size", "cores"), [(2, 64), (1, 128)])
 def test_trn2_pairs_the_outer_rows_of_a_host(size, cores):
-    layout, row = Layout(2 * cores, cores, cores // 2, 2, 1, "trn2", size), cores // 4
+    layout, row = NeuronLayout(2 * cores, cores, cores // 2, 2, 1, "trn2", size), cores // 4
     assert tp_group(layout) == [*range(row), *range(3 * row, cores)]
     assert tp_group(layout, dp=1, pp=1) == list(range(cores + row, cores + 3 * row))
 
 
 def test_half_a_trn2_host_is_in_order():
-    assert tp_group(Layout(32, 32, 32, 1, 1, "trn2", 2)) == list(range(32))
+    assert tp_group(NeuronLayout(32, 32, 32, 1, 1, "trn2", 2)) == list(range(32))
 
 
 @pytest.mark.parametrize(
     "layout",
     [
-        Layout(12, 12, 8),
-        Layout(2, 2, 8),
-        Layout(8, 8, 0),
-        Layout(0, 8),
-        Layout(32, 32, 4, 2, 1, "trn1"),
-        Layout(64, 32, 4, 1, 2, "trn1"),
-        Layout(64, 16, 32, 1, 1, "trn2", 2),
+        NeuronLayout(12, 12, 8),
+        NeuronLayout(2, 2, 8),
+        NeuronLayout(8, 8, 0),
+        NeuronLayout(0, 8),
+        NeuronLayout(32, 32, 4, 2, 1, "trn1"),
+        NeuronLayout(64, 32, 4, 1, 2, "trn1"),
+        NeuronLayout(64, 16, 32, 1, 1, "trn2", 2),
     ],
 )
 def test_what_cannot_be_arranged_has_no_place(layout):
@@ -65,7 +70,7 @@ def test_what_cannot_be_arranged_has_no_place(layout):
 def test_every_place_is_taken_once_and_a_tp_group_stays_on_its_host(hosts, instance, tp, pp, cp):
     family, size, cores = instance
     world = hosts * cores
-    places = list(map(Layout(world, cores, tp, pp, cp, family, size).place_of, range(world)))
+    places = list(map(NeuronLayout(world, cores, tp, pp, cp, family, size).place_of, range(world)))
     if None in places:
         assert set(places) == {None}
         assert world % (tp * pp * cp) or tp == 4

@@ -10,9 +10,9 @@ from rankrun_preflight.ranksets import Node
 from rankrun_preflight.reachability.mesh import (
     ALL_PAIRS_UP_TO,
     MAX_PARTNERS,
-    Attempt,
+    MeshAttempt,
     MeshEndpoint,
-    Site,
+    MeshHost,
     first_pairs,
     loopback_faults,
     network_faults,
@@ -25,14 +25,14 @@ SIZES = st.integers(3, 40) | st.integers(41, 1024) | st.just(1024)
 
 def sites(count, **station):
     station = {"address": "192.0.2.1", "transport": "gloo", "proven": True, **station}
-    return [Site(MeshEndpoint(str(n), **station), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
+    return [MeshHost(MeshEndpoint(str(n), **station), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
 
 
 def simulate(count, outcome, **station):
-    attempts = [Attempt(*pair, outcome(*pair)) for pair in first_pairs(count)]
+    attempts = [MeshAttempt(*pair, outcome(*pair)) for pair in first_pairs(count)]
     again = second_pairs(attempts)
     assert max(Counter(source for source, _ in again).values(), default=0) <= MAX_PARTNERS
-    return network_faults(sites(count, **station), attempts + [Attempt(*p, outcome(*p)) for p in again])
+    return network_faults(sites(count, **station), attempts + [MeshAttempt(*p, outcome(*p)) for p in again])
 
 
 def named(faults):
@@ -112,10 +112,12 @@ def test_only_two_hosts_on_loopback_are_certain_to_fail():
     ids=["slow", "slow once", "a busy host", "fast enough"],
 )
 def test_a_slow_host(paces, echo, warned):
-    attempts = [Attempt(*pair, "ok", 0.005, 0.001) for pair in first_pairs(3) if 2 not in pair]
-    attempts += [Attempt(*pair, "ok", pace, echo) for pair in first_pairs(3) if 2 in pair for pace in paces]
+    attempts = [MeshAttempt(*pair, "ok", 0.005, 0.001) for pair in first_pairs(3) if 2 not in pair]
+    attempts += [
+        MeshAttempt(*pair, "ok", pace, echo) for pair in first_pairs(3) if 2 in pair for pace in paces
+    ]
     assert [finding.hosts for finding in slow_links(sites(3), attempts)] == [("h2",)] * warned
 
 
 def test_a_network_that_is_slow_everywhere_has_no_slow_link():
-    assert slow_links(sites(3), [Attempt(*pair, "ok", 2.0, 0.001) for pair in first_pairs(3)]) == []
+    assert slow_links(sites(3), [MeshAttempt(*pair, "ok", 2.0, 0.001) for pair in first_pairs(3)]) == []

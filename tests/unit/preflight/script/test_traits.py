@@ -12,7 +12,7 @@ from rankrun_preflight.script.traits import (
     OWN_GPU,
     WHOLE_WORLD,
     find_traits,
-    surely,
+    is_proven,
 )
 
 START = "import os, sys, torch, torch.distributed as dist\n"
@@ -101,26 +101,28 @@ def traits_of(tmp_path):
 
 @pytest.mark.parametrize("name", CERTAIN)
 def test_a_call_that_is_certain_to_run(traits_of, name):
-    assert surely(traits_of(CERTAIN[name]), NCCL_WORLD, has_peers=False)
+    assert is_proven(traits_of(CERTAIN[name]), NCCL_WORLD, has_peers=False)
 
 
 @pytest.mark.parametrize("name", UNCERTAIN)
 def test_a_call_that_may_never_run(traits_of, name):
     # The second fact shows that the analysis ran, and did not merely break.
     traits = traits_of(f"dist.barrier()\n{UNCERTAIN[name]}")
-    assert not surely(traits, NCCL_WORLD, has_peers=True, has_gpu=True)
-    assert surely(traits, COMMUNICATOR, has_peers=True, has_gpu=True)
+    assert not is_proven(traits, NCCL_WORLD, has_peers=True, has_gpu=True)
+    assert is_proven(traits, COMMUNICATOR, has_peers=True, has_gpu=True)
 
 
 def test_a_library_in_a_checkout_is_known_by_its_names(traits_of, tmp_path):
     (tmp_path / "accelerate.py").write_text("class Accelerator: pass")
-    assert surely(traits_of("from accelerate import Accelerator\nAccelerator()"), "torch-distributed", True)
+    assert is_proven(
+        traits_of("from accelerate import Accelerator\nAccelerator()"), "torch-distributed", True
+    )
 
 
 def test_what_is_known_of_the_launch_decides_a_branch(traits_of):
     traits = traits_of(f"if int(os.getenv('WORLD_SIZE', 1)) > 1 and torch.cuda.is_available(): {INIT}")
     known = [(peers, gpu) for peers in (False, True) for gpu in (False, True)]
-    assert [each for each in known if surely(traits, NCCL_WORLD, *each)] == [(True, True)]
+    assert [each for each in known if is_proven(traits, NCCL_WORLD, *each)] == [(True, True)]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ def test_what_is_known_of_the_launch_decides_a_branch(traits_of):
     ],
 )
 def test_what_a_call_proves(traits_of, source, fact, expected):
-    assert surely(traits_of(source), fact, has_peers=True) == expected
+    assert is_proven(traits_of(source), fact, has_peers=True) == expected
 
 
 @pytest.mark.parametrize(

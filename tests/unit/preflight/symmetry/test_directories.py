@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankrun_preflight.symmetry.directories import (
-    FolderFacts,
+    DirectoryFacts,
     Markers,
-    judge_sharing,
-    judge_writing,
-    match_folders,
-    pair_up,
+    check_shared,
+    check_writable,
+    choose_peers,
+    match_directories,
 )
 
 TOKEN = "0123456789abcdef"
@@ -18,7 +18,7 @@ def sights(storage):
     by_rank = list(storage.values())
     return {
         node: [peer for peer in peers if by_rank[peer] == storage[node]]
-        for node, peers in pair_up(storage).items()
+        for node, peers in choose_peers(storage).items()
     }
 
 
@@ -28,7 +28,7 @@ def test_a_rack_without_the_mount_is_found_among_a_thousand_hosts(spread, first,
     odd = {(first + step) % 1024 for step in range(count)}
     seen = sights(spread(*(rank if rank in odd else "nfs" for rank in range(1024))))
     assert max(map(len, seen.values())) <= 14
-    findings = judge_sharing("/data", seen)
+    findings = check_shared("/data", seen)
     assert {rank for finding in findings for rank in finding.ranks} == odd
     assert all(len(finding.render().splitlines()) < 12 for finding in findings)
 
@@ -37,11 +37,11 @@ def test_a_rack_without_the_mount_is_found_among_a_thousand_hosts(spread, first,
     ("storage", "expected"), [("ab", "error h1"), ("abb", "error h0"), ("abab", "error h1 h3")]
 )
 def test_the_smaller_side_is_named(spread, verdict, storage, expected):
-    assert verdict(judge_sharing("/data", sights(spread(*storage)))) == expected
+    assert verdict(check_shared("/data", sights(spread(*storage)))) == expected
 
 
 def test_a_marker_seen_one_way_only_warns(spread, verdict):
-    assert verdict(judge_sharing("/data", spread([1], []))) == "warning h1"
+    assert verdict(check_shared("/data", spread([1], []))) == "warning h1"
 
 
 @pytest.mark.parametrize(
@@ -49,14 +49,14 @@ def test_a_marker_seen_one_way_only_warns(spread, verdict):
     [(("ab", "ba"), [[0, 1], [1, 0]]), (("ab", "xy"), [[0, 0], [1, 1]]), (("ab", "b"), [[0], [1, 0]])],
 )
 def test_directories_are_matched_by_path_or_else_by_position(spread, given, expected):
-    directories = spread(*([FolderFacts(path, "writable") for path in paths] for paths in given))
-    assert [list(positions.values()) for positions in match_folders(directories)] == expected
+    directories = spread(*([DirectoryFacts(path, "writable") for path in paths] for paths in given))
+    assert [list(positions.values()) for positions in match_directories(directories)] == expected
 
 
 @pytest.mark.parametrize(("free", "expected"), [(1 << 20, "warning h0"), (1 << 30, ""), (None, "")])
 def test_free_space(spread, verdict, free, expected):
     assert (
-        verdict(judge_writing("--output-dir", spread(FolderFacts("a", "writable", "", free)), True))
+        verdict(check_writable("--output-dir", spread(DirectoryFacts("a", "writable", "", free)), True))
         == expected
     )
 

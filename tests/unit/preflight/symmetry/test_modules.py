@@ -85,6 +85,6 @@ def test_severities(judge, script, usual, odd, expected):
 def test_packages_that_the_job_does_not_name(spread, verdict, runtime, name, odd, expected):
     hosts = [{name: "1"}, {} if odd is None else {name: odd}]
     libraries = [modules.read_libraries(packages, runtime) for packages in hosts]
-    rest = map(modules.read_bystanders, hosts, libraries)
-    found = modules.compare_libraries(spread(*libraries)) + modules.compare_bystanders(spread(*rest))
+    rest = map(modules.read_indirect_packages, hosts, libraries)
+    found = modules.compare_libraries(spread(*libraries)) + modules.compare_indirect_packages(spread(*rest))
     assert verdict(found) == expected

@@ -28,7 +28,7 @@ _EVERY_DEVICE = "every device"
 _ACROSS_PARTITIONS = ("all-reduce", "all-gather", "reduce-scatter")
 
 
-def exchanges(
+def cross_process_collectives(
     name: str, hlo: str, processes: "Sequence[int]", process: int
 ) -> "tuple[list[int], Call] | None":
     """The processes that the program connects to `process`, and its collectives as one call, or None.

@@ -85,7 +85,7 @@ def adapt_backends(bridge: Any) -> None:
         else:
             backend = start()
         with recorder.guard:
-            for line in call_sites.origin(sys._getframe())[0][:1]:
+            for line in call_sites.call_site(sys._getframe())[0][:1]:
                 hook.earlier_causes.setdefault(_TOO_LATE, ("{}:{}".format(*line), "started JAX's backend"))
             size = 1 + max((device.process_index for device in backend.devices()), default=0)
             if size > 1 and (records := recorder.begin()):
@@ -215,7 +215,7 @@ def _register_program(records: recorder.CallRecorder, unloaded: Any) -> None:
         if len(set(processes)) < 2 or world.rank not in processes:
             return
         hlo = "\n".join(module.to_string() for module in unloaded.xla_executable.hlo_modules())
-        found = jax_programs.exchanges(_name_of(unloaded), hlo, processes, world.rank)
+        found = jax_programs.cross_process_collectives(_name_of(unloaded), hlo, processes, world.rank)
     except Exception as error:  # noqa: BLE001  (reported below, and only this backend goes unwatched)
         # A record that left one computation out would give false diagnoses.
         records.note("abandoned", number=_worlds.pop(unloaded.backend.platform).number)
@@ -313,7 +313,7 @@ def _entering(main: MainThread) -> "Wait | None":
         executable = getattr(main.read(functools.partial(read_variable, "self")), "_executable", None)
         program = _programs.get(id(getattr(executable, "xla_executable", None)))
         programs = [(program.group, program.call)] if program else []
-    if len({group for group, _ in programs}) == 1 and (origin := main.read(call_sites.origin)):
+    if len({group for group, _ in programs}) == 1 and (origin := main.read(call_sites.call_site)):
         # Several programs may share a name. Fields on which they differ stay empty, which matches anything.
         calls, group = [call for _, call in programs], programs[0][0]
         is_sure = _local_names.isdisjoint(names)

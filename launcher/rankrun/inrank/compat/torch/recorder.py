@@ -173,7 +173,7 @@ def _returns_work_to_the_script() -> bool:
     DDP's reducer and the functional collectives keep theirs, and wait on them in C++.
     """
     file = _calling_file()
-    return file.endswith(_TORCH_FUNCTIONS) or call_sites.kind_of(file) != call_sites.MACHINERY
+    return file.endswith(_TORCH_FUNCTIONS) or call_sites.kind_of(file) != call_sites.FRAMEWORK
 
 
 # Each wrapper has the name of its method and a `self` argument. pybind11 checks both to tell that the wrapper

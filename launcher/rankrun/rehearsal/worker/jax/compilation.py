@@ -324,7 +324,9 @@ class Executable:
         processes = [device.process_index for device in self.request.devices]
         if len(set(processes)) == 1 or recorder.config.rank not in processes:
             return None
-        return programs.exchanges(self.name, self.summary.collectives, processes, recorder.config.rank)
+        return programs.cross_process_collectives(
+            self.name, self.summary.collectives, processes, recorder.config.rank
+        )
 
     def get_parameter_shardings(self) -> list[Any]:
         return [_parse_sharding(each) for each in self.summary.input_shardings]

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankrun.inrank.call_sites import MACHINERY, kind_of
+from rankrun.inrank.call_sites import FRAMEWORK, kind_of
 from rankrun.rehearsal.worker import recorder
 
 # --- A model of PyTorch's CUDA caching allocator ---
@@ -191,7 +191,7 @@ def _attribute_allocation() -> tuple[str, str]:
     """The innermost line outside torch, and a first guess at what the memory holds."""
     frame: FrameType | None = sys._getframe(3)  # past Meter.allocate and StorageInfo
     term = "activations"
-    while frame and kind_of(file := frame.f_code.co_filename) == MACHINERY:
+    while frame and kind_of(file := frame.f_code.co_filename) == FRAMEWORK:
         is_wrapper = "/distributed/fsdp/" in file or file.endswith("parallel/distributed.py")
         is_forward = frame.f_code.co_name in ("forward", "_run_ddp_forward")
         if (is_wrapper or "/torch/optim/" in file) and not is_forward:

@@ -8,7 +8,7 @@ from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.script.facts import ScriptFacts
 
 if TYPE_CHECKING:
-    from rankrun.runtimes.tpu_slice import Slice
+    from rankrun.runtimes.tpu import Slice
 
 CollectiveLibrary = Literal["gloo", "nccl", "unknown"]
 

@@ -6,23 +6,31 @@ from dataclasses import replace
 from typing import Any
 
 from rankrun_preflight.memory.budget import Budget, assess
-from rankrun_preflight.memory.description import Description, LayoutError
-from rankrun_preflight.memory.device import Device, device_found, device_named
+from rankrun_preflight.memory.description import JobDescription, LayoutError
+from rankrun_preflight.memory.device import Device, detect_device, device_named
 from rankrun_preflight.memory.models import Model, ModelError, read_model
 from rankrun_preflight.memory.models.config import ModelConfig
 from rankrun_preflight.memory.models.loader import read_single_model
 from rankrun_preflight.memory.reading import Reading, merged
-from rankrun_preflight.memory.request import NO_DEVICE, NO_MODEL, Request, Script, UnanswerableError
+from rankrun_preflight.memory.request import (
+    NO_DEVICE,
+    NO_MODEL,
+    CannotEstimateError,
+    MemoryRequest,
+    ScriptContext,
+)
 
 _MEMORY_SAVING_OPTION = re.compile(
     r"lora|peft|deepspeed|fsdp|zero|offload|quant|[48].?bit|freeze", re.IGNORECASE
 )
 
 
-def answer(request: Request, script: Script, reading: Reading, ranks_on_host: int) -> Budget:
+def assess_request(
+    request: MemoryRequest, script: ScriptContext, reading: Reading, ranks_on_host: int
+) -> Budget:
     """The HBM budget of the requested job.
 
-    Raises `UnanswerableError` if the model or the device is unknown, and `LayoutError` if the settings that
+    Raises `CannotEstimateError` if the model or the device is unknown, and `LayoutError` if the settings that
     the user stated describe no possible job.
     """
     job = _describe_job(request, script, reading, ranks_on_host)
@@ -34,10 +42,12 @@ def answer(request: Request, script: Script, reading: Reading, ranks_on_host: in
         if "model" not in job.inferred:
             # This raises again if the user's own settings are at fault.
             assess(replace(job, inferred={}), pads_heads)
-        raise UnanswerableError(f"with the settings read from the script, {error}") from error
+        raise CannotEstimateError(f"with the settings read from the script, {error}") from error
 
 
-def _describe_job(request: Request, script: Script, reading: Reading, ranks_on_host: int) -> Description:
+def _describe_job(
+    request: MemoryRequest, script: ScriptContext, reading: Reading, ranks_on_host: int
+) -> JobDescription:
     if "loads-to-device" in script.traits:
         reading = merged(reading, Reading({"loading": "transformers"}, {"loading": "the script"}))
     inferred: dict[str, Any] = dict(reading.values)
@@ -52,33 +62,33 @@ def _describe_job(request: Request, script: Script, reading: Reading, ranks_on_h
     if script.cores and "vllm" not in (request.preset, reading.preset):
         given = {"world_size": script.cores, **given}
     why_not_refuse = _why_not_refuse(request, script, reading)
-    return Description(
+    return JobDescription(
         model, device, given, request.preset, inferred, reading.origins, reading.notes, why_not_refuse
     )
 
 
-def _host_device(script: Script, ranks_on_host: int) -> Device:
+def _host_device(script: ScriptContext, ranks_on_host: int) -> Device:
     # A torch job may set JAX_PLATFORMS only to keep JAX off its GPU.
     if script.drives_many and script.environ.get("JAX_PLATFORMS") == "cpu":
         return device_named("cpu", ranks_on_host)
-    if (device := device_found(script.environ, ranks_on_host)) is None:
-        raise UnanswerableError(NO_DEVICE)
+    if (device := detect_device(script.environ, ranks_on_host)) is None:
+        raise CannotEstimateError(NO_DEVICE)
     return device
 
 
-def _inferred_model(request: Request, reading: Reading, offline: bool) -> Model:
+def _inferred_model(request: MemoryRequest, reading: Reading, offline: bool) -> Model:
     origin = reading.origins.get("model", "the script")
     if request.no_model != NO_MODEL:
-        raise UnanswerableError(request.no_model)
+        raise CannotEstimateError(request.no_model)
     try:
         if reading.model_config:
             return read_single_model(ModelConfig(origin, reading.model_config), directory="")
         return read_model(reading.model or "", offline)
     except ModelError as error:
-        raise UnanswerableError(f"the model in {origin} is not available; {NO_MODEL}") from error
+        raise CannotEstimateError(f"the model in {origin} is not available; {NO_MODEL}") from error
 
 
-def _why_not_refuse(request: Request, script: Script, reading: Reading) -> str:
+def _why_not_refuse(request: MemoryRequest, script: ScriptContext, reading: Reading) -> str:
     """Why the job may need less memory than described, which turns a refusal into a warning.
 
     The text says what the script may do and which option settles it. It is empty if there is no such reason.

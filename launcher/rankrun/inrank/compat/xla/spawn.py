@@ -1,1 +1,0 @@
-from . import run_in_place as run_in_place

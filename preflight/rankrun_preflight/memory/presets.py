@@ -1,3 +1,0 @@
-"""Names of `memory.settings`."""
-
-from rankrun_preflight.memory.settings import PRESETS as PRESETS

@@ -1,3 +1,0 @@
-"""Names of `memory.estimates.setup`."""
-
-from rankrun_preflight.memory.estimates.setup import Terms as Terms
