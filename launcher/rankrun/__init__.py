@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rankrun import flags
+from rankrun._version import __version__
 
 if TYPE_CHECKING:
     from rankrun import memory
     from rankrun._spawn.caller import SpawnError, spawn
 
-__version__ = "0.1.0"
 __all__ = ["SpawnError", "__version__", "flags", "memory", "spawn"]
 
 

@@ -7,7 +7,7 @@ import sys
 import time
 from dataclasses import replace
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.checks import enabled_checks
 from rankrun.checks.known_issues import compare_with_last_good
 from rankrun.checks.node_facts import NodeFacts, gather_node_facts
@@ -24,9 +24,9 @@ from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report, use_redactor
-from rankrun_preflight.hardware.limits import raise_soft_limits
+from rankrun_preflight.hardware import raise_soft_limits
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.script import ScriptFacts
 
 _SCRIPT_PROBLEM_NOTICE_SECONDS = 2
 

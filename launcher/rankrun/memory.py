@@ -5,11 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankrun_preflight.memory.budget import Budget, assess
-from rankrun_preflight.memory.description import JobDescription
-from rankrun_preflight.memory.device import device_named
-from rankrun_preflight.memory.models import read_model
-from rankrun_preflight.memory.settings import LORA_TARGETS
+from rankrun_preflight.memory import LORA_TARGETS, Budget, JobDescription, assess, device_named, read_model
 
 __all__ = ["Estimate", "Phase", "Suggestion", "estimate"]
 

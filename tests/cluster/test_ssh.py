@@ -126,7 +126,7 @@ def test_hosts_that_cannot_take_part_are_named(lab, ssh):
 
     python = f"""
         #!/bin/sh
-        [ $(hostname) = {ssh.names[2]} ] && older="import rankrun; rankrun.__version__ = '0.0.1';"
+        [ $(hostname) = {ssh.names[2]} ] && older="import rankrun; rankrun._version.__version__ = '0.0.1';"
         code=$2; shift 2
         exec {sys.executable} -c "$older$code" "$@"
     """

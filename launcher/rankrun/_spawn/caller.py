@@ -19,7 +19,7 @@ from rankrun.core.interpreter import argv_for
 from rankrun.runtimes.environment import without_rank_variables
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.hardware.kernel import accelerators_present
+from rankrun_preflight.hardware import accelerators_present
 
 _T = TypeVar("_T")
 # In a finding's message, the traceback runs from the second line up to the paragraph about other ranks.

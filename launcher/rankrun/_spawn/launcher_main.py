@@ -19,7 +19,7 @@ from rankrun.config.options import Options, RawOptions
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings
 from rankrun.core.report import UsageError, write_json
-from rankrun_preflight.hardware.inventory import take_inventory
+from rankrun_preflight.hardware import take_inventory
 
 _CALLER_POLL_SECONDS = 0.2
 

@@ -14,7 +14,7 @@ from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import CheckResult, Finding, Status
 from rankrun_preflight.ranksets import Node, finding_on, name_nodes
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.symmetry.grouping import group_nodes
+from rankrun_preflight.symmetry import group_nodes
 
 if TYPE_CHECKING:  # a driver imports this module, and has no use for these
     from rankrun.checks.node_facts import NodeFacts

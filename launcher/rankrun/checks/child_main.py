@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, cast
 
 if TYPE_CHECKING:
-    pass
+    from rankrun_preflight.script import TargetKind
 
 
 def main(task: str, *arguments: str) -> None:
@@ -25,23 +25,20 @@ def main(task: str, *arguments: str) -> None:
 
 
 def _inspect_script(kind: str, target: str | None = None) -> None:
-    from rankrun_preflight.script.facts import inspect_python
-    from rankrun_preflight.script.packages import installed_packages
+    from rankrun_preflight.script import inspect_python, installed_packages
 
     _print(asdict(replace(inspect_python(cast("TargetKind", kind), target), packages=installed_packages())))
 
 
 def _trace_imports(kind: str, target: str, entry: str) -> None:
-    from rankrun_preflight.script.imports import trace_imports
+    from rankrun_preflight.script import trace_imports
 
     _print(trace_imports(cast("TargetKind", kind), target, entry))
 
 
 def _scan_script(script: str, world_size: str, per_host: str, *tables: str) -> None:
     """`per_host` is the number of ranks on each node, or 0 if the nodes differ."""
-    from rankrun_preflight.scan.knowledge import PACKAGED, Knowledge
-    from rankrun_preflight.scan.lanes import World
-    from rankrun_preflight.scan.scanning import scan
+    from rankrun_preflight.scan import PACKAGED, Knowledge, World, scan
     from rankrun_preflight.userfiles import stamp
 
     world = World.of(int(world_size), int(per_host)) if int(per_host) else World(one_hash_seed=True)

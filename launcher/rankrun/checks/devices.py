@@ -7,10 +7,10 @@ from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import Plan
 from rankrun.runtimes import tpu
 from rankrun.runtimes.detection import ACCELERATOR_LIBRARIES, has_native_neuron
-from rankrun_preflight.devices.check import DeviceRequest, check_devices
+from rankrun_preflight.devices import DeviceRequest, check_devices
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.hardware.limits import read_limits
-from rankrun_preflight.script.traits import (
+from rankrun_preflight.hardware import read_limits
+from rankrun_preflight.script import (
     COMMUNICATOR,
     NCCL_WORLD,
     NEURON_WORLD,

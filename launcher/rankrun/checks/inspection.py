@@ -10,7 +10,7 @@ from rankrun.core.offload import run_for_json
 from rankrun.core.plan import Command
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.script.facts import ScriptFacts, inspect_program
+from rankrun_preflight.script import ScriptFacts, inspect_program
 
 _TIMEOUT_SECONDS = 60
 

@@ -9,8 +9,7 @@ from rankrun.core.plan import Plan
 from rankrun.core.report import Report
 from rankrun.runs import last_good
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.known_issues.check import check_known_issues
-from rankrun_preflight.known_issues.facts import Job
+from rankrun_preflight.known_issues import Job, check_known_issues
 
 NAME = "known-issues"
 

@@ -4,7 +4,7 @@ from rankrun.checks.base import AgentContext, Check
 from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import Plan
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.memory.request import CannotEstimateError, ScriptContext, read_settings
+from rankrun_preflight.memory import CannotEstimateError, ScriptContext, read_settings
 
 NAME = "memory"
 
@@ -34,8 +34,7 @@ def _check_memory(plan: Plan, facts: NodeFacts, world_size: int) -> CheckResult:
     if not (devices or "world_size" in request.given):
         return CheckResult.unchecked(NAME, "the number of devices is unknown; pass --world-size")
     # These are slow to import, and a launch that names no model never gets here.
-    from rankrun_preflight.memory.check import assess_request
-    from rankrun_preflight.memory.description import LayoutError
+    from rankrun_preflight.memory import LayoutError, assess_request
 
     try:
         return assess_request(request, script, settings, plan.nproc).check()

@@ -28,9 +28,9 @@ from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import name_hosts
-from rankrun_preflight.reachability import mesh
-from rankrun_preflight.reachability.mesh import (
+from rankrun_preflight.reachability import (
     MAX_PARTNERS,
+    Interface,
     MeshAttempt,
     MeshEndpoint,
     MeshFault,
@@ -38,19 +38,18 @@ from rankrun_preflight.reachability.mesh import (
     MeshOutcome,
     Pair,
     Transport,
+    address_of,
     first_pairs,
+    hostname_address,
     is_loopback,
     loopback_faults,
+    nccl_candidates,
     network_faults,
+    read_interfaces,
     second_pairs,
     slow_links,
-)
-from rankrun_preflight.reachability.network import (
-    Interface,
-    address_of,
-    hostname_address,
-    nccl_candidates,
-    read_interfaces,
+    slow_pairs,
+    working_pairs,
 )
 
 _T = TypeVar("_T")
@@ -171,13 +170,13 @@ async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEn
     if not faults:
         for _ in range(_REMEASUREMENTS):
             # Only pairs of the first round, so that no host gets more partners than it had there.
-            attempts += await run_round(mesh.slow_pairs(attempts).keys() & first, _FIRST_TIMEOUT)
+            attempts += await run_round(slow_pairs(attempts).keys() & first, _FIRST_TIMEOUT)
         warnings = tuple(slow_links(sites, [attempt for attempt in attempts if attempt.pair in first]))
     return MeshResult(
         tuple(faults),
         warnings,
         transport=next(endpoint.transport for endpoint in endpoints.values() if endpoint.network),
-        complete=len(sites) == len(all_sites) and first <= mesh.working_pairs(attempts),
+        complete=len(sites) == len(all_sites) and first <= working_pairs(attempts),
     )
 
 

@@ -15,11 +15,9 @@ from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.detection import apply_user_overrides, detect
 from rankrun.runtimes.tpu import find_slice
 from rankrun_preflight.guard import Guard, debug
-from rankrun_preflight.hardware.facts import granted_gpus
-from rankrun_preflight.hardware.inventory import Inventory, take_inventory
-from rankrun_preflight.hardware.neuron_specs import NeuronLayout
+from rankrun_preflight.hardware import Inventory, NeuronLayout, granted_gpus, take_inventory
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.script import ScriptFacts
 
 _DEGREE = r"(?:^|[\s.-])(?:{0}[-_](?:model[-_])?parallel|{1})[-_](?:size|degree)[= ](\d{{1,6}})(?!\S)"
 
@@ -54,7 +52,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         script = _as_launched(plan, inspected) if isinstance(inspected, ScriptFacts) else script
         runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
     context = NodeContext(runtime, *_ranks_and_hosts(plan), script.traits, environ, inventory, tpu_slice)
-    context = replace(context, is_default=plan.nproc_is_default)
+    context = replace(context, nproc_is_default=plan.nproc_is_default)
     degrees, layout, accelerated, why_no_probe = plan.degrees, None, False, ""
     shareable, flags, finds_its_peers = ScriptFacts(), {}, False
     with Guard("the description of this node") as rest:
@@ -97,7 +95,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         watch=plan.supervision.watch,
         hang_timeout=plan.supervision.hang_timeout,
         wants_status_views=plan.supervision.wants_status_views,
-        min_nnodes=plan.rendezvous.elasticity.least if plan.rendezvous.elasticity else 0,
+        min_nnodes=plan.rendezvous.elasticity.min_nodes if plan.rendezvous.elasticity else 0,
         warnings=() if finds_its_peers else plan.warnings,
     )
     return NodeFacts(script, context, degrees, info, fault)

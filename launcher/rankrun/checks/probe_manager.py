@@ -20,8 +20,8 @@ from rankrun.runtimes import RUNTIMES, neuron
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
-from rankrun_preflight.hardware.inventory import has_new_holder
-from rankrun_preflight.reachability.probe import ProbeState
+from rankrun_preflight.hardware import has_new_holder
+from rankrun_preflight.reachability import ProbeState
 
 _SLOW_IMPORT_SECONDS = 15
 _BUSY_SECONDS, _BUSY_POLL_SECONDS = 30, 0.2
@@ -105,7 +105,7 @@ class ProbeManager:
         keep_for_store = keep_for_store and self._runtime.uses_torch
         try:
             if self._probe_server and (keep_for_store or release):
-                await self._probe_server.rest(release)
+                await self._probe_server.stop_children(release)
         except ProbeServerError as error:
             debug(f"the probe server cannot be kept: {error}")
             keep_for_store = False
@@ -120,7 +120,7 @@ class ProbeManager:
         if self._probe_server and not self._probe_server.death:
             try:
                 await self.load()
-                await self._probe_server.rest()
+                await self._probe_server.stop_children()
                 return
             except ProbeServerError as error:
                 debug(f"the probe server cannot be kept: {error}")

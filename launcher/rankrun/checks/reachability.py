@@ -21,10 +21,14 @@ from rankrun.runtimes.environment import Store, changes_for_rank
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import Node, name_nodes
-from rankrun_preflight.reachability.mesh import MeshFault
-from rankrun_preflight.reachability.network import proxy_findings
-from rankrun_preflight.reachability.probe import ProbeState, check_reachability, downgraded
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.reachability import (
+    MeshFault,
+    ProbeState,
+    check_reachability,
+    downgraded,
+    proxy_findings,
+)
+from rankrun_preflight.script import ScriptFacts
 
 NAME = "reachability"
 _PROBE_SECONDS, _PROBE_SECONDS_PER_RANK = 20, 0.25

@@ -10,8 +10,7 @@ from rankrun.rehearsal.request import Request, script_source
 from rankrun.rehearsal.results import RehearsalResults
 from rankrun.rehearsal.runner import progress_reporter, run_rehearsal
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.memory.device import detect_device, device_named
-from rankrun_preflight.memory.request import NO_DEVICE
+from rankrun_preflight.memory import NO_DEVICE, detect_device, device_named
 
 NAME = "rehearsal"
 

@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.checks.base import AgentContext, Check
 from rankrun.core.codec import decode
 from rankrun.core.files import keyed_path, write_keyed
@@ -17,7 +17,7 @@ from rankrun.core.interpreter import argv_for
 from rankrun.core.offload import run_for_json
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import debug
-from rankrun_preflight.scan.baseline import without_accepted
+from rankrun_preflight.scan import without_accepted
 from rankrun_preflight.userfiles import UnreadableFileError, stamp
 
 NAME = "scan"

@@ -29,24 +29,42 @@ from rankrun.protocol.pool import Member
 from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.hardware.kernel import text_of
-from rankrun_preflight.hardware.limits import read_limits
+from rankrun_preflight.hardware import read_limits, text_of
 from rankrun_preflight.ranksets import Node, name_nodes
 from rankrun_preflight.redaction import Redactor
-from rankrun_preflight.script.facts import ScriptFacts
-from rankrun_preflight.symmetry import environment, files, machine, modules
-from rankrun_preflight.symmetry.compare import HostFacts, check_symmetry
-from rankrun_preflight.symmetry.directories import (
+from rankrun_preflight.script import ScriptFacts
+from rankrun_preflight.symmetry import (
     TOKEN,
     DirectoryFacts,
+    Entries,
+    HostFacts,
     Markers,
     check_shared,
+    check_symmetry,
     check_writable,
     choose_peers,
+    compare_clocks,
+    compare_compiler_flags,
+    compare_files,
+    compare_imports,
+    compare_indirect_packages,
+    compare_libraries,
+    compare_machines,
+    compare_variables,
+    condense,
     describe_free_space,
+    describe_limits,
+    disagreement,
     match_directories,
+    overwritten,
+    read_compiler_flags,
+    read_devices,
+    read_files,
+    read_indirect_packages,
+    read_infiniband,
+    read_libraries,
+    read_variables,
 )
-from rankrun_preflight.symmetry.grouping import Entries, condense, disagreement
 
 NAME = "symmetry"
 _T = TypeVar("_T")
@@ -251,13 +269,13 @@ def _compare_hash_seeds(members: Sequence[Member]) -> CheckResult:
 async def compare_topics(job: CoordinatorContext, frameworks: Collection[str]) -> list[CheckResult]:
     arguments = {member.node: member.info.arguments for member in job.members}
     comparers: dict[str, Callable[[Entries], list[Finding]]] = {
-        "imports": partial(modules.compare_imports, frameworks=frameworks),
-        "files": partial(files.compare_files, arguments=arguments),
-        "libraries": modules.compare_libraries,
-        "packages": modules.compare_indirect_packages,
-        "compiler flags": environment.compare_compiler_flags,
-        "variables": environment.compare_variables,
-        "hardware": machine.compare_machines,
+        "imports": partial(compare_imports, frameworks=frameworks),
+        "files": partial(compare_files, arguments=arguments),
+        "libraries": compare_libraries,
+        "packages": compare_indirect_packages,
+        "compiler flags": compare_compiler_flags,
+        "variables": compare_variables,
+        "hardware": compare_machines,
     }
     replies = await job.ask_all(GetDigests(), Digests)
     in_order = {member: replies[member] for member in job.members}
@@ -306,7 +324,7 @@ async def _compare_clocks(job: CoordinatorContext) -> CheckResult:
     replies = await job.ask_all(ReadClock(), ClockRead)
     round_trip = time.monotonic() - began
     readings = {member.node: reply.time for member, reply in replies.items()}
-    return CheckResult.of(NAME, machine.compare_clocks(readings, round_trip))
+    return CheckResult.of(NAME, compare_clocks(readings, round_trip))
 
 
 async def _check_directories(job: CoordinatorContext) -> CheckResult:
@@ -377,17 +395,17 @@ async def read_topics(plan: Plan, facts: NodeFacts, redactor: Redactor) -> dict[
     """For each topic, this node's entries or the reason why they could not be read."""
     script, context = facts.script, facts.context
     libraries = await _read_in_thread(
-        lambda: {} if context.wants_cpu else modules.read_libraries(script.packages, context.runtime)
+        lambda: {} if context.wants_cpu else read_libraries(script.packages, context.runtime)
     )
     if isinstance(libraries, str):
         return {"settings": libraries}
     compared_elsewhere = {*libraries, *(name.replace("_", "-") for name in script.imports)}
     readers: dict[str, Callable[[], dict[str, str]]] = {
-        "files": lambda: files.read_files(redactor.arguments),
+        "files": lambda: read_files(redactor.arguments),
         "libraries": lambda: libraries,
-        "packages": lambda: modules.read_indirect_packages(script.packages, compared_elsewhere),
-        "compiler flags": lambda: environment.read_compiler_flags(_kept_variables(plan, facts), redactor),
-        "variables": lambda: environment.read_variables(_kept_variables(plan, facts), redactor),
+        "packages": lambda: read_indirect_packages(script.packages, compared_elsewhere),
+        "compiler flags": lambda: read_compiler_flags(_kept_variables(plan, facts), redactor),
+        "variables": lambda: read_variables(_kept_variables(plan, facts), redactor),
         "hardware": lambda: _read_hardware(plan, facts),
     }
     reads = [_result_or_reason(_trace_imports(plan, facts)), *map(_read_in_thread, readers.values())]
@@ -409,15 +427,15 @@ def _kept_variables(plan: Plan, facts: NodeFacts) -> dict[str, str]:
     paths, command = facts.script.files, plan.command
     if command.kind == "program" and facts.script.digest:  # a shell wrapper
         paths = (shutil.which(command.target or "", path=plan.environment.get("PATH")) or "",)
-    overwritten = environment.overwritten(plan.environment, "\n".join(text_of(Path(path)) for path in paths))
-    return {name: value for name, value in plan.environment.items() if name not in overwritten}
+    replaced = overwritten(plan.environment, "\n".join(text_of(Path(path)) for path in paths))
+    return {name: value for name, value in plan.environment.items() if name not in replaced}
 
 
 def _read_hardware(plan: Plan, facts: NodeFacts) -> dict[str, str]:
-    entries = machine.describe_limits(read_limits())
+    entries = describe_limits(read_limits())
     if not facts.context.wants_cpu:
-        entries |= machine.read_devices(facts.context.inventory, facts.context.drives_many)
-        entries |= machine.read_infiniband(plan.environment)
+        entries |= read_devices(facts.context.inventory, facts.context.drives_many)
+        entries |= read_infiniband(plan.environment)
     return entries
 
 

@@ -12,17 +12,17 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem, ShellComplete, get_completion_class
 
+from rankrun.checks import CHECKS
 from rankrun.cli.commands import COMMANDS
 from rankrun.cli.dispatch import COMPLETION_VARIABLE, command_for
 from rankrun.cli.parsing import BUILT_IN_OPTIONS
 from rankrun.config.options import Option, Options, RawOptions
 from rankrun.config.values import Choice
-from rankrun.core.plan import CHECKS
 from rankrun.core.report import UsageError
 from rankrun.platforms import PLATFORMS
 from rankrun.runs import catalogue
 from rankrun_preflight.guard import debug
-from rankrun_preflight.hardware.specs import CHIPS
+from rankrun_preflight.hardware import CHIPS
 
 _SHELLS = ("bash", "zsh", "fish")
 # The usual values of options that also accept others.

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.cli.commands import COMMANDS
 from rankrun.cli.parsing import TableCommand
 from rankrun.core.report import EXIT_USAGE, UsageError

@@ -3,9 +3,10 @@
 import shlex
 from typing import TYPE_CHECKING
 
+from rankrun.checks import enabled_checks
 from rankrun.config.placement import size_warnings
 from rankrun.config.settings import Settings
-from rankrun.core.plan import CHECKS, REHEARSAL, Plan
+from rankrun.core.plan import Plan
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 if TYPE_CHECKING:
@@ -27,16 +28,15 @@ def _local_rows(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
     shown = redactor.shown
     nodes = "1" if rendezvous.nnodes == 1 else f"{rendezvous.nnodes}, rendezvous at {rendezvous.endpoint}"
     if rendezvous.elasticity:
-        nodes = f"{rendezvous.elasticity.least} to {nodes}"
+        nodes = f"{rendezvous.elasticity.min_nodes} to {nodes}"
     if rendezvous.nnodes > 1 and rendezvous.node_rank is not None:
         nodes += f"; this is node {rendezvous.node_rank}"
     added = {name: value for name, value in plan.environment.items() if environ.get(name) != value}
-    checks = (*CHECKS, REHEARSAL) if plan.preflight.rehearsal else CHECKS
     return [
         ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
         ("nodes", nodes),
         ("ranks here", str(plan.nproc)),
-        ("checks", ", ".join(name for name in checks if name not in plan.preflight.skip) or "none"),
+        ("checks", ", ".join(spec.name for spec in enabled_checks(plan)) or "none"),
         ("restarts", str(plan.supervision.max_restarts)),
         *(("flag", f"{flag.name} = {shown('argument', flag.name, flag.describe())}") for flag in plan.flags),
         *(("variable", f"{name}={shown('variable', name, value)}") for name, value in sorted(added.items())),

@@ -17,10 +17,15 @@ from rankrun.core.plan import Command
 from rankrun.core.report import JobResult, Report, UsageError
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.guard import debug
-from rankrun_preflight.memory.check import assess_request
-from rankrun_preflight.memory.description import LayoutError
-from rankrun_preflight.memory.request import CannotEstimateError, MemoryRequest, ScriptContext, read_settings
-from rankrun_preflight.script.traits import find_traits
+from rankrun_preflight.memory import (
+    CannotEstimateError,
+    LayoutError,
+    MemoryRequest,
+    ScriptContext,
+    assess_request,
+    read_settings,
+)
+from rankrun_preflight.script import find_traits
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 _MAX_SCRIPT_BYTES = 16 << 20

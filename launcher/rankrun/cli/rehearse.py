@@ -18,7 +18,7 @@ from rankrun.core.report import JobResult, Report, UsageError
 from rankrun.rehearsal.request import Request, script_source, uses_jax
 from rankrun.rehearsal.results import RehearsalResults
 from rankrun.rehearsal.runner import progress_reporter, run_rehearsal
-from rankrun_preflight.memory.device import Device, UnknownDeviceError, device_named
+from rankrun_preflight.memory import Device, UnknownDeviceError, device_named
 from rankrun_preflight.ranksets import MAX_RANK
 
 _TERMINAL_REFRESH_SECONDS = 0.2

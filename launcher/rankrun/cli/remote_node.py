@@ -11,7 +11,7 @@ import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.cli.main import OBJECTS_BETWEEN_COLLECTIONS
 from rankrun.config.planning import make_plan
 from rankrun.config.settings import Settings

@@ -57,9 +57,9 @@ def execute(settings: Settings, plan: "Plan | RemotePlan") -> Report:
         forkserver = Forkserver(plan)
         from rankrun.launch import launch
 
-        recorder, title = _begin(settings, plan, prints_notes=plan.speaks)
+        recorder, title = _begin(settings, plan, prints_notes=plan.prints_messages)
         report = launch(plan, recorder, forkserver=forkserver)
-        _finish(settings, report, recorder, title, to_console=plan.speaks)
+        _finish(settings, report, recorder, title, to_console=plan.prints_messages)
     else:
         from rankrun.driver.driver import drive
 

@@ -5,16 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.cli.output import show
 from rankrun.config.options import Option, RawOptions, ScanOptions
 from rankrun.core.report import JobResult, Report, UsageError, write_json
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.scan.baseline import baseline_of, without_accepted
-from rankrun_preflight.scan.knowledge import Knowledge
-from rankrun_preflight.scan.report import to_sarif
-from rankrun_preflight.scan.scanning import Scan
-from rankrun_preflight.scan.scanning import scan as scan_paths
+from rankrun_preflight.scan import Knowledge, Scan, baseline_of, to_sarif, without_accepted
+from rankrun_preflight.scan import scan as scan_paths
 from rankrun_preflight.userfiles import UnreadableFileError
 
 EXIT_FINDINGS = 1

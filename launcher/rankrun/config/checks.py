@@ -3,33 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rankrun.checks import ALL_CHECKS, CHECKS
 from rankrun.config import values
 from rankrun.config.options import MEMORY, EstimateOptions, Options
 from rankrun.config.settings import Settings
-from rankrun.core.plan import CHECKS, REHEARSAL, PreflightOptions, RehearsalLimits
+from rankrun.core.plan import PreflightOptions, RehearsalLimits
 from rankrun.core.report import UsageError
-from rankrun.diagnose import ERROR_CODES, WARNING_CODES
-from rankrun_preflight.devices.check import CODES as DEVICE_CODES
-from rankrun_preflight.known_issues.catalogue import Catalogue, CatalogueError, load_catalogue
-from rankrun_preflight.memory.reading import ReadingError, read_file
-from rankrun_preflight.memory.request import MemoryRequest
-from rankrun_preflight.reachability import SKIPPABLE as REACHABILITY_CODES
-from rankrun_preflight.scan import CODES as SCAN_CODES
-from rankrun_preflight.symmetry import SKIPPABLE as SYMMETRY_CODES
+from rankrun_preflight.codes import SKIPPABLE
+from rankrun_preflight.known_issues import Catalogue, CatalogueError, load_catalogue
+from rankrun_preflight.memory import MemoryRequest, ReadingError, read_file
 from rankrun_preflight.userfiles import UnreadableFileError
 
-_SKIPPABLE = (
-    *CHECKS,
-    REHEARSAL,
-    *SCAN_CODES,
-    "memory-tight",
-    *SYMMETRY_CODES,
-    *REACHABILITY_CODES,
-    "changed-since-last-good",
-    *DEVICE_CODES,
-    *ERROR_CODES,
-    *WARNING_CODES,
-)
 # A Neuron job uses these even without a model.
 _USED_WITHOUT_A_MODEL = (Options.device, Options.tp, Options.pp, Options.cp)
 
@@ -66,11 +50,11 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
 def _validate_scan_files(settings: Settings) -> None:
     """The scan reads these files later, but a mistake in one is a usage error. Few launches have them."""
     if settings.scan_knowledge:
-        from rankrun_preflight.scan.knowledge import Knowledge
+        from rankrun_preflight.scan import Knowledge
 
         Knowledge(settings.scan_knowledge)
     if settings.scan_baseline:
-        from rankrun_preflight.scan.baseline import without_accepted
+        from rankrun_preflight.scan import without_accepted
 
         without_accepted((), settings.scan_baseline)
 
@@ -78,7 +62,7 @@ def _validate_scan_files(settings: Settings) -> None:
 def _skipped(settings: Settings, catalogue: Catalogue) -> frozenset[str]:
     """Returns the names of the checks and the codes of the findings that the user has turned off."""
     skip = set(CHECKS if settings.no_preflight else ())
-    skippable = values.Choice((*_SKIPPABLE, *catalogue.codes), listed=CHECKS)
+    skippable = values.Choice((*ALL_CHECKS, *SKIPPABLE, *catalogue.codes), listed=CHECKS)
     for names, source in zip(settings.skip, settings.sources(Options.skip), strict=True):
         try:
             skip.update(map(skippable, names))
@@ -109,7 +93,7 @@ def memory_request(
         except ReadingError as error:
             raise UsageError(f"{source}: {error}") from error
     if settings.device:
-        from rankrun_preflight.memory.device import UnknownDeviceError, device_named
+        from rankrun_preflight.memory import UnknownDeviceError, device_named
 
         try:
             request = replace(request, device=device_named(settings.device, nproc))
@@ -125,19 +109,24 @@ def memory_request(
 
 
 def _with_model(request: MemoryRequest, settings: Settings, name: str, for_launch: bool) -> MemoryRequest:
-    from rankrun_preflight.memory import models
-    from rankrun_preflight.memory import settings as job
-    from rankrun_preflight.memory.description import LayoutError, validate_layout
+    from rankrun_preflight.memory import (
+        HubUnavailableError,
+        LayoutError,
+        ModelError,
+        read_model,
+        validate_layout,
+    )
+    from rankrun_preflight.memory import Settings as MemorySettings
 
     try:
-        model = models.read_model(name)
-    except models.ModelError as error:
+        model = read_model(name)
+    except ModelError as error:
         # Many compute nodes cannot reach the Hub, which must not stop a launch.
-        if for_launch and isinstance(error, models.HubUnavailableError):
+        if for_launch and isinstance(error, HubUnavailableError):
             return replace(request, no_model=str(error))
         raise settings.error(Options.model, error) from error
     tp, pp, cp = settings.tp, settings.pp, settings.cp
-    layout = job.Settings(world_size=settings.world_size or tp * pp * cp, tp=tp, pp=pp, cp=cp)
+    layout = MemorySettings(world_size=settings.world_size or tp * pp * cp, tp=tp, pp=pp, cp=cp)
     try:
         validate_layout(layout, model.shape, pads_heads=True)
     except LayoutError as error:

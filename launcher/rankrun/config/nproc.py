@@ -15,11 +15,14 @@ from rankrun.core.membership import Membership
 from rankrun.core.plan import Command
 from rankrun.runtimes.detection import apply_user_overrides, detect
 from rankrun_preflight.guard import Guard, debug
-from rankrun_preflight.hardware.facts import Inventory, granted_gpus
-from rankrun_preflight.hardware.inventory import take_inventory
-from rankrun_preflight.hardware.kernel import accelerators_present
-from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.hardware import (
+    PROCESSES_PER_CHIP,
+    Inventory,
+    accelerators_present,
+    granted_gpus,
+    take_inventory,
+)
+from rankrun_preflight.script import ScriptFacts
 from rankrun_preflight.spelling import did_you_mean
 
 _DEVICE_KINDS = ("auto", "cpu", "gpu", "neuron", "tpu", "xpu")

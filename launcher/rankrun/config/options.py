@@ -14,7 +14,7 @@ from rankrun.platforms import PLATFORMS
 from rankrun.platforms.hostlist import parse_hosts
 from rankrun.ranks.numa import MODES as NUMA_MODES
 from rankrun.runtimes import RUNTIMES
-from rankrun_preflight.memory.settings import CHOICES, LORA_TARGETS, PRESETS
+from rankrun_preflight.memory import CHOICES, LORA_TARGETS, PRESETS
 from rankrun_preflight.ranksets import parse_ranks
 
 _T = TypeVar("_T")

@@ -26,7 +26,7 @@ from rankrun.core.plan import (
 )
 from rankrun.core.report import UsageError
 from rankrun.ranks import numa
-from rankrun_preflight.hardware.nvidia import visible_gpus
+from rankrun_preflight.hardware import visible_gpus
 from rankrun_preflight.ranksets import name_ranks
 
 _GRACE_VARIABLE, _GRACE_SECONDS = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 30

@@ -2,7 +2,6 @@
 
 import os
 
-import rankrun
 import rankrun_preflight
 
 # The working directory is kept off the path, so that a user's `json.py` cannot shadow the standard one. An
@@ -23,5 +22,6 @@ except Exception:
 
 def argv_for(python: str, module: str, *arguments: str) -> list[str]:
     """The command that calls `main(*arguments)` of one of our modules."""
-    roots = sorted({os.path.dirname(package.__path__[0]) for package in (rankrun, rankrun_preflight)})
+    packages = (os.path.dirname(os.path.dirname(__file__)), rankrun_preflight.__path__[0])
+    roots = sorted({os.path.dirname(package) for package in packages})
     return [python, "-c", _BOOTSTRAP.format(roots=roots, module=module), *arguments]

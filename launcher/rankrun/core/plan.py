@@ -8,12 +8,9 @@ from typing import Literal
 from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.known_issues.catalogue import Catalogue
-from rankrun_preflight.memory.request import MemoryRequest
-from rankrun_preflight.script.facts import TargetKind
-
-CHECKS = ("symmetry", "reachability", "memory", "devices", "known-issues", "scan")
-REHEARSAL = "rehearsal"
+from rankrun_preflight.known_issues import Catalogue
+from rankrun_preflight.memory import MemoryRequest
+from rankrun_preflight.script import TargetKind
 
 STDOUT, STDERR = 1, 2
 
@@ -87,11 +84,11 @@ class Command:
 class Elasticity:
     """The settings of an elastic job (--nnodes MIN:MAX).
 
-    Once it has the minimum of `least` nodes, the job waits `last_call` seconds for more. It `is_open` if new
+    Once it has `min_nodes` nodes, the job waits `last_call` seconds for more. It `is_open` if new
     nodes can still join.
     """
 
-    least: int
+    min_nodes: int
     last_call: float
     is_open: bool = True
 
@@ -184,7 +181,7 @@ class SupervisionOptions:
 class Plan:
     """What one launcher is to do.
 
-    `environment` is what all ranks on this node inherit, and `explicit_variables` names the variables given with
+    `environment` is what all ranks on this node inherit, and `explicit_variables` names those given with
     `--env`. `cpus` holds each local rank's CPU affinity, and is empty without binding. `warnings` are about
     the plan itself.
     """
@@ -209,7 +206,7 @@ class Plan:
     warnings: tuple[Finding, ...] = ()
 
     @property
-    def speaks(self) -> bool:
+    def prints_messages(self) -> bool:
         """Whether this launcher prints rankrun's messages. If not, another launcher prints them."""
         return self.report_mode not in QUIET
 

@@ -16,7 +16,7 @@ from rankrun.diagnose.activity import locations
 from rankrun.diagnose.proofs import Proof
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.hardware.neuron_specs import NeuronLayout
+from rankrun_preflight.hardware import NeuronLayout
 from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
 
 _MAX_FINDINGS = 4

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from rankrun.runtimes.base import NodeContext
-from rankrun_preflight.hardware.facts import DEVICE_NOUNS, Accelerator, Inventory, counted
-from rankrun_preflight.hardware.nvidia import MASK
+from rankrun_preflight.hardware import CUDA_MASK, DEVICE_NOUNS, Accelerator, Inventory, counted
 from rankrun_preflight.ranksets import name_ranks
 
 # With three ranks, the one at fault is in the minority.
@@ -14,7 +13,7 @@ _CPU_RANKS = 3
 _MOST_GPUS = 4
 # A process in another container is visible only by the HBM that it holds. The driver and a desktop hold less.
 _IN_USE_BYTES = 2 << 30
-_ON_THE_CPU = {MASK: "", "JAX_PLATFORMS": "cpu"}
+_ON_THE_CPU = {CUDA_MASK: "", "JAX_PLATFORMS": "cpu"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def select_devices(
     if not uuids:
         return Selection(_ON_THE_CPU, others="no GPU is usable; see the device check")
     # Reuse the user's own entries, which cannot name a GPU that the scheduler has not granted.
-    entries = environ[MASK].split(",") if MASK in environ else uuids
+    entries = environ[CUDA_MASK].split(",") if CUDA_MASK in environ else uuids
     idle = {
         entry.strip(): unit for entry, unit in zip(entries, inventory.units, strict=False) if _is_idle(unit)
     }
@@ -73,12 +72,12 @@ def select_devices(
     most = 1 if any(uuid.startswith("MIG-") for uuid in uuids) else _MOST_GPUS
     rest = {
         "in use or unavailable": [unit for unit in inventory.units if not _is_idle(unit)],
-        f"not needed; {MASK} chooses which are tested": list(idle.values())[most:],
+        f"not needed; {CUDA_MASK} chooses which are tested": list(idle.values())[most:],
     }
     others = "; ".join(
         f"{_named(units)} {'is' if len(units) == 1 else 'are'} {why}" for why, units in rest.items() if units
     )
-    variables = {MASK: ",".join(list(idle)[:most])} if idle else _ON_THE_CPU
+    variables = {CUDA_MASK: ",".join(list(idle)[:most])} if idle else _ON_THE_CPU
     return Selection(variables, tuple(idle.values())[:most], others)
 
 

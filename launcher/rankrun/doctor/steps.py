@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rankrun import __version__
+from rankrun._version import __version__
+from rankrun.checks import CHECKS
 from rankrun.checks.inspection import inspect_script
-from rankrun.core.plan import CHECKS, Command
+from rankrun.core.plan import Command
 from rankrun.core.sockets import spare_port
 from rankrun.doctor import verdicts
 from rankrun.doctor.devices import Layout, Selection, choose_layout, select_devices
@@ -21,10 +22,14 @@ from rankrun.inrank.compat import untested
 from rankrun.runtimes.detection import detect
 from rankrun_preflight.findings import Location
 from rankrun_preflight.guard import Guard, is_debugging
-from rankrun_preflight.hardware.facts import counted
-from rankrun_preflight.hardware.inventory import Inventory, take_inventory
-from rankrun_preflight.hardware.kernel import unknown_device_node
-from rankrun_preflight.hardware.nvidia import MASK, visible_gpus
+from rankrun_preflight.hardware import (
+    CUDA_MASK,
+    Inventory,
+    counted,
+    take_inventory,
+    unknown_device_node,
+    visible_gpus,
+)
 from rankrun_preflight.redaction import Redactor
 
 _JOBS = Path(__file__).with_name("jobs")
@@ -129,7 +134,7 @@ class Doctor:
         if not self._jobs_run:
             return "it needs the healthy job to run"
         if name == "planted deadlock" and self._layout.ranks == 1:
-            return f"it needs two ranks; with {MASK} set to nothing it runs on the CPU"
+            return f"it needs two ranks; with {CUDA_MASK} set to nothing it runs on the CPU"
         return ""
 
     def _versions(self) -> list[Row]:
@@ -174,7 +179,7 @@ class Doctor:
         inventory, system = self._inventory, self._table.system
         if inventory.kind == "nvidia" and inventory.count:
             system["driver"] = _driver_version()
-        no_accelerator = f"CPU only, as {MASK} hides any GPU" if inventory.masked else "CPU only"
+        no_accelerator = f"CPU only, as {CUDA_MASK} hides any GPU" if inventory.masked else "CPU only"
         system["devices"] = inventory.describe() if inventory.count or inventory.unread else no_accelerator
         words = ["--standalone", "--runtime", self._runtime or "none"]
         words += ["--nproc-per-node", str(inventory.count or 1)]

@@ -15,7 +15,7 @@ from rankrun.core.report import EXIT_DIVERGED, NOT_REACHED, SCHEMA
 from rankrun.core.tracebacks import exception_summary
 from rankrun.doctor.runner import Result
 from rankrun_preflight.findings import Location
-from rankrun_preflight.hardware.facts import counted
+from rankrun_preflight.hardware import counted
 from rankrun_preflight.ranksets import name_ranks
 
 EXIT_FAILED = 1

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.checks.preflight import complete_results, rendezvous_results
 from rankrun.core.report import JobEnded, JobResult, Report, UsageError
 from rankrun.driver import protocol
@@ -28,7 +28,7 @@ from rankrun.ranks.output.reporter import Reporter
 from rankrun.runs.recorder import RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
-from rankrun_preflight.hardware.limits import raise_soft_limits
+from rankrun_preflight.hardware import raise_soft_limits
 from rankrun_preflight.ranksets import host_names, name_hosts
 
 _Reply = TypeVar("_Reply")

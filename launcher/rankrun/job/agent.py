@@ -136,7 +136,7 @@ class Agent:
             return
 
     async def _wait_for_exit(self, ranks: LocalRanks) -> None:
-        await ranks.gone()
+        await ranks.wait_until_gone()
         await self.flush_output(ranks.output.drained())
 
     # Notifications from the coordinator.
@@ -243,7 +243,7 @@ class Agent:
             case m.StartRanks() if self._node and not self._plan.preflight.only:
                 await self._start_ranks(request, self._node)
             case m.RequestRankStates() if self._ranks:
-                await self._ranks.inquire()
+                await self._ranks.collect_stacks()
             case m.StopRanks(stuck) if self._ranks:
                 self._ranks.kill_stuck(stuck)
                 await self._stop_ranks()

@@ -53,7 +53,7 @@ class ElasticGroup(NodeGroup):
         self, plan: Plan, elasticity: Elasticity, pool: AgentPool, warn: Callable[[Finding], None]
     ) -> None:
         self._plan, self._elasticity, self._pool, self._warn = plan, elasticity, pool, warn
-        self._min_nodes, self._max_nodes = elasticity.least, plan.rendezvous.nnodes
+        self._min_nodes, self._max_nodes = elasticity.min_nodes, plan.rendezvous.nnodes
         self._coordinator = next(member for member in pool.members if member.info.is_coordinator)
         self._reviewed: set[Member] = set()
         self._losses: list[Finding] = []  # since the ranks were last started

@@ -19,7 +19,13 @@ from rankrun.runs.layout import new_run_id
 from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import Node, name_hosts
-from rankrun_preflight.symmetry import compare
+from rankrun_preflight.symmetry import (
+    describe_absent,
+    differing_settings,
+    duplicate_node_ranks,
+    missing_hosts,
+    surplus_host,
+)
 
 if TYPE_CHECKING:  # a driver imports this module, and has no use for the watch
     from rankrun.job.attempt import Attempt
@@ -81,7 +87,7 @@ class FixedGroup(NodeGroup):
         if findings := conflicts(members):
             raise JobEnded(JobResult.refused(findings))
         if len(members) < rendezvous.nnodes:
-            finding = compare.missing_hosts(
+            finding = missing_hosts(
                 _claims(members),
                 rendezvous.nnodes,
                 rendezvous.endpoint,
@@ -128,7 +134,7 @@ class FixedGroup(NodeGroup):
 
     def _announce_wait(self, with_advice: bool) -> None:
         rendezvous = self._rendezvous
-        absent = compare.describe_absent(_claims(self._pool.members), rendezvous.nnodes, rendezvous.names)
+        absent = describe_absent(_claims(self._pool.members), rendezvous.nnodes, rendezvous.names)
         text = f"waiting for {absent} to join at {rendezvous.endpoint}"
         if with_advice and rendezvous.advice:
             text += f"; {rendezvous.advice}"
@@ -151,13 +157,13 @@ class FixedGroup(NodeGroup):
         while len(members) > nnodes:
             extra = members.pop()
             extra.needed = False
-            finding = compare.surplus_host(extra.info.host, nnodes)
+            finding = surplus_host(extra.info.host, nnodes)
             extra.link.send(Verdict(Report(JobResult.refused([finding]), ())))
 
 
 def conflicts(members: Sequence[Member]) -> list[Finding]:
     """The reasons why these launchers cannot belong to one job."""
-    if duplicates := compare.duplicate_node_ranks(_claims(members)):
+    if duplicates := duplicate_node_ranks(_claims(members)):
         return duplicates
     settings = {}
     for index, member in enumerate(members):
@@ -169,17 +175,17 @@ def conflicts(members: Sequence[Member]) -> list[Finding]:
             "--rdzv-backend": "c10d" if info.node_rank is None else "static",
             "the subcommand": "check" if info.check_only else "run",
         }
-    return compare.differing_settings(settings, "launchers-differ", "give every launcher the same value.")
+    return differing_settings(settings, "launchers-differ", "give every launcher the same value.")
 
 
-def _claims(members: Sequence[Member]) -> list[compare.Claim]:
+def _claims(members: Sequence[Member]) -> list[tuple[str, int | None]]:
     return [(member.info.host, member.info.node_rank) for member in members]
 
 
 def differing_flags(members: Sequence[Member]) -> list[Finding]:
     flags = {member.node: member.info.flags for member in members}
     fix = "declare the same flags on every node, for example in one job file."
-    return compare.differing_settings(flags, "flags-differ", fix)
+    return differing_settings(flags, "flags-differ", fix)
 
 
 def host_left_out(hosts: tuple[str, ...], cause: Finding) -> Finding:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rankrun.runtimes.tpu import find_slice
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hardware.kernel import accelerators_present, text_of
+from rankrun_preflight.hardware import accelerators_present, text_of
 
 JOB_SMALLER = "job-smaller"
 _GIVE_OPTIONS = "give --nnodes, --node-rank and --master-addr"

@@ -15,7 +15,7 @@ from rankrun.platforms.base import OptionError, RemoteHosts, StartRequest, Trans
 from rankrun.platforms.hostlist import Host
 from rankrun.runtimes.tpu import WORKER_LIST_VARIABLES, find_slice
 from rankrun_preflight.guard import quote
-from rankrun_preflight.hardware.kernel import accelerators_present
+from rankrun_preflight.hardware import accelerators_present
 
 _MISSING_WORKER_ADVICE = (
     "start rankrun on every worker (gcloud's --worker=all), or once from elsewhere with --tpu and --zone. "

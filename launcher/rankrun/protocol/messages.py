@@ -13,9 +13,9 @@ from rankrun.core.status_view import StatusView
 from rankrun.protocol.watch_messages import Poll, PollReply
 from rankrun.runtimes.environment import NodePosition, Store
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.hardware.neuron_specs import NeuronLayout
+from rankrun_preflight.hardware import NeuronLayout
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.script import ScriptFacts
 
 # Raise this whenever a message changes, including a check's own, and when a check is added.
 PROTOCOL = 7

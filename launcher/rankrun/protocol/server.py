@@ -16,7 +16,7 @@ from rankrun.protocol.messages import PROTOCOL, AuthChallenge, AuthReply, AuthRe
 from rankrun.protocol.pool import AgentPool
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug
-from rankrun_preflight.symmetry.compare import duplicate_node_ranks, surplus_host
+from rankrun_preflight.symmetry import duplicate_node_ranks, surplus_host
 
 _STEP_SECONDS = 10
 _NODE_INFO_SECONDS = 60

@@ -26,8 +26,8 @@ from rankrun.core.report import new_hash_seed
 from rankrun.inrank.forkserver import LONGEST_MESSAGE
 from rankrun.runtimes.environment import path_with_hook, script_directory, without_rank_variables
 from rankrun_preflight.guard import debug, guard_and_report
-from rankrun_preflight.hardware.limits import raise_soft_limits
-from rankrun_preflight.script.sources import parse
+from rankrun_preflight.hardware import raise_soft_limits
+from rankrun_preflight.script import parse
 from rankrun_preflight.userfiles import stamp
 
 # This environment variable tells a rank how it was started: "warm", or "cold: " and the reason.

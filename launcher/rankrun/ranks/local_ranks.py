@@ -105,13 +105,13 @@ class LocalRanks:
         self._stopping = True
         self._tree.kill()
 
-    async def inquire(self) -> None:
+    async def collect_stacks(self) -> None:
         """Collects the ranks' stacks for the diagnosis of a failure."""
         self._verdict_is_coming = True
         if self._hooks:
             await self._hooks.collect_stacks()
 
-    async def gone(self) -> None:
+    async def wait_until_gone(self) -> None:
         """Returns when every process has exited and been reported. Their output may still be in transit."""
         await asyncio.shield(self._gone)
 

@@ -8,10 +8,7 @@ from rankrun.core.snapshots import SourceExcerpt
 from rankrun.diagnose.activity import short_site
 from rankrun.rehearsal.request import Request
 from rankrun.rehearsal.trace import Peak, Trace
-from rankrun_preflight.memory.budget import bars, gib, phase_table
-from rankrun_preflight.memory.device import Device
-from rankrun_preflight.memory.estimates.setup import Terms
-from rankrun_preflight.memory.fit import Phase, Verdict
+from rankrun_preflight.memory import Device, Phase, Terms, Verdict, bars, gib, phase_table
 
 # Kernel workspaces are not counted, and a GPU kernel may save slightly more or less for the backward pass
 # than its replacement does.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rankrun.core.flags import Flag
 from rankrun.core.plan import Command, RehearsalLimits
 from rankrun.rehearsal.worker_config import RUN_ALL_RANKS_UP_TO
-from rankrun_preflight.memory.device import Device
+from rankrun_preflight.memory import Device
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 MAX_SAMPLED_RANKS, MAX_PIPELINE_STAGES = 8, 16

@@ -16,7 +16,7 @@ from rankrun.rehearsal.runner import Rehearsal
 from rankrun.rehearsal.trace import LoopCut, Trace
 from rankrun.watch.source import SourceCache
 from rankrun_preflight.findings import CheckResult, Finding
-from rankrun_preflight.memory.budget import gib
+from rankrun_preflight.memory import gib
 from rankrun_preflight.ranksets import name_ranks
 from rankrun_preflight.redaction import Redactor
 
@@ -197,7 +197,7 @@ def _notes_on(rehearsal: Rehearsal, excerpt: Callable[[str], SourceExcerpt]) -> 
     yield from map(_describe_cut, _first_cuts(rehearsal.traces)[:_MAX_LISTED])
     for site in filter(None, messages("branch")[:_MAX_LISTED]):
         yield (
-            f"The script branched on a simulated value at {short_site(site)}, so what follows is less certain: "
+            f"The script branched on a simulated value at {short_site(site)}, so the rest is less certain: "
             f"{excerpt(site).text}"
         )
     if paths := _outermost(messages("redirected")):

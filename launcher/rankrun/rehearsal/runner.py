@@ -21,7 +21,7 @@ from rankrun.inrank.call_sites import USER, kind_of
 from rankrun.rehearsal.request import MAX_PIPELINE_STAGES, MAX_SAMPLED_RANKS, Request
 from rankrun.rehearsal.trace import Trace
 from rankrun.rehearsal.worker_config import STOP_SIGNAL, WorkerConfig
-from rankrun_preflight.memory.device import GIB
+from rankrun_preflight.memory import GIB
 
 _POLL_SECONDS = 0.05
 _RAM_POLL_SECONDS = 0.25

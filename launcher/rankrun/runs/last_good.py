@@ -17,7 +17,7 @@ from rankrun_preflight import compiler_flags
 from rankrun_preflight.compiler_flags import canonical
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug
-from rankrun_preflight.known_issues.facts import Job, named_arguments
+from rankrun_preflight.known_issues import Job, named_arguments
 from rankrun_preflight.redaction import (
     HIDDEN_PREFIX,
     MASK,

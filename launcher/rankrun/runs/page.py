@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from rankrun import __version__
+from rankrun._version import __version__
 from rankrun.core.codec import decode
 from rankrun.core.files import write_output
 from rankrun.core.status_view import Frame, Lane, StatusView, Step

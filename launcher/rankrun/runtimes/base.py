@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from rankrun_preflight.hardware.inventory import Inventory
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.hardware import Inventory
+from rankrun_preflight.script import ScriptFacts
 
 if TYPE_CHECKING:
     from rankrun.runtimes.tpu import Slice
@@ -26,8 +26,9 @@ class NodeContext:
     environ: Mapping[str, str] = field(default_factory=dict)  # what the ranks inherit
     inventory: Inventory = field(default_factory=Inventory)
     tpu_slice: "Slice | None" = None
-    cures: Mapping[str, str] = field(default_factory=dict)  # variables that preflight found the ranks to need
-    is_default: bool = True  # the user did not choose `nproc`
+    # Environment variables that preflight found the ranks to need.
+    env_overrides: Mapping[str, str] = field(default_factory=dict)
+    nproc_is_default: bool = True  # the user did not choose `nproc`
 
     @property
     def framework(self) -> "Runtime":

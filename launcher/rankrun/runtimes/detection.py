@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from rankrun.runtimes import NO_FRAMEWORK, RUNTIMES
 from rankrun.runtimes.jax import JAX_LIBRARIES, MAXTEXT_LIBRARIES, imports_jax
-from rankrun_preflight.hardware.inventory import Inventory
-from rankrun_preflight.script.facts import ScriptFacts
-from rankrun_preflight.script.traits import NCCL_WORLD, is_proven
+from rankrun_preflight.hardware import Inventory
+from rankrun_preflight.script import NCCL_WORLD, ScriptFacts, is_proven
 
 # These initialise torch.distributed by themselves when they find a rank's environment variables.
 _TORCH_TRAINERS = frozenset(

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from rankrun.runtimes import neuron, tpu
 from rankrun.runtimes.base import CollectiveLibrary, NodeContext, RankPosition, Runtime
 from rankrun.runtimes.torch import NCCL_PACKAGES
-from rankrun_preflight.hardware.facts import CUDA_MASK, HIP_MASK, ROCR_MASK
-from rankrun_preflight.script.facts import ScriptFacts
+from rankrun_preflight.hardware import CUDA_MASK, HIP_MASK, ROCR_MASK
+from rankrun_preflight.script import ScriptFacts
 
 MAXTEXT_LIBRARIES = frozenset({"MaxText", "maxtext", "maxdiffusion"})
 JAX_LIBRARIES = MAXTEXT_LIBRARIES | {"jax", "flax"}

@@ -5,7 +5,7 @@ On import, torch-xla derives the remaining Neuron variables from torchrun's.
 
 from rankrun.runtimes.base import NodeContext, RankPosition
 from rankrun.runtimes.xla import TorchXlaRuntime
-from rankrun_preflight.hardware.neuron import visible_cores
+from rankrun_preflight.hardware import visible_cores
 
 NEURON_PACKAGES = r"libneuronxla|neuronx-(cc|distributed)|(torch|jax)-neuronx"
 # The usual port of the root communicator, which is the Neuron runtime's rendezvous.

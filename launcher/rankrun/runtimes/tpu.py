@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.guard import debug
-from rankrun_preflight.hardware.inventory import Inventory
+from rankrun_preflight.hardware import Inventory
 
 # The size of a grid of hosts or chips, along each of its three axes.
 Bounds = tuple[int, ...]

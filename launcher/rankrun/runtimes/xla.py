@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from rankrun.runtimes import tpu
 from rankrun.runtimes.base import NodeContext, RankPosition, Runtime
-from rankrun_preflight.hardware.inventory import Inventory
-from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
+from rankrun_preflight.hardware import PROCESSES_PER_CHIP, Inventory
 
 
 class TorchXlaRuntime(Runtime):
@@ -34,7 +33,7 @@ class TorchXlaRuntime(Runtime):
         if "xla-spmd" in traits or context.environ.get("XLA_USE_SPMD") == "1":
             return True
         # A single rank on a TPU host may spawn a process for each chip by itself.
-        may_spawn = "xmp-spawn" in traits or ("xla-counts-processes" in traits and context.is_default)
+        may_spawn = "xmp-spawn" in traits or ("xla-counts-processes" in traits and context.nproc_is_default)
         return may_spawn and context.nproc == 1 and context.inventory.kind == "tpu"
 
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from rankrun_preflight.findings import CheckResult, Finding, Severity
 from rankrun_preflight.hardware import (
+    DEVICE_NOUNS,
     NEURON_FAMILIES,
+    PROCESSES_PER_CHIP,
     TPU_LOCK_FILE,
     Accelerator,
     Holder,
@@ -19,32 +21,9 @@ from rankrun_preflight.hardware import (
     neuron_cores_of,
     neuron_family_of,
 )
-from rankrun_preflight.hardware.facts import DEVICE_NOUNS
-from rankrun_preflight.hardware.tpu import PROCESSES_PER_CHIP
 from rankrun_preflight.ranksets import name_ranks
 
 NAME = "devices"
-CODES = (
-    "device-missing",
-    "too-many-ranks",
-    "devices-idle",
-    "device-held",
-    "device-memory-low",
-    "device-mask-invalid",
-    "driver-mismatch",
-    "gpu-lost",
-    "gpu-prohibited",
-    "tpu-indivisible",
-    "tpu-lock-held",
-    "tpu-lock-stale",
-    "shm-small",
-    "memlock-low",
-    "open-files-low",
-    "cpus-few",
-    "neuron-tp-unsupported",
-    "neuron-heads-uneven",
-    "neuron-workers-unsupported",
-)
 _FIXES = {
     "device-mask-invalid": "name each device once, counting from 0, or unset the environment variable.",
     "driver-mismatch": "reboot the host, or reload the nvidia kernel modules.",

@@ -116,7 +116,6 @@ def _text(value: str | bytes) -> str:
 
 # The GPUs as CUDA would show them to a job.
 
-MASK = CUDA_MASK
 ORDER = "CUDA_DEVICE_ORDER"
 # Without persistence mode, a healthy driver takes a second or two for each GPU.
 DEADLINE = 30.0

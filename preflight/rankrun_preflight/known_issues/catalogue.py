@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from rankrun_preflight.codes import codes_of
 from rankrun_preflight.compiler_flags import VARIABLES, canonical
 from rankrun_preflight.known_issues.facts import (
     DEVICES,
@@ -28,12 +29,7 @@ from rankrun_preflight.userfiles import PASTED, UnreadableFileError, read_toml
 FORMAT = 1
 PACKAGED = os.path.join(os.path.dirname(__file__), "catalogue.toml")
 # The findings that check.py makes without an entry.
-BUILT_IN_CODES = (
-    "compiler-flags-malformed",
-    "compiler-flags-conflict",
-    "neuron-lnc-mismatch",
-    "neuron-target-mismatch",
-)
+BUILT_IN_CODES = codes_of("known-issues")
 _KEYS = ("id", "when", "refuse", "message", "fix", "source", "enabled")
 _REQUIRED = ("when", "message", "fix")
 

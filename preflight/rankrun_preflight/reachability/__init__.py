@@ -72,7 +72,6 @@ else:
 
 __all__ = [
     "MAX_PARTNERS",
-    "SKIPPABLE",
     "Interface",
     "MeshAttempt",
     "MeshEndpoint",
@@ -99,14 +98,3 @@ __all__ = [
     "slow_pairs",
     "working_pairs",
 ]
-
-# The codes that `--skip` may silence.
-SKIPPABLE: tuple[str, ...] = (
-    "network-partition",
-    "ports-blocked",
-    "address-unreachable",
-    "large-packets-dropped",
-    "loopback-address",
-    "link-slow",
-    "proxy-in-the-way",
-)

@@ -64,7 +64,6 @@ else:
     )
 
 __all__ = [
-    "CODES",
     "PACKAGED",
     "Knowledge",
     "Scan",
@@ -74,12 +73,3 @@ __all__ = [
     "to_sarif",
     "without_accepted",
 ]
-
-CODES = {
-    "divergent-branch": "Only some ranks reach a collective",
-    "divergent-exit": "Some ranks leave before a collective",
-    "divergent-loop": "Ranks run a loop with a collective a different number of times",
-    "divergent-handler": "A rank that swallows an error skips a collective",
-    "divergent-order": "Ranks issue collectives in different orders",
-    "source-unreadable": "A file could not be scanned",
-}

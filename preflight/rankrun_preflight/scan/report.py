@@ -7,8 +7,8 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rankrun_preflight.codes import CODES, codes_of
 from rankrun_preflight.findings import Finding, Location, Severity
-from rankrun_preflight.scan import CODES
 from rankrun_preflight.scan.baseline import fingerprint
 from rankrun_preflight.scan.collectives import Divergence
 from rankrun_preflight.scan.project import Unreadable
@@ -107,7 +107,7 @@ def _quoted(line: str) -> str:
 
 def to_sarif(findings: Sequence[Finding], version: str) -> dict[str, Any]:
     """The findings as a SARIF log, which GitHub and other code hosts show beside the source."""
-    rules = [{"id": code, "shortDescription": {"text": text}} for code, text in CODES.items()]
+    rules = [{"id": code, "shortDescription": {"text": CODES[code].summary}} for code in codes_of("scan")]
     driver = {"name": "rankrun", "version": version, "rules": rules}
     return {
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",

@@ -101,7 +101,6 @@ else:
     )
 
 __all__ = [
-    "SKIPPABLE",
     "TOKEN",
     "DirectoryFacts",
     "Entries",
@@ -139,24 +138,3 @@ __all__ = [
     "read_variables",
     "surplus_host",
 ]
-
-# The codes that `--skip` may silence.
-SKIPPABLE = (
-    "script-differs",
-    "arguments-differ",
-    "version-differs",
-    "hash-seed-differs",
-    "module-differs",
-    "file-differs",
-    "package-differs",
-    "compiler-flag-differs",
-    "variable-differs",
-    "driver-differs",
-    "devices-differ",
-    "infiniband-differs",
-    "limits-differ",
-    "clock-differs",
-    "folder-not-shared",
-    "folder-unwritable",
-    "folder-full",
-)

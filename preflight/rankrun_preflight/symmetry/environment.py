@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rankrun_preflight import compiler_flags
 from rankrun_preflight.findings import Finding, Severity
-from rankrun_preflight.hardware.kernel import text_of
+from rankrun_preflight.hardware import text_of
 from rankrun_preflight.redaction import MASK_PREFIX, Redactor, SettingKind, looks_secret, mask
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement
 

@@ -9,9 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hardware.facts import DEVICE_NOUNS, Inventory, counted
-from rankrun_preflight.hardware.kernel import text_of
-from rankrun_preflight.hardware.limits import Limits
+from rankrun_preflight.hardware import DEVICE_NOUNS, Inventory, Limits, counted, text_of
 from rankrun_preflight.ranksets import Node
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, finding_against
 

@@ -37,7 +37,7 @@ def test_a_suspended_driver_is_not_taken_for_a_lost_one(lab):
 @pytest.mark.parametrize(
     ("change", "installed"),
     [
-        ("rankrun.__version__ = '0.0.1'", "has rankrun 0.0.1"),
+        ("rankrun._version.__version__ = '0.0.1'", "has rankrun 0.0.1"),
         ("rankrun.__path__ = []", "has another version of rankrun"),
     ],
     ids=["another number", "another entry point"],

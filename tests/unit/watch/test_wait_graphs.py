@@ -23,7 +23,6 @@ from rankrun.core.snapshots import (
     Wait,
     format_members,
 )
-from rankrun.diagnose import ERROR_CODES
 from rankrun.diagnose.mismatch import mismatches
 from rankrun.diagnose.proofs import (
     explain_mismatch,
@@ -35,6 +34,7 @@ from rankrun.diagnose.proofs import (
 from rankrun.diagnose.status_view import build_status_view
 from rankrun.diagnose.straggler import explain_straggler, find_straggler
 from rankrun.diagnose.wait_graph import WaitGraph
+from rankrun_preflight.codes import CODES
 
 WORLD = "torch 29500 #0"
 SITES = [f"train.py:{line}" for line in (1, 2, 3)]
@@ -240,7 +240,7 @@ def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
         if straggler := find_straggler(wait_graph):
             findings.append(explain_straggler(wait_graph, straggler, 30, is_fatal=True))
         for finding in findings:
-            assert finding.code in ERROR_CODES
+            assert CODES[finding.code][:2] == ("watch", "either")
             assert finding.ranks
             assert set(finding.ranks) <= set(wait_graph.hosts)
         assert build_status_view(wait_graph, 0.0, [0], [(group, 1) for group in pairings], "", {}).lanes

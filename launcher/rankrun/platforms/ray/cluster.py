@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-import rankrun
+from rankrun._version import __version__
 from rankrun.platforms.ray import actor, placement
 from rankrun.platforms.ray.placement import Bundle, Node, Refusal, Request, error_summary
 from rankrun_preflight.guard import Guard
@@ -222,7 +222,7 @@ class Reservation:
         nodes = [known[placed[index]] for index in order]
         pythons = await self._await_all(nodes, [each.lacks_rankrun.remote() for each in actors])
         if lacking := {node.host: python for node, python in zip(nodes, pythons, strict=True) if python}:
-            wanted = f"rankrun=={rankrun.__version__}"
+            wanted = f"rankrun=={__version__}"
             raise Refusal(
                 "ray-node-lacks-rankrun",
                 f"this version of rankrun is not installed on {name_hosts(lacking)}",

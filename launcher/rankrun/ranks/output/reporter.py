@@ -124,8 +124,7 @@ def _details(report: Report) -> str:
     """Each check with its status and its note, for `rankrun check` and for a refusal."""
     parts = []
     for check in _attempted(report):
-        is_routine = check.status == "pass" and check.name == "known-issues"  # its note only counts entries
-        note = f" ({check.note})" if check.note and not is_routine else ""
+        note = f" ({check.note})" if check.note else ""
         parts.append(f"{check.name} {check.status}{note}")
     return ", ".join(parts) or "no checks were run"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from rankrun_preflight.reachability.probe import ProbeStage
+from rankrun_preflight.reachability import ProbeStage
 
 # This environment variable gives a probe rank the lowest rank of its node, and the number of ranks there.
 NODE_RANKS = "RANKRUN_PROBE_NODE_RANKS"

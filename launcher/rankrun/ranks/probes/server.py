@@ -17,7 +17,7 @@ from rankrun.ranks.process_tree import Child, Event, ProcessTree
 from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import script_directory
 from rankrun_preflight.guard import Guard, debug, guard_and_report, quote
-from rankrun_preflight.reachability.probe import ProbeState
+from rankrun_preflight.reachability import ProbeState
 
 # A first import from a network file system can take minutes.
 _IMPORT_SECONDS = 300
@@ -110,7 +110,7 @@ class ProbeServer:
         """Forks the probe's ranks. `ranks` has each one's changes to the environment variables."""
         self._ask("probe", ranks=ranks, traits=setting.traits, wants_accelerator=setting.wants_accelerator)
 
-    async def rest(self, release: bool = False) -> None:
+    async def stop_children(self, release: bool = False) -> None:
         """Stops the store and the probe's ranks.
 
         With `release`, the ranks get to release their devices first.

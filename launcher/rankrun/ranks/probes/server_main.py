@@ -23,7 +23,7 @@ from typing import Any, cast
 
 from rankrun.ranks.probes import CannotProbeError, Framework
 from rankrun_preflight.guard import Guard, debug, quote
-from rankrun_preflight.reachability.probe import ProbeStage
+from rankrun_preflight.reachability import ProbeStage
 
 _CHANNEL = 0
 _RELEASE_SECONDS = 30

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankrun_preflight.devices.check import CODES, DeviceRequest, check_devices
+from rankrun_preflight.codes import codes_of
+from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.inventory import take_inventory
 from rankrun_preflight.hardware.limits import Limits
 
@@ -122,7 +123,7 @@ class FakeHost:
         """{code: severity} for a job that is certain to need the devices, unless it says otherwise."""
         demand = DeviceRequest(nproc, runtime=runtime, **{"needs_device": True, **demand})
         self.result = check_devices(self.inventory(**dict(environ)), Limits(cpus=256), demand)
-        assert {finding.code for finding in self.result.findings} <= set(CODES)
+        assert {finding.code for finding in self.result.findings} <= set(codes_of("devices"))
         return {finding.code: finding.severity for finding in self.result.findings}
 
     @property

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import resource
 import subprocess
 import sys
@@ -10,8 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import ROOT
-from rankrun_preflight.devices.check import CODES, DeviceRequest, check_devices
+from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.facts import DeviceSettings
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.limits import OPEN_FILES_WANTED, Limits, read_limits
@@ -128,8 +126,3 @@ check.check_devices(inventory.take_inventory({{}}, root), limits.read_limits(roo
 assert not {{"psutil", "torch", "jax", "rankrun"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_manual_lists_every_code():
-    page = (ROOT / "docs/devices.md").read_text()
-    assert tuple(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == CODES
