@@ -20,7 +20,7 @@ def call(fn: Callable[..., Any], args: tuple[Any, ...]) -> dict[int, Any]:
 
     The index is the rank. Under torch-xla it is the device's ordinal, and one process may have two of those.
     """
-    if os.environ.get("RANKRUN_RANK_RUNTIME") in ("xla", "neuron"):
+    if os.environ.get("RANKRUN_RANK_TORCH_XLA"):
         from rankrun.inrank.compat.xla import run_as_spawned
 
         if (results := run_as_spawned(fn, args)) is not None:

@@ -6,8 +6,9 @@ from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeRes
 from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import Plan
 from rankrun.runtimes import tpu
+from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.detection import ACCELERATOR_LIBRARIES, has_native_neuron
-from rankrun_preflight.devices import DeviceRequest, check_devices
+from rankrun_preflight.devices import DeviceRequest, RuntimeFacts, check_devices
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.hardware import read_limits
 from rankrun_preflight.script import (
@@ -28,7 +29,7 @@ class DevicesCheck(Check):
     async def run_on_node(self, node: AgentContext) -> CheckResult:
         inventory = node.facts.context.inventory
         return await node.run_blocking(
-            lambda: check_devices(inventory, read_limits(), _demand(node.plan, node.facts))
+            lambda: check_devices(inventory, read_limits(), _device_request(node.plan, node.facts))
         )
 
     async def run_on_coordinator(self, job: CoordinatorContext, node_results: NodeResults) -> CheckResult:
@@ -42,14 +43,14 @@ class DevicesCheck(Check):
         return merge_node_results(results)
 
 
-def _demand(plan: Plan, facts: NodeFacts) -> DeviceRequest:
+def _device_request(plan: Plan, facts: NodeFacts) -> DeviceRequest:
     context = facts.context
     model = plan.preflight.memory.model
     attention = model.shape.attention if model and model.shape else None
     return DeviceRequest(
         nproc=context.nproc,
         nnodes=context.nnodes,
-        runtime=context.runtime,
+        runtime=runtime_facts(context),
         needs_device=_needs_device(plan, facts),
         needs_own_gpus=_needs_own_gpus(plan, facts),
         may_use_device=not context.wants_cpu,
@@ -64,12 +65,27 @@ def _demand(plan: Plan, facts: NodeFacts) -> DeviceRequest:
     )
 
 
+def runtime_facts(context: NodeContext) -> RuntimeFacts:
+    framework = context.framework
+    return RuntimeFacts(
+        is_framework=framework.is_framework,
+        uses_torch=framework.uses_torch,
+        uses_process_groups=framework.uses_process_groups,
+        uses_torch_xla=framework.uses_torch_xla,
+        supports_gpus=framework.supports_gpus,
+        requires_accelerator=framework.requires_accelerator,
+        device_noun=framework.device_noun,
+        takes_tpu_lock=framework.takes_tpu_lock(context),
+        why_not_cpu=framework.why_not_cpu(context),
+    )
+
+
 def _needs_device(plan: Plan, facts: NodeFacts) -> bool:
     """Whether the job is certain to fail without an accelerator."""
     context, script = facts.context, facts.script
     inventory, traits = context.inventory, set(script.traits)
     # No environment variable can give torch a GPU on a host that has none.
-    has_choice = context.runtime != "torch" or inventory.kind != "cpu" or inventory.masked
+    has_choice = not context.framework.uses_process_groups or inventory.kind != "cpu" or inventory.masked
     if context.wants_cpu or (has_choice and traits & {"picks-device", "sets-variables"}):
         return False
     if plan.command.target is None:  # `rankrun check` without a script checks the host itself
@@ -78,7 +94,7 @@ def _needs_device(plan: Plan, facts: NodeFacts) -> bool:
         return context.wants_accelerator
     if not _HELP_ARGUMENTS.isdisjoint(plan.command.arguments):
         return False
-    if context.runtime == "torch":
+    if context.framework.uses_process_groups:
         uses_neuron = inventory.kind == "neuron" and _is_certain(facts, NEURON_WORLD)
         return _is_certain(facts, NCCL_WORLD) or uses_neuron
     is_intended = context.wants_accelerator or not ACCELERATOR_LIBRARIES.isdisjoint(script.imports)

@@ -60,4 +60,5 @@ def _describe_job(plan: Plan, facts: NodeFacts) -> Job:
         nnodes=context.nnodes,
         nproc=context.nproc,
         tp=facts.degrees.tp,
+        parses_xla_flags_as_given=context.framework.parses_xla_flags_as_given,
     )

@@ -1,10 +1,18 @@
 """The memory check: whether the model fits this node's devices at the job's world size."""
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from rankrun.checks.base import AgentContext, Check
 from rankrun.checks.node_facts import NodeFacts
 from rankrun.core.plan import Plan
+from rankrun.runtimes import forces_cpu
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.memory import CannotEstimateError, ScriptContext, read_settings
+
+if TYPE_CHECKING:
+    from rankrun_preflight.memory import Device
 
 NAME = "memory"
 
@@ -20,24 +28,43 @@ class MemoryCheck(Check):
 
 def _check_memory(plan: Plan, facts: NodeFacts, world_size: int) -> CheckResult:
     request, context, command = plan.preflight.memory, facts.context, plan.command
-    seems_on_cpu = context.wants_cpu or context.inventory.kind == "cpu"
-    on_cpu = request.device.kind == "cpu" if request.device else seems_on_cpu
+    on_cpu = request.device.kind == "cpu" if request.device else context.on_cpu
     devices_per_rank = len(context.share(0)) if context.drives_many and not on_cpu else 1
     devices = world_size * devices_per_rank
     traits = frozenset(facts.script.traits)
     script = ScriptContext(
-        command.target, command.arguments, plan.environment, traits, devices, context.drives_many
+        command.target,
+        command.arguments,
+        plan.environment,
+        traits,
+        devices,
+        context.drives_many,
+        forces_cpu=forces_cpu(plan.environment),
     )
     settings = read_settings(request, script)
-    if on_cpu and not request.device and context.runtime == "torch" and context.inventory.kind != "cpu":
+    is_gloo_job = context.framework.uses_process_groups and context.wants_cpu
+    if is_gloo_job and not request.device and context.inventory.kind != "cpu":
         return CheckResult.unchecked(NAME, "a gloo job might not use the accelerator; pass --device")
     if not (devices or "world_size" in request.given):
         return CheckResult.unchecked(NAME, "the number of devices is unknown; pass --world-size")
     # These are slow to import, and a launch that names no model never gets here.
     from rankrun_preflight.memory import LayoutError, assess_request
 
+    request = replace(request, device=request.device or forced_device(context, plan.nproc))
     try:
         return assess_request(request, script, settings, plan.nproc).check()
     except LayoutError as error:
         fix = "correct the parallel degrees, or pass --world-size."
         return CheckResult.of(NAME, [Finding("layout-impossible", "error", str(error), fix)])
+
+
+def forced_device(context: NodeContext, nproc: int) -> "Device | None":
+    """A rank's share of the host's RAM, if an environment variable keeps a JAX or SPMD job on the CPU.
+
+    Only the job's own framework is asked, since a torch job may set JAX_PLATFORMS to keep JAX off its GPU.
+    """
+    from rankrun_preflight.memory import device_named
+
+    if context.drives_many and context.framework.forces_cpu(context.environ):
+        return device_named("cpu", nproc)
+    return None

@@ -277,11 +277,11 @@ _NCCL_FILES = ("/etc/nccl.conf", "~/.nccl.conf")
 
 def _choose_endpoint(context: NodeContext, control_address: str) -> MeshEndpoint:
     """The endpoint, still without a port. `control_address` counts only if it is one of this host's."""
-    interfaces, transport = read_interfaces(), _transport(context)
+    interfaces, transport = read_interfaces(), context.framework.collective_library(context)
     control = next((i for i in interfaces if i.address == control_address), Interface("", ""))
     endpoint = MeshEndpoint(_network_id(), transport=transport)
     # Even in an NCCL job, torch libraries create gloo process groups.
-    if context.runtime == "torch" or transport == "gloo":
+    if context.framework.uses_process_groups or transport == "gloo":
         endpoint = _for_gloo(endpoint, context, interfaces, control.name)
     if transport == "nccl":
         endpoint = _for_nccl(endpoint, context, interfaces)
@@ -293,26 +293,11 @@ def _choose_endpoint(context: NodeContext, control_address: str) -> MeshEndpoint
     return replace(endpoint, proven=endpoint.address == control.address)
 
 
-def _transport(context: NodeContext) -> Transport:
-    inventory, traits = context.inventory, context.traits
-    if context.runtime == "torch":
-        if inventory.has_gpus and ("nccl" in traits or "gloo" not in traits):
-            return "nccl"
-        return "gloo" if inventory.kind == "cpu" or "gloo" in traits else "unknown"
-    if context.runtime != "jax":
-        return "unknown"
-    if context.wants_accelerator:
-        return "nccl" if inventory.has_gpus else "unknown"
-    on_cpu = context.wants_cpu or not context.environ.get("JAX_PLATFORMS")
-    collectives = context.environ.get("JAX_CPU_COLLECTIVES_IMPLEMENTATION", "gloo")
-    return "gloo" if on_cpu and collectives == "gloo" else "unknown"
-
-
 def _for_gloo(
     endpoint: MeshEndpoint, context: NodeContext, interfaces: Sequence[Interface], working: str
 ) -> MeshEndpoint:
     """`working` names the interface of the control connection, which can replace loopback."""
-    is_torch = context.runtime == "torch"
+    is_torch = context.framework.uses_process_groups
     if is_torch and len(chosen := context.environ.get(_GLOO_INTERFACE, "")) > 1:
         address = address_of(chosen.split(",")[0], interfaces)
         return replace(endpoint, address=address, origin=f"{_GLOO_INTERFACE}={chosen}")

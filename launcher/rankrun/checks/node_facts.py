@@ -10,7 +10,7 @@ from rankrun.checks.inspection import inspect_script
 from rankrun.core.plan import ParallelDegrees, Plan
 from rankrun.platforms import slurm
 from rankrun.protocol.messages import NodeInfo
-from rankrun.runtimes import RUNTIMES, jax
+from rankrun.runtimes import NO_FRAMEWORK, RUNTIMES, jax
 from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.detection import apply_user_overrides, detect
 from rankrun.runtimes.tpu import find_slice
@@ -47,7 +47,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         tpu_slice = await asyncio.to_thread(find_slice, environ) if inventory.kind == "tpu" else None
     inspected = await inspecting
     script = inspected if isinstance(inspected, ScriptFacts) else ScriptFacts()
-    runtime = plan.preflight.runtime or "none"
+    runtime = plan.preflight.runtime or NO_FRAMEWORK
     with Guard("runtime detection") as detection:
         script = _as_launched(plan, inspected) if isinstance(inspected, ScriptFacts) else script
         runtime = plan.preflight.runtime or detect(script, command.target is not None, inventory, environ)
@@ -65,7 +65,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
     internal_error = devices.note or detection.note or rest.note
     # A failed inspection is a fault too: with no script to look at, the checks would wrongly pass.
     fault = internal_error or (inspected if isinstance(inspected, str) else "")
-    if isinstance(inspected, str) and runtime == "none":
+    if isinstance(inspected, str) and not context.framework.is_framework:
         why_no_probe = inspected
     debug(f"runtime {runtime}, {inventory.count} {inventory.kind} devices, script traits {script.traits}")
     info = NodeInfo(
@@ -135,16 +135,12 @@ def _shareable_facts(script: ScriptFacts, redactor: Redactor) -> ScriptFacts:
 
 
 def _why_no_probe(plan: Plan, context: NodeContext) -> str:
-    if context.runtime == "none":
-        return "no framework found; name one with --runtime"
-    if context.runtime == "jax" and (world := jax.find_enclosing_job(context)):
-        return f"JAX finds its peers from {world}"
+    if reason := context.framework.why_no_probe(context):
+        return reason
     if context.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0"):
         return "neuron_parallel_compile only extracts graphs"
-    if context.runtime == "jax" and "proxy" in context.environ.get("JAX_PLATFORMS", ""):
-        return "Pathways drives the devices"
     is_single_rank = plan.nproc * plan.rendezvous.nnodes == 1 and not plan.preflight.only
-    if is_single_rank and context.inventory.kind != "cpu" and not context.wants_cpu:
+    if is_single_rank and not context.on_cpu:
         return "only one rank"
     if context.inventory.kind == "tpu" and context.wants_accelerator:
         # A probe would wait for hosts that are not part of this launch.
@@ -166,7 +162,7 @@ def _degrees(plan: Plan) -> ParallelDegrees:
 
 
 def _layout(context: NodeContext, degrees: ParallelDegrees) -> NeuronLayout | None:
-    if context.runtime != "neuron" or degrees == ParallelDegrees():
+    if not context.framework.restricts_parallel_layout or degrees == ParallelDegrees():
         return None
     world_size, inventory = context.nnodes * context.nproc, context.inventory
     return NeuronLayout(

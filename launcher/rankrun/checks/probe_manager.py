@@ -16,8 +16,8 @@ from rankrun.core.plan import Plan
 from rankrun.ranks.forkserver import Forkserver
 from rankrun.ranks.probes import NODE_RANKS
 from rankrun.ranks.probes.server import ProbeServer, ProbeServerError, StoreOnDemand
-from rankrun.runtimes import RUNTIMES, neuron
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank
+from rankrun.runtimes.torch import TorchRuntime
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware import has_new_holder
@@ -40,7 +40,7 @@ class ProbeManager:
         self._on_probe_update: Callable[[ProbeState], None] = lambda _: None
         self.on_store_death: Callable[[str], None] = lambda _: None
         self._plan, self._say, self._facts, self._context = plan, say, facts, facts.context
-        self._runtime = RUNTIMES[facts.context.runtime]
+        self._runtime = facts.context.framework
         self._store: StoreOnDemand | None = None
         self._probe_server: ProbeServer | None = None
         self._loading: asyncio.Task[str] | None = None
@@ -59,7 +59,7 @@ class ProbeManager:
 
     async def open_store(self, for_probe: bool) -> Store | Finding:
         port, self._on_death = self._plan.rendezvous.store_port, debug
-        spare = sockets.spare_port(neuron.ROOT_PORT if self._context.runtime == "neuron" else None)
+        spare = sockets.spare_port(self._runtime.preferred_port)
         with Guard("the store's set-up") as guard:
             if hosted_at := await self._host_store(port, for_probe):
                 debug(f"the store for the {'probe' if for_probe else 'ranks'} is on port {hosted_at}")
@@ -179,7 +179,7 @@ class ProbeManager:
     def _python_with_torch(self) -> str | None:
         """The interpreter that can host the store, if the ranks may have a use for one."""
         versions = self._facts.script.versions
-        uses_store = self._runtime.uses_torch or RUNTIMES["torch"].trait in self._context.traits
+        uses_store = self._runtime.uses_torch or TorchRuntime.trait in self._context.traits
         if self._runtime.probe and not uses_store:  # such a script may have its own use for the port
             return None
         if "torch" in versions:

@@ -111,23 +111,22 @@ class ReachabilityCheck(Check):
 def _find_proxies(node: AgentContext) -> Collection[Finding]:
     """Looks for a proxy that JAX's gRPC would use even with the exemption that rankrun adds."""
     plan, context = node.plan, node.facts.context
-    if context.runtime != "jax" or {"jax-distributed", "maxtext"}.isdisjoint(context.traits):
+    if not context.framework.connects_through_grpc(context):
         return []
     environ = {**plan.environment, **changes_for_rank(plan, context, node.position, Store(0, False, 0), 0, 0)}
     return proxy_findings({name: value for name, value in environ.items() if value is not None})
 
 
-def _why_job_may_work(infos: Sequence[NodeInfo], backend: str) -> str:
+def _why_job_may_work(infos: Sequence[NodeInfo], transport: str) -> str:
     """Why the job might work without the connections that failed, or "" if it cannot."""
     if len({info.runtime for info in infos}) > 1 or infos[0].runtime not in RUNTIMES:
         return "the nodes use different runtimes"
     runtime = infos[0].runtime
+    backend = RUNTIMES[runtime].probe_backend or transport
     for info in infos:
         if not isinstance(info.script, ScriptFacts):
             return "the script could not be inspected"
-        if reason := why_job_may_still_work(
-            runtime, info.script, "JAX" if runtime == "jax" else backend, False
-        ):
+        if reason := why_job_may_still_work(runtime, info.script, backend, False):
             return reason
     return ""
 

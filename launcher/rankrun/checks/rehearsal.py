@@ -5,12 +5,14 @@ import threading
 from collections.abc import Sequence
 
 from rankrun.checks.base import AgentContext, Check
+from rankrun.checks.memory import forced_device
 from rankrun.core.plan import RehearsalLimits
 from rankrun.rehearsal.request import Request, script_source
 from rankrun.rehearsal.results import RehearsalResults
 from rankrun.rehearsal.runner import progress_reporter, run_rehearsal
+from rankrun.runtimes import forces_cpu
 from rankrun_preflight.findings import CheckResult
-from rankrun_preflight.memory import NO_DEVICE, detect_device, device_named
+from rankrun_preflight.memory import NO_DEVICE, detect_device
 
 NAME = "rehearsal"
 
@@ -46,14 +48,16 @@ def _make_request(node: AgentContext, limits: RehearsalLimits) -> Request | str:
     command = plan.command
     if command.kind == "program" or command.target is None or command.source:
         return "no Python script"
-    if context.runtime not in ("torch", "jax"):
+    if not context.framework.can_rehearse:
         return "only torch and JAX jobs can be rehearsed"
     if node.position.role_size != world_size or context.nproc * context.nnodes != world_size:
         return "the nodes have different roles or numbers of ranks"
-    device = plan.preflight.memory.device
-    if device is None and context.runtime == "jax" and context.wants_cpu:
-        device = device_named("cpu", plan.nproc)
-    if (device := device or detect_device(plan.environment, plan.nproc)) is None:
+    device = (
+        plan.preflight.memory.device
+        or forced_device(context, plan.nproc)
+        or detect_device(plan.environment, plan.nproc, forces_cpu=forces_cpu(plan.environment))
+    )
+    if device is None:
         return NO_DEVICE
     device_count = world_size
     if context.drives_many and device.kind != "cpu":

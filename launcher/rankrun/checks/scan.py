@@ -60,7 +60,7 @@ class ScanCheck(Check):
 def _why_no_scan(node: AgentContext) -> str:
     if node.plan.command.source or not node.facts.script.files:
         return "no Python script"
-    if node.facts.context.runtime == "none":
+    if not node.facts.context.framework.is_framework:
         return "no framework found"
     if node.position.run.world_size == 1:
         return "only one rank"

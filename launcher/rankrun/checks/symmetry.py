@@ -26,7 +26,7 @@ from rankrun.core.plan import Plan
 from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Done
 from rankrun.protocol.pool import Member
-from rankrun.runtimes import RUNTIMES
+from rankrun.runtimes import COMMUNICATION_PACKAGES, RUNTIMES
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware import read_limits, text_of
@@ -395,7 +395,11 @@ async def read_topics(plan: Plan, facts: NodeFacts, redactor: Redactor) -> dict[
     """For each topic, this node's entries or the reason why they could not be read."""
     script, context = facts.script, facts.context
     libraries = await _read_in_thread(
-        lambda: {} if context.wants_cpu else read_libraries(script.packages, context.runtime)
+        lambda: (
+            {}
+            if context.wants_cpu
+            else read_libraries(script.packages, context.framework.communication_packages)
+        )
     )
     if isinstance(libraries, str):
         return {"settings": libraries}
@@ -403,7 +407,9 @@ async def read_topics(plan: Plan, facts: NodeFacts, redactor: Redactor) -> dict[
     readers: dict[str, Callable[[], dict[str, str]]] = {
         "files": lambda: read_files(redactor.arguments),
         "libraries": lambda: libraries,
-        "packages": lambda: read_indirect_packages(script.packages, compared_elsewhere),
+        "packages": lambda: read_indirect_packages(
+            script.packages, compared_elsewhere, COMMUNICATION_PACKAGES
+        ),
         "compiler flags": lambda: read_compiler_flags(_kept_variables(plan, facts), redactor),
         "variables": lambda: read_variables(_kept_variables(plan, facts), redactor),
         "hardware": lambda: _read_hardware(plan, facts),

@@ -9,6 +9,7 @@ from rankrun.config.options import MEMORY, EstimateOptions, Options
 from rankrun.config.settings import Settings
 from rankrun.core.plan import PreflightOptions, RehearsalLimits
 from rankrun.core.report import UsageError
+from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.codes import SKIPPABLE
 from rankrun_preflight.known_issues import Catalogue, CatalogueError, load_catalogue
 from rankrun_preflight.memory import MemoryRequest, ReadingError, read_file
@@ -21,7 +22,7 @@ _USED_WITHOUT_A_MODEL = (Options.device, Options.tp, Options.pp, Options.cp)
 def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_only: bool) -> PreflightOptions:
     """Returns what the checks are to do, for `nproc` ranks on this node and the script's `arguments`."""
     try:
-        catalogue = load_catalogue(settings.known_issues)
+        catalogue = load_catalogue(settings.known_issues, tuple(RUNTIMES))
         _validate_scan_files(settings)
     except (CatalogueError, UnreadableFileError) as error:
         raise UsageError(str(error)) from error

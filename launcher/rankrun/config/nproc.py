@@ -13,6 +13,7 @@ from rankrun.config.settings import Settings
 from rankrun.core.child_output import ErrorOutput
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Command
+from rankrun.runtimes import RUNTIMES
 from rankrun.runtimes.detection import apply_user_overrides, detect
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.hardware import (
@@ -92,8 +93,9 @@ def _gpus_to_fill(node: _Node, settings: Settings) -> int:
     if gpus < 2 or (script := node.script) is None:
         return 0
     traits = set(script.traits)
-    is_distributed = traits & {"torch-distributed", "trainer"} and "mp-spawn" not in traits
-    return gpus if is_distributed and detect(script, True, inventory, node.environ) == "torch" else 0
+    if traits.isdisjoint({"torch-distributed", "trainer"}) or "mp-spawn" in traits:
+        return 0
+    return gpus if RUNTIMES[detect(script, True, inventory, node.environ)].uses_process_groups else 0
 
 
 def _torch_xla_processes(node: _Node) -> int:
@@ -111,7 +113,7 @@ def _torch_xla_processes(node: _Node) -> int:
         return 1
     inventory = node.inventory
     runtime = detect(apply_user_overrides(script, node.command.arguments, environ), True, inventory, environ)
-    if runtime not in ("xla", "neuron"):
+    if not RUNTIMES[runtime].uses_torch_xla:
         return 1
     if on_tpu:
         return inventory.count * PROCESSES_PER_CHIP.get(inventory.family, 1) or 1
@@ -144,10 +146,10 @@ def _count_devices(kind: str, node: _Node, runtime: str | None) -> int:
 
 def _ranks_per_device(node: _Node, runtime: str | None) -> int:
     """On some TPU generations, torch-xla runs more than one process on each chip."""
-    processes = PROCESSES_PER_CHIP.get(node.inventory.family, 1)
-    if processes > 1 and not runtime and node.script is not None:
+    may_divide_chips = PROCESSES_PER_CHIP.get(node.inventory.family, 1) > 1
+    if may_divide_chips and not runtime and node.script is not None:
         runtime = detect(node.script, node.command.target is not None, node.inventory, node.environ)
-    return processes if runtime == "xla" else 1
+    return RUNTIMES[runtime].ranks_per_device(node.inventory) if runtime else 1
 
 
 def _usable_cpus() -> int:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from rankrun.core import flags
 from rankrun.core.plan import StreamChoice
 from rankrun.core.report import UsageError
-from rankrun.platforms import PLATFORMS
+from rankrun.platforms import ALIASES, PLATFORMS
 from rankrun.runtimes.environment import RANK_VARIABLES
 from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK, parse_ranks
 from rankrun_preflight.redaction import Redactor
@@ -173,7 +173,7 @@ def amounts(text: str) -> dict[str, float]:
 
 def platform(text: str) -> str:
     name = text.strip().replace("_", "-")
-    return Choice(PLATFORMS)({"tpu": "tpu-pod", "k8s": "kubernetes"}.get(name, name))
+    return Choice(PLATFORMS)(ALIASES.get(name, name))
 
 
 def streams(text: str) -> StreamChoice:

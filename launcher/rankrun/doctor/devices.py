@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from rankrun.runtimes.base import NodeContext
+from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.hardware import CUDA_MASK, DEVICE_NOUNS, Accelerator, Inventory, counted
 from rankrun_preflight.ranksets import name_ranks
 
@@ -55,7 +55,7 @@ def select_devices(
         return Selection(_ON_THE_CPU, others=inventory.unread) if inventory.unread else Selection({})
     if not inventory.has_gpus:
         return Selection(_ON_THE_CPU, others=f"the doctor has no jobs for a {DEVICE_NOUNS[inventory.kind]}")
-    if NodeContext(runtime, environ=environ).wants_cpu:
+    if RUNTIMES[runtime].forces_cpu(environ):
         return Selection(
             _ON_THE_CPU, others="an environment variable such as JAX_PLATFORMS keeps the framework on the CPU"
         )

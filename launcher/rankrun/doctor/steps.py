@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rankrun import runtimes
 from rankrun._version import __version__
 from rankrun.checks import CHECKS
 from rankrun.checks.inspection import inspect_script
@@ -73,6 +74,7 @@ NO_FRAMEWORK = Framework(
     "MemoryError",
     dict.fromkeys(("probe", "warm start", "planted deadlock", "memory estimate"), "it needs torch or JAX"),
 )
+# By runtime. One that has no row here is tested with plain Python jobs.
 FRAMEWORKS = {
     "torch": _TORCH,
     "jax": Framework(
@@ -84,7 +86,6 @@ FRAMEWORKS = {
     ),
     "xla": _TORCH_XLA,
     "neuron": _TORCH_XLA,
-    "none": NO_FRAMEWORK,
 }
 
 
@@ -148,7 +149,7 @@ class Doctor:
         if found.problem:
             return [verdicts.no_interpreter(found.problem.message)]
         self._runtime = self._runtime or detect(found, False, inventory, environ)
-        framework = FRAMEWORKS[self._runtime]
+        framework = FRAMEWORKS.get(self._runtime, NO_FRAMEWORK)
         installed = {name: found.versions[name] for name in framework.packages if name in found.versions}
         system |= {"Python": found.python, **installed}
         releases = {"python": found.python, **installed}
@@ -181,7 +182,7 @@ class Doctor:
             system["driver"] = _driver_version()
         no_accelerator = f"CPU only, as {CUDA_MASK} hides any GPU" if inventory.masked else "CPU only"
         system["devices"] = inventory.describe() if inventory.count or inventory.unread else no_accelerator
-        words = ["--standalone", "--runtime", self._runtime or "none"]
+        words = ["--standalone", "--runtime", self._runtime or runtimes.NO_FRAMEWORK]
         words += ["--nproc-per-node", str(inventory.count or 1)]
         words += _skipping([check for check in CHECKS if check != "devices"])
         result = self._logged(self._runner.rankrun("check", (words, self._environ)))

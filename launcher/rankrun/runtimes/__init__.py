@@ -21,8 +21,10 @@ RUNTIMES: dict[str, Runtime] = {
     "neuron": NeuronRuntime(),
     NO_FRAMEWORK: NoFramework(),
 }
+# A regular expression for the distributions that carry any runtime's collectives.
+COMMUNICATION_PACKAGES = "|".join(filter(None, (each.communication_packages for each in RUNTIMES.values())))
 
 
 def forces_cpu(environ: Mapping[str, str]) -> bool:
-    """Whether an environment variable keeps any runtime on the CPU, for a job whose runtime is unknown."""
+    """Whether an environment variable keeps any runtime on the CPU. The job's own need not be known."""
     return any(runtime.forces_cpu(environ) for runtime in RUNTIMES.values())

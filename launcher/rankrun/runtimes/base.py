@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 from rankrun_preflight.hardware import Inventory
 from rankrun_preflight.script import ScriptFacts
@@ -91,11 +91,13 @@ class RankPosition:
         return f"[{self.host}]" if ":" in self.host else self.host
 
 
-class Runtime(Protocol):
+class Runtime:
     """A framework, as the rest of rankrun sees it.
 
-    A runtime subclasses this and overrides what applies to it. The defaults claim nothing, so that a check
-    which depends on one of them warns or reports "unchecked", and does not refuse the job.
+    This is a base class and not a Protocol, since every runtime relies on its defaults and overrides only
+    what applies. The defaults claim nothing, so that a check which depends on one of them warns or reports
+    "unchecked", and does not refuse the job. Code outside this package asks these questions, and never
+    compares a runtime's name.
     """
 
     # The distributions that make up the framework, whose versions must agree across nodes.
@@ -120,6 +122,8 @@ class Runtime(Protocol):
     requires_accelerator: bool = False
     # Its hardware allows only some tensor, pipeline and context parallel degrees.
     restricts_parallel_layout: bool = False
+    # XLA parses XLA_FLAGS exactly as the user set it, with no flag added by the framework.
+    parses_xla_flags_as_given: bool = False
     can_rehearse: bool = False
 
     @property

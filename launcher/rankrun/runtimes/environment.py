@@ -125,6 +125,8 @@ def changes_for_rank(
         **_standard_variables(plan, node_position, store, attempt, local_rank),
         **_shared_host_variables(plan.share, node_position, rank_on_host),
         "RANKRUN_RANK_RUNTIME": context.runtime,
+        # `rankrun.spawn` reads this in the rank, where importing the table of runtimes would cost time.
+        "RANKRUN_RANK_TORCH_XLA": "1" if context.framework.uses_torch_xla else None,
         "RANKRUN_NPROC": "default" if plan.nproc_is_default else "chosen",
         "RANKRUN_DEVICE_COUNT": str(0 if plan.virtual_local_rank else context.planned_devices(rank_on_host)),
     }

@@ -27,6 +27,7 @@ class JaxRuntime(Runtime):
     probe = "rankrun.ranks.probes.jax"
     probe_backend = "JAX"
     supports_gpus = True
+    parses_xla_flags_as_given = True
     can_rehearse = True
 
     def recognises(self, script: ScriptFacts) -> bool:

@@ -33,12 +33,27 @@ _FIXES = {
 
 
 @dataclass(frozen=True)
+class RuntimeFacts:
+    """How the job's framework uses devices. The defaults describe a program that we know nothing about."""
+
+    is_framework: bool = False
+    uses_torch: bool = False
+    uses_process_groups: bool = False  # a rank has one device, and a torch.distributed process group
+    uses_torch_xla: bool = False
+    supports_gpus: bool = False
+    requires_accelerator: bool = False  # it cannot train on the CPU
+    device_noun: str = "an accelerator"  # what a message calls the device that it needs
+    takes_tpu_lock: bool = True  # libtpu takes its lock file in this job
+    why_not_cpu: str = ""  # why the job cannot fall back to the CPU; empty if it can
+
+
+@dataclass(frozen=True)
 class DeviceRequest:
     """What a job asks of one host."""
 
     nproc: int
     nnodes: int = 1
-    runtime: str = "none"  # torch, jax, xla, neuron, or none for a program that we know nothing about
+    runtime: RuntimeFacts = RuntimeFacts()
     needs_device: bool = False  # sure to use the host's accelerator, under the masks that we see
     needs_own_gpus: bool = True  # whether a torch job is sure to fail if ranks share a GPU
     may_use_device: bool = True  # false for what is certainly a CPU job
@@ -53,15 +68,15 @@ class DeviceRequest:
     @property
     def certain(self) -> bool:
         """Whether a fault in the devices is sure to stop the job."""
-        return self.needs_device and self.may_use_device and self.runtime != "none"
+        return self.needs_device and self.may_use_device and self.runtime.is_framework
 
 
-def check_devices(inventory: Inventory, limits: Limits, demand: DeviceRequest) -> CheckResult:
-    relevant = _may_use_accelerator(inventory, demand)
-    findings = list(_device_findings(inventory, demand)) if relevant else []
-    driven = _taken_count(inventory, demand) if relevant and demand.runtime != "none" else 0
-    findings += _neuron_findings(inventory, demand)
-    findings += _limit_findings(limits, inventory, demand, driven)
+def check_devices(inventory: Inventory, limits: Limits, request: DeviceRequest) -> CheckResult:
+    relevant = _may_use_accelerator(inventory, request)
+    findings = list(_device_findings(inventory, request)) if relevant else []
+    driven = _taken_count(inventory, request) if relevant and request.runtime.is_framework else 0
+    findings += _neuron_findings(inventory, request)
+    findings += _limit_findings(limits, inventory, request, driven)
     if relevant and inventory.unread:
         if not findings:
             return CheckResult.unchecked(NAME, inventory.unread)
@@ -70,68 +85,60 @@ def check_devices(inventory: Inventory, limits: Limits, demand: DeviceRequest) -
     return CheckResult.of(NAME, findings, inventory.describe() if relevant and inventory.count else cpus)
 
 
-def _may_use_accelerator(inventory: Inventory, demand: DeviceRequest) -> bool:
+def _may_use_accelerator(inventory: Inventory, request: DeviceRequest) -> bool:
     # Without torch-xla, torch cannot use TPUs, nor NeuronCores unless it has the native Neuron backend.
-    foreign = ("tpu",) if demand.has_neuron_backend else ("tpu", "neuron")
-    out_of_reach = demand.runtime == "torch" and inventory.kind in foreign
-    return demand.may_use_device and (demand.needs_device or not out_of_reach)
+    foreign = ("tpu",) if request.has_neuron_backend else ("tpu", "neuron")
+    out_of_reach = request.runtime.uses_process_groups and inventory.kind in foreign
+    return request.may_use_device and (request.needs_device or not out_of_reach)
 
 
-def _device_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
+def _device_findings(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
     for problem in inventory.problems:
-        # libtpu takes no lock under torch-xla, or when each rank is given a part of the host's chips.
-        lock_free = demand.runtime == "xla" or (demand.runtime == "jax" and demand.nproc > 1)
-        if not (problem.code.startswith("tpu-lock") and lock_free):
+        if request.runtime.takes_tpu_lock or not problem.code.startswith("tpu-lock"):
             severity = _severity(
-                problem.certain and demand.certain and _stops_the_job(problem, inventory, demand)
+                problem.certain and request.certain and _stops_the_job(problem, inventory, request)
             )
             yield Finding(problem.code, severity, problem.message, _FIXES[problem.code])
     if inventory.count:
-        yield from _unit_findings(inventory, demand)
-        misfits = [*_too_many(inventory, demand)] or [*_indivisible(inventory, demand)]
-        yield from misfits or _idle(inventory, demand)
-    elif demand.certain and not inventory.unread and not inventory.problems:
-        yield from _missing(inventory, demand)
+        yield from _unit_findings(inventory, request)
+        misfits = [*_too_many(inventory, request)] or [*_indivisible(inventory, request)]
+        yield from misfits or _idle(inventory, request)
+    elif request.certain and not inventory.unread and not inventory.problems:
+        yield from _missing(inventory, request)
 
 
-def _stops_the_job(problem: Problem, inventory: Inventory, demand: DeviceRequest) -> bool:
+def _stops_the_job(problem: Problem, inventory: Inventory, request: DeviceRequest) -> bool:
     if problem.code == "driver-mismatch":
-        return demand.runtime == "torch" and demand.needs_own_gpus and demand.nproc * demand.nnodes > 1
+        return (
+            request.runtime.uses_process_groups
+            and request.needs_own_gpus
+            and request.nproc * request.nnodes > 1
+        )
     if problem.code != "device-mask-invalid":
         return True
     if inventory.kind == "neuron":
         # torch-xla's parser is published, and the Neuron runtime's own is not.
-        return (
-            demand.runtime in ("xla", "neuron") and inventory.exact and problem.sound_entries < demand.nproc
-        )
+        return request.runtime.uses_torch_xla and inventory.exact and problem.sound_entries < request.nproc
     # Naming a GPU that does not exist is also a way to ask for the CPU.
-    return inventory.exact and not inventory.count and bool(_why_not_cpu(inventory, demand))
+    return inventory.exact and not inventory.count and bool(request.runtime.why_not_cpu)
 
 
-def _why_not_cpu(inventory: Inventory, demand: DeviceRequest) -> str:
-    """Why the job cannot fall back to the CPU; empty if it can."""
-    if demand.runtime == "torch":
-        return "The script's backend does not run on the CPU."
-    variable = inventory.settings.jax_insists if demand.runtime == "jax" else inventory.settings.xla_insists
-    return variable and f"{variable} rules out the CPU."
-
-
-def _missing(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
-    reason = _why_not_cpu(inventory, demand)
-    if not reason and demand.runtime != "neuron":
+def _missing(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    reason = request.runtime.why_not_cpu
+    if not reason and not request.runtime.requires_accelerator:
         return  # JAX and torch-xla also run on a CPU host
-    wanted = {"torch": "a GPU", "neuron": "a NeuronCore"}.get(demand.runtime, "an accelerator")
+    wanted = request.runtime.device_noun
     headline = f"the job needs {wanted}, and this host has none"
     fix = "run it on a host that has one, and pass the devices into any container."
-    if (inventory.masked or inventory.has_gpus) and demand.runtime in ("torch", "jax"):
+    if (inventory.masked or inventory.has_gpus) and request.runtime.supports_gpus:
         headline = f"the job needs {wanted}, and {inventory.mask} hides every GPU"
         fix = f"unset {inventory.mask}, or ask the scheduler for GPUs."
     details = reason or "Without one it can only compile."
     yield Finding("device-missing", _severity(bool(reason)), f"{headline}\n{details}", fix)
 
 
-def _too_many(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
-    if demand.nproc <= inventory.count * PROCESSES_PER_CHIP.get(inventory.family, 1):
+def _too_many(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    if request.nproc <= inventory.count * PROCESSES_PER_CHIP.get(inventory.family, 1):
         return
     noun = DEVICE_NOUNS[inventory.kind]
     if not inventory.has_gpus:
@@ -139,49 +146,51 @@ def _too_many(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
     elif inventory.settings.nccl_shares_gpus:
         return
     else:
-        certain = demand.runtime == "torch" and demand.needs_own_gpus
+        certain = request.runtime.uses_process_groups and request.needs_own_gpus
         details = "Ranks can share a GPU, but NCCL refuses two that do."
     fix = f"use --nproc-per-node {inventory.count}"
     if inventory.masked:
         fix += f", or name more devices in {inventory.mask}"
     yield Finding(
         "too-many-ranks",
-        _severity(certain and demand.certain and inventory.exact),
-        f"{demand.nproc} ranks on a host with {counted(inventory.count, noun)}"
+        _severity(certain and request.certain and inventory.exact),
+        f"{request.nproc} ranks on a host with {counted(inventory.count, noun)}"
         f"{' visible' if inventory.masked else ''}\n{details}",
         f"{fix}.",
     )
 
 
-def _indivisible(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
-    if demand.tpu_rank_counts and demand.nproc not in demand.tpu_rank_counts:
+def _indivisible(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    if request.tpu_rank_counts and request.nproc not in request.tpu_rank_counts:
         result = (
-            "would open every chip" if demand.runtime == "jax" else "would wait for ranks that never start"
+            "would wait for ranks that never start"
+            if request.runtime.uses_torch_xla
+            else "would open every chip"
         )
         yield Finding(
             "tpu-indivisible",
-            _severity(demand.certain and inventory.exact),
-            f"{inventory.describe()} cannot be divided among {demand.nproc} ranks\nEach {result}.",
-            f"use --nproc-per-node {_either(demand.tpu_rank_counts)}.",
+            _severity(request.certain and inventory.exact),
+            f"{inventory.describe()} cannot be divided among {request.nproc} ranks\nEach {result}.",
+            f"use --nproc-per-node {_either(request.tpu_rank_counts)}.",
         )
 
 
-def _idle(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
+def _idle(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
     # A single process may drive any number of devices by itself.
-    lone = demand.nproc * demand.nnodes == 1 and not demand.needs_device
+    lone = request.nproc * request.nnodes == 1 and not request.needs_device
     chosen = inventory.kind == "neuron" and inventory.settings.any_free_cores
-    if demand.runtime == "none" or lone or chosen or not inventory.exact:
+    if not request.runtime.is_framework or lone or chosen or not inventory.exact:
         return
-    taken = _taken_count(inventory, demand)
+    taken = _taken_count(inventory, request)
     # What others are using is not idle.
     idle = inventory.count - taken - sum(bool(u.holders or u.fault) for u in inventory.units[taken:])
     if idle > 0:
-        count = f"a divisor of {inventory.count}" if demand.drives_many else str(inventory.count)
+        count = f"a divisor of {inventory.count}" if request.drives_many else str(inventory.count)
         yield Finding(
             "devices-idle",
             "warning",
             f"{idle} of {counted(inventory.count, DEVICE_NOUNS[inventory.kind])} would stay idle "
-            f"with {counted(demand.nproc, 'rank')} on the host",
+            f"with {counted(request.nproc, 'rank')} on the host",
             f"set --nproc-per-node to {count}, or name the devices that you mean to use in {inventory.mask}.",
         )
 
@@ -195,17 +204,17 @@ def _severity(certain: bool) -> Severity:
 _MAX_ROWS = 6
 
 
-def _taken_count(inventory: Inventory, demand: DeviceRequest) -> int:
+def _taken_count(inventory: Inventory, request: DeviceRequest) -> int:
     """How many units the ranks take, starting from the first."""
-    if demand.drives_many and 0 < demand.nproc <= inventory.count:
-        return inventory.count - inventory.count % demand.nproc
-    return min(demand.nproc, inventory.count)
+    if request.drives_many and 0 < request.nproc <= inventory.count:
+        return inventory.count - inventory.count % request.nproc
+    return min(request.nproc, inventory.count)
 
 
-def _unit_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
-    taken = inventory.units[: _taken_count(inventory, demand)]
+def _unit_findings(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    taken = inventory.units[: _taken_count(inventory, request)]
     elsewhere = f"or choose others with {inventory.mask}."
-    severity: Severity = "error" if _too_few_left(inventory, demand) else "warning"
+    severity: Severity = "error" if _too_few_left(inventory, request) else "warning"
     # One lost GPU can stop CUDA from starting on any that is visible.
     if lost := [unit for unit in inventory.units if unit.fault == "lost"]:
         message = f"the driver has lost {_named(lost, inventory)}\nLook for Xid 79 in dmesg."
@@ -213,10 +222,10 @@ def _unit_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Find
     if prohibited := [unit for unit in taken if unit.fault == "prohibited"]:
         message = f"the compute mode of {_named(prohibited, inventory)} allows no process"
         yield Finding("gpu-prohibited", severity, message, f"run nvidia-smi -c DEFAULT as root, {elsewhere}")
-    if _finds_free_cores(inventory, demand):
+    if _finds_free_cores(inventory, request):
         return
     if held := [unit for unit in taken if _is_held(unit)]:
-        if demand.certain and inventory.exact and _takes_a_held_unit(taken, inventory):
+        if request.certain and inventory.exact and _takes_a_held_unit(taken, inventory):
             severity = "error"
         lines = [f"another process holds {_named(held, inventory)}", *_holder_rows(held, inventory)]
         yield Finding("device-held", severity, "\n".join(lines), f"wait for it or stop it, {elsewhere}")
@@ -240,17 +249,17 @@ def _is_mostly_used(unit: Accelerator) -> bool:
     return unit.free_bytes is not None and 2 * unit.free_bytes < (unit.total_bytes or 0)
 
 
-def _finds_free_cores(inventory: Inventory, demand: DeviceRequest) -> bool:
+def _finds_free_cores(inventory: Inventory, request: DeviceRequest) -> bool:
     """Whether NEURON_RT_NUM_CORES lets the ranks take any free NeuronCores. torch-xla always sets a mask."""
-    wanted = inventory.settings.any_free_cores * demand.nproc
+    wanted = inventory.settings.any_free_cores * request.nproc
     free = sum(not unit.holders for unit in inventory.units)
-    chooses = inventory.kind == "neuron" and (demand.drives_many or demand.runtime not in ("xla", "neuron"))
+    chooses = inventory.kind == "neuron" and (request.drives_many or not request.runtime.uses_torch_xla)
     return chooses and 0 < wanted <= free
 
 
-def _too_few_left(inventory: Inventory, demand: DeviceRequest) -> bool:
+def _too_few_left(inventory: Inventory, request: DeviceRequest) -> bool:
     """Whether the job fails whichever units its ranks choose."""
-    if not demand.certain or not inventory.exact:
+    if not request.certain or not inventory.exact:
         return False
     if inventory.has_gpus:
         # A holder that we cannot see may be an MPS server, which shares its GPU.
@@ -259,12 +268,14 @@ def _too_few_left(inventory: Inventory, demand: DeviceRequest) -> bool:
             for unit in inventory.units
         )
         may_share = (
-            demand.runtime != "torch" or not demand.needs_own_gpus or inventory.settings.nccl_shares_gpus
+            not request.runtime.uses_process_groups
+            or not request.needs_own_gpus
+            or inventory.settings.nccl_shares_gpus
         )
-        needed = 1 if may_share else demand.nproc
+        needed = 1 if may_share else request.nproc
     else:
         blocked = _surely_held(inventory.units, inventory)
-        needed = math.ceil(demand.nproc / PROCESSES_PER_CHIP.get(inventory.family, 1))
+        needed = math.ceil(request.nproc / PROCESSES_PER_CHIP.get(inventory.family, 1))
     return blocked > 0 and inventory.count - blocked < needed
 
 
@@ -308,29 +319,29 @@ CONFINED_TO_ONE_IN = 4  # a job with at most a quarter of the host's CPUs counts
 
 
 def _limit_findings(
-    limits: Limits, inventory: Inventory, demand: DeviceRequest, driven: int
+    limits: Limits, inventory: Inventory, request: DeviceRequest, driven: int
 ) -> Iterator[Finding]:
     """The findings on the host's limits. `driven` is how many accelerators the ranks are likely to use."""
     if driven:
-        yield from _shared_memory(limits, inventory, demand)
-        yield from _locked_memory(limits, inventory, demand)
-    yield from _open_files(limits, demand, driven)
-    yield from _cpus(limits, inventory, demand, driven)
+        yield from _shared_memory(limits, inventory, request)
+        yield from _locked_memory(limits, inventory, request)
+    yield from _open_files(limits, request, driven)
+    yield from _cpus(limits, inventory, request, driven)
 
 
-def _shared_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
-    if limits.shm_bytes is None or limits.shm_free_bytes is None or demand.nproc == 1:
+def _shared_memory(limits: Limits, inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    if limits.shm_bytes is None or limits.shm_free_bytes is None or request.nproc == 1:
         return
-    if demand.runtime == "jax" and not inventory.has_gpus:
-        return  # it uses neither NCCL nor torch's data loader
-    wanted = max(MIN_SHM, SHM_PER_RANK * demand.nproc)
+    if request.runtime.is_framework and not request.runtime.uses_torch and not inventory.has_gpus:
+        return  # such a job, as under JAX, uses neither NCCL nor torch's data loader
+    wanted = max(MIN_SHM, SHM_PER_RANK * request.nproc)
     if limits.shm_free_bytes < wanted:
         full = limits.shm_bytes >= wanted
         yield Finding(
             "shm-small",
             "warning",
             f"/dev/shm has {byte_size(limits.shm_free_bytes)} free of {byte_size(limits.shm_bytes)}, "
-            f"for {demand.nproc} ranks\n"
+            f"for {request.nproc} ranks\n"
             "NCCL and data loader workers pass data through it, and die of a bus error when it fills.",
             "remove what earlier jobs left in /dev/shm."
             if full
@@ -338,9 +349,9 @@ def _shared_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) 
         )
 
 
-def _locked_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
+def _locked_memory(limits: Limits, inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
     turned_off = inventory.has_gpus and inventory.settings.rdma_off
-    uses_rdma = limits.has_rdma and demand.nnodes > 1 and inventory.kind != "tpu" and not turned_off
+    uses_rdma = limits.has_rdma and request.nnodes > 1 and inventory.kind != "tpu" and not turned_off
     if uses_rdma and limits.memlock_bytes is not None and limits.memlock_bytes < MIN_MEMLOCK:
         yield Finding(
             "memlock-low",
@@ -351,8 +362,8 @@ def _locked_memory(limits: Limits, inventory: Inventory, demand: DeviceRequest) 
         )
 
 
-def _open_files(limits: Limits, demand: DeviceRequest, driven: int) -> Iterator[Finding]:
-    ranks = demand.nproc * demand.nnodes
+def _open_files(limits: Limits, request: DeviceRequest, driven: int) -> Iterator[Finding]:
+    ranks = request.nproc * request.nnodes
     # Rank 0 keeps one socket to each rank for the store, and one more for collectives.
     wanted = max(64 + 2 * ranks, MIN_FILES_WITH_DEVICES if driven else 0)
     if limits.open_files is not None and limits.open_files < wanted:
@@ -365,15 +376,15 @@ def _open_files(limits: Limits, demand: DeviceRequest, driven: int) -> Iterator[
         )
 
 
-def _cpus(limits: Limits, inventory: Inventory, demand: DeviceRequest, driven: int) -> Iterator[Finding]:
+def _cpus(limits: Limits, inventory: Inventory, request: DeviceRequest, driven: int) -> Iterator[Finding]:
     if limits.cpus is None:
         return
     confined = limits.cpus * CONFINED_TO_ONE_IN <= (limits.host_cpus or 0)
     # A rank that feeds a device keeps one CPU busy by itself, and its data loader needs another.
     starved = limits.cpus < driven or (confined and limits.cpus == driven)
-    if not starved and not (confined and limits.cpus < demand.nproc):
+    if not starved and not (confined and limits.cpus < request.nproc):
         return
-    who = counted(demand.nproc, "rank")
+    who = counted(request.nproc, "rank")
     if driven:
         who += f" feeding {counted(driven, DEVICE_NOUNS[inventory.kind])}"
     message = f"only {counted(limits.cpus, 'CPU')} for {who}"
@@ -401,62 +412,62 @@ TP_DEGREES = {
 WORKER_COUNTS = {("trn1", 1): (1, 2, 8, 32), ("trn2", 2): (1, 4, 16, 32, 64)}
 
 
-def _neuron_findings(inventory: Inventory, demand: DeviceRequest) -> Iterator[Finding]:
+def _neuron_findings(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
     """The findings on this host's Neuron devices, or else on the instance type that the job names."""
     if inventory.kind == "neuron":
-        if not demand.may_use_device or (demand.runtime == "torch" and not demand.needs_device):
+        if not request.may_use_device or (request.runtime.uses_process_groups and not request.needs_device):
             return
         family, size, cores = inventory.family, inventory.logical_core_size, inventory.count or None
         name = inventory.instance_type or family or "Neuron"
-    elif family := neuron_family_of(demand.named_device):
+    elif family := neuron_family_of(request.named_device):
         default = NEURON_FAMILIES[family].default_core_size
         size = min(inventory.settings.logical_core_size or default, default)
-        name, cores = demand.named_device.strip(), neuron_cores_of(demand.named_device, size)
+        name, cores = request.named_device.strip(), neuron_cores_of(request.named_device, size)
     else:
         return
     listed = TP_DEGREES.get((family, size), ())
     degrees = [degree for degree in listed if not cores or degree <= cores]
-    yield from _tp_findings(name, degrees, demand)
+    yield from _tp_findings(name, degrees, request)
     counts = WORKER_COUNTS.get((family, size), ())
     # One TP group alone is as valid as its degree, except that trn1 spreads a group of 4 over a whole host.
-    one_group = demand.nproc == demand.tp and demand.tp in degrees and (family, demand.tp) != ("trn1", 4)
-    if not demand.may_use_device or demand.drives_many or one_group:
+    one_group = request.nproc == request.tp and request.tp in degrees and (family, request.tp) != ("trn1", 4)
+    if not request.may_use_device or request.drives_many or one_group:
         return
-    if cores and demand.nproc > cores and inventory.kind == "neuron":
+    if cores and request.nproc > cores and inventory.kind == "neuron":
         return  # too-many-ranks says it better
     counts = tuple(count for count in counts if not cores or count <= cores)
-    if counts and demand.nproc not in counts:
+    if counts and request.nproc not in counts:
         yield Finding(
             "neuron-workers-unsupported",
             "warning",
-            f"{name} is not known to support {demand.nproc} workers on a host\n"
+            f"{name} is not known to support {request.nproc} workers on a host\n"
             "Collectives need a group of NeuronCores that are wired to each other.",
             f"use --nproc-per-node {_either(counts)}.",
         )
 
 
-def _tp_findings(name: str, degrees: list[int], demand: DeviceRequest) -> Iterator[Finding]:
-    if demand.tp < 1:
+def _tp_findings(name: str, degrees: list[int], request: DeviceRequest) -> Iterator[Finding]:
+    if request.tp < 1:
         return
-    candidates = degrees or range(1, min(demand.heads or demand.kv_heads or 1, 128) + 1)
-    fix = f"use a TP degree of {_either(tp for tp in candidates if not _uneven_heads(tp, demand))}."
-    if degrees and demand.tp not in degrees:
-        message = f"{name} is not known to support a TP degree of {demand.tp}"
+    candidates = degrees or range(1, min(request.heads or request.kv_heads or 1, 128) + 1)
+    fix = f"use a TP degree of {_either(tp for tp in candidates if not _uneven_heads(tp, request))}."
+    if degrees and request.tp not in degrees:
+        message = f"{name} is not known to support a TP degree of {request.tp}"
         yield Finding("neuron-tp-unsupported", "warning", message, fix)
-    elif heads := _uneven_heads(demand.tp, demand):
+    elif heads := _uneven_heads(request.tp, request):
         message = (
-            f"a TP degree of {demand.tp} does not split the model's {heads} evenly\n"
+            f"a TP degree of {request.tp} does not split the model's {heads} evenly\n"
             "This works only if the script pads or copies heads."
         )
         yield Finding("neuron-heads-uneven", "warning", message, fix)
 
 
-def _uneven_heads(tp: int, demand: DeviceRequest) -> str:
-    if demand.heads and demand.heads % tp:
-        return f"{demand.heads} attention heads"
+def _uneven_heads(tp: int, request: DeviceRequest) -> str:
+    if request.heads and request.heads % tp:
+        return f"{request.heads} attention heads"
     # With fewer KV heads than ranks, each is copied to a whole number of ranks.
-    if demand.kv_heads and demand.kv_heads % tp and tp % demand.kv_heads:
-        return f"{demand.kv_heads} KV heads"
+    if request.kv_heads and request.kv_heads % tp and tp % request.kv_heads:
+        return f"{request.kv_heads} KV heads"
     return ""
 
 

@@ -16,7 +16,6 @@ from rankrun_preflight.compiler_flags import VARIABLES, canonical
 from rankrun_preflight.known_issues.facts import (
     DEVICES,
     KINDS,
-    RUNTIMES,
     VALUELESS,
     VERSIONED,
     Fact,
@@ -71,13 +70,14 @@ class Catalogue(NamedTuple):
         return (*BUILT_IN_CODES, *(entry.id for entry in self.entries))
 
 
-def load_catalogue(site_files: Sequence[str] = ()) -> Catalogue:
+def load_catalogue(site_files: Sequence[str] = (), runtimes: Sequence[str] = ()) -> Catalogue:
+    """Reads the packaged file and a site's own. If `runtimes` are given, a condition may name no other."""
     entries: dict[str, Entry] = {}
     for path in (PACKAGED, *site_files):
         seen = set()
         for number, table in enumerate(_read_tables(path), 1):
             try:
-                entry = _read_entry(table, entries)
+                entry = _read_entry(table, entries, runtimes)
                 if entry.id in seen:
                     raise ValueError("id: this file has two entries with this id")
             except ValueError as error:
@@ -107,11 +107,11 @@ def _read_tables(path: str) -> list[dict[str, Any]]:
     return tables
 
 
-def _read_entry(table: dict[str, Any], earlier: dict[str, Entry]) -> Entry:
+def _read_entry(table: dict[str, Any], earlier: dict[str, Entry], runtimes: Sequence[str]) -> Entry:
     fields = {}
     for key, value in table.items():
         try:
-            fields[key] = _read_value(key, value)
+            fields[key] = _read_value(key, value, runtimes)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from error
     if "id" not in fields:
@@ -126,13 +126,13 @@ def _read_entry(table: dict[str, Any], earlier: dict[str, Entry]) -> Entry:
     return Entry(**fields)
 
 
-def _read_value(key: str, value: Any) -> Any:
+def _read_value(key: str, value: Any, runtimes: Sequence[str]) -> Any:
     if key not in _KEYS:
         raise ValueError(f"unknown key{did_you_mean(key, _KEYS) or '; use ' + ', '.join(_KEYS)}")
     if key == "refuse" and isinstance(value, bool):
         return () if value else None
     if key in ("when", "refuse"):
-        return _read_conditions([value] if isinstance(value, str) else value)
+        return _read_conditions([value] if isinstance(value, str) else value, runtimes)
     if key == "enabled":
         if not isinstance(value, bool):
             raise ValueError("expected true or false")
@@ -146,7 +146,7 @@ def _read_value(key: str, value: Any) -> Any:
     return value.strip()
 
 
-def _read_conditions(texts: Any) -> tuple[Condition, ...]:
+def _read_conditions(texts: Any, runtimes: Sequence[str]) -> tuple[Condition, ...]:
     if not isinstance(texts, list) or not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError('expected a list of conditions, such as ["package torch < 2.4", "nnodes > 1"]')
     conditions = []
@@ -155,7 +155,7 @@ def _read_conditions(texts: Any) -> tuple[Condition, ...]:
             # A curly quote would silently become part of a value, which would then never match.
             if pasted := PASTED.search(text.replace("\u00a0", " ").replace("\u202f", " ")):
                 raise ValueError(f"it holds a {unicodedata.name(pasted[0]).lower()}")
-            conditions.append(parse_condition(text))
+            conditions.append(parse_condition(text, runtimes))
         except ValueError as error:
             shown = text if len(text) <= 200 else f"{text[:200]}..."
             raise ValueError(f'"{shown}": {error}') from error
@@ -173,12 +173,11 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
 }
 _MAX_CONDITION_LENGTH = 2000
 _OPERATORS = ("==", "!=", *_ORDERS)
-_CHOICES = {"runtime": RUNTIMES, "device": DEVICES}
 _VERSION = re.compile(r"[0-9]{1,18}(\.[0-9]{1,18})*")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)")
 
 
-def parse_condition(text: str) -> Condition:
+def parse_condition(text: str, runtimes: Sequence[str] = ()) -> Condition:
     """Parses one condition. Raises ValueError with the cause."""
     if len(text) > _MAX_CONDITION_LENGTH:
         raise ValueError(f"it is longer than the limit of {_MAX_CONDITION_LENGTH:,} characters")
@@ -190,7 +189,7 @@ def parse_condition(text: str) -> Condition:
             groups.append([])
         else:
             groups[-1].append(word)
-    return tuple(map(_parse_clause, groups))
+    return tuple(_parse_clause(words, runtimes) for words in groups)
 
 
 def evidence(conditions: Iterable[Condition], facts: Facts) -> list[Fact] | None:
@@ -207,7 +206,7 @@ def evidence(conditions: Iterable[Condition], facts: Facts) -> list[Fact] | None
     return found
 
 
-def _parse_clause(words: list[str]) -> Clause:
+def _parse_clause(words: list[str], runtimes: Sequence[str]) -> Clause:
     negated = words[:1] == ["not"]
     if negated:
         del words[0]
@@ -225,7 +224,7 @@ def _parse_clause(words: list[str]) -> Clause:
         if subject.kind in VERSIONED and words[0] in ("package", "release"):
             comparisons.append((sign, _take_subject(words)))
         else:
-            comparisons.append((sign, _valid_value(subject.kind, sign, _unquoted(words.pop(0)))))
+            comparisons.append((sign, _valid_value(subject.kind, sign, _unquoted(words.pop(0)), runtimes)))
     return Clause(negated, subject, tuple(comparisons))
 
 
@@ -244,12 +243,12 @@ def _take_subject(words: list[str]) -> Subject:
     return Subject(kind, own)
 
 
-def _valid_value(kind: str, sign: str, value: str) -> str:
+def _valid_value(kind: str, sign: str, value: str, runtimes: Sequence[str]) -> str:
     if sign in _ORDERS and not (_VERSION if kind in VERSIONED else _NUMBER).fullmatch(value):
         raise ValueError(f"{sign} needs a {'version' if kind in VERSIONED else 'number'}, not {value}")
-    if kind in _CHOICES:
+    if choices := {"runtime": runtimes, "device": DEVICES}.get(kind):
         for choice in value.split("|"):
-            _require(choice, _CHOICES[kind], kind)
+            _require(choice, choices, kind)
     return value
 
 

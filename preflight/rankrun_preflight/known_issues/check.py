@@ -65,7 +65,7 @@ def _contradictions(job: Job, flags: Mapping[str, Flags], redactor: Redactor) ->
         for fault in of_variable.faults
     ]
     # torch-xla appends a flag of its own, after which the text is no longer blank.
-    if job.runtime == "jax" and job.environ.get(XLA, "").isspace():
+    if job.parses_xla_flags_as_given and job.environ.get(XLA, "").isspace():
         faults.append(f"{XLA} contains only spaces, so XLA takes it for a file, and aborts; unset it")
     if faults:
         fix = "write each flag as --name=value, with plain dashes and quotes, and only spaces between flags."

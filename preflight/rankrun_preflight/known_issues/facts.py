@@ -15,7 +15,6 @@ from rankrun_preflight.redaction import Redactor, SettingKind
 from rankrun_preflight.script import group_arguments, normalise_name, parse
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
-RUNTIMES = ("torch", "jax", "xla", "neuron", "none")
 DEVICES = ("cpu", "nvidia", "amd", "tpu", "neuron")
 
 
@@ -38,6 +37,7 @@ class Job:
     nnodes: int = 1
     nproc: int = 1
     tp: int = 1
+    parses_xla_flags_as_given: bool = False  # XLA reads XLA_FLAGS, and the framework adds no flag to it
 
 
 # The script's settings by name, from its arguments and the YAML files that they name.

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankrun_preflight.memory.budget import Budget, assess
 from rankrun_preflight.memory.description import JobDescription, LayoutError
-from rankrun_preflight.memory.device import Device, detect_device, device_named
+from rankrun_preflight.memory.device import Device, detect_device
 from rankrun_preflight.memory.models import Model, ModelError, read_model
 from rankrun_preflight.memory.models.config import ModelConfig
 from rankrun_preflight.memory.models.loader import read_single_model
@@ -35,7 +35,7 @@ def assess_request(
     """
     job = _describe_job(request, script, reading, ranks_on_host)
     # A launched script may pad its attention heads, unless its preset is a framework that does not.
-    pads_heads = script.cores is not None and not request.preset
+    pads_heads = script.device_count is not None and not request.preset
     try:
         return assess(job, pads_heads)
     except LayoutError as error:
@@ -54,13 +54,13 @@ def _describe_job(
     if reading.preset:
         inferred["preset"] = reading.preset
     if (model := request.model) is None:
-        model = _inferred_model(request, reading, offline=script.cores is not None)
+        model = _inferred_model(request, reading, offline=script.device_count is not None)
         inferred["model"] = model.file
     device = request.device or _host_device(script, ranks_on_host)
     given: Mapping[str, Any] = request.given
     # vLLM starts its own workers, so the launch's world size says nothing about its devices.
-    if script.cores and "vllm" not in (request.preset, reading.preset):
-        given = {"world_size": script.cores, **given}
+    if script.device_count and "vllm" not in (request.preset, reading.preset):
+        given = {"world_size": script.device_count, **given}
     why_not_refuse = _why_not_refuse(request, script, reading)
     return JobDescription(
         model, device, given, request.preset, inferred, reading.origins, reading.notes, why_not_refuse
@@ -68,10 +68,7 @@ def _describe_job(
 
 
 def _host_device(script: ScriptContext, ranks_on_host: int) -> Device:
-    # A torch job may set JAX_PLATFORMS only to keep JAX off its GPU.
-    if script.drives_many and script.environ.get("JAX_PLATFORMS") == "cpu":
-        return device_named("cpu", ranks_on_host)
-    if (device := detect_device(script.environ, ranks_on_host)) is None:
+    if (device := detect_device(script.environ, ranks_on_host, forces_cpu=script.forces_cpu)) is None:
         raise CannotEstimateError(NO_DEVICE)
     return device
 

@@ -176,8 +176,14 @@ def _unknown(name: str, key: str, spelling: str) -> UnknownDeviceError:
 _SMALLEST_AMD_CARD = 15 * GIB
 
 
-def detect_device(environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/")) -> Device | None:
-    """This host's device. None if it has an accelerator that cannot be read, since RAM would mislead."""
+def detect_device(
+    environ: Mapping[str, str], ranks_on_host: int, root: Path = Path("/"), *, forces_cpu: bool = False
+) -> Device | None:
+    """This host's device. None if it has an accelerator that cannot be read, since RAM would mislead.
+
+    `forces_cpu` says that a variable such as JAX_PLATFORMS=cpu is set. That rules out a TPU or a NeuronCore,
+    but not a GPU, which plain torch would still use.
+    """
     from rankrun_preflight.hardware import nvidia, take_inventory
 
     inventory = take_inventory(environ, root)
@@ -187,15 +193,11 @@ def detect_device(environ: Mapping[str, str], ranks_on_host: int, root: Path = P
         return _nvidia_share(gpus, environ, ranks_on_host) if measured else None
     if inventory.kind == "amd":
         return _amd_share(environ, ranks_on_host, root)
-    if inventory.kind in ("tpu", "neuron") and not _told_to_use_cpu(environ):
+    if inventory.kind in ("tpu", "neuron") and not forces_cpu:
         return _tpu_device(inventory) if inventory.kind == "tpu" else _neuron_core(inventory)
     if inventory.unread and inventory.kind == "cpu":
         return None
     return _host_share(ranks_on_host, root)
-
-
-def _told_to_use_cpu(environ: Mapping[str, str]) -> bool:
-    return environ.get("JAX_PLATFORMS") == "cpu" or environ.get("PJRT_DEVICE") == "CPU"
 
 
 def _tpu_device(inventory: "Inventory") -> Device | None:

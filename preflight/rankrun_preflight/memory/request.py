@@ -40,22 +40,23 @@ class MemoryRequest:
 class ScriptContext:
     """The job's script, with its arguments and environment.
 
-    `cores` is the number of devices in the job. It is None when there is no launch, and 0 if the launch
-    cannot tell how many devices its processes drive.
+    `device_count` is the number of devices in the job. It is None when there is no launch, and 0 if the
+    launch cannot tell how many devices its processes drive.
     """
 
     target: str | None
     arguments: Sequence[str]
     environ: Mapping[str, str]
     traits: frozenset[str] = frozenset()
-    cores: int | None = None
+    device_count: int | None = None
     drives_many: bool = False  # one process drives several devices, as under JAX or SPMD
+    forces_cpu: bool = False  # as for `detect_device`
 
 
 def read_settings(request: MemoryRequest, script: ScriptContext) -> Reading:
     """The settings in the job's files and arguments. Raises `CannotEstimateError` if no model is named."""
     named_devices = request.device.cores if request.device else 0
-    world_size = request.given.get("world_size") or script.cores or named_devices or 1
+    world_size = request.given.get("world_size") or script.device_count or named_devices or 1
     reading = merged(
         *(read_file(path, world_size) for path in request.settings_files),
         read_script(script.target, script.arguments, script.environ, world_size),

@@ -15,15 +15,6 @@ from rankrun_preflight.symmetry.grouping import (
     finding_against,
 )
 
-_NCCL = r"nvidia-nccl-cu\d+"
-_LIBTPU = r"libtpu(-nightly)?"
-_NEURON = r"libneuronxla|neuronx-(cc|distributed)|(torch|jax)-neuronx"
-_COMMUNICATION_LIBRARIES = {
-    "torch": _NCCL,
-    "jax": rf"{_NCCL}|{_LIBTPU}|{_NEURON}|jax-(cuda|rocm)\d*-(plugin|pjrt)",
-    "xla": _LIBTPU,
-    "neuron": _NEURON,
-}
 # These affect the numerics or the collectives, even if only another package imports them.
 _INDIRECT_PACKAGES = (
     r"numpy|ml-dtypes|triton|transformers|tokenizers|datasets|accelerate|deepspeed|peft|flash-attn|xformers"
@@ -42,15 +33,19 @@ _SAME_CODE = advice("put the same code on every host", "module-differs")
 _SAME_PACKAGES = advice("install the same versions on every host", "package-differs")
 
 
-def read_libraries(packages: Mapping[str, str], runtime: str) -> dict[str, str]:
-    """The versions of the communication libraries that `runtime` uses, such as NCCL."""
-    pattern = _COMMUNICATION_LIBRARIES.get(runtime, "")
+def read_libraries(packages: Mapping[str, str], pattern: str) -> dict[str, str]:
+    """The versions of the job's communication libraries, such as NCCL, whose names `pattern` matches."""
     return {name: version for name, version in packages.items() if re.fullmatch(pattern, name)}
 
 
-def read_indirect_packages(packages: Mapping[str, str], compared: Collection[str]) -> dict[str, str]:
-    """The versions of the packages that deserve a warning although the job does not import them itself."""
-    pattern = "|".join((_INDIRECT_PACKAGES, *_COMMUNICATION_LIBRARIES.values()))
+def read_indirect_packages(
+    packages: Mapping[str, str], compared: Collection[str], libraries: str
+) -> dict[str, str]:
+    """The versions of the packages that deserve a warning although the job does not import them itself.
+
+    `libraries` is a regular expression for the communication libraries of all frameworks, which count too.
+    """
+    pattern = f"{_INDIRECT_PACKAGES}|{libraries}"
     return {n: v for n, v in packages.items() if v and n not in compared and re.fullmatch(pattern, n)}
 
 

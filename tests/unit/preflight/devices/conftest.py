@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from rankrun.checks.devices import runtime_facts
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.codes import codes_of
 from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.inventory import take_inventory
@@ -119,10 +121,12 @@ class FakeHost:
         assert "broke" not in inventory.unread
         return inventory
 
-    def findings(self, nproc, runtime, environ=(), **demand):
+    def findings(self, nproc, runtime, environ=(), **fields):
         """{code: severity} for a job that is certain to need the devices, unless it says otherwise."""
-        demand = DeviceRequest(nproc, runtime=runtime, **{"needs_device": True, **demand})
-        self.result = check_devices(self.inventory(**dict(environ)), Limits(cpus=256), demand)
+        inventory = self.inventory(**dict(environ))
+        facts = runtime_facts(NodeContext(runtime, nproc, inventory=inventory))
+        request = DeviceRequest(nproc, runtime=facts, **{"needs_device": True, **fields})
+        self.result = check_devices(inventory, Limits(cpus=256), request)
         assert {finding.code for finding in self.result.findings} <= set(codes_of("devices"))
         return {finding.code: finding.severity for finding in self.result.findings}
 

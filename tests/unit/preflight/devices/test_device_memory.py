@@ -3,6 +3,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from rankrun.checks.memory import forced_device
+from rankrun.runtimes import forces_cpu
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.memory.check import assess_request
 from rankrun_preflight.memory.device import detect_device, device_named
 from rankrun_preflight.memory.models import Model
@@ -22,7 +25,7 @@ def found(tmp_path, monkeypatch, nvml):
         for name, content in dict(files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
-        device = detect_device(environ, ranks, tmp_path)
+        device = detect_device(environ, ranks, tmp_path, forces_cpu=forces_cpu(environ))
         return device and (device.kind, device.usable_bytes / GIB, device.most_bytes / GIB)
 
     return find
@@ -105,14 +108,13 @@ def test_a_job_told_to_use_the_cpu_is_judged_by_the_host(found):
     assert found(tpu, JAX_PLATFORMS="cpu") == found(tpu, PJRT_DEVICE="CPU") == ("cpu", 64, 64)
 
 
-@pytest.mark.parametrize(("is_jax", "kind"), [(True, "cpu"), (False, "gpu")])
-def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(is_jax, kind, nvml):
+@pytest.mark.parametrize(("runtime", "kind"), [("jax", "cpu"), ("torch", "gpu")])
+def test_only_a_jax_job_leaves_a_gpu_for_jax_platforms(runtime, kind, nvml):
     nvml.add(4)
-    script = ScriptContext("train.py", [], {"JAX_PLATFORMS": "cpu"}, cores=1, drives_many=is_jax)
-    assert (
-        assess_request(MemoryRequest(Model("config.json", 10**9)), script, Reading(), 1).fit.job.device.kind
-        == kind
-    )
+    context = NodeContext(runtime, environ={"JAX_PLATFORMS": "cpu"})
+    request = MemoryRequest(Model("config.json", 10**9), forced_device(context, 1))
+    script = ScriptContext("train.py", [], context.environ, device_count=1, forces_cpu=True)
+    assert assess_request(request, script, Reading(), 1).fit.job.device.kind == kind
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankrun.checks.devices import runtime_facts
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.facts import DeviceSettings
 from rankrun_preflight.hardware.inventory import Inventory
@@ -18,19 +20,20 @@ MIB = 1 << 20
 ROOMY = Limits(96, 96, 1 << 36, 1 << 36, None, 65536)
 LAPTOP_CONTAINER = Limits(2, 2, 64 * MIB, 64 * MIB, 65536, 256)
 GPUS = Inventory("nvidia", "H100", 8)
-GPU_JOB = DeviceRequest(8, 2, "torch", needs_device=True)
+TORCH, JAX = runtime_facts(NodeContext("torch")), runtime_facts(NodeContext("jax"))
+GPU_JOB = DeviceRequest(8, 2, TORCH, needs_device=True)
 
 
-def codes(inventory=GPUS, demand=GPU_JOB, **limits):
-    findings = check_devices(inventory, replace(ROOMY, **limits), demand).findings
+def codes(inventory=GPUS, request=GPU_JOB, **limits):
+    findings = check_devices(inventory, replace(ROOMY, **limits), request).findings
     assert all(finding.severity == "warning" for finding in findings)
     return [finding.code for finding in findings]
 
 
 @given(st.integers(1, 8), st.sampled_from(["torch", "jax", "xla", "none"]), st.booleans())
 def test_cpu_ranks_on_a_laptop_are_healthy(nproc, runtime, may_use):
-    demand = DeviceRequest(nproc, runtime=runtime, may_use_device=may_use)
-    result = check_devices(Inventory(), LAPTOP_CONTAINER, demand).strict()
+    request = DeviceRequest(nproc, runtime=runtime_facts(NodeContext(runtime, nproc)), may_use_device=may_use)
+    result = check_devices(Inventory(), LAPTOP_CONTAINER, request).strict()
     assert (result.status, result.note) == ("pass", "2 CPUs")
 
 
@@ -41,14 +44,14 @@ def test_unknown_limits_are_no_finding():
 def test_shared_memory():
     assert codes(shm_bytes=64 * MIB, shm_free_bytes=64 * MIB) == codes(shm_free_bytes=MIB) == ["shm-small"]
     assert codes(shm_bytes=1024 * MIB, shm_free_bytes=1024 * MIB) == []
-    assert codes(Inventory("tpu", "v4", 8), replace(GPU_JOB, runtime="jax"), shm_free_bytes=MIB) == []
+    assert codes(Inventory("tpu", "v4", 8), replace(GPU_JOB, runtime=JAX), shm_free_bytes=MIB) == []
 
 
 def test_locked_memory_matters_only_to_rdma():
     low = {"memlock_bytes": 8 * MIB, "has_rdma": True}
     assert codes(**low) == ["memlock-low"]
     assert codes(memlock_bytes=8 * MIB) == codes(has_rdma=True) == []
-    assert codes(demand=replace(GPU_JOB, nnodes=1), **low) == []
+    assert codes(request=replace(GPU_JOB, nnodes=1), **low) == []
     assert codes(replace(GPUS, settings=DeviceSettings(rdma_off=True)), **low) == []
 
 
@@ -56,7 +59,7 @@ def test_open_files():
     assert codes(open_files=1024) == []
     assert (
         codes(open_files=256)
-        == codes(demand=replace(GPU_JOB, nnodes=128), open_files=1024)
+        == codes(request=replace(GPU_JOB, nnodes=128), open_files=1024)
         == ["open-files-low"]
     )
 
@@ -64,7 +67,7 @@ def test_open_files():
 def test_cpus():
     assert codes(cpus=1) == codes(cpus=8) == codes(cpus=4, host_cpus=4) == ["cpus-few"]
     assert codes(cpus=16) == codes(cpus=8, host_cpus=8) == []
-    assert codes(demand=DeviceRequest(1, 1, "jax", drives_many=True), cpus=1) == ["cpus-few"]
+    assert codes(request=DeviceRequest(1, 1, JAX, drives_many=True), cpus=1) == ["cpus-few"]
     assert codes(Inventory(), DeviceRequest(4), cpus=1) == ["cpus-few"]
     assert codes(Inventory(), DeviceRequest(4), cpus=4) == codes(Inventory(), DeviceRequest(1), cpus=1) == []
 
@@ -122,7 +125,7 @@ from rankrun_preflight.devices import check
 from rankrun_preflight.hardware import inventory, limits
 assert not {{"pynvml", "psutil"}} & set(sys.modules)
 root = pathlib.Path({str(tmp_path)!r})
-check.check_devices(inventory.take_inventory({{}}, root), limits.read_limits(root), check.Demand(2))
+check.check_devices(inventory.take_inventory({{}}, root), limits.read_limits(root), check.DeviceRequest(2))
 assert not {{"psutil", "torch", "jax", "rankrun"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,15 +2,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankrun.checks.devices import runtime_facts
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.devices.check import DeviceRequest, check_devices
 from rankrun_preflight.hardware.inventory import Inventory
 from rankrun_preflight.hardware.limits import Limits
 
 TRN1 = Inventory("neuron", "trn1", 32)
+NEURON = runtime_facts(NodeContext("neuron"))
 
 
-def fixes(inventory=TRN1, nproc=32, **demand):
-    findings = check_devices(inventory, Limits(), DeviceRequest(nproc, runtime="neuron", **demand)).findings
+def fixes(inventory=TRN1, nproc=32, **fields):
+    findings = check_devices(inventory, Limits(), DeviceRequest(nproc, runtime=NEURON, **fields)).findings
     ours = [finding for finding in findings if finding.code.startswith("neuron-")]
     assert all(finding.severity == "warning" for finding in ours)
     return {finding.code: finding.fix for finding in ours}

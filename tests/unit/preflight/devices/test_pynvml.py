@@ -11,11 +11,14 @@ from harness import require
 
 CHECK = """
 import os, pathlib, sys
+from rankrun.checks.devices import runtime_facts
+from rankrun.runtimes.base import NodeContext
 from rankrun_preflight.devices import check
 from rankrun_preflight.hardware import inventory, limits
 found = inventory.take_inventory(os.environ, pathlib.Path(sys.argv[1]))
-demand = check.Demand(int(sys.argv[2]), runtime="torch", needs_device=True)
-result = check.check_devices(found, limits.Limits(), demand)
+torch = runtime_facts(NodeContext("torch"))
+request = check.DeviceRequest(int(sys.argv[2]), runtime=torch, needs_device=True)
+result = check.check_devices(found, limits.Limits(), request)
 print(result.status, result.note, *(finding.render() for finding in result.findings))
 """
 

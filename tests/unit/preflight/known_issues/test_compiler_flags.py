@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.compiler_flags import LIBTPU, NEURON, VARIABLES, XLA, read_flags
 from rankrun_preflight.known_issues.catalogue import Catalogue
 from rankrun_preflight.known_issues.check import check_known_issues
@@ -114,8 +115,9 @@ def test_healthy_flags(environ):
 
 
 def test_blank_xla_flags_abort_jax_only():
-    assert "only spaces" in findings({XLA: " "}, runtime="jax")[0].message
-    assert findings({XLA: " "}, runtime="xla") == ()
+    jax, xla = (RUNTIMES[name].parses_xla_flags_as_given for name in ("jax", "xla"))
+    assert "only spaces" in findings({XLA: " "}, parses_xla_flags_as_given=jax)[0].message
+    assert findings({XLA: " "}, parses_xla_flags_as_given=xla) == ()
 
 
 def test_libtpu_is_not_compared_on_a_gpu_host():

@@ -3,12 +3,13 @@
 import pytest
 
 from harness.known_issues import CASES, having
+from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.known_issues.catalogue import load_catalogue
 from rankrun_preflight.known_issues.check import check_known_issues
 from rankrun_preflight.known_issues.facts import Job
 from rankrun_preflight.script.packages import installed_packages
 
-CATALOGUE = load_catalogue()
+CATALOGUE = load_catalogue(runtimes=tuple(RUNTIMES))
 REFUSING = {
     "jaxlib-newer-than-jax": "jax",
     "jaxlib-too-old": "jax",

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import ROOT
+from rankrun.runtimes import RUNTIMES
 from rankrun_preflight.known_issues.catalogue import CatalogueError, evidence, load_catalogue, parse_condition
 from rankrun_preflight.known_issues.check import check_known_issues
 from rankrun_preflight.known_issues.facts import KINDS, Facts, Job
@@ -31,7 +32,7 @@ def load(tmp_path):
         paths = [tmp_path / f"site{number}.toml" for number in range(len(texts))]
         for path, text in zip(paths, texts, strict=True):
             path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_catalogue([str(path) for path in paths])
+        return load_catalogue([str(path) for path in paths], tuple(RUNTIMES))
 
     return load
 

@@ -314,7 +314,7 @@ def test_settings_that_imply_others(llama_8b):
         (ScriptContext("job.py", ["--lora_rank", "8"], {}), {}, {"zero": 0}),
         (ScriptContext("job.py", ["--deepspeed", "missing.json"], {}), {}, {"zero": 0}),
         (ScriptContext("job.py", ["--do_eval"], {}), {}, {"workload": "training"}),
-        (ScriptContext("job.py", [], {}, cores=1, drives_many=True), {}, {"zero": 0}),
+        (ScriptContext("job.py", [], {}, device_count=1, drives_many=True), {}, {"zero": 0}),
         (
             ScriptContext("job.py", [], {}, frozenset({"loads-to-device"})),
             {"workload": "inference"},
@@ -338,7 +338,7 @@ def test_signs_of_a_smaller_job_only_warn(script, options, settled, llama_70b):
 def test_vllm_starts_its_own_workers(llama_70b):
     request, script = (
         MemoryRequest(llama_70b, device_named("h100"), {"tp": 4}, "vllm"),
-        ScriptContext("job.py", [], {}, cores=1),
+        ScriptContext("job.py", [], {}, device_count=1),
     )
     assert (
         assess_request(request, script, read_settings(request, script), 1).fit.job.usual.settings.world_size

@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from rankrun.runtimes import COMMUNICATION_PACKAGES, RUNTIMES
 from rankrun_preflight.script import imports
 from rankrun_preflight.symmetry import modules
 
@@ -84,7 +85,9 @@ def test_severities(judge, script, usual, odd, expected):
 )
 def test_packages_that_the_job_does_not_name(spread, verdict, runtime, name, odd, expected):
     hosts = [{name: "1"}, {} if odd is None else {name: odd}]
-    libraries = [modules.read_libraries(packages, runtime) for packages in hosts]
-    rest = map(modules.read_indirect_packages, hosts, libraries)
+    libraries = [
+        modules.read_libraries(packages, RUNTIMES[runtime].communication_packages) for packages in hosts
+    ]
+    rest = map(modules.read_indirect_packages, hosts, libraries, [COMMUNICATION_PACKAGES] * 2)
     found = modules.compare_libraries(spread(*libraries)) + modules.compare_indirect_packages(spread(*rest))
     assert verdict(found) == expected
