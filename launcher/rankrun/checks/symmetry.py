@@ -21,7 +21,7 @@ from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeRes
 from rankrun.checks.node_facts import NodeFacts, reinspect_script
 from rankrun.core.codec import decode
 from rankrun.core.interpreter import argv_for
-from rankrun.core.offload import run_for_json, run_in_thread, run_in_thread_blocking
+from rankrun.core.offload import run_for_json, run_in_thread
 from rankrun.core.plan import Plan
 from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Done
@@ -65,6 +65,7 @@ from rankrun_preflight.symmetry import (
     read_libraries,
     read_variables,
 )
+from rankrun_preflight.threads import run_with_deadline
 
 NAME = "symmetry"
 _T = TypeVar("_T")
@@ -465,7 +466,7 @@ async def _remove_when_cancelled(markers: Markers) -> None:
         await asyncio.Event().wait()
     finally:
         with Guard("the removal of the marker files"):
-            run_in_thread_blocking(markers.remove, _MARKER_REMOVAL_SECONDS)
+            run_with_deadline(markers.remove, _MARKER_REMOVAL_SECONDS)
 
 
 def _digest(entries: dict[str, str]) -> str:

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import re
-import subprocess
 from collections.abc import Mapping
 from functools import cached_property
 
 from rankrun.checks.inspection import inspect_script
 from rankrun.config.options import Options
 from rankrun.config.settings import Settings
-from rankrun.core.child_output import ErrorOutput
+from rankrun.core.codec import decode
 from rankrun.core.membership import Membership
+from rankrun.core.offload import run_for_json
 from rankrun.core.plan import Command
 from rankrun.runtimes import RUNTIMES
 from rankrun.runtimes.detection import apply_user_overrides, detect
@@ -34,6 +34,7 @@ _ASK_TORCH = """\
 import sys, torch
 kind = {"gpu": "cuda", "auto": "accelerator"}.get(sys.argv[1], sys.argv[1])
 module = getattr(torch, kind, torch.cuda if kind == "accelerator" else None)
+print()  # in case torch left a line unfinished
 print(module.device_count() if module.is_available() else 0)
 """
 
@@ -158,15 +159,8 @@ def _usable_cpus() -> int:
 
 def _ask_torch(kind: str, python: str, environ: Mapping[str, str]) -> int:
     try:
-        answer = subprocess.run(
-            [python, "-c", _ASK_TORCH, kind],
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TORCH_SECONDS,
-        )
-        ErrorOutput("the count of devices").add(answer.stderr + b"\n")
-        return int(answer.stdout.split()[-1])
-    except (OSError, ValueError, IndexError, subprocess.TimeoutExpired) as error:
+        argv = [python, "-c", _ASK_TORCH, kind]
+        return decode(int, asyncio.run(run_for_json("the count of devices", argv, environ, _TORCH_SECONDS)))
+    except (OSError, ValueError, asyncio.TimeoutError) as error:
         debug(f"torch did not count the devices: {error!r}")
         return 0

@@ -6,7 +6,6 @@ Reading them creates no CUDA context.
 import os
 import re
 import sys
-import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -198,22 +197,13 @@ def _has_library() -> bool:
 
 def _read_in_time() -> list[Gpu]:
     """Reads the GPUs in a thread, which can be abandoned if a hung driver blocks NVML for ever."""
-    outcome: list[list[Gpu] | Exception] = []
+    # This imports concurrent.futures and logging, which a host without GPUs need not wait for.
+    from rankrun_preflight.threads import DeadlineError, run_with_deadline
 
-    def read() -> None:
-        try:
-            outcome.append(read_cards())
-        except Exception as error:  # noqa: BLE001 - the waiting thread raises it
-            outcome.append(error)
-
-    thread = threading.Thread(target=read, name="nvml", daemon=True)
-    thread.start()
-    thread.join(DEADLINE)
-    if not outcome:
-        raise NvmlError(f"NVML did not answer within {DEADLINE:.0f} s")
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
+    try:
+        return run_with_deadline(read_cards, DEADLINE)
+    except DeadlineError:
+        raise NvmlError(f"NVML did not answer within {DEADLINE:.0f} s") from None
 
 
 def _mismatch(environ: Mapping[str, str]) -> Problem:

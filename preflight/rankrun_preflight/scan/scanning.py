@@ -6,7 +6,6 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -19,6 +18,7 @@ from rankrun_preflight.scan.program import Program
 from rankrun_preflight.scan.project import Project, python_files
 from rankrun_preflight.scan.report import divergence_finding, unreadable_finding
 from rankrun_preflight.scan.values import Site
+from rankrun_preflight.threads import start_thread
 
 _T = TypeVar("_T")
 _IGNORE = re.compile(r"#.*?\brankrun:\s*ignore(?:\s*\[([^\]]*)\])?", re.IGNORECASE)
@@ -87,17 +87,8 @@ def _with_deep_stack(work: Callable[[], _T]) -> _T:
     limit, stack, collects = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES), gc.isenabled()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     gc.disable()
-    outcome: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:  # noqa: BLE001 (the calling thread raises it again)
-            outcome.set_exception(error)
-
     try:
-        threading.Thread(target=run, daemon=True).start()  # so that Ctrl-C does not wait for it
-        return outcome.result()
+        return start_thread(work).result()
     finally:
         threading.stack_size(stack)
         sys.setrecursionlimit(limit)

@@ -7,11 +7,8 @@ size, and to keep the token out of error messages.
 import http.client
 import os
 import re
-import threading
 import urllib.error
 import urllib.request
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NoAnswerError
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -24,6 +21,7 @@ from rankrun_preflight.memory.models.config import (
     parse_config,
 )
 from rankrun_preflight.memory.models.source import hub_home
+from rankrun_preflight.threads import DeadlineError, run_with_deadline
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 TIMEOUT_SECONDS = 5.0
@@ -44,7 +42,7 @@ def fetch_config(repository: str, revision: str, file: str) -> ModelConfig | Non
         if error.code == 404 and code not in ("RepoNotFound", "RevisionNotFound"):
             return None
         raise _http_error(repository, revision, error.code, code, bool(token)) from None
-    except (OSError, ValueError, http.client.HTTPException, NoAnswerError) as error:
+    except (OSError, ValueError, http.client.HTTPException, DeadlineError) as error:
         raise HubUnavailableError(
             f"{repository} is not a file or directory, and the hub at {endpoint} cannot be reached "
             f"({_cause(error)}); give the model's config.json instead"
@@ -85,24 +83,20 @@ class _SameHostRedirectHandler(urllib.request.HTTPRedirectHandler):
 
 def _download_in_time(request: urllib.request.Request) -> bytes:
     """Downloads in a thread, since a socket's timeout covers neither DNS nor a slow trickle of data."""
-    result: Future[bytes] = Future()
 
-    def download() -> None:
-        try:
-            opener = urllib.request.build_opener(_SameHostRedirectHandler)
-            with opener.open(request, timeout=TIMEOUT_SECONDS) as answer:
-                result.set_result(answer.read(MAX_FILE_BYTES + 1))
-        except Exception as error:  # noqa: BLE001 - the waiting thread raises it
-            result.set_exception(error)
+    def download() -> bytes:
+        opener = urllib.request.build_opener(_SameHostRedirectHandler)
+        with opener.open(request, timeout=TIMEOUT_SECONDS) as answer:
+            data: bytes = answer.read(MAX_FILE_BYTES + 1)
+        return data
 
-    threading.Thread(target=download, daemon=True).start()
-    return result.result(TIMEOUT_SECONDS)
+    return run_with_deadline(download, TIMEOUT_SECONDS)
 
 
 def _cause(error: Exception) -> str:
     """The cause in the system's words or ours, since the server's own could repeat the token."""
     reason = error.reason if isinstance(error, urllib.error.URLError) else error
-    if isinstance(reason, TimeoutError | NoAnswerError):
+    if isinstance(reason, TimeoutError | DeadlineError):
         return f"no answer in {TIMEOUT_SECONDS:g} s"
     return getattr(reason, "strerror", None) or type(reason).__name__
 
