@@ -24,6 +24,7 @@ from typing import Any
 
 import cloudpickle
 
+from rankrun.inrank.call_sites import package_of
 from rankrun_preflight.guard import Guard
 
 _MAX_REFERENTS = 500
@@ -192,7 +193,9 @@ def _operands(code: CodeType, operation: str) -> Iterator[Any]:
 
 def _is_installed(module: ModuleType) -> bool:
     top, file = module.__name__.partition(".")[0], getattr(module, "__file__", None) or ""
-    return top != "__main__" and (top in sys.stdlib_module_names or top == "rankrun" or "-packages/" in file)
+    if top == "__main__":
+        return False
+    return top in sys.stdlib_module_names or top == "rankrun" or bool(package_of(file))
 
 
 def _source(function: Any) -> str:

@@ -42,12 +42,18 @@ def _scan_script(script: str, world_size: str, per_host: str, *tables: str) -> N
     from rankrun_preflight.userfiles import stamp
 
     world = World.of(int(world_size), int(per_host)) if int(per_host) else World(one_hash_seed=True)
-    installed = (sys.prefix, sys.base_prefix)
-    roots = [os.getcwd(), *(p for p in sys.path if not p.startswith(installed) and "-packages" not in p)]
+    roots = [os.getcwd(), *(p for p in sys.path if not _holds_installed_code(p))]
     stamps = {path: stamp(path) for path in (PACKAGED, *tables)}
     found = scan([script], Knowledge(tables), world, [os.path.abspath(root) for root in roots])
     _print({"findings": [asdict(finding) for finding in found.findings], "stamps": {**stamps, **found.files}})
     os._exit(0)  # freeing the syntax trees would add a tenth to the time
+
+
+def _holds_installed_code(directory: str) -> bool:
+    from rankrun.inrank.call_sites import package_of
+
+    is_interpreters = directory.startswith((sys.prefix, sys.base_prefix))
+    return is_interpreters or bool(package_of(os.path.join(directory, "module.py")))
 
 
 def _print(result: object) -> None:

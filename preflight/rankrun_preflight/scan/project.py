@@ -16,7 +16,7 @@ MAX_BYTES = 4 << 20
 _NAMESPACE_DEPTH = 2  # how deep a namespace package is searched for code
 _MAX_PROBED = 32  # how many entries of a directory are searched
 _ROOT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
-_NOT_SOURCE = ("__pycache__", "site-packages", "node_modules")
+_NOT_SOURCE = ("__pycache__", "site-packages", "dist-packages", "node_modules")
 # The knowledge table describes these, so they are not interpreted even if the project holds a copy.
 _LIBRARIES = ("torch", "jax", "torch_xla", "numpy", "rankrun", *sys.stdlib_module_names)
 

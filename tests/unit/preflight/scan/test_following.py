@@ -212,3 +212,11 @@ def test_a_bad_table_is_explained(code, text, complaint):
     code.write("own.toml", text)
     with pytest.raises(UnreadableFileError, match=complaint):
         Knowledge(["own.toml"])
+
+
+@pytest.mark.parametrize("directory", ["site-packages", "dist-packages"])
+def test_the_scan_of_a_directory_leaves_out_installed_packages(code, directory):
+    divergent = "import torch.distributed as dist\nif dist.get_rank() == 0:\n    dist.barrier()\n"
+    code.write(f"lib/{directory}/library.py", divergent)
+    code.write("lib/my-packages/own.py", divergent)
+    assert [finding.locations[0].file for finding in code.scan(".")] == ["lib/my-packages/own.py"]
