@@ -114,7 +114,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "known-issues": {
         "compiler-flags-malformed": ("warning", SKIP, "A variable of compiler flags holds something that is not a flag."),
         "compiler-flags-conflict": ("warning", SKIP, "A compiler flag is given two different values."),
-        "neuron-lnc-mismatch": ("warning", SKIP, "Neuron's compiler and runtime have different logical core sizes."),
+        "neuron-lnc-mismatch": ("warning", SKIP, "Neuron's compiler and runtime have different logical NeuronCore sizes."),
         "neuron-target-mismatch": ("warning", SKIP, "Neuron's `--target` is not this host's generation."),
     },
     "scan": {

@@ -144,10 +144,10 @@ def _announce_overrides(job: CoordinatorContext, endpoints: Mapping[Member, Mesh
 async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEndpoint]) -> MeshResult:
     if len({endpoint.network for endpoint in endpoints.values() if endpoint.network}) < 2:
         return MeshResult()
-    all_sites = _group_by_address(endpoints)
-    faults = loopback_faults(list(all_sites.values()))
-    members = [member for member in all_sites if endpoints[member].port]
-    sites = [all_sites[member] for member in members]
+    all_hosts = _group_by_address(endpoints)
+    faults = loopback_faults(list(all_hosts.values()))
+    members = [member for member in all_hosts if endpoints[member].port]
+    hosts = [all_hosts[member] for member in members]
     coordinators = {endpoint.network for member, endpoint in endpoints.items() if member.info.is_coordinator}
     targets = [
         Target(index, endpoint.address, endpoint.port, endpoint.network in coordinators)
@@ -162,21 +162,21 @@ async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEn
         asked, replies = set(pairs), await job.ask(requests, Dialled)
         return [attempt for reply in replies.values() for attempt in reply.attempts if attempt.pair in asked]
 
-    first = set(first_pairs(len(sites)))
+    first = set(first_pairs(len(hosts)))
     attempts = await run_round(first, _FIRST_TIMEOUT)
     attempts += await run_round(second_pairs(attempts), _SECOND_TIMEOUT)
-    faults += network_faults(sites, attempts)
+    faults += network_faults(hosts, attempts)
     warnings: tuple[Finding, ...] = ()
     if not faults:
         for _ in range(_REMEASUREMENTS):
             # Only pairs of the first round, so that no host gets more partners than it had there.
             attempts += await run_round(slow_pairs(attempts).keys() & first, _FIRST_TIMEOUT)
-        warnings = tuple(slow_links(sites, [attempt for attempt in attempts if attempt.pair in first]))
+        warnings = tuple(slow_links(hosts, [attempt for attempt in attempts if attempt.pair in first]))
     return MeshResult(
         tuple(faults),
         warnings,
         transport=next(endpoint.transport for endpoint in endpoints.values() if endpoint.network),
-        complete=len(sites) == len(all_sites) and first <= working_pairs(attempts),
+        complete=len(hosts) == len(all_hosts) and first <= working_pairs(attempts),
     )
 
 
@@ -286,8 +286,8 @@ def _choose_endpoint(context: NodeContext, control_address: str) -> MeshEndpoint
     if transport == "nccl":
         endpoint = _for_nccl(endpoint, context, interfaces)
     elif transport == "unknown":
-        guess = "the job may use another address, or other ports"
-        endpoint = replace(endpoint, address=control.address, origin="the control connection", guess=guess)
+        caveat = "the job may use another address, or other ports"
+        endpoint = replace(endpoint, address=control.address, origin="the control connection", caveat=caveat)
     if ":" in endpoint.address and ipaddress.ip_address(endpoint.address).is_link_local:
         return replace(endpoint, address="")  # a peer could not tell which of its interfaces leads there
     return replace(endpoint, proven=endpoint.address == control.address)
@@ -318,9 +318,9 @@ def _for_nccl(endpoint: MeshEndpoint, context: NodeContext, interfaces: Sequence
     is_configured = any(map(context.environ.get, _NCCL_OVERRIDES)) or any(
         os.path.exists(os.path.expanduser(path)) for path in _NCCL_FILES
     )
-    guess = "NCCL may choose another interface" if is_configured or len(candidates) > 1 else ""
+    caveat = "NCCL may choose another interface" if is_configured or len(candidates) > 1 else ""
     origin = f"NCCL's choice of {candidates[0].name}"
-    return replace(endpoint, address=candidates[0].address, origin=origin, guess=guess)
+    return replace(endpoint, address=candidates[0].address, origin=origin, caveat=caveat)
 
 
 def _network_id() -> str:

@@ -80,7 +80,7 @@ class ReachabilityCheck(Check):
         faults = [fault for fault in mesh.faults if fault.finding.code not in job.skip]
         skipped = [fault.finding for fault in mesh.faults if fault.finding.code in job.skip]
         others = [*proxies.findings, *mesh.warnings, *skipped]
-        if certain := [fault.finding for fault in faults if not fault.guess]:
+        if certain := [fault.finding for fault in faults if not fault.caveat]:
             # There is no point in the probe, which could only time out.
             reason = _why_job_may_work([member.info for member in job.members], mesh.transport)
             return CheckResult.of(NAME, [*(downgraded(finding, reason) for finding in certain), *others])
@@ -145,7 +145,7 @@ def _with_mesh_result(
             *(downgraded(fault.finding, "the probe's collective worked") for fault in relevant),
         ]
     else:
-        findings = [*others, *(downgraded(fault.finding, fault.guess) for fault in uncertain)]
+        findings = [*others, *(downgraded(fault.finding, fault.caveat) for fault in uncertain)]
     if probe.status == "unchecked" and mesh.complete:
         probe = replace(probe, note=f"the hosts reach each other, but {probe.note}")
     return CheckResult.of(NAME, [*findings, *probe.findings], probe.note) if findings else probe

@@ -27,7 +27,7 @@ class MeshEndpoint:
     """Where one launcher listens for the test. Without an `address` it takes no part.
 
     - `network` is the same for launchers that share a loopback interface.
-    - `origin` says how the address was chosen, and `guess` why the framework might choose another.
+    - `origin` says how the address was chosen, and `caveat` why the framework might choose another.
     - `proven` means that the launchers' own control connection uses this address too.
     - `interface_override` is the interface that gloo was given in place of loopback.
     """
@@ -37,7 +37,7 @@ class MeshEndpoint:
     port: int = 0
     transport: Transport = "unknown"
     origin: str = ""
-    guess: str = ""
+    caveat: str = ""
     proven: bool = False
     interface_override: str = ""
 
@@ -54,13 +54,13 @@ class MeshEndpoint:
 
 @dataclass(frozen=True)
 class MeshAttempt:
-    """One connection. `pace` is its seconds per MiB, and `echo` the round-trip time of a small message."""
+    """One connection. `round_trip` is the seconds that a small message took there and back."""
 
     source: int
     target: int
     outcome: MeshOutcome
-    pace: float = 0.0
-    echo: float = 0.0
+    seconds_per_mib: float = 0.0
+    round_trip: float = 0.0
 
     @property
     def pair(self) -> Pair:
@@ -110,7 +110,7 @@ def second_pairs(attempts: Sequence[MeshAttempt]) -> list[Pair]:
 # Finding the hosts and links at fault.
 
 
-_SLOW_PACE = 0.25
+_SLOW_SECONDS_PER_MIB = 0.25
 _SLOWER_THAN_USUAL = 10
 # A busy host delays a small message as much as a large one, and a slow link does not.
 _SLOWER_THAN_ROUND_TRIP = 20
@@ -144,28 +144,32 @@ def broken_pairs(attempts: Sequence[MeshAttempt]) -> dict[Pair, MeshOutcome]:
     return {a.pair: a.outcome for a in attempts if a.failed and failures[a.pair] > 1 and a.pair not in good}
 
 
-def usual_pace(attempts: Sequence[MeshAttempt]) -> float:
+def _usual_seconds_per_mib(attempts: Sequence[MeshAttempt]) -> float:
     """The seconds per MiB at the faster quartile.
 
     The median would not do: one slow host in three spoils it.
     """
-    paces = sorted(pace for pace, _ in _best(attempts).values())
-    return paces[len(paces) // 4] if paces else 0.0
+    times = sorted(seconds for seconds, _ in _best(attempts).values())
+    return times[len(times) // 4] if times else 0.0
 
 
 def slow_pairs(attempts: Sequence[MeshAttempt]) -> dict[Pair, float]:
     """The pairs that were far slower than the rest even at their best, with their seconds per MiB."""
-    limit = max(_SLOW_PACE, _SLOWER_THAN_USUAL * usual_pace(attempts))
+    limit = max(_SLOW_SECONDS_PER_MIB, _SLOWER_THAN_USUAL * _usual_seconds_per_mib(attempts))
     best = _best(attempts).items()
-    return {pair: pace for pair, (pace, echo) in best if pace > max(limit, _SLOWER_THAN_ROUND_TRIP * echo)}
+    return {
+        pair: seconds
+        for pair, (seconds, round_trip) in best
+        if seconds > max(limit, _SLOWER_THAN_ROUND_TRIP * round_trip)
+    }
 
 
 def _best(attempts: Sequence[MeshAttempt]) -> dict[Pair, tuple[float, float]]:
     best: dict[Pair, tuple[float, float]] = {}
     for attempt in attempts:
         if attempt.outcome == "ok":
-            pace, echo = best.get(attempt.pair, (attempt.pace, attempt.echo))
-            best[attempt.pair] = min(pace, attempt.pace), min(echo, attempt.echo)
+            seconds, round_trip = best.get(attempt.pair, (attempt.seconds_per_mib, attempt.round_trip))
+            best[attempt.pair] = min(seconds, attempt.seconds_per_mib), min(round_trip, attempt.round_trip)
     return best
 
 
@@ -192,7 +196,7 @@ _VARIABLES = {"gloo": "GLOO_SOCKET_IFNAME (JAX: /etc/hosts)", "nccl": "NCCL_SOCK
 class MeshHost:
     """One host in the mesh test: an address, and the nodes that use it."""
 
-    station: MeshEndpoint
+    endpoint: MeshEndpoint
     nodes: tuple[Node, ...]
 
 
@@ -200,19 +204,19 @@ class MeshHost:
 class MeshFault:
     """A finding of the mesh test.
 
-    `guess` says why the framework may work all the same. If it is set, the probe's all-reduce decides.
+    `caveat` says why the framework may work all the same. If it is set, the probe's all-reduce decides.
     """
 
     finding: Finding
-    guess: str = ""
+    caveat: str = ""
 
 
-def loopback_faults(sites: Sequence[MeshHost]) -> list[MeshFault]:
+def loopback_faults(hosts: Sequence[MeshHost]) -> list[MeshFault]:
     """The hosts of a multi-host job whose ranks would listen on loopback."""
-    stuck = [site for site in sites if site.station.on_loopback]
+    stuck = [host for host in hosts if host.endpoint.on_loopback]
     if not stuck:
         return []
-    rows = [f"{_names([site])}: {site.station.address}, from {site.station.origin}" for site in stuck]
+    rows = [f"{_names([host])}: {host.endpoint.address}, from {host.endpoint.origin}" for host in stuck]
     message = f"the ranks on {_names(stuck)} would listen on loopback, which no other host can reach"
     fix = (
         "on each of those hosts, make its name resolve to its network address (see /etc/hosts), and name no"
@@ -220,33 +224,33 @@ def loopback_faults(sites: Sequence[MeshHost]) -> list[MeshFault]:
     )
     finding = finding_on(_nodes(stuck), "loopback-address", "error", _with_rows(message, rows), fix)
     # Only one rank of each pair listens, so a job may work with a single such host.
-    alone = len({site.station.network for site in stuck}) == 1
-    return [MeshFault(finding, "that host may only make outgoing connections" if alone else _guess(stuck))]
+    alone = len({host.endpoint.network for host in stuck}) == 1
+    return [MeshFault(finding, "that host may only make outgoing connections" if alone else _caveat(stuck))]
 
 
-def network_faults(sites: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[MeshFault]:
+def network_faults(hosts: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[MeshFault]:
     failures, good = broken_pairs(attempts), working_pairs(attempts)
     stalled = {pair for pair, outcome in failures.items() if outcome == "stalled"}
     faults = []
 
     def add(
-        code: str, headline: str, hosts: Collection[int], pairs: Collection[Pair], guess: str = ""
+        code: str, headline: str, indexes: Collection[int], pairs: Collection[Pair], caveat: str = ""
     ) -> None:
-        at_fault = [sites[host] for host in sorted(hosts)]
-        rows = _rows(sites, {pair: _HOW[failures[pair]] for pair in pairs})
-        fix = _FIXES[code].format(_VARIABLES.get(at_fault[0].station.transport, "the job's settings"))
+        at_fault = [hosts[index] for index in sorted(indexes)]
+        rows = _rows(hosts, {pair: _HOW[failures[pair]] for pair in pairs})
+        fix = _FIXES[code].format(_VARIABLES.get(at_fault[0].endpoint.transport, "the job's settings"))
         message = _with_rows(headline.format(_names(at_fault)), rows)
         finding = finding_on(_nodes(at_fault), code, "error", message, fix)
-        faults.append(MeshFault(finding, guess or _guess(sites)))
+        faults.append(MeshFault(finding, caveat or _caveat(hosts)))
 
     # Gloo connects every two ranks, and NCCL only those that it needs.
     may_be_unused = (
-        "" if all(s.station.transport == "gloo" for s in sites) else "the job may not use that link"
+        "" if all(host.endpoint.transport == "gloo" for host in hosts) else "the job may not use that link"
     )
     unconnected = failures.keys() - stalled
     cut = _locate_faults(unconnected, good | stalled)
     # The control connection shows that a proven address can be reached, on one port.
-    blocked = {host for host in cut.hosts if sites[host].station.proven}
+    blocked = {index for index in cut.hosts if hosts[index].endpoint.proven}
     if blocked:
         headline = "connections to random ports are blocked on {}"
         add("ports-blocked", headline, blocked, _touching(unconnected, blocked))
@@ -265,28 +269,28 @@ def network_faults(sites: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -
     return faults
 
 
-def slow_links(sites: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[Finding]:
-    if not (paces := slow_pairs(attempts)):
+def slow_links(hosts: Sequence[MeshHost], attempts: Sequence[MeshAttempt]) -> list[Finding]:
+    if not (slow := slow_pairs(attempts)):
         return []
-    culprits = _locate_faults(paces.keys(), working_pairs(attempts) - paces.keys())
-    at_fault = [sites[host] for host in sorted(culprits.hosts | _ends(culprits.links))]
+    culprits = _locate_faults(slow.keys(), working_pairs(attempts) - slow.keys())
+    at_fault = [hosts[index] for index in sorted(culprits.hosts | _ends(culprits.links))]
     headline = f"the network is slow {'at' if culprits.hosts else 'between'} {_names(at_fault)}"
-    headline += f"; other links carry {_rate(usual_pace(attempts))}"
-    rows = _rows(sites, {pair: _rate(pace) for pair, pace in paces.items()})
+    headline += f"; other links carry {_rate(_usual_seconds_per_mib(attempts))}"
+    rows = _rows(hosts, {pair: _rate(seconds) for pair, seconds in slow.items()})
     fix = (
         "check the cable, the negotiated speed and other traffic there. The slowest link limits a collective."
     )
     return [finding_on(_nodes(at_fault), "link-slow", "warning", _with_rows(headline, rows), fix)]
 
 
-def _rows(sites: Sequence[MeshHost], pairs: Mapping[Pair, str]) -> list[str]:
+def _rows(hosts: Sequence[MeshHost], pairs: Mapping[Pair, str]) -> list[str]:
     sources: dict[tuple[int, str], list[MeshHost]] = {}
     for (source, target), text in sorted(pairs.items()):
-        sources.setdefault((target, text), []).append(sites[source])
+        sources.setdefault((target, text), []).append(hosts[source])
     rows = []
     for (target, text), group in sorted(sources.items(), key=lambda item: -len(item[1])):
-        endpoint = sites[target].station
-        where = f"{_names([sites[target]])} ({endpoint.address}, from {endpoint.origin})"
+        endpoint = hosts[target].endpoint
+        where = f"{_names([hosts[target]])} ({endpoint.address}, from {endpoint.origin})"
         rows.append(f"{_names(group)} -> {where}: {text}")
     return rows
 
@@ -296,10 +300,10 @@ def _with_rows(headline: str, rows: Sequence[str]) -> str:
     return "\n".join([headline, *rows[:_MAX_ROWS], *more])
 
 
-def _guess(sites: Sequence[MeshHost]) -> str:
-    if len({site.station.transport for site in sites}) > 1:
+def _caveat(hosts: Sequence[MeshHost]) -> str:
+    if len({host.endpoint.transport for host in hosts}) > 1:
         return "the hosts may use different backends"
-    return next((site.station.guess for site in sites if site.station.guess), "")
+    return next((host.endpoint.caveat for host in hosts if host.endpoint.caveat), "")
 
 
 def _touching(pairs: Iterable[Pair], hosts: Collection[int]) -> list[Pair]:
@@ -310,14 +314,14 @@ def _ends(pairs: Iterable[Pair]) -> set[int]:
     return {host for pair in pairs for host in pair}
 
 
-def _nodes(sites: Iterable[MeshHost]) -> list[Node]:
-    return [node for site in sites for node in site.nodes]
+def _nodes(hosts: Iterable[MeshHost]) -> list[Node]:
+    return [node for host in hosts for node in host.nodes]
 
 
-def _names(sites: Iterable[MeshHost]) -> str:
-    return name_hosts(node.host for node in _nodes(sites))
+def _names(hosts: Iterable[MeshHost]) -> str:
+    return name_hosts(node.host for node in _nodes(hosts))
 
 
-def _rate(pace: float) -> str:
-    decimals = 1 if pace > 1 else 0
-    return f"{_MEGABITS_IN_A_MIB / max(pace, 1e-6):,.{decimals}f} Mbit/s"
+def _rate(seconds_per_mib: float) -> str:
+    decimals = 1 if seconds_per_mib > 1 else 0
+    return f"{_MEGABITS_IN_A_MIB / max(seconds_per_mib, 1e-6):,.{decimals}f} Mbit/s"

@@ -23,16 +23,18 @@ from rankrun_preflight.reachability.mesh import (
 SIZES = st.integers(3, 40) | st.integers(41, 1024) | st.just(1024)
 
 
-def sites(count, **station):
-    station = {"address": "192.0.2.1", "transport": "gloo", "proven": True, **station}
-    return [MeshHost(MeshEndpoint(str(n), **station), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
+def mesh_hosts(count, **endpoint):
+    endpoint = {"address": "192.0.2.1", "transport": "gloo", "proven": True, **endpoint}
+    return [MeshHost(MeshEndpoint(str(n), **endpoint), (Node(f"h{n}", n, n, 1),)) for n in range(count)]
 
 
-def simulate(count, outcome, **station):
+def simulate(count, outcome, **endpoint):
     attempts = [MeshAttempt(*pair, outcome(*pair)) for pair in first_pairs(count)]
     again = second_pairs(attempts)
     assert max(Counter(source for source, _ in again).values(), default=0) <= MAX_PARTNERS
-    return network_faults(sites(count, **station), attempts + [MeshAttempt(*p, outcome(*p)) for p in again])
+    return network_faults(
+        mesh_hosts(count, **endpoint), attempts + [MeshAttempt(*p, outcome(*p)) for p in again]
+    )
 
 
 def named(faults):
@@ -96,28 +98,31 @@ def test_an_address_that_the_control_connection_does_not_use_may_be_the_wrong_on
 
 
 def test_nccl_may_never_use_a_broken_link():
-    assert simulate(4, lambda *pair: "silent" if pair == (0, 2) else "ok", transport="nccl")[0].guess
-    assert not simulate(4, lambda *pair: "silent" if 2 in pair else "ok", transport="nccl")[0].guess
+    assert simulate(4, lambda *pair: "silent" if pair == (0, 2) else "ok", transport="nccl")[0].caveat
+    assert not simulate(4, lambda *pair: "silent" if 2 in pair else "ok", transport="nccl")[0].caveat
 
 
 def test_only_two_hosts_on_loopback_are_certain_to_fail():
-    stuck = sites(2, address="127.0.1.1")
-    assert not loopback_faults(stuck)[0].guess
-    assert loopback_faults([stuck[0], sites(2)[1]])[0].guess
+    stuck = mesh_hosts(2, address="127.0.1.1")
+    assert not loopback_faults(stuck)[0].caveat
+    assert loopback_faults([stuck[0], mesh_hosts(2)[1]])[0].caveat
 
 
 @pytest.mark.parametrize(
-    ("paces", "echo", "warned"),
+    ("seconds_per_mib", "round_trip", "warned"),
     [([0.5, 0.6], 0.001, True), ([0.5, 0.02], 0.001, False), ([0.5], 0.1, False), ([0.1], 0.001, False)],
     ids=["slow", "slow once", "a busy host", "fast enough"],
 )
-def test_a_slow_host(paces, echo, warned):
+def test_a_slow_host(seconds_per_mib, round_trip, warned):
     attempts = [MeshAttempt(*pair, "ok", 0.005, 0.001) for pair in first_pairs(3) if 2 not in pair]
     attempts += [
-        MeshAttempt(*pair, "ok", pace, echo) for pair in first_pairs(3) if 2 in pair for pace in paces
+        MeshAttempt(*pair, "ok", seconds, round_trip)
+        for pair in first_pairs(3)
+        if 2 in pair
+        for seconds in seconds_per_mib
     ]
-    assert [finding.hosts for finding in slow_links(sites(3), attempts)] == [("h2",)] * warned
+    assert [finding.hosts for finding in slow_links(mesh_hosts(3), attempts)] == [("h2",)] * warned
 
 
 def test_a_network_that_is_slow_everywhere_has_no_slow_link():
-    assert slow_links(sites(3), [MeshAttempt(*pair, "ok", 2.0, 0.001) for pair in first_pairs(3)]) == []
+    assert slow_links(mesh_hosts(3), [MeshAttempt(*pair, "ok", 2.0, 0.001) for pair in first_pairs(3)]) == []
