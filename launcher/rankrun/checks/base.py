@@ -57,6 +57,10 @@ class Check(Protocol):
         """The result for the whole job. `node_results` holds what `run_on_node` returned."""
         return merge_node_results(node_results)
 
+    def request_type(self, name: str) -> type:
+        """The one of `requests` with this name. Raises LookupError if there is none."""
+        return {kind.__name__: kind for kind in self.requests}[name]
+
     async def answer(self, request: Any, node: "AgentContext") -> object:
         """An agent's reply, as a dataclass, to one of `requests`."""
         raise NotImplementedError(f"no reply to {type(request).__name__}")

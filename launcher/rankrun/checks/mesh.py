@@ -120,10 +120,9 @@ class MeshResult:
     complete: bool = False
 
 
-async def run_mesh_test(job: CoordinatorContext) -> MeshResult:
+async def coordinate(job: CoordinatorContext) -> MeshResult:
+    """Runs the test. At least one member must have connected from another host."""
     reached_at = Counter(member.link.own_address for member in job.members if member.link.leaves_host)
-    if not reached_at:
-        return MeshResult()
     replies = await job.ask_all(OpenMesh(os.urandom(16).hex(), reached_at.most_common(1)[0][0]), MeshEndpoint)
     endpoints = {member: replies[member] for member in job.members}
     _announce_overrides(job, endpoints)

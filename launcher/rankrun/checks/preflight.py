@@ -45,8 +45,8 @@ class NodeChecks:
     async def answer(self, envelope: CheckRequest, node: AgentContext) -> CheckReply:
         """Raises LookupError or ValueError unless it holds a valid request of a check in the table."""
         check = self._get(envelope.check)
-        request_type = {kind.__name__: kind for kind in check.requests}[envelope.kind]
-        return CheckReply(await check.answer(decode(request_type, envelope.body), node))
+        request: object = decode(check.request_type(envelope.kind), envelope.body)
+        return CheckReply(await check.answer(request, node))
 
     def close(self) -> None:
         for name, check in self._checks.items():

@@ -2,16 +2,16 @@
 
 It has three steps. Each node looks for an HTTP proxy in the way. The mesh test (mesh.py) quickly tries plain
 TCP between the hosts. The probe then runs a real collective through the job's own framework.
+The modules of the first two steps are imported only by a job that needs them.
 """
 
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from rankrun.checks import ALL_CHECKS
 from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeResults, merge_node_results
-from rankrun.checks.mesh import MeshAgent, MeshRequest, MeshResult, run_mesh_test
 from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Assign, Assigned, Done, NodeInfo
 from rankrun.protocol.pool import Member, NodeFault
@@ -22,13 +22,15 @@ from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.ranksets import Node, name_nodes
 from rankrun_preflight.reachability import (
-    MeshFault,
     ProbeState,
     check_reachability,
     downgraded,
-    proxy_findings,
 )
 from rankrun_preflight.script import ScriptFacts
+
+if TYPE_CHECKING:
+    from rankrun.checks.mesh import MeshAgent, MeshRequest, MeshResult
+    from rankrun_preflight.reachability import MeshFault
 
 NAME = "reachability"
 _PROBE_SECONDS, _PROBE_SECONDS_PER_RANK = 20, 0.25
@@ -58,15 +60,15 @@ class EndProbe:
     release: bool = False
 
 
-_Request = LoadFramework | StartProbe | EndProbe | MeshRequest
+_ProbeRequest = LoadFramework | StartProbe | EndProbe
 
 
 class ReachabilityCheck(Check):
-    requests = get_args(_Request)
+    requests = get_args(_ProbeRequest)
     needs_node_facts = False  # `NodeInfo.why_no_probe` says if the probe lacks any
 
     def __init__(self) -> None:
-        self._mesh_agent = MeshAgent()
+        self._mesh_agent: MeshAgent | None = None
 
     async def run_on_node(self, node: AgentContext) -> CheckResult:
         return CheckResult.of(NAME, _find_proxies(node))
@@ -74,13 +76,16 @@ class ReachabilityCheck(Check):
     async def run_on_coordinator(self, job: CoordinatorContext, node_results: NodeResults) -> CheckResult:
         # The first two steps have their own guards, so that the probe still runs if one of them breaks.
         proxies = CheckResult.attempt(NAME, lambda: merge_node_results(node_results))
-        mesh = MeshResult()
+        mesh = None
         with Guard("the mesh test", unless=JobEnded) as guard:
             mesh = await run_mesh_test(job)
-        faults = [fault for fault in mesh.faults if fault.finding.code not in job.skip]
-        skipped = [fault.finding for fault in mesh.faults if fault.finding.code in job.skip]
-        others = [*proxies.findings, *mesh.warnings, *skipped]
-        if certain := [fault.finding for fault in faults if not fault.caveat]:
+        faults, others = [], list(proxies.findings)
+        if mesh:
+            faults = [fault for fault in mesh.faults if fault.finding.code not in job.skip]
+            skipped = [fault.finding for fault in mesh.faults if fault.finding.code in job.skip]
+            others += [*mesh.warnings, *skipped]
+        certain = [fault.finding for fault in faults if not fault.caveat]
+        if mesh and certain:
             # There is no point in the probe, which could only time out.
             reason = _why_job_may_work([member.info for member in job.members], mesh.transport)
             return CheckResult.of(NAME, [*(downgraded(finding, reason) for finding in certain), *others])
@@ -91,7 +96,16 @@ class ReachabilityCheck(Check):
             return replace(result, status="unchecked", note=not_checked)
         return result
 
-    async def answer(self, request: _Request, node: AgentContext) -> object:
+    def request_type(self, name: str) -> type:
+        """The mesh test's requests are accepted too. Listing them in `requests` would import it."""
+        if any(kind.__name__ == name for kind in self.requests):
+            return super().request_type(name)
+        from rankrun.checks.mesh import MeshRequest
+
+        mesh_requests: tuple[type, ...] = get_args(MeshRequest)
+        return {kind.__name__: kind for kind in mesh_requests}[name]
+
+    async def answer(self, request: "_ProbeRequest | MeshRequest", node: AgentContext) -> object:
         match request:
             case LoadFramework():
                 return Done(await node.probe_manager.load())
@@ -102,10 +116,23 @@ class ReachabilityCheck(Check):
                 await node.probe_manager.end_probe(node.position.node.node_rank == 0, release)
                 return Done()
             case _:
+                from rankrun.checks.mesh import MeshAgent
+
+                self._mesh_agent = self._mesh_agent or MeshAgent()
                 return await self._mesh_agent.answer(request, node)
 
     def close(self) -> None:
-        self._mesh_agent.close()
+        if self._mesh_agent:
+            self._mesh_agent.close()
+
+
+async def run_mesh_test(job: CoordinatorContext) -> "MeshResult | None":
+    """Returns None if the whole job is on one host."""
+    if not any(member.link.leaves_host for member in job.members):
+        return None
+    from rankrun.checks import mesh
+
+    return await mesh.coordinate(job)
 
 
 def _find_proxies(node: AgentContext) -> Collection[Finding]:
@@ -113,6 +140,8 @@ def _find_proxies(node: AgentContext) -> Collection[Finding]:
     plan, context = node.plan, node.facts.context
     if not context.framework.connects_through_grpc(context):
         return []
+    from rankrun_preflight.reachability import proxy_findings
+
     environ = {**plan.environment, **changes_for_rank(plan, context, node.position, Store(0, False, 0), 0, 0)}
     return proxy_findings({name: value for name, value in environ.items() if value is not None})
 
@@ -132,21 +161,22 @@ def _why_job_may_work(infos: Sequence[NodeInfo], transport: str) -> str:
 
 
 def _with_mesh_result(
-    probe: CheckResult, mesh: MeshResult, uncertain: Sequence[MeshFault], others: Sequence[Finding]
+    probe: CheckResult, mesh: "MeshResult | None", uncertain: "Sequence[MeshFault]", others: Sequence[Finding]
 ) -> CheckResult:
     """Adds the earlier findings to the probe's result, which decides what the uncertain faults mean."""
     if any(f.code in _NETWORK_SYMPTOMS and f.severity == "error" for f in probe.findings):
         findings = [*(fault.finding for fault in uncertain), *others]
     elif probe.status == "pass":
         # A fault still matters only if the job may use a link that the probe did not.
-        relevant = [f for f in uncertain if mesh.transport == "nccl" and f.finding.code != "loopback-address"]
+        uses_nccl = mesh is not None and mesh.transport == "nccl"
+        relevant = [f for f in uncertain if uses_nccl and f.finding.code != "loopback-address"]
         findings = [
             *others,
             *(downgraded(fault.finding, "the probe's collective worked") for fault in relevant),
         ]
     else:
         findings = [*others, *(downgraded(fault.finding, fault.caveat) for fault in uncertain)]
-    if probe.status == "unchecked" and mesh.complete:
+    if probe.status == "unchecked" and mesh and mesh.complete:
         probe = replace(probe, note=f"the hosts reach each other, but {probe.note}")
     return CheckResult.of(NAME, [*findings, *probe.findings], probe.note) if findings else probe
 
@@ -240,7 +270,7 @@ class _Probe:
         if state.settled:
             self._finished.append(self._pending.pop(state.rank))
 
-    async def _ask_all(self, request: _Request) -> str:
+    async def _ask_all(self, request: _ProbeRequest) -> str:
         """Returns why a node could not carry out the request, or "" if all did."""
         try:
             replies = await self._job.ask_all(request, Done)

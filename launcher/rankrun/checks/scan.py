@@ -17,7 +17,6 @@ from rankrun.core.interpreter import argv_for
 from rankrun.core.offload import run_for_json
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import debug
-from rankrun_preflight.scan import without_accepted
 from rankrun_preflight.userfiles import UnreadableFileError, stamp
 
 NAME = "scan"
@@ -45,6 +44,8 @@ class ScanCheck(Check):
             unreadable = [finding for finding in everything if finding.code == "source-unreadable"]
             findings = tuple(finding for finding in everything if finding not in unreadable)
             if baseline := node.plan.preflight.scan_baseline:
+                from rankrun_preflight.scan import without_accepted
+
                 findings = without_accepted(findings, baseline)
         except asyncio.TimeoutError:
             return CheckResult.unchecked(NAME, f"timed out after {_TIMEOUT_SECONDS} s; try rankrun scan")

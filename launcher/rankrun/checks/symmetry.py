@@ -3,6 +3,9 @@
 Each agent describes its node topic by topic, and sends only a digest of each. Where the digests differ, the
 coordinator fetches the details from one node of each group. The check also tests --shared-dir and
 --output-dir, by having each node write a marker file and look for those of others.
+
+A job on one node compares no topics. Their readers and comparers are therefore reached as `symmetry.<name>`,
+which imports their modules on first use.
 """
 
 import asyncio
@@ -27,6 +30,7 @@ from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Done
 from rankrun.protocol.pool import Member
 from rankrun.runtimes import COMMUNICATION_PACKAGES, RUNTIMES
+from rankrun_preflight import symmetry
 from rankrun_preflight.findings import CheckResult, Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware import read_limits, text_of
@@ -43,27 +47,10 @@ from rankrun_preflight.symmetry import (
     check_symmetry,
     check_writable,
     choose_peers,
-    compare_clocks,
-    compare_compiler_flags,
-    compare_files,
-    compare_imports,
-    compare_indirect_packages,
-    compare_libraries,
-    compare_machines,
-    compare_variables,
     condense,
     describe_free_space,
-    describe_limits,
     disagreement,
     match_directories,
-    overwritten,
-    read_compiler_flags,
-    read_devices,
-    read_files,
-    read_indirect_packages,
-    read_infiniband,
-    read_libraries,
-    read_variables,
 )
 from rankrun_preflight.threads import run_with_deadline
 
@@ -270,13 +257,13 @@ def _compare_hash_seeds(members: Sequence[Member]) -> CheckResult:
 async def compare_topics(job: CoordinatorContext, frameworks: Collection[str]) -> list[CheckResult]:
     arguments = {member.node: member.info.arguments for member in job.members}
     comparers: dict[str, Callable[[Entries], list[Finding]]] = {
-        "imports": partial(compare_imports, frameworks=frameworks),
-        "files": partial(compare_files, arguments=arguments),
-        "libraries": compare_libraries,
-        "packages": compare_indirect_packages,
-        "compiler flags": compare_compiler_flags,
-        "variables": compare_variables,
-        "hardware": compare_machines,
+        "imports": partial(symmetry.compare_imports, frameworks=frameworks),
+        "files": partial(symmetry.compare_files, arguments=arguments),
+        "libraries": symmetry.compare_libraries,
+        "packages": symmetry.compare_indirect_packages,
+        "compiler flags": symmetry.compare_compiler_flags,
+        "variables": symmetry.compare_variables,
+        "hardware": symmetry.compare_machines,
     }
     replies = await job.ask_all(GetDigests(), Digests)
     in_order = {member: replies[member] for member in job.members}
@@ -325,7 +312,7 @@ async def _compare_clocks(job: CoordinatorContext) -> CheckResult:
     replies = await job.ask_all(ReadClock(), ClockRead)
     round_trip = time.monotonic() - began
     readings = {member.node: reply.time for member, reply in replies.items()}
-    return CheckResult.of(NAME, compare_clocks(readings, round_trip))
+    return CheckResult.of(NAME, symmetry.compare_clocks(readings, round_trip))
 
 
 async def _check_directories(job: CoordinatorContext) -> CheckResult:
@@ -399,20 +386,20 @@ async def read_topics(plan: Plan, facts: NodeFacts, redactor: Redactor) -> dict[
         lambda: (
             {}
             if context.wants_cpu
-            else read_libraries(script.packages, context.framework.communication_packages)
+            else symmetry.read_libraries(script.packages, context.framework.communication_packages)
         )
     )
     if isinstance(libraries, str):
         return {"settings": libraries}
     compared_elsewhere = {*libraries, *(name.replace("_", "-") for name in script.imports)}
     readers: dict[str, Callable[[], dict[str, str]]] = {
-        "files": lambda: read_files(redactor.arguments),
+        "files": lambda: symmetry.read_files(redactor.arguments),
         "libraries": lambda: libraries,
-        "packages": lambda: read_indirect_packages(
+        "packages": lambda: symmetry.read_indirect_packages(
             script.packages, compared_elsewhere, COMMUNICATION_PACKAGES
         ),
-        "compiler flags": lambda: read_compiler_flags(_kept_variables(plan, facts), redactor),
-        "variables": lambda: read_variables(_kept_variables(plan, facts), redactor),
+        "compiler flags": lambda: symmetry.read_compiler_flags(_kept_variables(plan, facts), redactor),
+        "variables": lambda: symmetry.read_variables(_kept_variables(plan, facts), redactor),
         "hardware": lambda: _read_hardware(plan, facts),
     }
     reads = [_result_or_reason(_trace_imports(plan, facts)), *map(_read_in_thread, readers.values())]
@@ -434,15 +421,15 @@ def _kept_variables(plan: Plan, facts: NodeFacts) -> dict[str, str]:
     paths, command = facts.script.files, plan.command
     if command.kind == "program" and facts.script.digest:  # a shell wrapper
         paths = (shutil.which(command.target or "", path=plan.environment.get("PATH")) or "",)
-    replaced = overwritten(plan.environment, "\n".join(text_of(Path(path)) for path in paths))
+    replaced = symmetry.overwritten(plan.environment, "\n".join(text_of(Path(path)) for path in paths))
     return {name: value for name, value in plan.environment.items() if name not in replaced}
 
 
 def _read_hardware(plan: Plan, facts: NodeFacts) -> dict[str, str]:
-    entries = describe_limits(read_limits())
+    entries = symmetry.describe_limits(read_limits())
     if not facts.context.wants_cpu:
-        entries |= read_devices(facts.context.inventory, facts.context.drives_many)
-        entries |= read_infiniband(plan.environment)
+        entries |= symmetry.read_devices(facts.context.inventory, facts.context.drives_many)
+        entries |= symmetry.read_infiniband(plan.environment)
     return entries
 
 

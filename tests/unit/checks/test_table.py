@@ -19,6 +19,15 @@ def test_reading_the_table_imports_no_check():
     assert [name for name in modules if name.startswith(("rankrun.checks.", "asyncio"))] == []
 
 
+def test_the_checks_do_not_import_what_only_several_nodes_or_a_baseline_need():
+    script = "import sys, rankrun.checks as c; [row.create() for row in c.TABLE]; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    unwanted = "scan.baseline reachability.mesh reachability.network symmetry.environment symmetry.files"
+    unwanted += " symmetry.machine symmetry.modules"
+    assert {f"rankrun_preflight.{name}" for name in unwanted.split()}.isdisjoint(modules)
+    assert "rankrun.checks.mesh" not in modules
+
+
 @pytest.mark.parametrize("spec", TABLE, ids=lambda spec: spec.name)
 def test_each_row_leads_to_a_check_whose_requests_are_dataclasses(spec):
     requests = spec.create().requests
@@ -31,11 +40,19 @@ def test_each_row_leads_to_a_check_whose_requests_are_dataclasses(spec):
     [
         ("no-such-check", "ReadClock", {}),
         ("memory", "ReadClock", {}),
+        ("reachability", "Dialled", {"attempts": []}),
         ("symmetry", "ClockRead", {"time": 0}),
         ("symmetry", "GetDetails", {"topics": [1]}),
         ("symmetry", "WriteMarkers", {"token": "not a token"}),
     ],
-    ids=["unknown check", "another check's request", "a reply", "wrong type", "invalid value"],
+    ids=[
+        "unknown check",
+        "another check's request",
+        "a mesh reply",
+        "a reply",
+        "wrong type",
+        "invalid value",
+    ],
 )
 def test_an_agent_answers_only_valid_requests_that_the_check_declares(check, kind, body):
     with pytest.raises((LookupError, ValueError)):

@@ -11,7 +11,7 @@ def test_the_script_is_inspected_once(monkeypatch):
         calls.append(command)
         return "it cannot be inspected"
 
-    monkeypatch.setattr(nproc, "inspect", inspect)
+    monkeypatch.setattr(nproc, "inspect_script", inspect)
     # Both the rule for granted GPUs and the rule for torch-xla need the script.
     environ = {"CUDA_VISIBLE_DEVICES": "0,1", "NEURONCORE_NUM_DEVICES": "2"}
     monkeypatch.setattr(nproc, "take_inventory", lambda _: nproc.Inventory("nvidia", count=2))
