@@ -70,7 +70,7 @@ def test_harmless_differences_pass(lab):
     }
     for node in start(lab, files, env, "--strict --shared-dir ../new/ckpt --output-dir out/logs"):
         assert (node.ends().report["checks"]["symmetry"], node.report["findings"]) == ("pass", [])
-        assert "../new/ckpt has" in node.err
+        assert "../new/ckpt has" in node.report["check_notes"]["symmetry"]
     assert markers(lab.folder) == []
     assert not (lab.folder / "new").exists()
 
