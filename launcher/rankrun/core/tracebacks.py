@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rankrun.inrank.call_sites import is_user_file
 from rankrun_preflight.findings import Location
 
 TRACEBACK_HEADER = "Traceback (most recent call last)"
@@ -17,10 +18,6 @@ _FRAME = (
 _FRAME_AT_LINE_START = re.compile(rf"^[ |]*{_FRAME}", re.MULTILINE)
 # The second form is that of the `rich` library.
 _FRAME_ANYWHERE = re.compile(rf"{_FRAME}|│ (?P<rich_file>[^\s│]{{1,500}}):(?P<rich_line>\d{{1,9}}) in ")
-_LIBRARY_FILE = re.compile(
-    r"^<|/(site|dist)-packages/|/lib(64)?/python\d\.\d+t?/|/rankrun/(inrank|inside|_spawn|spawning)/"
-    r"|\.(pyx|pxi|pxd)$"
-)
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_LOCATIONS = 5
@@ -74,11 +71,6 @@ def find_frame(line: str) -> tuple[PrintedFrame, int] | None:
 def _frame(match: re.Match[str]) -> PrintedFrame:
     is_dumped = match["separator"] == " in "
     return PrintedFrame(match["file"], int(match["line"]), match["function"] or "", is_dumped)
-
-
-def is_user_file(path: str) -> bool:
-    """Whether a file is the user's own code. Only the path decides, since it may come from another host."""
-    return not _LIBRARY_FILE.search(path)
 
 
 def select_user_locations(outermost_first: Iterable[Location]) -> tuple[Location, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import tempfile
@@ -17,7 +16,8 @@ import psutil
 from rankrun.core.flags import variables_for
 from rankrun.core.interpreter import argv_for
 from rankrun.core.report import signal_name
-from rankrun.inrank.call_sites import USER, kind_of
+from rankrun.core.tracebacks import parse_frames
+from rankrun.inrank.call_sites import is_user_file
 from rankrun.rehearsal.request import MAX_PIPELINE_STAGES, MAX_SAMPLED_RANKS, Request
 from rankrun.rehearsal.trace import Trace
 from rankrun.rehearsal.worker_config import STOP_SIGNAL, WorkerConfig
@@ -30,7 +30,6 @@ _PROGRESS_SECONDS = 10
 _OUTPUT_BYTES = 16 << 10
 # The events by which a worker asks for another rank, and how many ranks may run as a result of each.
 _RANK_LIMITS = {"pipeline-stage": MAX_PIPELINE_STAGES + 1, "rank-request": MAX_SAMPLED_RANKS}
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 # Called with the elapsed seconds and the traces so far.
 Progress = Callable[[float, list[Trace]], None]
@@ -260,7 +259,7 @@ def _private_bytes(pid: int) -> int:
 def _user_sites(stack: str) -> tuple[str, ...]:
     """The user's lines in the main thread's stack, which faulthandler dumps last."""
     main_thread = _tail(stack).rpartition("(most recent call first)")[2] if os.path.exists(stack) else ""
-    return tuple(f"{file}:{line}" for file, line in _FRAME.findall(main_thread) if kind_of(file) == USER)
+    return tuple(f"{each.file}:{each.line}" for each in parse_frames(main_thread) if is_user_file(each.file))
 
 
 def _tail(path: str) -> str:

@@ -16,7 +16,7 @@ from rankrun.core.snapshots import (
     ProcessSnapshot,
     Wait,
 )
-from rankrun.inrank.call_sites import LIBRARY, USER, kind_of
+from rankrun.inrank.call_sites import LIBRARY, USER, is_user_file, kind_of
 from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
 from rankrun.protocol.watch_messages import (
     BUSY_DEVICE_SECONDS,
@@ -204,7 +204,7 @@ class Collector:
             self._node.host,
             tuple(snapshots),
             groups,
-            {site: self._sources.excerpt(site) for site in sorted(sites) if kind_of(site) == USER},
+            {site: self._sources.excerpt(site) for site in sorted(sites) if is_user_file(site)},
             ended=tuple(rank for rank in self._node.ranks if rank not in main_pids),
             unobserved=tuple(main_pids),
         )
@@ -263,7 +263,7 @@ def _snapshot_of(
     """Converts what is known about a process to the form that the coordinator receives."""
     sample, condition = process.sample, _condition_of(process)
     frames = [] if condition in ("exiting", "ended") else process.stack
-    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or kind_of(frame[0]) == USER]
+    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or is_user_file(frame[0])]
     waiting_frames = [*frames, *sample.get("awaited_stack", ())]
     snapshot = ProcessSnapshot(
         rank,

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterator
 
 from rankrun.core.snapshots import GuardKind, SourceExcerpt, SourceGuard
 from rankrun_preflight.guard import debug
+from rankrun_preflight.ranksets import LAUNCHER_VARIABLES, WORLD_SIZE_VARIABLE
 
 _MAX_BYTES = 2 << 20
 _MAX_TEXT = 100
 _MAX_GUARDS = 12
 _MAX_HOPS = 3
+# Names in code that hold a rank. The names of settings in `ranksets` are wider: a `worker_id` in code is
+# usually that of a data loader.
 _READS_RANK = re.compile(r"(^|_)(rank|ordinal)$|process_(index|id)|host_id|^here$", re.IGNORECASE)
 _READS_INDEX = re.compile(r"process_index|host_id|ordinal$")
 _IS_FIRST = re.compile(r"^is_.*(main|master|zero|chief|first)|^should_save$", re.IGNORECASE)
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK")
+_RANK_VARIABLES = frozenset(LAUNCHER_VARIABLES) - {WORLD_SIZE_VARIABLE}
 _SETS_PORT = re.compile(r"""MASTER_PORT(["']\] *=[^=]|["'] *[:,] *[^ "'\d]|=)""")
 # Any other context manager may swallow an error.
 _NON_SWALLOWING_MANAGER = re.compile(

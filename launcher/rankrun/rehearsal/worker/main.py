@@ -12,7 +12,7 @@ import time
 import traceback
 from types import FrameType, ModuleType
 
-from rankrun.inrank.call_sites import FRAMEWORK, USER, kind_of
+from rankrun.inrank.call_sites import FRAMEWORK, is_user_file, kind_of
 from rankrun.rehearsal.worker import jax, recorder, rewriting, sandbox, torch
 from rankrun.rehearsal.worker.sandbox import kernel
 from rankrun.rehearsal.worker_config import STOP_SIGNAL, WorkerConfig
@@ -75,7 +75,7 @@ def _end_with_error(error: BaseException, reason: str) -> None:
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)][::-1]
     if isinstance(error, SyntaxError) and error.filename:
         frames.insert(0, (error.filename, error.lineno or 1))
-    own = [frame for frame in frames if kind_of(frame[0]) == USER]
+    own = [frame for frame in frames if is_user_file(frame[0])]
     shown = own or [frame for frame in frames if kind_of(frame[0]) != FRAMEWORK]
     _end(textwrap.shorten(reason, _MAX_REASON).removesuffix(":"), [f"{file}:{line}" for file, line in shown])
 

@@ -19,9 +19,9 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 from typing import Any
 
-from rankrun.inrank.call_sites import USER, kind_of
+from rankrun.inrank.call_sites import is_user_file
+from rankrun.inrank.import_hooks import find_spec_after
 from rankrun.rehearsal.worker import recorder
-from rankrun.rehearsal.worker.imports import spec_from_others
 
 _LOOP, _CAUGHT = "__rehearsed_loop__", "__rehearsed_handler__"
 # Installed libraries that contain the training loop.
@@ -124,10 +124,10 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
     ) -> ModuleSpec | None:
-        spec = spec_from_others(self, name, path)
+        spec: ModuleSpec | None = find_spec_after(self, name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
             is_trainer = any(f"{name}.".startswith(f"{trainer}.") for trainer in _TRAINER_MODULES)
-            if is_trainer or (kind_of(spec.origin) == USER and not name.startswith("rankrun")):
+            if is_trainer or (is_user_file(spec.origin) and not name.startswith("rankrun")):
                 spec.loader = _Loader(name, spec.origin)
         return spec
 
