@@ -1,7 +1,9 @@
-"""Large jobs: each figure beside its target, at full size and at a tenth. The method is in docs/scale.md.
+"""Large jobs: each figure beside its target, at full size and at a tenth.
 
 python benchmarks/scale.py               the rendezvous and the diagnoses
 python benchmarks/scale.py --namespaces  also the real preflight on 64 hosts; needs root
+
+The method is in benchmarks/README.md.
 """
 
 import argparse
@@ -67,7 +69,7 @@ def rendezvous(count):
 
 
 def verdict(case, ranks):
-    return result_of(workload("ledgers", case, ranks // RANKS_PER_HOST, RANKS_PER_HOST))
+    return result_of(workload("snapshots", case, ranks // RANKS_PER_HOST, RANKS_PER_HOST))
 
 
 def crash(ranks):

@@ -73,7 +73,7 @@ def steps(rounds):
 
 def polling(_):
     launcher, hook = result_of(RANKRUN, [WORKLOADS / "polling.py"])
-    print(f"of one core: the launcher {launcher:.2%}, the thread in each rank {hook:.2%}")
+    print(f"of one CPU core: the launcher {launcher:.2%}, the thread in each rank {hook:.2%}")
 
 
 def memory(_):

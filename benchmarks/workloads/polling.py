@@ -1,4 +1,4 @@
-"""Prints the shares of a core that the launcher and a rank's hook thread use, beside 20 ms steps."""
+"""Prints the shares of a CPU core that the launcher and a rank's hook thread use, beside 20 ms steps."""
 
 import json
 import threading

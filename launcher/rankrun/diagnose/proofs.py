@@ -115,7 +115,7 @@ def prove_setup_error(wait_graph: WaitGraph) -> Proof | None:
 
 
 def trace_to_first_mismatch(proof: Proof, pairings: Mapping[str, Finding]) -> Proof:
-    """Blames an earlier mismatch for a proof, if the same ranks differed from the rest at both.
+    """Traces a proof back to an earlier mismatch, if the same ranks differed from the rest at both.
 
     `pairings` holds, by group, the findings about different calls that NCCL matched with each other anyway.
     """

@@ -203,7 +203,7 @@ def _finding(group: Sequence[RankState], severity: Severity) -> Finding:
         tail = "\n".join(first.stderr_tail.splitlines()[-_STDERR_LINES:])
         details.append(f"The end of its standard error, which went to {first.stderr_file}:\n{tail}")
     message = f"{_who(group)} {what}\n" + "\n\n".join(details)
-    return _blame(group, code, severity, message, fix, at)
+    return _finding_for(group, code, severity, message, fix, at)
 
 
 def _exception_finding(group: Sequence[RankState], raised: RaisedException, severity: Severity) -> Finding:
@@ -215,7 +215,7 @@ def _exception_finding(group: Sequence[RankState], raised: RaisedException, seve
     if earlier := locations([raised.caused_at]):
         fix = f"start with the line{_at(earlier)}, which {raised.cause_description}."
     details = "\n\n".join([_format_exception(raised), *_other_messages(group)])
-    return _blame(group, "rank-raised", severity, f"{headline}\n{details}", fix, (*earlier, *at))
+    return _finding_for(group, "rank-raised", severity, f"{headline}\n{details}", fix, (*earlier, *at))
 
 
 def _describe_exit(state: RankState, was: str) -> tuple[str, str, list[str], str]:
@@ -255,7 +255,9 @@ def _lost_peer(ranks: Sequence[RankState], secondary: Sequence[RankState]) -> Fi
         # The minority is at fault: either a few ranks left early, or a few continued alone.
         culprits = finished if 2 * len(finished) <= len(ranks) else secondary
         fix = "make every rank reach the same collectives. Look for an early return or an uneven loop."
-        return _blame(culprits, "rank-left-early", "error", "\n".join([headline, *rows]), fix, waiting_at)
+        return _finding_for(
+            culprits, "rank-left-early", "error", "\n".join([headline, *rows]), fix, waiting_at
+        )
     failed = {state.rank for state in secondary}
     still_running = [state for state in ranks if state.rank not in failed]
     positions: dict[tuple[Location, ...], list[RankState]] = {}
@@ -268,7 +270,7 @@ def _lost_peer(ranks: Sequence[RankState], secondary: Sequence[RankState]) -> Fi
     headline = f"a collective failed on {_who(secondary)}, but no rank had failed before that"
     fix = "look at what the ranks that kept running were doing. If there are none, check the network."
     at = (*user_locations(suspects[0].stack)[:1], *waiting_at) if suspects else ()
-    return _blame(suspects, "peer-lost", "error", "\n".join([headline, *rows]), fix, at)
+    return _finding_for(suspects, "peer-lost", "error", "\n".join([headline, *rows]), fix, at)
 
 
 def _secondary_rows(secondary: Sequence[RankState]) -> list[str]:
@@ -330,7 +332,7 @@ def _who(ranks: Sequence[RankState]) -> str:
     return f"{name_ranks(state.rank for state in ranks)} ({name_hosts(state.host for state in ranks)})"
 
 
-def _blame(
+def _finding_for(
     ranks: Sequence[RankState],
     code: str,
     severity: Severity,

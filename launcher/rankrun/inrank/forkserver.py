@@ -296,7 +296,7 @@ def _is_loading_a_backend() -> bool:
 
 
 def _why_not_forkable(channel: int) -> str:
-    # OpenBLAS stops its threads at a fork and restarts them on use, so a trial fork gets rid of those.
+    # OpenBLAS stops its threads at a fork and restarts them on use, so a throwaway fork gets rid of those.
     if len(os.listdir("/proc/self/task")) > 1:
         if not (child := os.fork()):
             os._exit(0)

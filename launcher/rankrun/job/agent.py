@@ -120,7 +120,7 @@ class Agent:
                 ranks.stop(signal.SIGTERM)
             await self._wait_for_exit(ranks)
             if ending.outcome not in ("failed", "diverged"):  # for those, the report shows the tracebacks
-                ranks.release_tracebacks(with_echoes=ending.outcome != "host-lost")
+                ranks.release_tracebacks(with_secondary_errors=ending.outcome != "host-lost")
                 await self.flush_output(ranks.output.drained())
         if self._logs:
             self._logs.close()

@@ -117,8 +117,8 @@ class HookListener:
             if message.kind == "ring_buffer":
                 self._open_ring_buffer(message)
                 return
-            if message.invalidates_records and (book := self._process(message.local_rank, pid).call_reader):
-                book.invalidate()
+            if message.invalidates_records and (calls := self._process(message.local_rank, pid).call_reader):
+                calls.invalidate()
             self._on_message(message)
             if message.kind != "gap":
                 self._stop_awaiting(message.local_rank)

@@ -115,13 +115,13 @@ class LocalRanks:
         """Returns when every process has exited and been reported. Their output may still be in transit."""
         await asyncio.shield(self._gone)
 
-    def release_tracebacks(self, with_echoes: bool) -> None:
+    def release_tracebacks(self, with_secondary_errors: bool) -> None:
         """Prints the tracebacks that were held back, for when no diagnosis will show them.
 
-        `with_echoes` includes the secondary errors, which say only that a peer has gone.
+        `with_secondary_errors` includes those that say only that a peer has gone.
         """
         for state, rank in zip(self.states, self.output.ranks, strict=True):
-            if with_echoes or not state.secondary_error:
+            if with_secondary_errors or not state.secondary_error:
                 rank.stderr.release_traceback()
 
     def _listen_to_hooks(self) -> HookListener | None:

@@ -17,7 +17,7 @@ from rankrun.ranks.forkserver import Forkserver, Stdio
 _MARK_VARIABLE = "RANKRUN_SCOPE"
 # The reaper's command line does not contain "rankrun", so that it can clean up after `pkill -9 -f rankrun`.
 # It runs as a module to use cached bytecode: compiling it would leave its memory a sixth larger.
-_REAPER = (sys.executable, "-ESs" + "B" * sys.dont_write_bytecode, "-m", "reaper")
+_REAPER = (sys.executable, "-ESsB" if sys.dont_write_bytecode else "-ESs", "-m", "reaper")
 _REAPER_DIRECTORY = os.path.dirname(__file__)
 
 
