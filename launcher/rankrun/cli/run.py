@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from rankrun.checks import enabled_checks
 from rankrun.cli.output import prepare_output, say, write_report
 from rankrun.config.options import Options, RawOptions
+from rankrun.config.placement import size_warnings
 from rankrun.config.planning import make_plan
 from rankrun.config.remote import make_remote_plan
 from rankrun.config.settings import Settings
@@ -20,6 +22,7 @@ from rankrun.core.plan import Plan
 from rankrun.core.report import Report
 from rankrun.ranks.forkserver import Forkserver
 from rankrun_preflight.guard import guard_and_report, use_redactor
+from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 if TYPE_CHECKING:
     from rankrun.driver.driver import RemotePlan
@@ -33,12 +36,10 @@ def run(raw: RawOptions, words: Sequence[str]) -> int:
 def plan_and_execute(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     plan = make_remote_plan(settings, words, check_only) or make_plan(settings, words, check_only)
     if settings.dry_run:
-        from rankrun.cli.dry_run import describe
-
         for option in (Options.report, Options.html, Options.json):
             settings.note_unused(option, "a dry run has no outcome")
         prepare_output(settings)
-        click.echo(describe(plan, settings))
+        click.echo(_describe(plan, settings))
         return 0
     report = execute(settings, plan)
     # Like torchrun, write the launcher's own error file, which a scheduler may read.
@@ -107,3 +108,51 @@ def _finish(
                 write_page(path, report.to_json(), recorder.status_view, title)
             except OSError as error:
                 say(f"cannot write the page {path}: {error.strerror}")
+
+
+def _describe(plan: "Plan | RemotePlan", settings: Settings) -> str:
+    """The text that `--dry-run` prints."""
+    if isinstance(plan, Plan):
+        rows, warnings = _local_rows(plan, settings), list(plan.warnings)
+    else:
+        rows, warnings = _remote_rows(plan, settings), size_warnings(settings, len(plan.remote_hosts.hosts))
+    rows += [("warning", f"{each.message}; {each.fix}") for each in warnings]
+    return "\n".join(f"{label:12}{text}" for label, text in rows)
+
+
+def _local_rows(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
+    rendezvous, environ = plan.rendezvous, settings.environ
+    redactor = settings.redactor(plan.command.argv(0))
+    shown = redactor.shown
+    nodes = "1" if rendezvous.nnodes == 1 else f"{rendezvous.nnodes}, rendezvous at {rendezvous.endpoint}"
+    if rendezvous.elasticity:
+        nodes = f"{rendezvous.elasticity.min_nodes} to {nodes}"
+    if rendezvous.nnodes > 1 and rendezvous.node_rank is not None:
+        nodes += f"; this is node {rendezvous.node_rank}"
+    added = {name: value for name, value in plan.environment.items() if environ.get(name) != value}
+    return [
+        ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
+        ("nodes", nodes),
+        ("ranks here", str(plan.nproc)),
+        ("checks", ", ".join(spec.name for spec in enabled_checks(plan)) or "none"),
+        ("restarts", str(plan.supervision.max_restarts)),
+        *(("flag", f"{flag.name} = {shown('argument', flag.name, flag.describe())}") for flag in plan.flags),
+        *(("variable", f"{name}={shown('variable', name, value)}") for name, value in sorted(added.items())),
+        *(("cpus", f"local rank {local}: {format_ranks(cpus)}") for local, cpus in enumerate(plan.cpus)),
+        *([("logs", plan.output.log_dir)] if plan.output.log_dir else []),
+    ]
+
+
+def _remote_rows(remote_plan: "RemotePlan", settings: Settings) -> list[tuple[str, str]]:
+    remote_hosts, job = remote_plan.remote_hosts, remote_plan.job
+    names = [host.name for host in remote_hosts.hosts if host.name]
+    nodes = str(len(remote_hosts.hosts))
+    if names:
+        nodes += f": {name_hosts(names)}"
+    return [
+        ("command", shlex.join(settings.redactor(job.words).arguments) or "from the job file"),
+        ("platform", remote_hosts.platform),
+        ("nodes", nodes),
+        ("started by", shlex.join(remote_hosts.transports[0].argv).partition("'")[0].strip() + " ..."),
+        ("forwarded", ", ".join(sorted(job.environment)) or "nothing more"),
+    ]
