@@ -3,14 +3,16 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.known_issues import Catalogue
-from rankrun_preflight.memory import MemoryRequest
-from rankrun_preflight.script import TargetKind
+
+if TYPE_CHECKING:
+    from rankrun_preflight.known_issues import Catalogue
+    from rankrun_preflight.memory import MemoryRequest
+    from rankrun_preflight.script import TargetKind
 
 STDOUT, STDERR = 1, 2
 
@@ -56,7 +58,7 @@ class Command:
     is given, that file is inspected instead of the target.
     """
 
-    kind: TargetKind
+    kind: "TargetKind"
     target: str | None
     arguments: tuple[str, ...]
     python: str
@@ -154,10 +156,10 @@ class PreflightOptions:
     strict: bool
     runtime: str | None
     probe_timeout: float | None
-    memory: MemoryRequest
+    memory: "MemoryRequest"
     rehearsal: RehearsalLimits | None
     named_device: str
-    catalogue: Catalogue
+    catalogue: "Catalogue"
     shared_dirs: tuple[str, ...]
     output_dirs: tuple[str, ...]
     scan_knowledge: tuple[str, ...]

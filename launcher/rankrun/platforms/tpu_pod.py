@@ -10,7 +10,6 @@ import subprocess
 from collections.abc import Mapping, Sequence
 
 from rankrun.core.membership import DetectionHints, Membership
-from rankrun.platforms import ssh
 from rankrun.platforms.base import OptionError, RemoteHosts, StartRequest, Transport, launcher_argv
 from rankrun.platforms.hostlist import Host
 from rankrun.runtimes.tpu import WORKER_LIST_VARIABLES, find_slice
@@ -48,6 +47,8 @@ def detect(environ: Mapping[str, str], hints: DetectionHints) -> Membership | No
 
 
 def allocate(request: StartRequest) -> RemoteHosts | None:
+    from rankrun.platforms import ssh  # every launch imports this module, for `detect`
+
     if not request.tpu:
         return None
     request.require_fixed_size("a TPU slice needs all its workers")
@@ -76,6 +77,8 @@ def allocate(request: StartRequest) -> RemoteHosts | None:
 
 
 def start_advice(output: str) -> str:
+    from rankrun.platforms import ssh
+
     return ssh.start_advice(output)
 
 
