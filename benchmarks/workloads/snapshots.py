@@ -78,7 +78,7 @@ def snapshot(rank, keys):
     if case in ("pipeline", "ring"):
         return receiving(seen, *keys[3:]) if (case, rank) != ("pipeline", size - 1) else seen
     if rank == AT_FAULT and case in ("skipped", "delay"):
-        return replace(seen, condition="exiting" if case == "skipped" else "running")
+        return replace(seen, condition="ended" if case == "skipped" else "running")
     if case == "strides" and rank < nproc:
         return seen
     if case == "strides" or (rank == AT_FAULT and case == "cycle"):
