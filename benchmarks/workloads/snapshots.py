@@ -107,7 +107,9 @@ def poll_reply(node):
             groups[keys[-1]] = Group(WORLD, format_members([rank, (rank + 1) % size]), "channel")
         snapshots.append(snapshot(rank, keys))
     excerpts = dict.fromkeys(SITES, SourceExcerpt("dist.all_reduce(gradients)"))
-    return PollReply(0, 20.0, {}, True, pack(NodeSnapshot(node.host, tuple(snapshots), groups, excerpts)))
+    ended = tuple(each.rank for each in snapshots if each.condition == "ended")
+    node_snapshot = NodeSnapshot(node.host, tuple(snapshots), groups, excerpts, ended)
+    return PollReply(0, 20.0, {}, True, pack(node_snapshot))
 
 
 class Member(SimpleNamespace):
