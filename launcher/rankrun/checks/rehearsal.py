@@ -69,10 +69,10 @@ def _make_request(node: AgentContext, limits: RehearsalLimits) -> Request | str:
         source=script_source(command),
         device=device,
         device_name=plan.preflight.named_device or device.name,
-        cores=device_count,
+        device_count=device_count,
         world_size=world_size,
         ranks_per_host=context.nproc,
-        also=frozenset(),
+        extra_ranks=frozenset(),
         limits=limits,
     )
 

@@ -15,6 +15,7 @@ from rankrun.config.options import Options, RawOptions
 from rankrun.config.settings import Settings
 from rankrun.core.plan import Command
 from rankrun.core.report import JobResult, Report, UsageError
+from rankrun.runtimes import forces_cpu
 from rankrun_preflight.findings import CheckResult
 from rankrun_preflight.guard import debug
 from rankrun_preflight.memory import (
@@ -69,7 +70,8 @@ def _estimate(
     request: MemoryRequest, words: Sequence[str], ranks_on_host: int, strict: bool
 ) -> tuple[CheckResult, str, dict[str, Any]]:
     """Returns the check's result, the text to print, and the keys to add to the report."""
-    script = ScriptContext(words[0] if words else None, words[1:], os.environ, _traits(words[:1]))
+    target, traits = words[0] if words else None, _traits(words[:1])
+    script = ScriptContext(target, words[1:], os.environ, traits, forces_cpu=forces_cpu(os.environ))
     try:
         budget = assess_request(request, script, read_settings(request, script), ranks_on_host)
     except CannotEstimateError as reason:

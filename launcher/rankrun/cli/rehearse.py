@@ -65,10 +65,10 @@ def make_request(settings: Settings, words: Sequence[str]) -> Request:
         source=source,
         device=device,
         device_name=settings.device or "cpu",
-        cores=devices,
+        device_count=devices,
         world_size=world_size,
         ranks_per_host=ranks_per_host,
-        also=settings.ranks or frozenset(),
+        extra_ranks=settings.ranks or frozenset(),
         limits=rehearsal_limits(settings),
     )
 

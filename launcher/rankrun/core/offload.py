@@ -1,44 +1,20 @@
-"""Runs work that may hang in a thread or in a child process, with a deadline.
-
-The threads are daemons. A thread that is blocked on a dead mount cannot be stopped, and any other kind
-would keep the launcher from exiting.
-"""
+"""Runs work that may hang in a thread or in a child process, with a deadline."""
 
 import asyncio
-import concurrent.futures
 import json
 import subprocess
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from rankrun.core.child_output import ErrorOutput
+from rankrun_preflight.threads import start_thread
 
 _T = TypeVar("_T")
 
 
 async def run_in_thread(work: Callable[[], _T], seconds: float) -> _T:
     """Returns or raises what `work` does. Raises `asyncio.TimeoutError` at the deadline."""
-    return await asyncio.wait_for(asyncio.wrap_future(_start_thread(work)), seconds)
-
-
-def run_in_thread_blocking(work: Callable[[], _T], seconds: float) -> _T:
-    """`run_in_thread` for a caller that cannot await. It raises `concurrent.futures.TimeoutError`."""
-    return _start_thread(work).result(seconds)
-
-
-def _start_thread(work: Callable[[], _T]) -> concurrent.futures.Future[_T]:
-    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:  # noqa: BLE001 (it is raised again in the thread that waits)
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    return await asyncio.wait_for(asyncio.wrap_future(start_thread(work)), seconds)
 
 
 async def run_for_json(child: str, argv: Sequence[str], environ: Mapping[str, str], seconds: float) -> object:

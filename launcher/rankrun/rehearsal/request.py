@@ -28,10 +28,10 @@ class Request:
     source: str  # the script's text, or empty if it cannot be read
     device: Device
     device_name: str
-    cores: int  # the number of devices in the whole job
+    device_count: int  # in the whole job
     world_size: int
     ranks_per_host: int
-    also: frozenset[int]  # extra ranks to rehearse, from --ranks
+    extra_ranks: frozenset[int]  # from --ranks
     limits: RehearsalLimits
 
     def sampled_ranks(self) -> list[int]:
@@ -42,8 +42,8 @@ class Request:
         if self.world_size <= RUN_ALL_RANKS_UP_TO:
             return list(range(self.world_size))
         named = (int(number) for number in _RANK_COMPARISON.findall(self.source))
-        wanted = dict.fromkeys([0, self.world_size - 1, *sorted(self.also), *named])
-        limit = max(MAX_SAMPLED_RANKS, 2 + len(self.also))
+        wanted = dict.fromkeys([0, self.world_size - 1, *sorted(self.extra_ranks), *named])
+        limit = max(MAX_SAMPLED_RANKS, 2 + len(self.extra_ranks))
         return [rank for rank in wanted if rank < self.world_size][:limit]
 
 

@@ -136,7 +136,7 @@ class _WorkerPool:
             rank=rank,
             world_size=request.world_size,
             ranks_per_host=request.ranks_per_host,
-            device_count=request.cores,
+            device_count=request.device_count,
             device=request.device_name,
             chip=device.name,
             kind=device.kind,

@@ -198,7 +198,7 @@ def _has(column: Column, state: str) -> bool:
 def _heading(column: Column, is_divergence: bool) -> Markup:
     names = sorted({f"{step.group} #{step.position}" for step in column.values()})
     return tag(
-        "th.parting" if is_divergence else "th",
+        "th.divergence" if is_divergence else "th",
         tag("b", "divergence point") if is_divergence else "",
         names[0] if len(names) == 1 else f"{len(names)} groups",
         scope="col",
@@ -224,7 +224,7 @@ def _row(index: int, lane: Lane, columns: Sequence[Column], divergence: Column |
             behind = any(reached.get(step.group, step.position) < step.position for step in awaited)
             behind = behind or (bool(awaited) and lane.odd and not lane.steps)
             content = tag("div.step.absent", "not called") if behind else Markup()
-        cells.append(tag("td.parting" if column is divergence else "td", content))
+        cells.append(tag("td.divergence" if column is divergence else "td", content))
     return tag("tr.odd" if lane.odd else "tr", label, *cells)
 
 
@@ -398,7 +398,7 @@ thead .lane { z-index: 3; }
 tr.odd > *, .card.odd > summary, .culprit { background: var(--red-wash); }
 tr.odd .lane, .card.odd > summary, .culprit { box-shadow: inset 4px 0 var(--red); }
 tr.odd .lane b, .card.odd > summary b { color: var(--red); }
-th.parting, td.parting { padding-inline: 10px; border-inline: 2px solid var(--red); }
+th.divergence, td.divergence { padding-inline: 10px; border-inline: 2px solid var(--red); }
 .step { padding: 4px 8px; border-radius: 5px; font: 11px/1.4 var(--mono); white-space: nowrap; }
 .step b, .step span {
   display: block; min-width: 100%; max-width: 44ch; overflow: hidden; text-overflow: ellipsis;

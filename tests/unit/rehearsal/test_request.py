@@ -11,7 +11,7 @@ def size(tmp_path, framework, **options):
     script = tmp_path / "job.py"
     script.write_text(f"import {framework}")
     request = make_request(Settings({key: [str(value)] for key, value in options.items()}, {}), [str(script)])
-    return request.cores, request.world_size, request.ranks_per_host
+    return request.device_count, request.world_size, request.ranks_per_host
 
 
 @pytest.mark.parametrize(

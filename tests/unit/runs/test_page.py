@@ -48,7 +48,7 @@ def test_the_outcome_the_timeline_and_the_stacks(runs, page):
         ["rank 0", "all_gather", "reduce_scatter", "broadcast"],
         ["ranks 1-15", "all_gather", "reduce_scatter", "all_reduce"],
     ]
-    assert words(root.find(".//th[@class='parting']")) == "divergence pointworld #42"
+    assert words(root.find(".//th[@class='divergence']")) == "divergence pointworld #42"
     assert len(root.findall(".//tr[@class='odd']")) == 1
     assert "float32[1] train.py:91" in root.find(".//div[@class='step parted']").get("title")
     assert "c10d_logger.py:83" in words(root.find(".//div[@class='frame library']"))
