@@ -23,6 +23,7 @@ from .call_sites import stack_from, untimed_wait
 
 _MAX_FRAMES = 200
 _CPU_SAMPLE_SECONDS = 0.03
+_OWN_DIRECTORY = os.path.dirname(__file__) + "/"
 _BLOCKED_SECONDS = 0.3
 _IDLE_SHARE = 0.1
 # Opcodes that may block on something other than an array. Any other that blocks is an array operator.
@@ -104,7 +105,9 @@ class MainThread:
         return reader(frame) if frame and FramePosition.of(frame) == self.position else None
 
     def is_in(self, *directories: str) -> bool:
-        return any(directory in self.position.code.co_filename for directory in directories)
+        file = self.position.code.co_filename
+        # Our own wrappers are in directories that are named after the frameworks.
+        return not file.startswith(_OWN_DIRECTORY) and any(directory in file for directory in directories)
 
     @property
     def is_blocked(self) -> bool:
