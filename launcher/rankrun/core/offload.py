@@ -1,7 +1,10 @@
 """Runs work that may hang in a thread or in a child process, with a deadline."""
 
 import asyncio
+import contextlib
 import json
+import os
+import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -39,11 +42,19 @@ async def _read_json(child: str, argv: Sequence[str], environ: Mapping[str, str]
         stdout, stderr = await process.communicate()
     finally:
         if process.returncode is None:
-            process.kill()
-            await process.wait()
+            await _kill(process)
     errors = ErrorOutput(child)
     errors.add(stderr + b"\n")
     try:
         return json.loads(stdout.splitlines()[-1])
     except (ValueError, IndexError):
         raise ChildProcessError(errors.describe_death(await process.wait())) from None
+
+
+async def _kill(process: asyncio.subprocess.Process) -> None:
+    """Kills the whole process group, because the ranks' interpreter may be a wrapper with children."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    # A process that is stuck on a dead mount does not die, and must not hold up the launch.
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(process.wait(), 1)
