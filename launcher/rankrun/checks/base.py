@@ -1,7 +1,8 @@
 """The interface that every check implements, and what a check is given to work with."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
 
@@ -93,7 +94,7 @@ class AgentContext:
             return await asyncio.to_thread(work)
 
     def send_update(self, update: object) -> None:
-        """Sends a dataclass to the coordinator between replies. See `CoordinatorContext.on_update`."""
+        """Sends a dataclass to the coordinator between replies. See `CoordinatorContext.updates`."""
         self.link.send(CheckUpdate(update))
 
 
@@ -127,14 +128,19 @@ class CoordinatorContext:
     async def ask_all(self, request: object, reply_type: type[_T]) -> dict[Member, _T]:
         return await self.ask(dict.fromkeys(self.members, request), reply_type)
 
-    def on_update(self, update_type: type[_T], handle: Callable[[Member, _T], None]) -> None:
-        """Has the agents' updates passed to `handle` whenever the coordinator waits on the pool."""
+    @contextmanager
+    def updates(self, update_type: type[_T], handle: Callable[[Member, _T], None]) -> Iterator[None]:
+        """Within the block, the agents' updates go to `handle` whenever the coordinator waits on the pool."""
 
         def unwrap(member: Member, message: object) -> None:
             if isinstance(message, CheckUpdate):
                 handle(member, decode(update_type, message.body))
 
-        self.pool.on_message = unwrap
+        previous, self.pool.on_message = self.pool.on_message, unwrap
+        try:
+            yield
+        finally:
+            self.pool.on_message = previous
 
 
 def merge_node_results(results: NodeResults) -> CheckResult:

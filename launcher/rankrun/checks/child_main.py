@@ -9,6 +9,9 @@ import sys
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, cast
 
+# By the time that `main` runs, rankrun's directories are off `sys.path`.
+import rankrun_preflight  # noqa: F401
+
 if TYPE_CHECKING:
     from rankrun_preflight.script import TargetKind
 

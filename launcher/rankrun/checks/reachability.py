@@ -235,12 +235,16 @@ class _Probe:
         """Returns the last state of each rank, and the seconds waited."""
         await self._job.release_port()
         store = await self._job.pool.open_store(for_probe=True)
-        self._job.on_update(ProbeState, self._record)
         began = time.monotonic()
-        if reason := await self._ask_all(StartProbe(store)):
+        try:
+            with self._job.updates(ProbeState, self._record):
+                if not (reason := await self._ask_all(StartProbe(store))):
+                    await self._wait()
+        except ValueError as error:  # the probe's ranks must still give up their devices
+            reason = f"a node sent a malformed message: {error}"
+        if reason:
             await self._ask_all(EndProbe())
             return [ProbeState(0, error=reason, broken=True)], 0
-        await self._wait()
         states, waited = [*self._finished, *self._pending.values()], time.monotonic() - began
         release = all(state.stage == "done" and state.backend != "gloo" for state in states)
         await self._ask_all(EndProbe(release))
