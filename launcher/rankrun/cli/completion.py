@@ -68,7 +68,7 @@ def suggestions(before: Sequence[str], current: str) -> list[str]:
     # zsh and fish treat `--option=value` as one word, and cannot complete the name of a file within it.
     if current.startswith("--") and "=" in current:
         name, _, start = current.partition("=")
-        values = suggestions([*before, name], start) or sorted(glob.glob(f"{glob.escape(start)}*"))
+        values = suggestions([*before, name], start) or _paths(start)
         return [f"{name}={value}" for value in values]
     # bash makes a word of the equals sign.
     before = [word for word in before if word != "="]
@@ -113,3 +113,13 @@ def _operands_of(command: str, current: str) -> Iterable[str]:
     if command == "status" or (command == "explain" and current[:1].isdecimal()):
         return [run.info.id for run in catalogue.all_runs(os.environ, debug)]
     return ()
+
+
+def _paths(start: str) -> list[str]:
+    """Returns the paths that begin with `start`, spelt as it is, with a slash after each directory."""
+    expanded = os.path.expanduser(start)
+    found = glob.glob(f"{glob.escape(expanded)}*")
+    if len(found) == 1 and os.path.isdir(found[0]):  # the shell would end the word after a lone match
+        found += glob.glob(f"{glob.escape(found[0])}/*")
+    slashed = (f"{path}/" if os.path.isdir(path) else path for path in found)
+    return sorted(start + path.removeprefix(expanded) for path in slashed)

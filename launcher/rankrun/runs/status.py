@@ -147,11 +147,9 @@ def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
             f"Its launcher did not answer. This is where the ranks were {age} ago:",
             *_status_view(status_view),
         ]
-    return (
-        _status_view(status_view)
-        if status_view.slowest
-        else [*_status_view(status_view), "No rank has been consistently slower than the others."]
-    )
+    if status_view.slowest or any(lane.odd for lane in status_view.lanes):
+        return _status_view(status_view)
+    return [*_status_view(status_view), "No rank has been consistently slower than the others."]
 
 
 def _status_view(status_view: StatusView) -> list[str]:

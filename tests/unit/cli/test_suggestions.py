@@ -31,3 +31,10 @@ def test_suggestions(tmp_path, monkeypatch, line, expected):
     monkeypatch.chdir(tmp_path)
     *before, current = shlex.split(line)
     assert suggestions(before, current) == expected
+
+
+def test_a_path_after_an_equals_sign_may_start_at_home_and_lead_into_a_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/a.toml").touch()
+    assert suggestions([], "--config=~/jo") == ["--config=~/jobs/", "--config=~/jobs/a.toml"]

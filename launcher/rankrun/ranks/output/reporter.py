@@ -63,7 +63,7 @@ class Reporter:
             return
         self._show_new(report.findings)
         if report.ending.outcome == "diverged" and run_id:
-            self.say(f"for the ranks' stacks and last collectives: rankrun explain {run_id}")
+            self.say(f"for the ranks' stacks: rankrun explain {run_id}")
         elif report.ending.outcome == "refused":
             self.say(f"refused, and no rank was started: {_details(report)}")
         elif report.ending.outcome == "ok" and self._check_only:
