@@ -1,3 +1,4 @@
+import functools
 import signal
 
 import pytest
@@ -5,9 +6,10 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness.hardware import Hardware, xla_python  # noqa: E402
+from harness.hardware import Hardware, on_a_tpu_host, xla_python  # noqa: E402
 from harness.hosts import Hosts  # noqa: E402
 from harness.launching import Lab  # noqa: E402
+from harness.scratch import Scratch  # noqa: E402
 from harness.stacks import SimulatedGpus, use_stack  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -15,10 +17,40 @@ settings.load_profile("seeded")
 # A shell ignores SIGINT for what it starts in the background, and our launches would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The fixtures that need root, and the directories whose tests may use them.
+NEED_ROOT = {"hosts", "ssh", "slurm", "two_hosts", "tpu"}
+MAY_NEED_ROOT = ("tests/cluster/", "tests/gpusim/")
+
+
+def misplacement(item):
+    """Why a test does not belong in its directory, or an empty string if it does."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else ()
+    fixtures = set(item.fixturenames).difference(parameters)
+    if (rooted := fixtures & NEED_ROOT) and not item.nodeid.startswith(MAY_NEED_ROOT):
+        return f"the fixture `{min(rooted)}` needs root, so the test belongs in tests/cluster"
+    if "lab" in fixtures and item.nodeid.startswith("tests/unit/"):
+        return "the fixture `lab` launches jobs, so the test belongs in tests/e2e (or use `scratch`)"
+    return ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Fails the collection of a file that has a test in the wrong directory."""
+    report = yield
+    tests = [item for item in report.result if isinstance(item, pytest.Function)]
+    if strays := [f"{test.name}: {reason}" for test in tests if (reason := misplacement(test))]:
+        return pytest.CollectReport(collector.nodeid, "failed", "\n".join(strays), [])
+    return report
+
 
 def pytest_collection_modifyitems(items):
     """The quick tests come last, so that no worker is left alone with a slow one."""
     items.sort(key=lambda item: item.nodeid.startswith("tests/unit/"))
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    return Scratch(tmp_path)
 
 
 @pytest.fixture
@@ -54,6 +86,12 @@ def ssh(tmp_path_factory):
 @pytest.fixture
 def hardware(lab):
     return Hardware(lab)
+
+
+@pytest.fixture
+def tpu(lab):
+    """A function that returns the command which starts rankrun on a host with TPU chips."""
+    return functools.partial(on_a_tpu_host, lab)
 
 
 @pytest.fixture

@@ -50,10 +50,10 @@ GCLOUD = """
 
 
 @pytest.fixture
-def pod(lab, ssh, hardware):
+def pod(lab, ssh, tpu):
     """Returns the variables of a worker. Worker 0 is host 3, so that order cannot come from names."""
     workers = [ssh.address(number) for number in (3, 1, 2)]
-    hardware.tpu("v4")
+    tpu("v4")
     for number in (1, 2, 3):
         subprocess.run(
             ssh.on(number, "mount", "--bind", lab.folder / "pci", "/sys/bus/pci/devices"), check=True

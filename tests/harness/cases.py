@@ -5,12 +5,12 @@ A case's first line has, before its colon:
     ranks=N       how many ranks it has
     odd=A,B       the ranks at fault. `# cause` marks the lines, of which the finding must name one
     exits=N       the exit code of a faulty job, if it is not 70
-    code=CODE     the finding's code, if it is not one of the watch's proofs. With `any`, a race decides
+    code=CODE     the finding's code, which may be left out for the watch's proofs. With `any`, a race decides
     warns=A,B     the warnings that a healthy job is expected to get
     options=WORD  an option of the launch
     env=A=B       an environment variable
     torch=X.Y     the first release of torch on which the job itself works
-    by-hand       it has a test of its own
+    by-hand       the case has a test of its own
 """
 
 import re

@@ -27,18 +27,20 @@ def dumped(lab, ranks):
     return [dict(entry.split("=", 1) for entry in text.split("\0") if entry) for text in texts]
 
 
+def on_a_tpu_host(lab, family, chips=4, command=RANKRUN):
+    """Returns `command`, run in a mount namespace whose sysfs shows TPU chips."""
+    require(os.geteuid() == 0, "replacing sysfs needs root")
+    functions = 2 if family == "tpu7x" else 1
+    for chip, function in itertools.product(range(chips), range(functions)):
+        for name, value in (("vendor", "0x1ae0"), ("device", _PCI_IDS[family]), ("class", "0xff0000")):
+            lab.write(f"pci/0000:00:{chip + 4:02x}.{function}/{name}", f"{value}\n")
+    mount = 'mount --bind "$0" /sys/bus/pci/devices && exec "$@"'
+    return ("unshare", "-m", "sh", "-c", mount, str(lab.folder / "pci"), *command)
+
+
 class Hardware:
     def __init__(self, lab):
         self._lab = lab
-
-    def tpu(self, family, chips=4, command=RANKRUN):
-        """Returns the command that starts rankrun on such a host."""
-        require(os.geteuid() == 0, "replacing sysfs needs root")
-        for chip, function in itertools.product(range(chips), range(1 + (family == "tpu7x"))):
-            for name, value in (("vendor", "0x1ae0"), ("device", _PCI_IDS[family]), ("class", "0xff0000")):
-                self._lab.write(f"pci/0000:00:{chip + 4:02x}.{function}/{name}", f"{value}\n")
-        mount = 'mount --bind "$0" /sys/bus/pci/devices && exec "$@"'
-        return ("unshare", "-m", "sh", "-c", mount, str(self._lab.folder / "pci"), *command)
 
     def libtpu(self):
         """Gives torch-xla a libtpu that writes its variables to $SEEN.<pid>, and then waits for ever."""
@@ -49,7 +51,7 @@ class Hardware:
         self._lab.environ.update(TPU_LIBRARY_PATH=str(library), PJRT_DEVICE="TPU")
 
     def two_gpus(self):
-        """Puts a stand-in for NVML's library on the lab's path. The second card is busy."""
+        """Puts a stand-in for NVML's library on the lab's path. The second GPU is busy."""
         require(shutil.which("cc"), "there is no C compiler")
         source = ROOT / "tests/unit/preflight/devices/fake_nvml.c"
         subprocess.run(

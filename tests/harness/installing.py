@@ -7,7 +7,7 @@ from harness import ROOT
 
 
 def install_wheel(lab):
-    """Into `env` in the lab's folder, beside the packages of the lab's Python. Returns the command."""
+    """Installs into `env` in the lab's directory, with the packages of its Python. Returns the command."""
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", lab.folder]
     subprocess.run(build, cwd=ROOT, check=True)
     subprocess.run([lab.python, "-m", "venv", "--without-pip", lab.folder / "env"], check=True)

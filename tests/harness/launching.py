@@ -1,4 +1,4 @@
-"""Starts the real command in a scratch folder, and reads what came of it."""
+"""Starts the real command in a scratch directory, and reads its output and its report."""
 
 import contextlib
 import itertools
@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from harness import PATIENCE, eventually
+from harness.scratch import Scratch
 
 RANKRUN = (sys.executable, "-m", "rankrun")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
@@ -73,7 +74,7 @@ class Launch:
 
     @property
     def messages(self):
-        """rankrun's own, without those that only a busy machine brings."""
+        """rankrun's own messages, except those that appear only on a busy machine."""
         said = re.findall(r"rankrun: (.*)", self.err)
         return [text for text in said if not re.match(r"still importing|waiting for", text)]
 
@@ -114,9 +115,11 @@ class Launch:
         self.process.send_signal(signum)
 
 
-class Lab:
+class Lab(Scratch):
+    """A directory and an environment in which a test launches jobs. Closing it kills what still runs."""
+
     def __init__(self, folder):
-        self.folder = folder
+        super().__init__(folder)
         self.python = sys.executable
         self._launches = []
         self.environ = {name: os.environ[name] for name in _INHERITED if name in os.environ}
@@ -133,15 +136,8 @@ class Lab:
     def torchrun(self):
         return (self.python, *TORCHRUN[1:])
 
-    def write(self, name, text, executable=False):
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(textwrap.dedent(text).lstrip("\n"))
-        path.chmod(0o755 if executable else 0o644)
-        return path
-
     def script(self, text, name="job.py"):
-        """With the usual imports, `rank`, `touch`, `wait_for` and `idle` at hand.
+        """Writes a script that has the usual imports, `rank`, `touch`, `wait_for` and `idle` at hand.
 
         Its own first imports stay first, or it would start cold.
         """
@@ -162,9 +158,9 @@ class Lab:
 
     def nodes(self, *words, env=None, options="", command=None):
         """One launcher for each of `words`, in a static rendezvous on loopback."""
-        meeting = f"--nnodes {len(words)} --master-port {free_port()} {options}"
+        rendezvous = f"--nnodes {len(words)} --master-port {free_port()} {options}"
         return [
-            self.start(f"{meeting} --node-rank {node} {own}", env=env and env[node], command=command)
+            self.start(f"{rendezvous} --node-rank {node} {own}", env=env and env[node], command=command)
             for node, own in enumerate(words)
         ]
 

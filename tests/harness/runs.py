@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from rankrun.core.report import JobResult, Report, RunInfo
 from rankrun.core.status_view import Frame, Lane, StatusView, Step
@@ -49,8 +50,8 @@ class Runs:
         "rank 5 (gpu-01) came last in 18 of the last 20 collectives, by 0.4 s",
     )
 
-    def __init__(self, lab):
-        self.environ, self.directory = lab.environ, lab.folder / ".state/runs"
+    def __init__(self, environ):
+        self.environ, self.directory = environ, Path(environ["RANKRUN_STATE_DIR"], "runs")
         self._numbers = itertools.count(1)
         self._over = threading.Event()
 

@@ -27,11 +27,11 @@ STACKS = {
 
 
 def stack_python(name):
-    folder = Path(sys.prefix, "stacks", name)
+    directory = Path(sys.prefix, "stacks", name)
     require(
-        (folder / ".installed").exists(), f"needs torch {STACKS[name].torch}, which `make stacks` installs"
+        (directory / ".installed").exists(), f"needs torch {STACKS[name].torch}, which `make stacks` installs"
     )
-    return str(folder / "bin/python")
+    return str(directory / "bin/python")
 
 
 def use_stack(lab, name):
@@ -41,14 +41,14 @@ def use_stack(lab, name):
 
 
 class SimulatedGpus:
-    """A machine with four simulated GPUs (see tests/gpusim). `variables` put a process on it."""
+    """A machine with four simulated GPUs (see tests/gpusim). A process that has `variables` runs on it."""
 
     def __init__(self):
         library = GPUSIM / "lib"
         require((library / "libgpusim.so").exists(), "needs the simulator, which `make test-gpu` builds")
-        self._folder = tempfile.mkdtemp(prefix="gpusim.")
+        self._directory = tempfile.mkdtemp(prefix="gpusim.")
         self.variables = {
-            "GPUSIM_DIR": self._folder,
+            "GPUSIM_DIR": self._directory,
             "LD_PRELOAD": str(library / "libgpusim_malloc.so"),
             "LD_LIBRARY_PATH": str(library),
         }
@@ -57,4 +57,4 @@ class SimulatedGpus:
         return self
 
     def __exit__(self, *_):
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._directory, ignore_errors=True)

@@ -40,13 +40,6 @@ def test_a_job_that_seems_to_be_part_of_a_larger_one_is_told_so(lab, environ, si
     assert not make_plan(Settings({"standalone": ["true"]}, environ), ["x.py"], check_only=False).warnings
 
 
-def test_a_tpu_worker_that_cannot_find_its_slice_says_so(lab, hardware):
-    silent = {"GCE_METADATA_IP": f"127.0.0.1:{free_port()}", "TPU_SKIP_MDS_QUERY": ""}
-    job = lab.run("--skip cpus-few --no-python true", command=hardware.tpu("v8t"), env=silent)
-    assert "how many workers this TPU has" in job.cause["message"]
-    assert job.report["check_notes"]["devices"] == "4 x TPU v8t"
-
-
 def test_a_world_that_a_library_makes_too_small_is_mentioned_and_the_scripts_own_is_not(lab):
     join = """
         import torch.distributed as dist

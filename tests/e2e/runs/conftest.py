@@ -8,5 +8,5 @@ from harness.runs import Runs
 @pytest.fixture
 def runs(lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
-    with contextlib.closing(Runs(lab)) as runs:
+    with contextlib.closing(Runs(lab.environ)) as runs:
         yield runs

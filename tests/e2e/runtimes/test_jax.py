@@ -231,26 +231,12 @@ def test_a_verdict_goes_by_the_process_index_that_the_script_tests(lab):
     assert "rank 1, process index 0" in job.cause["message"]
 
 
-@pytest.mark.parametrize(("family", "ranks", "fix"), [("v6e", 3, "1, 2 or 4"), ("tpu7x", 8, "1, 2 or 4")])
-def test_a_division_of_a_tpu_that_cannot_be_made_is_refused(lab, hardware, family, ranks, fix):
-    words = f"check --skip reachability,cpus-few --nproc {ranks} {PROFILE}"
-    job = lab.run(words, command=hardware.tpu(family), env={"JAX_PLATFORMS": ""}, exits=78)
-    assert [finding["code"] for finding in job.report["findings"]] == ["tpu-indivisible"]
-    assert fix in job.cause["fix"]
-
-
 def test_a_warning_at_import_is_shown_by_every_rank_of_a_warm_start(lab):
     """JAX gives one on a new TPU without transparent huge pages."""
     lab.write("site-packages/noisy.py", "import warnings; warnings.warn('no huge pages')")
     lab.script("import jax, noisy; print(os.environ['RANKRUN_START'])")
     job = lab.run("--no-preflight --nproc 2 job.py", env={"PYTHONPATH": str(lab.folder / "site-packages")})
     assert (job.out, job.err.count("UserWarning: no huge pages")) == ("warm\nwarm\n", 2)
-
-
-def test_a_division_of_a_tpu_whose_slice_is_unknown_is_not_judged(lab, hardware):
-    silent = {"GCE_METADATA_IP": f"127.0.0.1:{free_port()}", "TPU_SKIP_MDS_QUERY": "", "JAX_PLATFORMS": ""}
-    words = f"check --standalone --skip reachability,cpus-few --nproc 4 {PROFILE}"
-    assert lab.run(words, command=hardware.tpu("v6e"), env=silent).report["findings"] == []
 
 
 def test_ranks_that_communicate_through_mpi_need_not_initialize(lab):
@@ -269,12 +255,13 @@ def test_a_user_who_has_chosen_jaxs_devices_is_not_told_that_they_are_few(lab, h
 def test_the_job_starts_only_when_the_probe_has_released_the_devices(lab):
     lab.script("import jax; assert jax.distributed; print(os.path.exists('free'))")
     start = """
-import pathlib, rankrun.checks.probe_manager as workbench
+import pathlib
+from rankrun.checks import probe_manager
 asked = []
 def is_held(*_):
     asked.append(1)
     return len(asked) < 8 or pathlib.Path("free").touch()
-workbench.has_new_holder = is_held
+probe_manager.has_new_holder = is_held
 import rankrun.__main__"""
     job = lab.run("--nproc 2 job.py", command=(lab.python, "-c", start), env={"JAX_PLATFORMS": ""})
     assert job.out.split() == ["True", "True"]

@@ -1,58 +1,14 @@
 """Real torch-xla. On the CPU it does not communicate, so these test its start and its set-up code."""
 
-import json
-
 import pytest
 
 from harness.hardware import DUMP, dumped
-
-STYLES = {
-    "launch": "torch_xla.launch(work, args=(7,))",
-    "spawn": "xmp.spawn(work, args=(7,))",
-    "rendezvous": "dist.init_process_group('xla', init_method='xla://'); work(rank, 7)",
-    "rankrun": "import rankrun; rankrun.spawn(work, args=(7,))",
-}
-SCRIPT = """
-    import torch, torch.distributed as dist
-    import torch_xla, torch_xla.distributed.xla_backend, torch_xla.distributed.xla_multiprocessing as xmp
-    def work(index, value):
-        in_place = __name__ == "__main__"
-        print(json.dumps([index, (torch.ones(2, device="xla") * value).sum().item(), in_place]))
-    if __name__ == "__main__":
-        {}
-"""
-DERIVE = """
-    from torch_xla._internal import neuron, tpu
-    for environ in json.load(open("given.json")):
-        os.environ.clear()
-        os.environ.update(environ)
-        place = int(environ["LOCAL_RANK"]), int(environ["LOCAL_WORLD_SIZE"])
-        if sys.argv[1] == "tpu":
-            tpu.configure_topology(*place)
-        else:
-            neuron.configure_pjrt_environment()
-            neuron.initialize_env(*place)
-        print(json.dumps(dict(os.environ)))
-"""
-TOPOLOGY = (
-    *("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS", "TPU_VISIBLE_CHIPS"),
-    *("TPU_PROCESS_PORT", "TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"),
-)
+from harness.xla_scripts import SCRIPT, STYLES, derive
 
 
 @pytest.fixture
 def run(lab, xla):
     return lambda words, **options: lab.run(words, command=(xla, "-m", "rankrun"), **options)
-
-
-@pytest.fixture
-def derive(lab, xla):
-    def derive(device, environs):
-        lab.script(DERIVE, "derive.py")
-        lab.write("given.json", json.dumps(environs))
-        return list(map(json.loads, lab.run(f"derive.py {device}", command=(xla,)).out.splitlines()))
-
-    return derive
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -70,7 +26,8 @@ def test_a_process_with_two_devices_runs_on_both(lab, run):
 
 def test_spmd_is_probed_with_a_sharded_sum(lab, run):
     lab.script("import torch_xla.runtime as xr; xr.use_spmd()")
-    assert run("check job.py", env={"CPU_NUM_DEVICES": "2"}).report["checks"]["reachability"] == "pass"
+    report = run("check job.py", env={"CPU_NUM_DEVICES": "2"}).report
+    assert (report["checks"]["reachability"], report["check_notes"]["reachability"]) == ("pass", "XLA")
 
 
 def test_worlds_of_one_are_refused(lab, run):
@@ -87,41 +44,12 @@ def test_a_phase_with_torch_xla(lab, xla):
     assert "reachability" not in job.err  # only a pass goes unnamed
 
 
-@pytest.mark.parametrize(
-    ("name", "hosts", "host_bounds", "bounds"),
-    [("v4-16", 2, "1,1,2", "2,2,2"), ("v6e-16", 4, "2,2,1", "4,4,1")],
-)
-def test_tpu_topology(lab, hardware, derive, name, hosts, host_bounds, bounds):
-    pod = {
-        "TPU_ACCELERATOR_TYPE": name,
-        "TPU_WORKER_HOSTNAMES": ",".join(f"w{host}" for host in range(hosts)),
-        "TPU_HOST_BOUNDS": host_bounds,
-        "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1",
-    }
-    workers = [
-        {**pod, "TPU_WORKER_ID": str(hosts - 1 - node)} for node in range(hosts)
-    ]  # worker 0 comes last
-    command = hardware.tpu(name.partition("-")[0])
-    for node in lab.nodes(
-        *[f"--master-addr 127.0.0.1 --runtime xla --nproc tpu {DUMP}"] * hosts, env=workers, command=command
-    ):
-        node.ends()
-    given = dumped(lab, 4 * hosts)
-    bare = [{name: value for name, value in environ.items() if name not in TOPOLOGY} for environ in given]
-    derived = derive("tpu", given + bare)
-    assert derived == given + given
-    assert {
-        (e["TPU_PROCESS_BOUNDS"], e["PJRT_DEVICE"], e["TORCHELASTIC_USE_AGENT_STORE"]) for e in given
-    } == {(bounds, "TPU", "True")}
-    assert sorted(int(environ["CLOUD_TPU_TASK_ID"]) for environ in given) == list(range(4 * hosts))
-
-
-def test_two_trainium_hosts(lab, hardware, derive):
+def test_two_trainium_hosts(lab, hardware, xla):
     hardware.trn1()
     leaked = {"NEURON_PJRT_PROCESSES_NUM_DEVICES": "1,1,1,1,1,1,1,1", "NEURON_RT_VISIBLE_CORES": "0-31"}
     for node in lab.nodes(*[f"--runtime neuron --nproc neuron {DUMP}"] * 2, env=[{}, leaked]):
         node.ends()
-    derived = derive("neuron", dumped(lab, 64))
+    derived = derive(lab, xla, "neuron", dumped(lab, 64))
     names = ("NEURON_PJRT_PROCESS_INDEX", "NEURON_RT_VISIBLE_CORES", "NEURON_PJRT_WORLD_SIZE", "FI_PROVIDER")
     assert [list(map(environ.get, names)) for environ in derived] == [
         [str(rank), str(rank % 32), "64", "efa"] for rank in range(64)
@@ -129,30 +57,10 @@ def test_two_trainium_hosts(lab, hardware, derive):
     assert len({environ["NEURON_RT_ROOT_COMM_ID"] for environ in derived}) == 1
 
 
-@pytest.mark.parametrize(
-    ("source", "ranks"),
-    [
-        ("xmp.spawn(f)", 4),
-        ("torch_xla.launch(f)", 4),
-        ("xmp.spawn(f, nprocs=flags.cores)", 1),
-        ("torch_xla.device()", 1),
-    ],
-)
-def test_the_default_on_a_tpu_is_what_the_script_would_have_started(lab, hardware, source, ranks):
-    lab.write("job.py", f"import torch_xla\n{source}")
-    assert f"ranks here  {ranks}" in lab.run("--dry-run job.py", command=hardware.tpu("v4")).out
-
-
-@pytest.mark.parametrize(("device", "library"), [("tpu", "libtpu"), ("neuron", "libneuronxla")])
-def test_a_device_without_its_library_is_no_silent_cpu_job(lab, xla, hardware, device, library):
+def test_a_neuron_device_without_its_library_is_no_silent_cpu_job(lab, run, hardware):
     lab.script(SCRIPT.format(STYLES["launch"]))
-    command = (xla, "-m", "rankrun")
-    if device == "tpu":
-        command = hardware.tpu("v4", chips=1, command=command)
-    else:
-        hardware.trn1(devices=1)
-    job = lab.run("check job.py", command=command, exits=78, env={"TPU_ACCELERATOR_TYPE": "v4-8"})
-    assert library in job.cause["message"]
+    hardware.trn1(devices=1)
+    assert "libneuronxla" in run("check job.py", exits=78).cause["message"]
 
 
 def test_a_single_rank_spawns_clean_phases_as_plain_python_would(lab, run):
@@ -179,14 +87,6 @@ def test_ranks_that_form_worlds_of_one_are_told_so(lab, run):
     lab.script(SCRIPT.format(STYLES["launch"]))
     (finding,) = run("--nproc 2 --skip reachability job.py").report["findings"]
     assert "torch-xla formed a world of 1, but the job has 2 ranks" in finding["message"]
-
-
-@pytest.mark.parametrize(("source", "ranks"), [("import torch_xla", 8), ("import jax", 4)])
-def test_a_7x_chip_has_two_torch_xla_ranks_and_one_of_jax(lab, hardware, source, ranks):
-    lab.write("job.py", source)
-    assert (
-        f"ranks here  {ranks}" in lab.run("--dry-run --nproc tpu job.py", command=hardware.tpu("tpu7x")).out
-    )
 
 
 def test_neuron_parallel_compile_gets_no_probe(lab, run, hardware):

@@ -1,6 +1,5 @@
 """Which processes a compiled JAX program exchanges data with."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,9 +15,10 @@ def partners(groups, processes, me):
 
 @given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.data())
 def test_all_spellings_of_replica_groups_agree(rows, columns, along_rows, data):
-    grid = np.arange(rows * columns).reshape(rows, columns)
-    groups = (grid if along_rows else grid.T).tolist()
-    me = data.draw(st.integers(0, grid.size - 1))
+    size = rows * columns
+    grid = [list(range(start, start + columns)) for start in range(0, size, columns)]
+    groups = grid if along_rows else [list(column) for column in zip(*grid, strict=True)]
+    me = data.draw(st.integers(0, size - 1))
     spellings = [
         str(groups).replace("[", "{").replace("]", "}").replace(" ", ""),
         f"[{len(groups)},{len(groups[0])}]<=[{rows},{columns}]" + ("" if along_rows else "T(1,0)"),
@@ -26,7 +26,7 @@ def test_all_spellings_of_replica_groups_agree(rows, columns, along_rows, data):
     ]
     mine = next(group for group in groups if me in group)
     for spelling in spellings:
-        assert partners(spelling, list(range(grid.size)), me) == (mine if mine[1:] else None)
+        assert partners(spelling, list(range(size)), me) == (mine if mine[1:] else None)
 
 
 def test_a_collective_among_one_process_devices_needs_no_peer():

@@ -28,9 +28,9 @@ from rankrun.ranks.forkserver import leading_imports
         ("import torch\nthis is no Python", ""),
     ],
 )
-def test_only_the_leading_imports_are_preloaded(lab, source, expected):
-    lab.write("model.py", "import torch\nclass Net: pass")
-    lab.write("settings.py", "import os\nos.environ['A'] = 'b'")
-    lab.write("queue.py", "print('my own')")
-    command = Command("script", str(lab.write("job.py", source)), (), "python")
-    assert " ".join(map(",".join, leading_imports(command, os.fspath(lab.folder)).statements)) == expected
+def test_only_the_leading_imports_are_preloaded(scratch, source, expected):
+    scratch.write("model.py", "import torch\nclass Net: pass")
+    scratch.write("settings.py", "import os\nos.environ['A'] = 'b'")
+    scratch.write("queue.py", "print('my own')")
+    command = Command("script", str(scratch.write("job.py", source)), (), "python")
+    assert " ".join(map(",".join, leading_imports(command, os.fspath(scratch.folder)).statements)) == expected

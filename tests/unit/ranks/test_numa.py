@@ -6,11 +6,11 @@ GPUS = ["0000:01:00.0", "0000:02:00.0", "0000:81:00.0"]
 
 
 @pytest.fixture
-def sysfs(lab):
+def sysfs(scratch):
     """One socket, two NUMA nodes of two cores, each core with two threads and its own cache."""
     for gpu, node in zip(GPUS, (0, 0, 1), strict=True):
-        lab.write(f"bus/pci/devices/{gpu}/numa_node", f"{node}\n")
-        lab.write(f"devices/system/node/node{node}/cpulist", f"{4 * node}-{4 * node + 3}\n")
+        scratch.write(f"bus/pci/devices/{gpu}/numa_node", f"{node}\n")
+        scratch.write(f"devices/system/node/node{node}/cpulist", f"{4 * node}-{4 * node + 3}\n")
     for cpu in range(8):
         pair = f"{cpu & ~1}-{cpu | 1}\n"
         files = {
@@ -20,8 +20,8 @@ def sysfs(lab):
             "cache/index3/shared_cpu_list": pair,
         }
         for name, text in files.items():
-            lab.write(f"devices/system/cpu/cpu{cpu}/{name}", text)
-    return lab.folder
+            scratch.write(f"devices/system/cpu/cpu{cpu}/{name}", text)
+    return scratch.folder
 
 
 @pytest.mark.parametrize(

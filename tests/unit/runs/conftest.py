@@ -6,7 +6,7 @@ from harness.runs import Runs
 
 
 @pytest.fixture
-def runs(lab, monkeypatch):
-    monkeypatch.chdir(lab.folder)
-    with contextlib.closing(Runs(lab)) as runs:
+def runs(scratch, monkeypatch):
+    monkeypatch.chdir(scratch.folder)
+    with contextlib.closing(Runs({"RANKRUN_STATE_DIR": str(scratch.folder / ".state")})) as runs:
         yield runs

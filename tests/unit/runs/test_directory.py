@@ -60,17 +60,17 @@ def test_a_restart_drops_the_old_status_view(runs):
     assert (run.state, run.status_view(), run.report()[1].run.restarts) == ("live", None, 1)
 
 
-def test_a_full_disk_keeps_no_half_written_file(runs, lab, monkeypatch):
+def test_a_full_disk_keeps_no_half_written_file(runs, scratch, monkeypatch):
     def no_space(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "replace", no_space)
-    directory = RunDirectory({"HOME": str(lab.folder)}, "train.py")
+    directory = RunDirectory({"HOME": str(scratch.folder)}, "train.py")
     for write in (directory.begin, directory.end):
         with pytest.raises(OSError, match="No space"):
             write(runs.report())
     assert directory.id == ""
-    assert not list(lab.folder.rglob("*.part"))
+    assert not list(scratch.folder.rglob("*.part"))
 
 
 def test_launchers_may_share_a_run(runs):
@@ -96,7 +96,7 @@ def test_the_runs_that_ended_first_are_pruned(runs, monkeypatch):
     assert sorted(os.listdir(runs.directory)) == [long, second, newest]
 
 
-def test_pruning_spares_what_is_live_or_not_ours(runs, lab, monkeypatch):
+def test_pruning_spares_what_is_live_or_not_ours(runs, scratch, monkeypatch):
     def elsewhere(silence):
         directory = runs.directory / runs.begun().id
         (launcher,) = directory.glob("launcher-*")
@@ -109,9 +109,9 @@ def test_pruning_spares_what_is_live_or_not_ours(runs, lab, monkeypatch):
     (runs.directory / annotated / "notes.txt").touch()
     (runs.directory / newer / "run.json").write_text('{"format": 2}')
     (runs.directory / damaged / "run.json").write_text("{")
-    (runs.directory / moved).rename(lab.folder / "kept")
-    (runs.directory / moved).symlink_to(lab.folder / "kept")
-    lab.write(".state/runs/mine/report.json", "{}")
+    (runs.directory / moved).rename(scratch.folder / "kept")
+    (runs.directory / moved).symlink_to(scratch.folder / "kept")
+    scratch.write(".state/runs/mine/report.json", "{}")
     for directory in runs.directory.iterdir():
         age(directory, 40 * DAY)
     before = set(os.listdir(runs.directory))

@@ -98,9 +98,9 @@ def test_many_groups_share_columns_and_a_stack(runs, page):
     assert [words(summary) for summary in root.iter("summary")] == ["ranks 0-199"]
 
 
-def test_a_page_that_cannot_be_written(runs, lab):
+def test_a_page_that_cannot_be_written(runs, scratch):
     with pytest.raises(NotADirectoryError):
-        write_page(lab.write("file", "") / "deep/page.html", runs.report().to_json(), None, "")
+        write_page(scratch.write("file", "") / "deep/page.html", runs.report().to_json(), None, "")
 
 
 @given(st.lists(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 3)), unique=True), max_size=4))

@@ -56,15 +56,15 @@ def seen_by_libtpu(lab, prefix, count, launches):
     return sorted(map(sorted, environs))
 
 
-@pytest.mark.parametrize(("tpu", "style"), CASES)
-def test_libtpu_gets_the_same_topology(lab, xla, hardware, tpu, style):
-    (call, arguments, is_divided), (chips, processes, chip_bounds, host_bounds) = STYLES[style], TPUS[tpu]
+@pytest.mark.parametrize(("kind", "style"), CASES)
+def test_libtpu_gets_the_same_topology(lab, xla, hardware, tpu, kind, style):
+    (call, arguments, is_divided), (chips, processes, chip_bounds, host_bounds) = STYLES[style], TPUS[kind]
     hosts = ["127.0.0.1", "127.0.0.2"][: int(host_bounds[-1])]
     lab.script(SCRIPT.format(JOIN if "join" in call else "pass", call))
     hardware.libtpu()
-    python = hardware.tpu(tpu.partition("-")[0], chips, command=(xla,))
+    python = tpu(kind.partition("-")[0], chips, command=(xla,))
     lab.environ.update(
-        TPU_ACCELERATOR_TYPE=tpu,
+        TPU_ACCELERATOR_TYPE=kind,
         TPU_WORKER_HOSTNAMES=",".join(hosts),
         TPU_HOST_BOUNDS=host_bounds,
         TPU_CHIPS_PER_HOST_BOUNDS=chip_bounds,
