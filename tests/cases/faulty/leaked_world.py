@@ -1,4 +1,4 @@
-"""ranks=1 odd=0: an 8-way phase leaves its world size behind; the next phase waits for 8 ranks."""
+"""ranks=1 odd=0 code=world-unfilled: an 8-way phase leaves its world size behind; the next phase waits for 8 ranks."""
 
 import os
 import subprocess

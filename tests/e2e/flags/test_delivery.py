@@ -57,6 +57,13 @@ def test_all_ranks_share_one_id_start_time_and_hash_seed(lab, seed):
     assert first[:3] == [run["id"], str(run["start_time"]), seed.get("PYTHONHASHSEED", str(run["hash_seed"]))]
 
 
+def test_nodes_that_set_different_hash_seeds_get_a_warning(lab):
+    seeds = [{"PYTHONHASHSEED": seed} for seed in "12"]
+    for node in lab.nodes(*["--no-python true"] * 2, env=seeds):
+        findings = node.ends().report["findings"]
+        assert [(each["code"], each["severity"]) for each in findings] == [("hash-seed-differs", "warning")]
+
+
 def test_a_gated_profiler_runs_its_collective_on_every_rank(lab):
     lab.script("""
         import torch, torch.distributed as dist

@@ -137,3 +137,11 @@ def test_the_root_cause_is_not_searched_for_at_every_rank_update():
     )
     argv = [sys.executable, "-c", counting, ROOT / "benchmarks/workloads/crash.py", "64", "8"]
     assert 0 < int(subprocess.check_output(argv).split()[-1]) < 512
+
+
+def test_a_program_whose_interpreter_is_missing(lab):
+    lab.write("job", "#!/no/such/interpreter\n", executable=True)
+    job = lab.start("--no-preflight --no-python ./job")
+    assert job.report["outcome"] == "failed"
+    assert (job.cause["code"], job.cause["ranks"]) == ("rank-not-started", [0])
+    assert "#! line" in job.cause["fix"]

@@ -26,7 +26,7 @@ def test_ranks_get_the_signal_and_time_to_save(lab, signum):
     job = lab.start("--nproc 2 job.py")
     lab.wait_until_idle(2)
     job.signal(signum)
-    assert job.ends(128 + signum).report["outcome"] == "interrupted"
+    assert job.ends(128 + signum).report["outcome"] == job.cause["code"] == "interrupted"
     assert job.out == f"saved after {signum.name}\n" * 2
 
 

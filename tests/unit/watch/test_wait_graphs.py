@@ -240,7 +240,8 @@ def test_any_wait_graph_is_diagnosed_without_a_fault(random, calls, excerpts):
         if straggler := find_straggler(wait_graph):
             findings.append(explain_straggler(wait_graph, straggler, 30, is_fatal=True))
         for finding in findings:
-            assert CODES[finding.code][:2] == ("watch", "either")
+            assert CODES[finding.code].source == "watch"
+            assert CODES[finding.code].severity in ("error", "either")
             assert finding.ranks
             assert set(finding.ranks) <= set(wait_graph.hosts)
         assert build_status_view(wait_graph, 0.0, [0], [(group, 1) for group in pairings], "", {}).lanes
