@@ -59,7 +59,7 @@ def test_reading_the_flight_recorder_does_not_ruin_a_graph_capture(gpu):
     assert gpu.run("--no-preflight --nproc 2 job.py").printed == [[0, 1, invalidated]] * 2
 
 
-def test_an_out_of_memory_error_keeps_its_traceback(gpu):
+def test_an_oom_error_keeps_its_traceback(gpu):
     job = Case(FAULTY / "out_of_memory_in_forward.py").run_explained(gpu)
     assert "torch.OutOfMemoryError: CUDA out of memory" in job.err
     assert "ValueError" not in job.err

@@ -20,7 +20,7 @@ def test_two_nodes_on_one_host_are_probed_on_gpus_of_their_own(gpu):
         assert (node.out.count("sum 4.0"), node.report["findings"]) == (2, [])
 
 
-def test_ranks_that_must_share_a_gpu_leave_the_check_unmade(gpu):
+def test_ranks_that_must_share_a_gpu_leave_reachability_unchecked(gpu):
     check = (*gpu.rankrun, "check")
     for node in gpu.nodes(BY_GLOBAL_RANK, BY_GLOBAL_RANK, env=[{"GPUSIM_DEVICES": "1"}] * 2, command=check):
         status, note = reachability(node)

@@ -1,4 +1,4 @@
-"""ranks=2 odd=1 code=hang-timeout: rank 0 waits in a future for a sum that rank 1 never issues."""
+"""ranks=2 odd=1 code=hang-timeout: rank 0 waits in a future for an all_reduce that rank 1 never calls."""
 
 import time
 

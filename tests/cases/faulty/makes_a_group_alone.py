@@ -1,4 +1,4 @@
-"""ranks=2 odd=0: rank 0 makes a group that its other member never hears of."""
+"""ranks=2 odd=0: rank 0 calls new_group, and the other member does not."""
 
 import torch.distributed as dist
 

@@ -1,4 +1,4 @@
-"""ranks=3 odd=2: metrics are reduced in the order in which each rank first met them."""
+"""ranks=3 odd=2: metrics are reduced in the order in which each rank first saw them."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,4 @@
-"""ranks=2 odd=0,1: every rank picks its own free port as MASTER_PORT, so they never meet."""
+"""ranks=2 odd=0,1: every rank picks its own free port as MASTER_PORT, so the rendezvous never completes."""
 
 import os
 import socket

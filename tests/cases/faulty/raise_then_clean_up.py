@@ -1,4 +1,4 @@
-"""ranks=3 odd=2 exits=1 code=rank-raised: the failing rank closes its connections first, so a bystander dies before it."""
+"""ranks=3 odd=2 exits=1 code=rank-raised: the failing rank closes its connections first, so a healthy rank dies before it."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""ranks=4 odd=0,2 code=rendezvous-mismatch: a rank loses a peer while others wait in groups of one name."""
+"""ranks=4 odd=0,2 code=rendezvous-mismatch: a rank loses a peer while others wait in process groups that share a name."""
 
 import time
 
@@ -9,5 +9,5 @@ rank = dist.get_rank()
 if rank in (0, 2):
     dist.new_group([rank, rank + 1])  # cause
 time.sleep(5 if rank == 1 else 1000)
-# As gloo says it, when a race has let two ranks of such groups connect.
+# This is gloo's message when a race has let two ranks of such groups connect.
 raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:7603")

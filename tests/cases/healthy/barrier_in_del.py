@@ -1,4 +1,4 @@
-"""ranks=2: a writer's __del__ flushes and then meets the others, as the interpreter ends."""
+"""ranks=2: a writer's __del__ flushes and then calls a barrier, as the interpreter exits."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""ranks=2: torch's out-of-memory error is made where no Python frame lies below it."""
+"""ranks=2: torch's OOM error is created in a thread that has no Python frame."""
 
 import _thread
 import collections

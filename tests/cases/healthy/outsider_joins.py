@@ -1,4 +1,4 @@
-"""ranks=1 by-hand: the rank meets a process of another job, which is started with `late`."""
+"""ranks=1 by-hand: the rank forms a process group with a process of another job, which is started with `late`."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""ranks=3: worlds of several sizes form in turn, one through children, and each has a member that is late."""
+"""ranks=3: worlds of several sizes form in turn, one through children, and each has a straggler."""
 
 import os
 import subprocess

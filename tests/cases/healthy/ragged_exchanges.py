@@ -1,4 +1,4 @@
-"""ranks=3: what rightly differs by rank: split sizes, pickled objects, roots' lists, and views of one buffer."""
+"""ranks=3: arguments that may differ by rank: split sizes, pickled objects, roots' lists, and views of one buffer."""
 
 import torch
 import torch.distributed as dist

@@ -10,5 +10,5 @@ side = dist.new_group(timeout=datetime.timedelta(seconds=62))
 try:
     dist.recv(torch.zeros(1), 1 - dist.get_rank(), side)
 except RuntimeError:
-    pass  # nobody had news
+    pass  # no rank had anything to send
 dist.barrier()

@@ -1,4 +1,4 @@
-"""ranks=2 options=--max-restarts=1 warns=collective-mismatch: an error that does not come again leads into a clean-up barrier."""
+"""ranks=2 options=--max-restarts=1 warns=collective-mismatch: a transient error leads into a clean-up barrier."""
 
 import datetime
 import os

@@ -1,4 +1,4 @@
-"""ranks=4: two pairs form worlds of their own on the launcher's store, and one member comes late."""
+"""ranks=4: two pairs form worlds of their own on the launcher's store, and one member joins late."""
 
 import os
 import time

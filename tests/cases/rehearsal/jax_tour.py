@@ -16,7 +16,7 @@ assert jax.local_devices() == jax.devices()[4 * me : 4 * me + 4]
 assert jax.local_devices(backend="cpu")[0].platform == "cpu"
 assert me == int(os.environ.get("RANK", me))
 
-# Small things have their true values.
+# Small arrays have their real values.
 assert jax.random.key_data(jax.random.key(7)).tolist() == [0, 7]
 assert int(jnp.arange(5).sum()) == 10
 assert multihost_utils.broadcast_one_to_all(np.int32(me + 5)) == 5
@@ -28,7 +28,7 @@ made = jax.make_array_from_callback((8, 8), tiles, lambda _: np.ones((2, 2), np.
 assert not made.is_fully_addressable
 assert [shard.data.shape for shard in made.addressable_shards] == [(2, 2)] * 4
 
-# 16 GiB, which nobody allocates.
+# 16 GiB, which is never allocated.
 with jax.default_device(jax.local_devices(backend="cpu")[0]):
     on_host = jnp.ones((1 << 16, 1 << 16))
 with jax.set_mesh(mesh):

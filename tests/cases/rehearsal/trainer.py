@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer on a model of which only the config is at hand."""
+"""The Hugging Face Trainer on a model that has a config and no weights."""
 
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments

@@ -1,4 +1,4 @@
-"""ranks=3 options=--hang-timeout=5: the devices compute for 20 s with a collective queued behind; no rank is late."""
+"""ranks=3 options=--hang-timeout=5: the GPUs compute for 20 s with a collective queued behind; no rank is a straggler."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""ranks=3: one sum, checked."""
+"""ranks=3: one all_reduce, whose result is checked."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""ranks=2: the batch is halved after each out-of-memory error in a forward pass."""
+"""ranks=2: the batch is halved after each OOM in a forward pass."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""ranks=2 warns=collectives-differ,divergent-branch: a one-float sum stands for a barrier, behind 4 s of work."""
+"""ranks=2 warns=collectives-differ,divergent-branch: an all_reduce of one float serves as a barrier, behind 4 s of work."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""ranks=2 warns=divergent-branch: rank 0 issues one more sum that it never reads, and then writes its results on the host."""
+"""ranks=2 warns=divergent-branch: rank 0 calls one more all_reduce whose result it never reads, and then writes its results on the host."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""It is started with one visible GPU, and removes the mask."""
+"""It is started with one visible GPU, and unsets CUDA_VISIBLE_DEVICES."""
 
 import os
 
