@@ -14,9 +14,9 @@ from rankrun.core.status_view import StatusView
 from rankrun.runs import status as runs_status
 
 LAUNCHER = """
-from rankrun.core.report import Ending, Report
+from rankrun.core.report import JobResult, Report
 from rankrun.runs.directory import RunDirectory
-RunDirectory(os.environ, "train.py").begin(Report(Ending("ok", 0), ()))
+RunDirectory(os.environ, "train.py").begin(Report(JobResult("ok", 0), ()))
 idle()
 """
 

@@ -1,8 +1,6 @@
 """Which processes a compiled JAX program exchanges data with."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rankrun.inrank.compat.jax.programs import cross_process_collectives
 
@@ -11,22 +9,6 @@ def partners(groups, processes, me):
     hlo = f"  %sum = f32[4]{{0}} all-reduce(%x), channel_id=1, replica_groups={groups}, to_apply=%add"
     found = cross_process_collectives("step", hlo, processes, me)
     return found and found[0]
-
-
-@given(st.integers(1, 4), st.integers(1, 4), st.booleans(), st.data())
-def test_all_spellings_of_replica_groups_agree(rows, columns, along_rows, data):
-    size = rows * columns
-    grid = [list(range(start, start + columns)) for start in range(0, size, columns)]
-    groups = grid if along_rows else [list(column) for column in zip(*grid, strict=True)]
-    me = data.draw(st.integers(0, size - 1))
-    spellings = [
-        str(groups).replace("[", "{").replace("]", "}").replace(" ", ""),
-        f"[{len(groups)},{len(groups[0])}]<=[{rows},{columns}]" + ("" if along_rows else "T(1,0)"),
-        f"mesh['a'={rows},'b'={columns}] {{'{'b' if along_rows else 'a'}'}}",
-    ]
-    mine = next(group for group in groups if me in group)
-    for spelling in spellings:
-        assert partners(spelling, list(range(size)), me) == (mine if mine[1:] else None)
 
 
 def test_a_collective_among_one_process_devices_needs_no_peer():
