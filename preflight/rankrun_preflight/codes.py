@@ -6,7 +6,8 @@ known-issues catalogue are codes too, and are listed there.
 
 from typing import Literal, NamedTuple
 
-# "either" is an error where the job is certain to fail, and a warning elsewhere.
+# "either" is an error where the job is certain to fail, and a warning where that is in doubt or where another
+# finding is the root cause. A job that restarts or shrinks reports its earlier errors as warnings.
 Grade = Literal["error", "warning", "either"]
 
 
@@ -24,7 +25,7 @@ SKIP, NO_SKIP = True, False
 # fmt: off
 _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "rendezvous": {
-        "host-missing": ("error", NO_SKIP, "A login failed, a node did not join in time, or nothing listens at the endpoint."),
+        "host-missing": ("error", NO_SKIP, "An SSH login failed, a node did not join in time, or nothing listens at the endpoint."),
         "host-unreachable": ("error", NO_SKIP, "A node that rankrun started cannot connect to node 0."),
         "host-extra": ("error", NO_SKIP, "The job already has all its nodes."),
         "rankrun-missing": ("error", NO_SKIP, "rankrun is not installed for a host's Python."),
@@ -35,8 +36,8 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "launchers-differ": ("error", NO_SKIP, "Launchers disagree on `--nnodes`, the backend or the command."),
         "flags-differ": ("error", NO_SKIP, "Nodes declare different feature flags."),
         "wrong-token": ("error", NO_SKIP, "Launchers have different values of `RANKRUN_TOKEN`."),
-        "other-job": ("error", NO_SKIP, "A job with another `--rdzv-id` is meeting at the endpoint, so this launcher waits."),
-        "port-in-use": ("error", NO_SKIP, "The rendezvous port is taken."),
+        "other-job": ("error", NO_SKIP, "A job with another `--rdzv-id` holds the endpoint. This launcher waits, and reports `host-missing` if it times out."),
+        "port-in-use": ("either", NO_SKIP, "The port of the rendezvous or of the store is taken."),
         "job-smaller": ("warning", SKIP, "The platform suggests a larger job, or the ranks formed a smaller world than planned."),
     },
     "ray": {
@@ -53,18 +54,18 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "symmetry": {
         "script-missing": ("error", NO_SKIP, "The script, module, program or interpreter cannot be found or run."),
         "syntax-error": ("error", NO_SKIP, "The script is not valid for the ranks' Python."),
-        "script-differs": ("either", SKIP, "Nodes have different scripts."),
+        "script-differs": ("either", SKIP, "Nodes have different scripts or commands."),
         "arguments-differ": ("either", SKIP, "Nodes give the script different arguments."),
         "module-differs": ("either", SKIP, "One of the job's own modules differs or is missing."),
-        "file-differs": ("either", SKIP, "A file named in the arguments differs or is missing. A config refuses."),
+        "file-differs": ("either", SKIP, "A file named in the arguments differs or is missing. It is an error for a config file."),
         "version-differs": ("either", SKIP, "The framework's or Python's version differs."),
-        "package-differs": ("either", SKIP, "A package differs or is missing. It refuses if the job uses it."),
+        "package-differs": ("either", SKIP, "A package differs or is missing. It is an error if the job uses it."),
         "compiler-flag-differs": ("either", SKIP, "An XLA, libtpu or Neuron compiler flag differs."),
-        "variable-differs": ("either", SKIP, "A framework's environment variable differs. It refuses if it must match."),
+        "variable-differs": ("either", SKIP, "A framework's environment variable differs. It is an error if it must match."),
         "hash-seed-differs": ("warning", SKIP, "Nodes set different values of `PYTHONHASHSEED`."),
         "driver-differs": ("warning", SKIP, "The NVIDIA or Neuron driver differs."),
         "devices-differ": ("warning", SKIP, "The model or number of devices differs."),
-        "infiniband-differs": ("warning", SKIP, "Some hosts have fewer active InfiniBand ports."),
+        "infiniband-differs": ("warning", SKIP, "Hosts have different numbers of active InfiniBand ports."),
         "limits-differ": ("warning", SKIP, "A resource limit is low on some hosts only."),
         "clock-differs": ("warning", SKIP, "A host's clock is more than 5 s off."),
         "folder-not-shared": ("either", SKIP, "Nodes do not see each other's files in a `--shared-dir`."),
@@ -92,7 +93,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     },
     "devices": {
         "device-missing": ("either", SKIP, "The job needs an accelerator, and none is visible."),
-        "too-many-ranks": ("either", SKIP, "There are more ranks than devices. `NCCL_MULTI_RANK_GPU_ENABLE=1` allows it."),
+        "too-many-ranks": ("either", SKIP, "There are more ranks than devices. On GPUs, `NCCL_MULTI_RANK_GPU_ENABLE=1` allows it."),
         "devices-idle": ("warning", SKIP, "Some visible devices would stay unused."),
         "device-held": ("either", SKIP, "Another process holds a TPU chip, a NeuronCore, or a GPU in exclusive mode."),
         "device-memory-low": ("warning", SKIP, "Less than half of a device's memory is free."),
@@ -102,7 +103,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "gpu-prohibited": ("either", SKIP, "A GPU's compute mode allows no process."),
         "tpu-indivisible": ("either", SKIP, "The TPU chips cannot be divided among that many ranks."),
         "tpu-lock-held": ("either", SKIP, "Another process holds libtpu's lock file."),
-        "tpu-lock-stale": ("warning", SKIP, "libtpu's lock file belongs to another user."),
+        "tpu-lock-stale": ("warning", SKIP, "libtpu's lock file belongs to another user, and this one cannot open it."),
         "shm-small": ("warning", SKIP, "`/dev/shm` is small for several accelerator ranks."),
         "memlock-low": ("warning", SKIP, "The limit on locked memory is low for InfiniBand or EFA."),
         "open-files-low": ("warning", SKIP, "The limit on open files is low for this world size."),
@@ -120,8 +121,8 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "scan": {
         "divergent-branch": ("either", SKIP, "Only some ranks reach a collective."),
         "divergent-exit": ("either", SKIP, "Some ranks return, break, raise or exit before a collective."),
-        "divergent-loop": ("either", SKIP, "Ranks run a loop with a collective a different number of times."),
-        "divergent-handler": ("either", SKIP, "A rank that catches an exception skips a collective."),
+        "divergent-loop": ("warning", SKIP, "Ranks run a loop with a collective a different number of times."),
+        "divergent-handler": ("warning", SKIP, "A rank that catches an exception skips a collective."),
         "divergent-order": ("either", SKIP, "Ranks call collectives in different orders."),
         "source-unreadable": ("warning", SKIP, "A file could not be parsed, or is larger than 4 MiB."),
     },
@@ -130,10 +131,10 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "collective-data-mismatch": ("either", SKIP, "Ranks gave one collective different dtypes, sizes or `ReduceOp`s."),
         "collective-skipped": ("either", SKIP, "A rank waits for one that has finished or destroyed its process group."),
         "collective-cycle": ("either", SKIP, "Ranks wait for each other, and no other thread could free them."),
-        "collective-gated": ("either", SKIP, "Code that `flags.gated` runs on some ranks called a collective."),
+        "collective-gated": ("error", SKIP, "Code that `flags.gated` runs on some ranks called a collective."),
         "world-unfilled": ("either", SKIP, "`init_process_group` expects more ranks than the job has."),
-        "rendezvous-mismatch": ("either", SKIP, "Ranks use different ports, claim the same rank, or call `new_group` out of step."),
-        "hang-timeout": ("either", SKIP, "Ranks have waited for `--hang-timeout`."),
+        "rendezvous-mismatch": ("error", SKIP, "Ranks use different ports, claim the same rank, or call `new_group` out of step."),
+        "hang-timeout": ("error", SKIP, "Ranks have waited for `--hang-timeout`."),
         "ranks-waiting": ("warning", SKIP, "Ranks have waited 15 s for a straggler."),
         "collectives-differ": ("warning", SKIP, "Calls that differ in a way that may be intended have finished."),
         "watch-limited": ("warning", SKIP, "Part of the job is not watched."),
@@ -144,11 +145,11 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "rank-killed": ("either", NO_SKIP, "A rank died of a signal that rankrun did not send."),
         "rank-out-of-memory": ("either", NO_SKIP, "The host ran out of RAM, as when the OOM killer ends a rank."),
         "rank-not-started": ("either", NO_SKIP, "A rank's command could not be run."),
-        "rank-left-early": ("either", NO_SKIP, "A rank exited with 0 while others still needed it."),
+        "rank-left-early": ("error", NO_SKIP, "A rank exited with 0 while others still needed it."),
         "peer-lost": ("either", NO_SKIP, "A collective lost its peer, and no rank failed before that."),
         "store-died": ("either", NO_SKIP, "The process that serves torch's `TCPStore` died."),
         "more-failures": ("warning", NO_SKIP, "Further kinds of failure were left out."),
-        "host-lost": ("error", NO_SKIP, "A launcher died or went silent."),
+        "host-lost": ("either", NO_SKIP, "A launcher died or went silent."),
         "host-left": ("warning", NO_SKIP, "A node went away, and the elastic job goes on without it."),
         "host-left-out": ("warning", NO_SKIP, "A node failed a check, and the elastic job goes on without it."),
         "interrupted": ("error", NO_SKIP, "A launcher got a signal that ends the job."),
@@ -157,20 +158,20 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "logs": {
         "device-out-of-memory": ("either", NO_SKIP, "A GPU, TPU chip or NeuronCore ran out of HBM."),
         "device-error": ("either", NO_SKIP, "CUDA reported an error, such as an illegal access or an ECC fault."),
-        "nccl-error": ("either", NO_SKIP, "NCCL reported a system, internal or usage error."),
-        "nccl-timeout": ("either", NO_SKIP, "NCCL's watchdog caught a collective that did not finish."),
-        "nccl-watchdog-stuck": ("either", NO_SKIP, "NCCL's watchdog was itself stuck."),
-        "gloo-timeout": ("either", NO_SKIP, "A gloo collective or a monitored barrier timed out."),
-        "gloo-connect-failed": ("either", NO_SKIP, "gloo could not connect the ranks."),
-        "store-timeout": ("either", NO_SKIP, "torch's store or torchrun's rendezvous timed out."),
-        "xla-rendezvous-stuck": ("either", NO_SKIP, "An XLA rendezvous did not finish."),
-        "jax-barrier-timeout": ("either", NO_SKIP, "JAX processes never reached a barrier or set a key."),
-        "jax-heartbeat-lost": ("either", NO_SKIP, "JAX processes stopped sending heartbeats."),
-        "jax-start-failed": ("either", NO_SKIP, "JAX processes never joined the coordinator or the TPU slice."),
-        "jax-coordinator-lost": ("either", NO_SKIP, "JAX's coordination service went away."),
-        "neuron-bootstrap-timeout": ("either", NO_SKIP, "Neuron was still waiting for ranks to join."),
-        "neuron-collective-timeout": ("either", NO_SKIP, "A Neuron collective was still waiting for a peer."),
-        "job-stopped": ("either", NO_SKIP, "A time limit, a preemption or an outside signal ended the job."),
+        "nccl-error": ("error", NO_SKIP, "NCCL reported a system, internal or usage error."),
+        "nccl-timeout": ("error", NO_SKIP, "NCCL's watchdog caught a collective that did not finish."),
+        "nccl-watchdog-stuck": ("error", NO_SKIP, "NCCL's watchdog was itself stuck."),
+        "gloo-timeout": ("error", NO_SKIP, "A gloo collective or a monitored barrier timed out."),
+        "gloo-connect-failed": ("error", NO_SKIP, "gloo could not connect the ranks."),
+        "store-timeout": ("error", NO_SKIP, "torch's store or torchrun's rendezvous timed out."),
+        "xla-rendezvous-stuck": ("error", NO_SKIP, "An XLA rendezvous did not finish."),
+        "jax-barrier-timeout": ("error", NO_SKIP, "JAX processes never reached a barrier or set a key."),
+        "jax-heartbeat-lost": ("error", NO_SKIP, "JAX processes stopped sending heartbeats."),
+        "jax-start-failed": ("error", NO_SKIP, "JAX processes never joined the coordinator or the TPU slice."),
+        "jax-coordinator-lost": ("error", NO_SKIP, "JAX's coordination service went away."),
+        "neuron-bootstrap-timeout": ("error", NO_SKIP, "Neuron was still waiting for ranks to join."),
+        "neuron-collective-timeout": ("error", NO_SKIP, "A Neuron collective was still waiting for a peer."),
+        "job-stopped": ("error", NO_SKIP, "A time limit, a preemption or an outside signal ended the job."),
     },
 }
 # fmt: on

@@ -53,7 +53,7 @@ class Hardware:
     def two_gpus(self):
         """Puts a stand-in for NVML's library on the lab's path. The second GPU is busy."""
         require(shutil.which("cc"), "there is no C compiler")
-        source = ROOT / "tests/unit/preflight/devices/fake_nvml.c"
+        source = ROOT / "tests/harness/fake_nvml.c"
         subprocess.run(
             ["cc", "-shared", "-fPIC", "-o", self._lab.folder / "libnvidia-ml.so.1", source], check=True
         )

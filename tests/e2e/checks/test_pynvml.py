@@ -3,11 +3,10 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness import require
+from harness import ROOT, require
 
 CHECK = """
 import os, pathlib, sys
@@ -27,7 +26,7 @@ print(result.status, result.note, *(finding.render() for finding in result.findi
 def library(tmp_path_factory):
     require(shutil.which("cc"), "there is no C compiler")
     directory = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("fake_nvml.c")
+    source = ROOT / "tests/harness/fake_nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", directory / "libnvidia-ml.so.1", source], check=True)
     return directory
 
