@@ -41,6 +41,7 @@ def start(launcher, ranks, *words, stdout=subprocess.PIPE):
     # Without cached bytecode, a launcher that is installed as editable would be compiled at each start.
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     environ.update(GLOO_SOCKET_IFNAME="lo", RANKRUN_STATE_DIR=SCRATCH.name, TMPDIR=SCRATCH.name)
+    environ.update(HF_HUB_OFFLINE="1")
     argv = [*launcher, f"--nproc-per-node={ranks}", *map(str, words)]
     with open(Path(SCRATCH.name, "stderr"), "wb") as stderr:
         return subprocess.Popen(argv, env=environ, cwd=SCRATCH.name, stdout=stdout, stderr=stderr)
@@ -65,6 +66,10 @@ def _cpu_of_children():
 
 def collective(launcher, ranks):
     return timed(launcher, ranks, WORKLOADS / "one_collective.py")
+
+
+def trainer(launcher):
+    return timed(launcher, 2, WORKLOADS.parents[1] / "examples/finetune.py")
 
 
 def trivial(launcher):
@@ -108,10 +113,11 @@ def restart(launcher):
     return Reading(last["training0"] - began if launcher == TORCHRUN else last["training1"] - last["crash"])
 
 
-# Each has a title, a function that measures it, a unit, and the target for its ratio.
+# Each has a title, a function that measures it, a unit, and the target for its ratio, if it has one.
 FIGURES = {
     "eight": ("8 torch ranks: init, all-reduce, exit", functools.partial(collective, ranks=8), "s", 0.40),
     "two": ("2 such ranks", functools.partial(collective, ranks=2), "s", 0.60),
+    "trainer": ("2 ranks of an HF Trainer script", trainer, "s", None),
     "true": ("8 ranks of --no-python true", trivial, "s", 0.25),
     "memory": ("the launcher's memory, with helpers", memory, "MiB", 0.45),
     "tee": ("a million lines through --tee", tee, "s", 0.50),
@@ -128,8 +134,8 @@ def report(name, rounds):
     ours, theirs = (statistics.median(each.value for each in side) for side in zip(*pairs, strict=True))
     ratio = statistics.median(one.value / other.value for one, other in pairs)
     cpu = f"{statistics.median(one.cpu / other.cpu for one, other in pairs):.2f}" if pairs[0][1].cpu else ""
-    verdict = "met" if ratio <= target else "missed"
-    print(f"{title:38}{ours:7.2f} {unit:3}{theirs:8.2f} {unit:3}{ratio:7.2f}{target:8.2f}  {verdict:8}{cpu}")
+    verdict = "" if target is None else f"{target:8.2f}  {'met' if ratio <= target else 'missed'}"
+    print(f"{title:38}{ours:7.2f} {unit:3}{theirs:8.2f} {unit:3}{ratio:7.2f}{verdict:18}{cpu}")
     for who, side in zip(("rankrun", "torchrun"), zip(*pairs, strict=True), strict=True):
         if notes := "; ".join(dict.fromkeys(each.note for each in side)):
             print(f"    {who}: {notes}")
