@@ -8,6 +8,7 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 WORKERS ?= $(shell $(PYTHON) -c "import os; print(min(8, 2 * os.cpu_count()))")
 
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
+QUICK := $(VENV)/quick
 # Other releases, each in an environment of its own. tests/harness/stacks.py has the same table.
 STACKS := $(VENV)/stacks
 CUDA_STACK := $(STACKS)/cuda/.installed
@@ -18,13 +19,17 @@ $(STACKS)/torch2.6/.installed: RELEASES := python=3.12 'pytorch=2.6.*=cpu_generi
 $(STACKS)/torch2.7/.installed: RELEASES := python=3.13 'pytorch=2.7.*=cpu_generic*'
 $(STACKS)/torch2.7/.installed: JAX := 'jax==0.12.*'
 
-.PHONY: demo test test-gpu test-versions stacks bench campaign lint format
+.PHONY: demo test test-quick test-gpu test-versions stacks bench campaign lint format docs
 
 demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
 test: $(VENV)/.compiled $(VENV)/.model $(VENV)/.libtpu $(VENV)/xla/python
 	$(PYTEST) --ignore tests/gpusim --ignore tests/versions
+
+# The unit tests alone, in a small environment with no framework.
+test-quick: $(QUICK)/.installed
+	$(QUICK)/bin/pytest -q -n auto tests/unit
 
 # NCCL jobs on simulated GPUs. It needs x86-64 Linux and g++ 12, and installs 5.5 GB.
 test-gpu: $(VENV)/.compiled tests/gpusim/lib/libgpusim.so
@@ -37,7 +42,7 @@ test-versions: $(VENV)/.compiled $(CPU_STACKS) $(CUDA_STACK)
 stacks: $(CPU_STACKS) tests/gpusim/lib/libgpusim.so
 
 # Each figure beside its target. It wants an idle machine.
-bench: $(VENV)/.compiled
+bench: $(VENV)/.compiled $(VENV)/.model
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/scale.py $(if $(filter 0,$(shell id -u)),--namespaces)
 	$(BIN)/python benchmarks/watch.py polling
@@ -59,6 +64,14 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+
+docs: $(QUICK)/.installed
+	$(QUICK)/bin/python docs/generate.py
+
+$(QUICK)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . hypothesis pytest pytest-xdist pyyaml
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,50 +1,40 @@
 """The manual keeps up with the code."""
 
 import re
+import runpy
 
 import pytest
 
 from harness import ROOT
-from rankrun.config.options import LAUNCH
-from rankrun_preflight.devices.check import CODES as DEVICE_CODES
+from rankrun.cli.commands import COMMANDS
+from rankrun_preflight.codes import CODES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES)
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GENERATED = runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"]
 
-TABLES = "".join(
-    (ROOT / f"docs/{page}.md").read_text()
-    for page in (
-        "findings",
-        "symmetry",
-        "reachability",
-        "devices",
-        "known-issues",
-        "ray",
-        "watch",
-        "logs",
-        "scan",
-    )
-)
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_page_is_up_to_date(name):
+    assert (ROOT / "docs" / name).read_text() == GENERATED[name](), "run `make docs`"
 
 
 def test_every_option_is_documented():
-    assert [option.name for option in LAUNCH if f"--{option.name}" not in MANUAL] == []
+    page = (ROOT / "docs/options.md").read_text()
+    options = {option.name for command in COMMANDS.values() for option in command.options}
+    assert [name for name in options if not re.search(rf"`--{name}[ `]", page)] == []
 
 
-def test_every_documented_finding_exists_and_the_reverse():
-    source = "\n".join(
-        path.read_text() for part in ("launcher", "preflight") for path in (ROOT / part).rglob("*.py")
-    )
-    documented = set(re.findall(r"^\| `([a-z]+(?:-[a-z]+)+)` \|", TABLES, re.MULTILINE))
-    made = re.findall(
-        r'"([a-z]+(?:-[a-z]+)+)",\s+(?:"error"|"warning"|severity)|code, headline = \(?\s*"([a-z-]+)"', source
-    )
-    assert {one or other for one, other in made} | set(DEVICE_CODES) <= documented
-    assert [code for code in documented if f'"{code}"' not in source] == []
-    assert [code for code in documented if f"`{code}`" not in (ROOT / "docs/findings.md").read_text()] == []
+def test_every_finding_is_documented():
+    page = (ROOT / "docs/findings.md").read_text()
+    assert [code for code in CODES if f"| `{code}` |" not in page] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

@@ -172,5 +172,6 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_the_manual_names_every_code_and_its_example_loads(load):
     page = (ROOT / "docs/known-issues.md").read_text()
-    assert [code for code in load_catalogue().codes if f"`{code}`" not in page] == []
+    findings = (ROOT / "docs/findings.md").read_text()
+    assert [code for code in load_catalogue().codes if f"`{code}`" not in findings] == []
     assert "old-nccl-on-our-fabric" in load(page.split("```toml")[1].partition("```")[0]).codes
