@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rankrun.inrank.call_sites import is_user_file
+from rankrun.inrank.call_sites import is_user_file, looks_like_framework_checkout
 from rankrun_preflight.findings import Location
 
 TRACEBACK_HEADER = "Traceback (most recent call last)"
@@ -77,6 +77,8 @@ def select_user_locations(outermost_first: Iterable[Location]) -> tuple[Location
     """Returns the user's own lines, innermost first, or the innermost line if none is the user's."""
     innermost_first = list(outermost_first)[::-1]
     own = [location for location in innermost_first if is_user_file(location.file)]
+    if not own:  # the user's script may be in a directory such as examples/torch/distributed
+        own = [location for location in innermost_first if looks_like_framework_checkout(location.file)]
     return tuple(dict.fromkeys(own or innermost_first[:1]))[:_MAX_LOCATIONS]
 
 

@@ -49,6 +49,12 @@ def package_of(file: str) -> str:
     return within.partition("/")[0] if installed else ""
 
 
+def looks_like_framework_checkout(file: str) -> bool:
+    """Whether a file that is not installed has a path like those in a framework's source tree."""
+    directories = (f"/{name}/{part}/" for name in _FRAMEWORKS for part in ("_src", "distributed"))
+    return not package_of(file) and any(directory in file for directory in directories)
+
+
 def _classify(file: str) -> int:
     if file.endswith("/rankrun/flags.py"):
         return FLAGS
@@ -58,9 +64,8 @@ def _classify(file: str) -> int:
         return FRAMEWORK
     if any(directory in file for directory in _RANKRUN_IN_A_RANK):
         return FRAMEWORK
-    is_checkout = any(f"/{name}/{part}/" in file for name in _FRAMEWORKS for part in ("_src", "distributed"))
     is_generated = file.startswith("<") or "/torchinductor_" in file
-    if is_checkout or is_generated:
+    if looks_like_framework_checkout(file) or is_generated:
         return FRAMEWORK
     return LIBRARY if file.endswith(_CYTHON) else USER
 
