@@ -18,14 +18,18 @@ def has_ended(pid):
 
 
 def test_the_children_of_a_wrapper_do_not_outlast_the_deadline(tmp_path):
-    pid_file = tmp_path / "pid"
-    wrapper = ["sh", "-c", 'sleep 600 & echo $! > "$0"; wait', str(pid_file)]
+    pid_file, finished = tmp_path / "pid", tmp_path / "finished"
+    wrapper = ["sh", "-c", '(sleep 60; : > "$1") & echo $! > "$0"; wait', str(pid_file), str(finished)]
 
     async def run():
         task = asyncio.create_task(run_for_json("the wrapper", wrapper, os.environ, 600))
         await asyncio.to_thread(eventually, lambda: pid_file.exists() and pid_file.read_text())
+        # asyncio needs a few turns of the loop to attach the pipes, however quick the wrapper was.
+        for _ in range(20):
+            await asyncio.sleep(0)
         await asyncio.wait_for(task, 0)
 
     with pytest.raises(asyncio.TimeoutError):
         asyncio.run(run())
     eventually(lambda: has_ended(int(pid_file.read_text())))
+    assert not finished.exists()
