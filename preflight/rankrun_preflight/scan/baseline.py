@@ -1,17 +1,17 @@
 """Baselines: files of the findings that a project has accepted. An entry stays valid when its lines move."""
 
 import hashlib
-import json
 import os
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.userfiles import UnreadableFileError, read_text
+from rankrun_preflight.userfiles import UnreadableFileError, parse_json, read_text
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20
+_MAX_REPAIRED_CHARACTERS = 256 << 10  # removing comments is slow
 _KEYS = ("code", "file", "fingerprint")
 
 
@@ -49,13 +49,11 @@ def _entry(finding: Finding, path: str) -> tuple[str, ...]:
 
 def _read(path: str) -> Counter[tuple[str, ...]]:
     text = read_text(path, _MAX_BYTES)
+    document: Any = parse_json(text, path, repair=len(text) <= _MAX_REPAIRED_CHARACTERS)
     try:
-        document = json.loads(text)
         version = document["format"]
         if str(version) == str(FORMAT):
             return Counter(tuple(entry[key] for key in _KEYS) for entry in document["findings"])
-    except json.JSONDecodeError as error:
-        raise UnreadableFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from error
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (LookupError, TypeError) as error:
         raise UnreadableFileError(f"{path} is not a baseline; write one with --write-baseline") from error
     raise UnreadableFileError(f"{path}: this rankrun reads format {FORMAT}, not {version!r}")

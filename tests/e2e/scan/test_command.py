@@ -59,10 +59,12 @@ def test_a_baseline_holds_while_lines_move(lab):
     lab.run("scan . --write-baseline accepted.json")
     lab.write("job.py", f"import os\n\n{GATED}")
     assert "the baseline accepts 1" in lab.run("scan . --baseline accepted.json").out
+    lab.write("edited.json", "// accepted for now\n" + (lab.folder / "accepted.json").read_text())
+    assert "the baseline accepts 1" in lab.run("scan . --baseline edited.json").out
     assert lab.run(f"check {LAUNCH} --scan-baseline accepted.json job.py").report["checks"]["scan"] == "pass"
     lab.write("job.py", GATED * 2)
     assert "1 error in" in lab.run("scan . --baseline accepted.json", exits=1).out
-    assert "not valid JSON" in lab.run("scan . --baseline job.py", exits=2).err
+    assert "this is not JSON" in lab.run("scan . --baseline job.py", exits=2).err
 
 
 def test_sarif(lab):
