@@ -9,6 +9,7 @@ import unicodedata
 from typing import Any
 
 MAX_BYTES = 1 << 20
+_MAX_REPAIRED = 256 << 10  # files that people edit are small, and repairing is slow
 
 
 class UnreadableFileError(ValueError):
@@ -51,15 +52,15 @@ _COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 
 
-def parse_json(text: str, name: str, repair: bool = True) -> object:
-    """Parses JSON. Errors call the text `name`. Without `repair`, only standard JSON is accepted."""
+def parse_json(text: str, name: str, max_repaired: int = _MAX_REPAIRED) -> object:
+    """Parses JSON. Errors call the text `name`. Past `max_repaired` characters, it must be standard."""
     if not text.strip():
         raise UnreadableFileError(f"{name} is empty")
     try:
         try:
             return json.loads(text)
         except json.JSONDecodeError:
-            if not repair:
+            if len(text) > max_repaired:
                 raise
             return json.loads(_TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text)))
     except json.JSONDecodeError as error:

@@ -11,7 +11,6 @@ from rankrun_preflight.userfiles import UnreadableFileError, parse_json, read_te
 
 FORMAT = 1
 _MAX_BYTES = 16 << 20
-_MAX_REPAIRED_CHARACTERS = 256 << 10  # removing comments is slow
 _KEYS = ("code", "file", "fingerprint")
 
 
@@ -49,7 +48,7 @@ def _entry(finding: Finding, path: str) -> tuple[str, ...]:
 
 def _read(path: str) -> Counter[tuple[str, ...]]:
     text = read_text(path, _MAX_BYTES)
-    document: Any = parse_json(text, path, repair=len(text) <= _MAX_REPAIRED_CHARACTERS)
+    document: Any = parse_json(text, path)
     try:
         version = document["format"]
         if str(version) == str(FORMAT):

@@ -123,7 +123,6 @@ class ModelConfig:
 
 
 MAX_FILE_BYTES = 8 << 20  # label maps and lists of quantised modules run to megabytes
-_MAX_REPAIRED_BYTES = 256 << 10  # files that people edit are small, and repairing is slow
 
 
 def read_config(file: str) -> ModelConfig:
@@ -139,7 +138,7 @@ def parse_config(text: str, file: str) -> ModelConfig:
     if text.lstrip().startswith("<"):
         raise ModelError(f"{file} is a web page, not JSON")
     try:
-        values = parse_json(text, file, repair=len(text) <= _MAX_REPAIRED_BYTES)
+        values = parse_json(text, file)
     except UnreadableFileError as error:
         raise ModelError(str(error)) from error
     if not isinstance(values, dict):

@@ -319,7 +319,7 @@ def _document(text: str, path: str) -> object:
     if not is_json and not text.lstrip().startswith(("{", "//", "/*")):
         return parse_yaml(text, path)
     try:
-        return parse_json(text, path)
+        return parse_json(text, path, max_repaired=len(text))
     except UnreadableFileError as error:
         if path.lower().endswith((".yaml", ".yml")):
             return parse_yaml(text, path)
