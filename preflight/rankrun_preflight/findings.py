@@ -45,12 +45,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """How one check ended. `note` says what was checked, or why nothing was."""
+    """How one check ended. `note` says what was checked, or why nothing was.
+
+    A check that measures has a `table` for the terminal, and `data` for the report.
+    """
 
     name: str
     status: Status
     findings: tuple[Finding, ...] = ()
     note: str = ""
+    table: str = ""
+    data: object = None
 
     @classmethod
     def of(cls, name: str, findings: Iterable[Finding], note: str = "") -> "CheckResult":
@@ -74,10 +79,13 @@ class CheckResult:
     def broken(cls, name: str, guard: Guard) -> "CheckResult":
         return cls.unchecked(name, f"the check broke: {guard.fault}")
 
+    def with_findings(self, findings: Iterable[Finding]) -> "CheckResult":
+        return replace(self.of(self.name, findings, self.note), table=self.table, data=self.data)
+
     def strict(self) -> "CheckResult":
         """With its warnings counted as errors."""
         errors = [replace(finding, severity="error") for finding in self.findings]
-        return self.of(self.name, errors, self.note) if errors else self
+        return self.with_findings(errors) if errors else self
 
 
 def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

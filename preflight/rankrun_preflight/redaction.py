@@ -138,8 +138,20 @@ _CUT_MARK = r"\.{3,}|\u2026|\ufffd+"
 _FILE_OF_A_FRAME = r'(?<=File ")[^"\n]{1,4096}\.py(?=", line [0-9])'
 # A shorter value, such as "1" or "none", would also match ordinary text.
 _SHORTEST_SCRUBBED = 6
+# A shorter path, such as "/events", is no key, and would also match files.
+_SHORTEST_SECRET_PATH = 16
 
 _Span = tuple[int, int]
+
+_own_secrets: set[str] = set()
+
+
+def add_secret_url(url: str) -> None:
+    """Has every later `Redactor` of this process mask a URL that was given to rankrun itself."""
+    if parts := re.fullmatch(r"\w+://[^/?]*/?(.*)", url.strip()):
+        _own_secrets.add(parts[0])
+        if len(parts[1]) >= _SHORTEST_SECRET_PATH:  # HTTP libraries print the path apart from the host
+            _own_secrets.add(parts[1])
 
 
 def looks_secret(name: str) -> bool:
@@ -169,7 +181,7 @@ class Redactor:
     def __init__(self, variables: Mapping[str, str], arguments: Iterable[str] = ()) -> None:
         split = split_off_secrets(arguments)
         found = [value for name, value in variables.items() if _is_secret_variable(name, value)]
-        found += [secret for _, secret in split]
+        found += [*_own_secrets, *(secret for _, secret in split)]
         for value in (*variables.values(), *(plain for plain, _ in split)):
             found += [value[start:end] for start, end in (*_shapes(value), *_named_values(value))]
         forms = {form for secret in found for form in _forms(secret)}

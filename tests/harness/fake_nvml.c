@@ -1,4 +1,6 @@
-/* Two cards behind NVML's C interface. The second is busy, or lost if FAKE_LOST is set. */
+/* Two cards behind NVML's C interface. The second is busy, or lost if FAKE_LOST is set.
+   The first has the faults in FAKE_ECC, FAKE_REMAP_PENDING, FAKE_REMAP_FAILED and FAKE_CLOCK_REASONS.
+   Both have the marks of a healthy old card: corrected errors, old uncorrectable ones, and remapped rows. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,6 +42,26 @@ int nvmlDeviceGetMemoryInfo(card c, memory *info) {
     info->total = 80ULL << 30;
     info->used = c == 2 ? 72ULL << 30 : 0;
     info->free = info->total - info->used;
+    return OK;
+}
+
+static unsigned long fault(card c, const char *name) { return c == 1 && getenv(name) ? strtoul(getenv(name), 0, 0) : 0; }
+
+int nvmlDeviceGetTotalEccErrors(card c, int is_uncorrected, int is_lifetime, uint64_t *count) {
+    *count = is_uncorrected && !is_lifetime ? fault(c, "FAKE_ECC") : 7;
+    return OK;
+}
+
+int nvmlDeviceGetRemappedRows(card c, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *corrected = *uncorrected = 2;
+    *pending = fault(c, "FAKE_REMAP_PENDING");
+    *failed = fault(c, "FAKE_REMAP_FAILED");
+    return OK;
+}
+
+/* The call's older name, as in a driver before 535. The lowest bit says that the card is idle. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(card c, uint64_t *reasons) {
+    *reasons = fault(c, "FAKE_CLOCK_REASONS") | 1;
     return OK;
 }
 

@@ -38,6 +38,30 @@ def on_a_tpu_host(lab, family, chips=4, command=RANKRUN):
     return ("unshare", "-m", "sh", "-c", mount, str(lab.folder / "pci"), *command)
 
 
+def write_port(root, name="mlx5_0:1", state="4: ACTIVE", link_layer="InfiniBand", received=0):
+    """Describes an adapter's port under `root`, as sysfs does."""
+    device, number = name.split(":")
+    physical = "2: Polling" if state.endswith("DOWN") else "5: LinkUp"
+    files = {
+        "state": state,
+        "phys_state": physical,
+        "link_layer": link_layer,
+        "counters/port_rcv_data": received,
+    }
+    for file, text in files.items():
+        path = root / "sys/class/infiniband" / device / "ports" / number / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+
+def on_an_infiniband_host(lab, command):
+    """Returns `command`, run in a mount namespace whose sysfs shows an active InfiniBand port."""
+    require(os.geteuid() == 0, "replacing sysfs needs root")
+    write_port(lab.folder)
+    mount = 'mount --bind "$0" /sys/class && exec "$@"'
+    return ("unshare", "-m", "sh", "-c", mount, str(lab.folder / "sys/class"), *command)
+
+
 class Hardware:
     def __init__(self, lab):
         self._lab = lab

@@ -27,6 +27,8 @@ class CheckSpec:
     uses_framework: bool = False
     # What happens when an elastic job restarts with no new node. With "warn", its errors become warnings.
     on_shrink: Literal["skip", "run", "warn"] = "skip"
+    # Such a check fails because of a host's devices or network, and so is run again before each restart.
+    finds_bad_hosts: bool = False
     # An optional check runs, and appears in the report, only if this says that the user asked for it.
     only_if: "Callable[[Plan], bool] | None" = None
 
@@ -37,9 +39,15 @@ class CheckSpec:
 
 TABLE = (
     CheckSpec("symmetry", "rankrun.checks.symmetry", "SymmetryCheck", on_shrink="warn"),
-    CheckSpec("reachability", "rankrun.checks.reachability", "ReachabilityCheck", uses_framework=True),
+    CheckSpec(
+        "reachability",
+        "rankrun.checks.reachability",
+        "ReachabilityCheck",
+        uses_framework=True,
+        finds_bad_hosts=True,
+    ),
     CheckSpec("memory", "rankrun.checks.memory", "MemoryCheck", on_shrink="run"),
-    CheckSpec("devices", "rankrun.checks.devices", "DevicesCheck"),
+    CheckSpec("devices", "rankrun.checks.devices", "DevicesCheck", finds_bad_hosts=True),
     CheckSpec("known-issues", "rankrun.checks.known_issues", "KnownIssuesCheck"),
     CheckSpec("scan", "rankrun.checks.scan", "ScanCheck", subject="script"),
     CheckSpec(
@@ -48,6 +56,13 @@ TABLE = (
         "RehearsalCheck",
         subject="script",
         only_if=lambda plan: plan.preflight.rehearsal is not None,
+    ),
+    CheckSpec(
+        "benchmark",
+        "rankrun.checks.benchmark",
+        "BenchmarkCheck",
+        uses_framework=True,
+        only_if=lambda plan: plan.preflight.benchmark,
     ),
 )
 

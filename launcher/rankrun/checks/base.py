@@ -1,7 +1,7 @@
 """The interface that every check implements, and what a check is given to work with."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar
@@ -27,12 +27,26 @@ _GROUPS_SHOWN = 2
 
 NodeResults = Mapping[Node, CheckResult]
 
-# Why the checks are run. Only an elastic job has any occasion but the first.
+# Why the checks are run.
 #   start      no rank has run yet
-#   admission  a node wants to join; it is checked against a few nodes whose ranks keep running
-#   grow       the job restarts with at least one new node
-#   shrink     the job restarts with only nodes that were in its last attempt
-Occasion = Literal["start", "admission", "grow", "shrink"]
+#   admission  a spare or a joining node is checked against a few members, whose ranks may be running
+#   grow       an elastic job restarts with at least one new node
+#   shrink     an elastic job restarts with only nodes that were in its last attempt
+#   restart    the job restarts at the same size, on nodes that have all passed their checks before
+Occasion = Literal["start", "admission", "grow", "shrink", "restart"]
+
+
+@dataclass(frozen=True)
+class HostFault:
+    """A fault of these members, or of no host in particular if there are none.
+
+    Unless it `is_certain`, the hosts may well be fit for the job. A finding of severity "error" means that
+    the job cannot work on them.
+    """
+
+    finding: Finding
+    members: Sequence[Member]
+    is_certain: bool
 
 
 class Check(Protocol):
@@ -58,6 +72,10 @@ class Check(Protocol):
         """The result for the whole job. `node_results` holds what `run_on_node` returned."""
         return merge_node_results(node_results)
 
+    async def recheck(self, job: "CoordinatorContext") -> Sequence[HostFault]:
+        """The faults that have appeared since the start. It delays each restart, so it must be quick."""
+        return ()
+
     def request_type(self, name: str) -> type:
         """The one of `requests` with this name. Raises LookupError if there is none."""
         return {kind.__name__: kind for kind in self.requests}[name]
@@ -67,7 +85,7 @@ class Check(Protocol):
         raise NotImplementedError(f"no reply to {type(request).__name__}")
 
     def close(self) -> None:
-        """Releases what `answer` left open. It is called before an elastic restart, and at the end."""
+        """Releases what `answer` left open. It is called when the nodes may change, and at the end."""
         return
 
 
@@ -143,14 +161,18 @@ class CoordinatorContext:
             self.pool.on_message = previous
 
 
-def merge_node_results(results: NodeResults) -> CheckResult:
-    """Combines the nodes' results. The worst status wins, and identical findings are reported once."""
+def merge_node_results(results: NodeResults, always_shown: Collection[str] = ()) -> CheckResult:
+    """Combines the nodes' results. The worst status wins, and identical findings are reported once.
+
+    Beyond the largest groups of alike nodes, only findings with a code in `always_shown` are kept.
+    """
     worst = min(results.values(), key=lambda result: _WORST_FIRST.index(result.status))
     by_node = {node: result.findings for node, result in results.items() if result.status == worst.status}
     merged: list[Finding] = []
-    for findings, nodes in group_nodes(by_node)[:_GROUPS_SHOWN]:
+    for index, (findings, nodes) in enumerate(group_nodes(by_node)):
+        shown = [f for f in findings if index < _GROUPS_SHOWN or f.code in always_shown]
         where = f"on {name_nodes(nodes)}: " if len(nodes) < len(results) else ""
         merged += [
-            finding_on(nodes, f.code, f.severity, where + f.message, f.fix, f.locations) for f in findings
+            finding_on(nodes, f.code, f.severity, where + f.message, f.fix, f.locations) for f in shown
         ]
     return replace(worst, findings=tuple(merged))

@@ -125,8 +125,11 @@ async def coordinate(job: CoordinatorContext) -> MeshResult:
     reached_at = Counter(member.link.own_address for member in job.members if member.link.leaves_host)
     replies = await job.ask_all(OpenMesh(os.urandom(16).hex(), reached_at.most_common(1)[0][0]), MeshEndpoint)
     endpoints = {member: replies[member] for member in job.members}
-    _announce_overrides(job, endpoints)
+    if job.occasion != "restart":
+        _announce_overrides(job, endpoints)
     result = await _test_pairs(job, endpoints)
+    for member in job.positions:
+        member.passed_mesh_test = not result.faults
     await job.ask_all(CloseMesh(), Done)
     return result
 
@@ -166,7 +169,7 @@ async def _test_pairs(job: CoordinatorContext, endpoints: Mapping[Member, MeshEn
     attempts += await run_round(second_pairs(attempts), _SECOND_TIMEOUT)
     faults += network_faults(hosts, attempts)
     warnings: tuple[Finding, ...] = ()
-    if not faults:
+    if not faults and job.occasion != "restart":
         for _ in range(_REMEASUREMENTS):
             # Only pairs of the first round, so that no host gets more partners than it had there.
             attempts += await run_round(slow_pairs(attempts).keys() & first, _FIRST_TIMEOUT)

@@ -88,14 +88,17 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         layout=layout,
         flags=flags,
         hash_seed=environ.get("PYTHONHASHSEED", ""),
+        job_id=plan.job_id,
         check_only=plan.preflight.only,
         skip=tuple(sorted(plan.preflight.skip)),
         strict=plan.preflight.strict,
         max_restarts=plan.supervision.max_restarts,
         watch=plan.supervision.watch,
         hang_timeout=plan.supervision.hang_timeout,
+        stall_timeout=plan.supervision.stall_timeout,
         wants_status_views=plan.supervision.wants_status_views,
         min_nnodes=plan.rendezvous.elasticity.min_nodes if plan.rendezvous.elasticity else 0,
+        working_nodes=plan.rendezvous.working_nodes,
         warnings=() if finds_its_peers else plan.warnings,
     )
     return NodeFacts(script, context, degrees, info, fault)
@@ -115,7 +118,7 @@ def _ranks_and_hosts(plan: Plan) -> tuple[int, int]:
     environ = plan.environment
     if plan.share and not slurm.has_own_gpus(environ, granted_gpus(environ), plan.share.local_size):
         return plan.share.local_size, plan.share.hosts
-    return plan.nproc, plan.rendezvous.nnodes
+    return plan.nproc, plan.rendezvous.nodes_with_ranks
 
 
 def _as_launched(plan: Plan, script: ScriptFacts) -> ScriptFacts:
@@ -139,7 +142,7 @@ def _why_no_probe(plan: Plan, context: NodeContext) -> str:
         return reason
     if context.environ.get("NEURON_EXTRACT_GRAPHS_ONLY", "0") not in ("", "0"):
         return "neuron_parallel_compile only extracts graphs"
-    is_single_rank = plan.nproc * plan.rendezvous.nnodes == 1 and not plan.preflight.only
+    is_single_rank = plan.nproc * plan.rendezvous.nodes_with_ranks == 1 and not plan.preflight.only
     if is_single_rank and not context.on_cpu:
         return "only one rank"
     if context.inventory.kind == "tpu" and context.wants_accelerator:

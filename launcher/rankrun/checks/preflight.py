@@ -7,11 +7,11 @@ from functools import partial
 from typing import TypeVar
 
 from rankrun.checks import CHECKS, SPECS, TABLE, CheckSpec, enabled_checks
-from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeResults, Occasion
+from rankrun.checks.base import AgentContext, Check, CoordinatorContext, HostFault, NodeResults, Occasion
 from rankrun.core.codec import decode
 from rankrun.core.plan import Plan
 from rankrun.core.report import NOT_REACHED, JobEnded, JobResult
-from rankrun.protocol.messages import Assign, Assigned, CheckReply, CheckRequest
+from rankrun.protocol.messages import Assign, Assigned, CheckReply, CheckRequest, Notice
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes.environment import NodePosition
 from rankrun_preflight.findings import CheckResult, Finding
@@ -111,8 +111,8 @@ class Preflight:
             if spec.name not in self._skip and (spec.only_if is None or spec.name in node_results)
         ]
         quick = [spec for spec in specs if not spec.uses_framework]
-        slow = [spec for spec in specs if spec.uses_framework]
-        for stage in (quick, slow):
+        slow = [[spec] for spec in specs if spec.uses_framework]
+        for stage in (quick, *slow):
             for spec in stage:
                 job = CoordinatorContext(
                     spec.name, self._plan, self._pool, occasion, positions, self._skip, self._release_port
@@ -129,6 +129,7 @@ class Preflight:
         requests = {member: Assign(position, skip, provisional) for member, position in positions.items()}
         by_check: dict[str, dict[Node, CheckResult]] = {}
         for member, reply in (await self._pool.ask(requests, Assigned)).items():
+            member.is_assigned = True
             for result in reply.results:
                 by_check.setdefault(result.name, {})[member.node] = result
         return by_check
@@ -156,7 +157,24 @@ class Preflight:
                 self._warn(replace(finding, severity="warning"))
 
 
+async def recheck(plan: Plan, pool: AgentPool, members: Collection[Member]) -> list[HostFault]:
+    """Looks for new faults in these members' devices and network. Raises `JobEnded` if one is lost."""
+    skip = {name for member in pool.members for name in member.info.skip}
+    faults: list[HostFault] = []
+    with pool.subset([member for member in members if member.is_assigned]) as subset:
+        for spec in TABLE:
+            if spec.finds_bad_hosts and spec.name not in skip:
+                job = CoordinatorContext(spec.name, plan, subset, "restart", {}, skip, _keep_port)
+                with Guard(f"the {spec.name} check", unless=JobEnded) as guard:
+                    faults += await spec.create().recheck(job)
+                if guard.fault:
+                    pool.broadcast(Notice(f"the restart is not checked in full, since {guard.note}"))
+    return [fault for fault in faults if fault.finding.code not in skip]
+
+
 def _runs_on(spec: CheckSpec, occasion: Occasion) -> bool:
+    if occasion == "restart":
+        return False
     if occasion == "start":
         return True
     if occasion == "shrink":
@@ -182,9 +200,9 @@ def apply_skip_and_strict(result: CheckResult, skip: Collection[str], strict: bo
         if result.status == "unchecked":  # its own note still explains why
             result = replace(result, findings=tuple(rest))
         elif rest:
-            result = CheckResult.of(result.name, rest, note)
+            result = replace(result.with_findings(rest), note=note)
         else:
-            result = CheckResult(result.name, "skipped", (), note)
+            result = replace(result, status="skipped", findings=(), note=note)
     return result.strict() if strict else result
 
 

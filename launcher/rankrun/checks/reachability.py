@@ -11,7 +11,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, get_args
 
 from rankrun.checks import ALL_CHECKS
-from rankrun.checks.base import AgentContext, Check, CoordinatorContext, NodeResults, merge_node_results
+from rankrun.checks.base import (
+    AgentContext,
+    Check,
+    CoordinatorContext,
+    HostFault,
+    NodeResults,
+    merge_node_results,
+)
 from rankrun.core.report import JobEnded
 from rankrun.protocol.messages import Assign, Assigned, Done, NodeInfo
 from rankrun.protocol.pool import Member, NodeFault
@@ -95,6 +102,18 @@ class ReachabilityCheck(Check):
         if not_checked and result.status != "fail":
             return replace(result, status="unchecked", note=not_checked)
         return result
+
+    async def recheck(self, job: CoordinatorContext) -> Sequence[HostFault]:
+        """Repeats the mesh test where it once passed. The network may heal, so its faults are warnings."""
+        with job.pool.subset([member for member in job.members if member.passed_mesh_test]) as pool:
+            mesh = await run_mesh_test(replace(job, pool=pool)) if len(pool.members) > 1 else None
+        faults = []
+        for fault in mesh.faults if mesh else ():
+            finding, ranks = replace(fault.finding, severity="warning"), set(fault.finding.ranks)
+            named = [member for member in job.members if not ranks.isdisjoint(member.node.ranks)]
+            # A link between two hosts may be broken at either end, or in between.
+            faults.append(HostFault(finding, named if len(finding.hosts) == 1 else (), not fault.caveat))
+        return faults
 
     def request_type(self, name: str) -> type:
         """The mesh test's requests are accepted too. Listing them in `requests` would import it."""
@@ -219,7 +238,7 @@ class _Probe:
 
     async def run(self) -> CheckResult:
         infos = [member.info for member in self._job.members]
-        if reason := _why_no_probe(infos) or await self._ask_all(LoadFramework()):
+        if reason := why_no_probe(infos) or await self._ask_all(LoadFramework()):
             return CheckResult.unchecked(NAME, reason)
         states, waited = await self._run_collective()
         backend = next((state.backend for state in states if state.backend), "")
@@ -229,7 +248,12 @@ class _Probe:
             why_job_may_still_work(infos[0].runtime, script, backend, fell_back, len(states) > 1)
             for script in scripts
         )
-        return check_reachability(states, waited, next(filter(None, reasons), ""))
+        result = check_reachability(states, waited, next(filter(None, reasons), ""))
+        if result.status == "pass" and any(state.why_sockets for state in states):
+            from rankrun_preflight.reachability import socket_findings
+
+            return result.with_findings(socket_findings(states))
+        return result
 
     async def _run_collective(self) -> tuple[list[ProbeState], float]:
         """Returns the last state of each rank, and the seconds waited."""
@@ -288,7 +312,7 @@ class _Probe:
         return ""
 
 
-def _why_no_probe(infos: Collection[NodeInfo]) -> str:
+def why_no_probe(infos: Collection[NodeInfo]) -> str:
     runtimes = {info.runtime for info in infos}
     if len(runtimes) > 1 or not runtimes <= RUNTIMES.keys():
         return f"the nodes use different runtimes: {', '.join(sorted(runtimes))}"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from rankrun_preflight.devices.health import gpu_findings, port_findings
 from rankrun_preflight.findings import CheckResult, Finding, Severity
 from rankrun_preflight.hardware import (
     DEVICE_NOUNS,
@@ -64,6 +65,7 @@ class DeviceRequest:
     heads: int | None = None
     kv_heads: int | None = None
     named_device: str = ""  # the instance type to check against on a host without Neuron devices
+    checks_host: bool = False  # there is no script, so the health of all the host's hardware matters
 
     @property
     def certain(self) -> bool:
@@ -75,6 +77,8 @@ def check_devices(inventory: Inventory, limits: Limits, request: DeviceRequest) 
     relevant = _may_use_accelerator(inventory, request)
     findings = list(_device_findings(inventory, request)) if relevant else []
     driven = _taken_count(inventory, request) if relevant and request.runtime.is_framework else 0
+    if relevant:
+        findings += _health_findings(inventory, request)
     findings += _neuron_findings(inventory, request)
     findings += _limit_findings(limits, inventory, request, driven)
     if relevant and inventory.unread:
@@ -105,6 +109,13 @@ def _device_findings(inventory: Inventory, request: DeviceRequest) -> Iterator[F
         yield from misfits or _idle(inventory, request)
     elif request.certain and not inventory.unread and not inventory.problems:
         yield from _missing(inventory, request)
+
+
+def _health_findings(inventory: Inventory, request: DeviceRequest) -> Iterator[Finding]:
+    taken = inventory.count if request.checks_host else _taken_count(inventory, request)
+    yield from gpu_findings(inventory.units[:taken])
+    if request.checks_host or (inventory.has_gpus and request.nnodes > 1):
+        yield from port_findings(inventory)
 
 
 def _stops_the_job(problem: Problem, inventory: Inventory, request: DeviceRequest) -> bool:

@@ -1,7 +1,8 @@
 """Reads a host's accelerators and limits, without initialising any device.
 
-`inventory` asks the readers `nvidia`, `amd`, `tpu` and `neuron`, which return the types in `facts`. `specs`
-and `neuron_specs` are tables. Names are exported lazily, so that using a table imports no reader.
+`inventory` asks the readers `nvidia`, `amd`, `tpu`, `neuron` and `infiniband`, which return the types in
+`facts`. `specs` and `neuron_specs` are tables. Names are exported lazily, so that using a table imports no
+reader.
 """
 
 from typing import TYPE_CHECKING
@@ -15,13 +16,16 @@ if TYPE_CHECKING:
         HIP_MASK,
         ROCR_MASK,
         Accelerator,
+        GpuHealth,
         Holder,
         Inventory,
+        Port,
         Problem,
         byte_size,
         counted,
         granted_gpus,
     )
+    from rankrun_preflight.hardware.infiniband import read_ports
     from rankrun_preflight.hardware.inventory import has_new_holder, take_inventory
     from rankrun_preflight.hardware.kernel import (
         accelerators_present,
@@ -58,7 +62,9 @@ else:
                 "Accelerator",
                 "CUDA_MASK",
                 "HIP_MASK",
+                "GpuHealth",
                 "Holder",
+                "Port",
                 "Inventory",
                 "DEVICE_NOUNS",
                 "Problem",
@@ -67,6 +73,7 @@ else:
                 "counted",
                 "granted_gpus",
             ),
+            "infiniband": ("read_ports",),
             "inventory": ("has_new_holder", "take_inventory"),
             "kernel": (
                 "accelerators_present",
@@ -109,10 +116,12 @@ __all__ = [
     "Accelerator",
     "DeviceKind",
     "Gpu",
+    "GpuHealth",
     "Holder",
     "Inventory",
     "Limits",
     "NeuronLayout",
+    "Port",
     "Problem",
     "Runtime",
     "accelerators_present",
@@ -126,6 +135,7 @@ __all__ = [
     "number_in",
     "raise_soft_limits",
     "read_limits",
+    "read_ports",
     "runtime_of",
     "take_inventory",
     "text_of",

@@ -85,6 +85,33 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class GpuHealth:
+    """The faults that a GPU reports. What it does not report looks healthy."""
+
+    ecc_errors: int = 0  # the uncorrectable ones since the driver was loaded
+    repair_pending: bool = False  # a row remapping or a page retirement waits for a reset
+    remap_failed: bool = False
+    slowdowns: tuple[str, ...] = ()  # why the hardware is cutting the clocks
+
+
+@dataclass(frozen=True)
+class Port:
+    """A port of an InfiniBand or RoCE adapter. NCCL_IB_HCA decides whether it `is_allowed` and `is_named`."""
+
+    name: str  # such as "mlx5_0:1"
+    state: str
+    physical_state: str
+    is_infiniband: bool
+    is_allowed: bool
+    is_named: bool  # in full, and not only by a prefix
+    was_used: bool  # it is inactive, but has received data
+
+    @property
+    def is_active(self) -> bool:
+        return self.state == "ACTIVE"
+
+
+@dataclass(frozen=True)
 class Accelerator:
     """A GPU, a TPU chip or a logical NeuronCore. `index` is its number on the host, before any mask."""
 
@@ -95,6 +122,7 @@ class Accelerator:
     holders: tuple[Holder, ...] = ()
     exclusive: bool = False  # only one process at a time can use it
     fault: Literal["", "lost", "prohibited"] = ""
+    health: GpuHealth = GpuHealth()
 
 
 @dataclass(frozen=True)
@@ -129,6 +157,7 @@ class Inventory:
     order_known: bool = True  # false if rank n might not get the nth unit
     cores_per_device: int = 1  # Neuron reports who holds a device, but not which of its NeuronCores
     settings: DeviceSettings = field(default_factory=DeviceSettings)
+    ports: tuple[Port, ...] = ()
 
     @property
     def has_gpus(self) -> bool:

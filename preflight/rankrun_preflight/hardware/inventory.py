@@ -7,6 +7,7 @@ from pathlib import Path
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware.amd import read_amd
 from rankrun_preflight.hardware.facts import Inventory, read_device_settings
+from rankrun_preflight.hardware.infiniband import read_ports
 from rankrun_preflight.hardware.kernel import unknown_device_node
 from rankrun_preflight.hardware.neuron import read_neuron
 from rankrun_preflight.hardware.nvidia import read_nvidia, turned_off
@@ -18,7 +19,8 @@ __all__ = ["Inventory", "has_new_holder", "take_inventory"]
 def take_inventory(environ: Mapping[str, str], root: Path = Path("/")) -> Inventory:
     """The accelerators that a job with this environment would see. If reading fails, `unread` says why."""
     with Guard("reading the devices") as guard:
-        return replace(_read(environ, root), settings=read_device_settings(environ))
+        settings, ports = read_device_settings(environ), read_ports(environ, root)
+        return replace(_read(environ, root), settings=settings, ports=ports)
     return Inventory(unread=guard.note)
 
 

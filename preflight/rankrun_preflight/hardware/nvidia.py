@@ -6,19 +6,33 @@ Reading them creates no CUDA context.
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rankrun_preflight.hardware.facts import CUDA_MASK, END_OF_MASK, Accelerator, Inventory, Problem, counted
+from rankrun_preflight.hardware.facts import (
+    CUDA_MASK,
+    END_OF_MASK,
+    Accelerator,
+    GpuHealth,
+    Inventory,
+    Problem,
+    counted,
+)
 from rankrun_preflight.hardware.kernel import host_holder, nodes_present
 
 LIBRARY = "libnvidia-ml.so.1"
 NOT_SUPPORTED, NO_PERMISSION, NO_DRIVER, NO_LIBRARY, GPU_IS_LOST, VERSION_MISMATCH = 3, 4, 9, 12, 15, 18
 UNKNOWN_ERROR = 999
 PROHIBITED_MODE, EXCLUSIVE_MODE = 2, 3
+UNCORRECTED_ERRORS, SINCE_DRIVER_LOAD = 1, 0
+# The reasons for lower clocks that are faults. The others, such as an idle GPU or a power cap, are normal.
+HARDWARE_SLOWDOWN = 0x08
+SLOWDOWN_CAUSES = {0x40: "overheating", 0x80: "the power supply's brake signal"}
+_CLOCK_CHANGE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,7 @@ class Gpu:
     compute_mode: int = 0
     pids: tuple[int, ...] = ()
     lost: bool = False
+    health: GpuHealth = field(default_factory=GpuHealth)
 
 
 class NvmlError(Exception):
@@ -68,8 +83,9 @@ def _read_card(nvml: Any, index: int) -> Gpu | None:
         # NVML pads the PCI domain to eight digits, sysfs to four.
         domain, _, address = _text(nvml.nvmlDeviceGetPciInfo(handle).busId).lower().partition(":")
         bus_id = f"{domain.lstrip('0').zfill(4)}:{address}"
-        instances = tuple(_read_gpu(nvml, instance, bus_id) for instance in _mig_handles(nvml, handle))
-        return replace(_read_gpu(nvml, handle, bus_id), instances=instances)
+        health = _read_health(nvml, handle)  # MIG instances report none, but share their card's faults
+        instances = tuple(_read_gpu(nvml, each, bus_id, health) for each in _mig_handles(nvml, handle))
+        return replace(_read_gpu(nvml, handle, bus_id, health), instances=instances)
     except nvml.NVMLError as error:
         if handle is None and _code(error) == NO_PERMISSION:
             return None
@@ -79,8 +95,9 @@ def _read_card(nvml: Any, index: int) -> Gpu | None:
         return Gpu("", f"lost-{index}", 0, 0, "", lost=True)
 
 
-def _read_gpu(nvml: Any, handle: object, bus_id: str) -> Gpu:
-    gpu = Gpu(_text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle)), 0, 0, bus_id)
+def _read_gpu(nvml: Any, handle: object, bus_id: str, health: GpuHealth) -> Gpu:
+    name, uuid = _text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle))
+    gpu = Gpu(name, uuid, 0, 0, bus_id, health=health)
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         gpu = replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
@@ -94,6 +111,28 @@ def _read_gpu(nvml: Any, handle: object, bus_id: str) -> Gpu:
         processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
         gpu = replace(gpu, pids=tuple(dict.fromkeys(process.pid for process in processes)))
     return gpu
+
+
+def _read_health(nvml: Any, card: object) -> GpuHealth:
+    def ask(function: str, *arguments: int) -> Any:
+        """The answer, or None. Most GPUs lack some of these, and so do older drivers and bindings."""
+        with suppress(nvml.NVMLError, AttributeError):
+            return getattr(nvml, f"nvmlDeviceGet{function}")(card, *arguments)
+        return None
+
+    def clock_reasons() -> int:
+        reasons = ask("CurrentClocksEventReasons")  # drivers before 535 have only the other name
+        return int((ask("CurrentClocksThrottleReasons") if reasons is None else reasons) or 0)
+
+    # GPUs before Ampere retire pages, and later ones remap rows.
+    _, _, is_pending, has_failed = ask("RemappedRows") or (0, 0, ask("RetiredPagesPendingStatus"), False)
+    reasons = clock_reasons()
+    slowdowns = tuple(cause for bit, cause in SLOWDOWN_CAUSES.items() if reasons & bit)
+    if reasons & HARDWARE_SLOWDOWN and not slowdowns:  # it also shows for a moment while the clocks change
+        time.sleep(_CLOCK_CHANGE_SECONDS)
+        slowdowns = ("heat or power draw",) if clock_reasons() & HARDWARE_SLOWDOWN else ()
+    ecc_errors = ask("TotalEccErrors", UNCORRECTED_ERRORS, SINCE_DRIVER_LOAD) or 0
+    return GpuHealth(ecc_errors, bool(is_pending), bool(has_failed), slowdowns)
 
 
 def _mig_handles(nvml: Any, card: object) -> list[object]:
@@ -270,6 +309,7 @@ def _unit(gpu: Gpu, number: int, environ: Mapping[str, str], root: Path) -> Acce
         holders,
         exclusive=gpu.compute_mode == EXCLUSIVE_MODE and not shared_out,
         fault=_fault(gpu),
+        health=gpu.health,
     )
 
 

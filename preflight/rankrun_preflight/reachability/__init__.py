@@ -1,7 +1,7 @@
 """The reachability check: whether the hosts can reach each other, and all ranks can finish a collective.
 
 `network` finds the addresses that the ranks would use, `mesh` judges test connections between the hosts, and
-`probe` judges a test all-reduce.
+`probe` judges a test all-reduce. `sockets` judges the network that NCCL chose for it.
 """
 
 from typing import TYPE_CHECKING
@@ -35,7 +35,14 @@ if TYPE_CHECKING:
         proxy_findings,
         read_interfaces,
     )
-    from rankrun_preflight.reachability.probe import ProbeStage, ProbeState, check_reachability, downgraded
+    from rankrun_preflight.reachability.probe import (
+        ProbeStage,
+        ProbeState,
+        check_reachability,
+        downgraded,
+        is_secondary,
+    )
+    from rankrun_preflight.reachability.sockets import socket_findings, why_sockets
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -66,7 +73,8 @@ else:
                 "proxy_findings",
                 "read_interfaces",
             ),
-            "probe": ("ProbeState", "ProbeStage", "check_reachability", "downgraded"),
+            "probe": ("ProbeState", "ProbeStage", "check_reachability", "downgraded", "is_secondary"),
+            "sockets": ("socket_findings", "why_sockets"),
         },
     )
 
@@ -88,6 +96,7 @@ __all__ = [
     "first_pairs",
     "hostname_address",
     "is_loopback",
+    "is_secondary",
     "loopback_faults",
     "nccl_candidates",
     "network_faults",
@@ -96,5 +105,7 @@ __all__ = [
     "second_pairs",
     "slow_links",
     "slow_pairs",
+    "socket_findings",
+    "why_sockets",
     "working_pairs",
 ]

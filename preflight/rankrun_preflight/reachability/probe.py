@@ -83,6 +83,7 @@ class ProbeState:
     - `world` is the world size that the probe saw.
     - `fell_back` means that it ran on the CPU, although the job is meant for the host's accelerator.
     - `passed_within` means that a collective among the ranks of its own host has finished.
+    - `why_sockets` is set if NCCL reached other hosts through sockets (see `sockets.why_sockets`).
     """
 
     rank: int
@@ -95,6 +96,7 @@ class ProbeState:
     fell_back: bool = False
     host: str = ""
     passed_within: bool = False
+    why_sockets: str = ""
 
     @property
     def settled(self) -> bool:

@@ -26,7 +26,7 @@ TargetKind = Literal["script", "module", "program"]
 
 FRAMEWORKS = ("torch", "torch-xla", "jax", "jaxlib")
 _MAX_SCRIPT_BYTES = 16 << 20
-_COMMANDS = ("run", "check", "scan", "memory", "rehearse", "status", "explain", "doctor", "completion")
+_COMMANDS = "run check scan memory rehearse runs status explain doctor completion".split()
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.hardware import DEVICE_NOUNS, Inventory, Limits, counted, text_of
+from rankrun_preflight.hardware import DEVICE_NOUNS, Inventory, Limits, counted, read_ports, text_of
 from rankrun_preflight.ranksets import Node
 from rankrun_preflight.symmetry.grouping import Entries, advice, differences, disagreement, finding_against
 
@@ -36,8 +36,8 @@ def read_devices(inventory: Inventory, drives_many: bool, root: Path = Path("/")
 def read_infiniband(environ: Mapping[str, str], root: Path = Path("/")) -> dict[str, str]:
     if environ.get("NCCL_IB_DISABLE") == "1":
         return {}
-    states = (text_of(file) for file in root.glob("sys/class/infiniband/*/ports/*/state"))
-    return {_INFINIBAND: counted(sum(state.endswith(": ACTIVE") for state in states), "active port")}
+    usable = [port for port in read_ports(environ, root) if port.is_active and port.is_allowed]
+    return {_INFINIBAND: counted(len(usable), "active port")}
 
 
 def describe_limits(limits: Limits) -> dict[str, str]:

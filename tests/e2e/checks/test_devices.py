@@ -24,6 +24,15 @@ def test_ranks_that_may_share_a_gpu_only_get_a_warning(lab, hardware):
     assert ("too-many-ranks", "warning") in [(each["code"], each["severity"]) for each in findings]
 
 
+def test_every_node_with_a_faulty_gpu_is_named(lab, hardware):
+    hardware.two_gpus()
+    faults = [{}, {"FAKE_ECC": "1"}, {"FAKE_ECC": "2"}, {"FAKE_REMAP_FAILED": "1"}]
+    environments = [{"CUDA_VISIBLE_DEVICES": "0", **fault} for fault in faults]
+    nodes = lab.nodes(*["--skip reachability"] * 4, env=environments, command=(*RANKRUN, "check"))
+    found = [(each["code"], each["ranks"]) for each in nodes[0].ends().report["findings"]]
+    assert found == [("gpu-ecc-errors", [1]), ("gpu-ecc-errors", [2]), ("gpu-remap-failed", [3])]
+
+
 def test_a_cpu_job_on_a_gpu_host_is_left_alone(lab, hardware):
     hardware.two_gpus()
     assert lab.run(f"check --strict --nproc 3 {CASES}/healthy/train_ddp.py").report["findings"] == []

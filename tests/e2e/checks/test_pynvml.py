@@ -36,6 +36,10 @@ def library(tmp_path_factory):
     [
         ({"CUDA_VISIBLE_DEVICES": "GPU-00000001"}, 1, ["pass 1 x H100"]),
         ({}, 2, ["warn 2 x H100", "8.0 GiB free of 80.0 GiB", "GPU 1: pid 4242"]),
+        ({"FAKE_ECC": "3"}, 1, ["warn", "GPU 0 had 3 uncorrectable ECC errors", "[gpu-ecc-errors]"]),
+        ({"FAKE_REMAP_PENDING": "1"}, 1, ["[gpu-remap-pending]"]),
+        ({"FAKE_REMAP_FAILED": "1"}, 1, ["[gpu-remap-failed]"]),
+        ({"FAKE_CLOCK_REASONS": "0x48"}, 1, ["because of overheating [gpu-throttled]"]),
         ({}, 3, ["fail", "[too-many-ranks]"]),
         ({"FAKE_LOST": "1"}, 2, ["fail", "lost GPU 1 [gpu-lost]"]),
         ({"FAKE_INIT": "18"}, 2, ["fail", "[driver-mismatch]"]),

@@ -13,6 +13,8 @@ from rankrun_preflight.reachability import ProbeStage
 
 # This environment variable gives a probe rank the lowest rank of its node, and the number of ranks there.
 NODE_RANKS = "RANKRUN_PROBE_NODE_RANKS"
+# These errors come from how the probe picks its GPU, which the script may do differently.
+GPU_CHOICE_ERRORS = ("Duplicate GPU", "using the same GPU", "out of memory", "busy or unavailable")
 
 Progress = Callable[[ProbeStage, str], None]
 

@@ -33,7 +33,8 @@ def serve_store(port: int) -> tuple[object, int]:
     raise CannotProbeError("JAX's process 0 hosts its own coordinator")
 
 
-def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
+def initialize(progress: Progress) -> tuple[int, int]:
+    """Joins the other ranks. Returns this process's index, and the number of processes."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     progress("store", "JAX")
     # The probe uses the spare port, because an address that the user chose may have a running coordinator.
@@ -42,11 +43,15 @@ def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
     jax.distributed.initialize(**arguments_from_launcher() | own, initialization_timeout=_TIMEOUT_SECONDS)
     progress("connecting", "JAX")
     try:
-        index, world = jax.process_index(), jax.process_count()
+        return jax.process_index(), jax.process_count()
     except RuntimeError as error:
         if _UNREGISTERED.search(str(error)):
             raise CannotProbeError("the script may register its own backend, as for Pathways") from error
         raise
+
+
+def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
+    index, world = initialize(progress)
     progress("collective", "JAX")
     pattern = np.arange(_ELEMENTS, dtype=np.int32)
     # The broadcast is a sum to which only one process contributes, so the gather checks all the others.

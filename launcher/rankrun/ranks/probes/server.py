@@ -24,7 +24,7 @@ _IMPORT_SECONDS = 300
 _ANSWER_SECONDS = 60
 
 
-class _HelperProcess:
+class HelperProcess:
     """A child process that serves the launcher until it is closed.
 
     It takes ownership of the descriptor `stdin`. If it ends before it is closed, `on_death` is called with a
@@ -89,7 +89,7 @@ class ProbeServer:
         argv = argv_for(
             plan.command.python, "rankrun.ranks.probes.server_main", module, script_directory(plan)
         )
-        self._helper = _HelperProcess(
+        self._helper = HelperProcess(
             "the probe server", argv, plan.environment, theirs.detach(), forkserver, self._died
         )
         self._reading = asyncio.create_task(self._read(ours))
@@ -190,13 +190,13 @@ class StoreOnDemand:
         self.port: int = listener.getsockname()[1]
         self._listener, self._environment, self._on_death = listener, environment, on_death
         self._argv = argv_for(python, "rankrun.ranks.probes.store_main", str(self.port))
-        self._helper: _HelperProcess | None = None
+        self._helper: HelperProcess | None = None
         asyncio.get_running_loop().add_reader(listener, self._answer_first_connection)
 
     def start(self, forkserver: Forkserver | None = None) -> None:
         asyncio.get_running_loop().remove_reader(self._listener)
         listener = self._listener.detach()
-        self._helper = _HelperProcess(
+        self._helper = HelperProcess(
             "the store", self._argv, self._environment, listener, forkserver, self._on_death
         )
 

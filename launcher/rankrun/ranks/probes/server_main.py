@@ -22,6 +22,7 @@ from functools import partial
 from typing import Any, cast
 
 from rankrun.ranks.probes import CannotProbeError, Framework
+from rankrun.ranks.probes.nccl_log import NcclLog
 from rankrun_preflight.guard import Guard, debug, quote
 from rankrun_preflight.reachability import ProbeStage
 
@@ -53,7 +54,7 @@ def main(module: str, script_directory: str) -> None:
     if isinstance(guard.error, CannotProbeError):
         _tell(error=str(guard.error))
     elif guard.error:
-        _tell(error=f"cannot import {module.rpartition('.')[2]}: {_one_line(guard.error)}")
+        _tell(error=f"cannot import {module.rpartition('.')[2]}: {one_line(guard.error)}")
     else:
         _tell()
         _serve(framework)
@@ -102,14 +103,18 @@ def _requests(forks: list[_Fork]) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, lines)
 
 
-def _probe(
-    framework: Framework, variables: dict[str, Any], traits: list[str], wants_accelerator: bool
-) -> None:
+def set_variables(variables: dict[str, Any]) -> None:
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def _probe(
+    framework: Framework, variables: dict[str, Any], traits: list[str], wants_accelerator: bool
+) -> None:
+    set_variables(variables)
     state: dict[str, Any] = {"rank": int(variables["RANK"])}
 
     def progress(stage: ProbeStage, backend: str) -> None:
@@ -118,16 +123,19 @@ def _probe(
         _tell(probe=state)
 
     _wait_until_resolvable(os.environ["MASTER_ADDR"])
+    nccl_log = NcclLog()
     with Guard("the probe") as guard:
         result = framework.probe(traits, progress)
+        if "sets-network" not in traits:  # otherwise the job's NCCL may choose differently
+            state.update(why_sockets=nccl_log.why_sockets())
         state.update(world=result.world, fell_back=wants_accelerator and result.on_cpu)
         state.update(
             {"stage": "done"} if result.is_correct else {"error": "the sum is wrong", "wrong_result": True}
         )
     if isinstance(guard.error, CannotProbeError):
-        state.update(error=_one_line(guard.error), broken=True)
+        state.update(error=one_line(guard.error), broken=True)
     elif isinstance(guard.error, RuntimeError | OSError) and "stage" in state:
-        state.update(error=_one_line(guard.error))
+        state.update(error=one_line(guard.error))
     elif guard.error:  # most likely a version of the framework that we do not know
         state.update(error=guard.note, broken=True)
     _tell(probe=state)
@@ -208,7 +216,7 @@ def _tell(**message: object) -> None:
     os.write(_CHANNEL, json.dumps(message).encode() + b"\n")
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     lines = _SOURCE_POSITION.sub("", str(error)).strip().splitlines() or [type(error).__name__]
     # NCCL puts the cause last.
     return quote(f"{lines[0]} {lines[-1]}" if "Last error:" in lines else lines[0])

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankrun.ranks.probes import NODE_RANKS, CannotProbeError, ProbeResult, Progress
+from rankrun.ranks.probes import GPU_CHOICE_ERRORS, NODE_RANKS, CannotProbeError, ProbeResult, Progress
 
 # The coordinator enforces the real deadline.
 _TIMEOUT = timedelta(hours=1)
 # The tensor is 1 MiB, because a tiny one would get through a network that drops large packets.
 _ELEMENTS = 1 << 17
-# These errors come from how the probe picks its GPU, which the script may do differently.
-_GPU_CHOICE_ERRORS = ("Duplicate GPU", "using the same GPU", "out of memory", "busy or unavailable")
 # The groups are kept open, because a rank that closed its group would make the slower ones fail.
 _groups: list[Any] = []
 
@@ -32,28 +30,30 @@ def serve_store(port: int) -> tuple[object, int]:
     return store, store.port
 
 
-def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
-    rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+def join_store(traits: Collection[str], progress: Progress) -> Any:
     if (accelerator := _accelerator()) not in ("", "cuda", "mps") and "gloo" not in traits:
         raise CannotProbeError(f"there is no probe for torch on {accelerator}")
     progress("store", "")
-    hosts_store = rank == 0 and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
-    store = dist.TCPStore(
+    hosts_store = os.environ["RANK"] == "0" and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
+    return dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         is_master=hosts_store,
         timeout=_TIMEOUT,
         wait_for_workers=False,
     )
+
+
+def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
+    rank, size, gpu = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    store = join_store(traits, progress)
     progress("connecting", "")
-    wants_nccl = "nccl" in traits or "gloo" not in traits
-    has_gpu = wants_nccl and dist.is_nccl_available() and gpu < torch.cuda.device_count()
-    backend = _agree_on_backend(store, size, has_gpu)
+    backend = choose_backend(store, traits)
     progress("connecting", backend)
     try:
         device = torch.device("cpu")
         if backend == "nccl":
-            gpu = _claim_gpu(store, gpu)
+            gpu = claim_gpu(store, gpu)
             torch.cuda.set_device(device := torch.device("cuda", gpu))
         first, count = map(int, os.environ[NODE_RANKS].split())
         here = range(first, first + count)
@@ -74,10 +74,10 @@ def probe(traits: Collection[str], progress: Progress) -> ProbeResult:
         progress("collective", backend)
         is_correct = _sums(dist.all_reduce, rank, range(size), device) and is_correct
         return ProbeResult(
-            is_correct, dist.get_world_size(), on_cpu=not (wants_nccl and torch.cuda.device_count())
+            is_correct, dist.get_world_size(), on_cpu=not (_wants_nccl(traits) and torch.cuda.device_count())
         )
     except RuntimeError as error:
-        if fault := next((fault for fault in _GPU_CHOICE_ERRORS if fault in str(error)), None):
+        if fault := next((fault for fault in GPU_CHOICE_ERRORS if fault in str(error)), None):
             raise CannotProbeError(f"the probe could not use GPU {gpu}: {fault}") from error
         raise
 
@@ -97,7 +97,7 @@ def _accelerator() -> str:
     return ""
 
 
-def _claim_gpu(store: Any, preferred: int) -> int:
+def claim_gpu(store: Any, preferred: int) -> int:
     """Claims a GPU that no other rank has. Nodes that share a host have the same local ranks."""
     count = torch.cuda.device_count()
     for gpu in (*range(preferred, count), *range(preferred)):
@@ -115,7 +115,14 @@ def _sums(all_reduce: Callable[[Any], object], rank: int, ranks: range, device: 
     return bool(torch.equal(total, pattern * (sum(ranks) + len(ranks))))
 
 
-def _agree_on_backend(store: Any, size: int, has_gpu: bool) -> str:
+def _wants_nccl(traits: Collection[str]) -> bool:
+    return "nccl" in traits or "gloo" not in traits
+
+
+def choose_backend(store: Any, traits: Collection[str]) -> str:
+    """The backend on which all ranks agree."""
+    size, gpu = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
+    has_gpu = _wants_nccl(traits) and dist.is_nccl_available() and gpu < torch.cuda.device_count()
     store.add("probe/gpus", int(has_gpu))
     if store.add("probe/votes", 1) == size:
         store.set("probe/backend", "nccl" if store.add("probe/gpus", 0) == size else "gloo")

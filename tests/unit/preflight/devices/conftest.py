@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,12 +28,14 @@ class FakeNvml:
         self.code = 999  # of its error
         self.sessions = 0
 
-    def add(self, gib, *, used_gib=0, mig_gib=(), name="", mode=0, pids=(), lost=False):
+    def add(self, gib, *, used_gib=0, mig_gib=(), name="", mode=0, pids=(), lost=False, **answers):
+        """`answers` are the card's replies to calls such as `RemappedRows`. It supports no others."""
         number = len(self.cards)
         slots = [size and self._gpu(f"MIG-{number}{slot}", size, 0) for slot, size in enumerate(mig_gib)]
         card = self._gpu(f"GPU-{number}abc", gib, used_gib)
         card.slots, card.busId = slots, f"00000000:{0x3B + number:02X}:00.0".encode()
         card.name, card.mode, card.pids, card.lost = name or card.name, mode, pids, lost
+        card.answers = answers
         self.cards.append(card)
 
     def __getattr__(self, name):
@@ -50,9 +53,18 @@ class FakeNvml:
             "nvmlDeviceGetMaxMigDeviceCount": lambda card: len(card.slots) or self._fail(),
             "nvmlDeviceGetMigDeviceHandleByIndex": lambda card, slot: card.slots[slot] or self._fail(),
         }.get(name)
+        if function is None and any(
+            name.removeprefix("nvmlDeviceGet") in card.answers for card in self.cards
+        ):
+            return partial(self._answer, name.removeprefix("nvmlDeviceGet"))
         if function is None:
             raise AttributeError(name)
         return self._fail if name == self.failing else function
+
+    def _answer(self, name, gpu, *_):
+        if (answer := getattr(gpu, "answers", {}).get(name)) is None:
+            raise self.NVMLError(3)
+        return answer.pop(0) if isinstance(answer, list) else answer
 
     def _handle(self, index):
         if self.cards[index].lost:
