@@ -1,5 +1,6 @@
 """Atomic writes, and the user's private state directory, which several hosts may share."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -10,12 +11,15 @@ MAX_KEYED_FILES = 200
 _KEYED_FILE = r"[0-9a-f]{32}\.json(\.[0-9a-f]{16}\.part)?"
 
 
-def write_atomically(path: str, text: str, mode: int = 0o600) -> None:
+def write_atomically(path: str, text: str, mode: int = 0o600, ignores_umask: bool = False) -> None:
     """Writes a file so that readers never see half of it, even if several hosts write it at once."""
     temporary = f"{path}.{os.urandom(8).hex()}.part"
     descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         with open(descriptor, "w", encoding="utf-8") as file:
+            if ignores_umask:
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    os.fchmod(descriptor, mode)
             file.write(text)
         os.replace(temporary, path)
     except BaseException:

@@ -1,6 +1,6 @@
 """A launcher's position in a job, as the platform or the driver that started it reports it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 _FIRST_PORT, _PORT_COUNT = 20000, 9000
@@ -44,6 +44,8 @@ class Membership:
     share: HostShare | None = None
     one_console: bool = False  # the platform merges the output of all launchers
     variables: Mapping[str, str] = field(default_factory=dict)  # defaults for the ranks' environment
+    allows_spares: bool = False  # a node may run the ranks of another
+    left_out: int = 0  # the number of nodes that a driver could not start, which `nnodes` does not count
 
     def __post_init__(self) -> None:
         if not 0 <= self.node_rank < self.nnodes:
@@ -58,6 +60,21 @@ def int_variable(environ: Mapping[str, str], name: str, default: int | None = No
     if not (text.isascii() and text.isdecimal() and len(text) < 10):
         raise ValueError(f"{name} should be a whole number, not {text!r}")
     return int(text)
+
+
+def slurm_step_variables(hosts: Sequence[str], node_rank: int) -> dict[str, str]:
+    """The variables that srun would set for a step with one task on each of exactly these hosts.
+
+    A step with spares has more tasks than that, and scripts read their rank and their peers from these.
+    """
+    counts = "NNODES JOB_NUM_NODES STEP_NUM_NODES NTASKS NPROCS STEP_NUM_TASKS"
+    values = {
+        counts: str(len(hosts)),
+        "PROCID NODEID GTIDS": str(node_rank),
+        "NODELIST JOB_NODELIST STEP_NODELIST": ",".join(hosts),
+        "TASKS_PER_NODE STEP_TASKS_PER_NODE": f"1(x{len(hosts)})" if hosts[1:] else "1",
+    }
+    return {f"SLURM_{name}": value for names, value in values.items() for name in names.split()}
 
 
 def port_for_job(job_id: int) -> int:

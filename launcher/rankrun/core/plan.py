@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
+from rankrun.core.progress import StallTimeout
 from rankrun_preflight.findings import Finding
 
 if TYPE_CHECKING:
@@ -20,10 +21,8 @@ STDOUT, STDERR = 1, 2
 #   node    everything, as one node of the job
 #   job     everything, on behalf of all nodes
 #   start   everything but the final result, which `spawn` raises as an exception
-#   deputy  only that the coordinator was lost, since the coordinator prints the rest
-#   none    nothing
-ReportMode = Literal["node", "job", "start", "deputy", "none"]
-QUIET = ("deputy", "none")
+#   none    nothing, since another on the same console prints for the job
+ReportMode = Literal["node", "job", "start", "none"]
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class Rendezvous:
 
     With a `node_rank` the rendezvous is static, and the ranks' store later takes the same port. A platform
     may supply the nodes' host `names`, and `advice` for when one is missing. With `elasticity`, `nnodes` is
-    the maximum.
+    the maximum. With --spare-nodes, `nnodes` counts the spares too, and `working_nodes` of them run ranks.
     """
 
     nnodes: int
@@ -115,6 +114,11 @@ class Rendezvous:
     names: tuple[str, ...] = ()
     advice: str = ""
     elasticity: Elasticity | None = None
+    working_nodes: int = 0  # 0 without --spare-nodes
+
+    @property
+    def nodes_with_ranks(self) -> int:
+        return self.working_nodes or self.nnodes
 
     @property
     def endpoint(self) -> str:
@@ -164,6 +168,7 @@ class PreflightOptions:
     output_dirs: tuple[str, ...]
     scan_knowledge: tuple[str, ...]
     scan_baseline: str | None
+    benchmark: bool = False
 
 
 @dataclass(frozen=True)
@@ -175,8 +180,10 @@ class SupervisionOptions:
     signals: tuple[str, ...]
     watch: bool
     hang_timeout: float | None
+    stall_timeout: StallTimeout | None
     wants_status_views: bool
     cold_start: bool
+    max_requeues: int  # 0 without --requeue
 
 
 @dataclass(frozen=True)
@@ -204,13 +211,15 @@ class Plan:
     output: OutputOptions
     share: HostShare | None
     report_mode: ReportMode
+    is_deputy: bool = False  # until a coordinator has appointed one; see job/deputy.py
+    job_id: str = ""
     nproc_is_default: bool = True
     warnings: tuple[Finding, ...] = ()
 
     @property
     def prints_messages(self) -> bool:
         """Whether this launcher prints rankrun's messages. If not, another launcher prints them."""
-        return self.report_mode not in QUIET
+        return self.report_mode != "none"
 
     @property
     def inherited_descriptors(self) -> tuple[int, ...]:

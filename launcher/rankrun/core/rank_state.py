@@ -42,6 +42,7 @@ class RankState:
     host: str
     pid: int = 0
     returncode: int | None = None
+    unhandled_signal: int = 0  # the last one that was not forwarded, since it would have been fatal
     stopped_by_us: bool = False
     start_error: str = ""
     oom: OomEvidence = "none"

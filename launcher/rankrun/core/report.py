@@ -5,10 +5,11 @@ import os
 import re
 import signal
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from rankrun.core.files import write_output
+from rankrun.core.progress import Rhythm, TrainingProgress
 from rankrun_preflight.findings import CheckResult, Finding, errors_first
 
 SCHEMA = 1
@@ -17,6 +18,8 @@ EXIT_DIVERGED = 70
 EXIT_HOST_LOST = 75
 EXIT_REFUSED = 78
 NOT_REACHED = "not reached"
+_TIMEOUTS = ("hang-timeout", "job-stalled")
+JOB_ID = re.compile(r"\w[\w.+=@-]{0,127}", re.ASCII)
 
 Outcome = Literal["ok", "failed", "interrupted", "diverged", "host-lost", "refused"]
 
@@ -31,11 +34,14 @@ class RunInfo:
     world_size: int
     nnodes: int
     hosts: str
+    job_id: str = ""  # unlike `id`, it stays the same when a scheduler runs the job again
 
     def __post_init__(self) -> None:
         # The id comes from the network and ends up in file names.
         if not re.fullmatch(r"[0-9a-f-]{1,64}", self.id):
             raise ValueError("malformed run id")
+        if self.job_id and not JOB_ID.fullmatch(self.job_id):
+            raise ValueError("malformed job id")
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,20 @@ class JobResult:
         finding = Finding("interrupted", "error", f"stopped by {signal_name(signum)} on {host}")
         return cls("interrupted", 128 + signum, (finding,))
 
+    @property
+    def is_timeout(self) -> bool:
+        """Whether the job was stopped at a limit that the user set, and not on a proof."""
+        return self.outcome == "diverged" and self.findings[0].code in _TIMEOUTS
+
+    @property
+    def may_not_recur(self) -> bool:
+        """Whether a restart on the same nodes may help."""
+        return self.outcome == "failed" or self.is_timeout
+
+    @property
+    def lost_hosts(self) -> tuple[str, ...]:
+        return tuple(sorted({host for f in self.findings if f.code == "host-lost" for host in f.hosts}))
+
 
 class UsageError(Exception):
     """A wrong option or job file. The message names the key, its place and the nearest valid name."""
@@ -77,11 +97,36 @@ class JobEnded(Exception):
 
 
 @dataclass(frozen=True)
+class Incident:
+    """A failure after which the job was restarted. The field names are JSON keys, and times are Unix times.
+
+    `began` is the last progress before the failure, and `resumed` the first after it. `resumed` is None
+    until then. `action` says what rankrun did, such as "restarted with gpu-09 in place of gpu-03".
+    """
+
+    attempt: int
+    cause: Finding
+    began: float
+    resumed: float | None = None
+    action: str = ""
+
+
+@dataclass(frozen=True)
+class JobMetrics:
+    """A running job's figures at the Unix time `taken`. `progress` is that of the current attempt."""
+
+    taken: float
+    progress: TrainingProgress
+    incidents: tuple[Incident, ...] = ()
+
+
+@dataclass(frozen=True)
 class Report:
     """Everything that rankrun reports about a job.
 
     `remarks` are warnings that did not end it: failures of earlier attempts, stragglers, and changes since
-    the last good run.
+    the last good run. `bad_hosts` are those that another attempt should avoid. If the job ended on one of
+    them, and so might go on elsewhere, it `is_hosts_fault`.
     """
 
     ending: JobResult
@@ -89,6 +134,10 @@ class Report:
     run: RunInfo | None = None
     restarts: int = 0
     remarks: tuple[Finding, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    bad_hosts: tuple[str, ...] = ()
+    rhythm: Rhythm = field(default_factory=Rhythm)
+    is_hosts_fault: bool = False
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -104,8 +153,13 @@ class Report:
             "check_notes": {check.name: check.note for check in self.checks if check.note},
             "findings": [asdict(finding) for finding in self.findings],
         }
+        document |= {check.name: check.data for check in self.checks if check.data}
         if self.run:
             document["run"] = {**asdict(self.run), "restarts": self.restarts}
+        if self.incidents:
+            document["incidents"] = [asdict(incident) for incident in self.incidents]
+        if self.bad_hosts:
+            document["bad_hosts"] = list(self.bad_hosts)
         return document
 
 

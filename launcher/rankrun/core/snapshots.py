@@ -23,6 +23,13 @@ Blocking = Literal["certain", "likely", "possible", "none"]
 # A "silent" process does not answer our queries, most likely because native code holds the GIL.
 Condition = Literal["running", "silent", "stopped", "debugging", "exiting", "ended"]
 GuardKind = Literal["if", "loop", "exit", "handler"]
+# A rank's main thread, another of its threads, a DataLoader worker, or another child process.
+TaskRole = Literal["main", "thread", "worker", "process"]
+# The kind of system call that a thread blocks in. "input" and "output" are those on the standard streams,
+# "child" waits for a process, and "disk" is any other that cannot be interrupted.
+SystemCall = Literal[
+    "", "read", "write", "open", "lock", "network", "child", "sleep", "futex", "input", "output", "disk"
+]
 
 
 @dataclass(frozen=True)
@@ -203,10 +210,46 @@ class SourceExcerpt:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A thread or a child process that each of `ranks` has. Its `stack` is like that of a `ProcessSnapshot`.
+
+    It is blocked in a `call` on `file`, or `polls` in a loop. `stopped_pid` is its process's id if a signal
+    has stopped that.
+    """
+
+    role: TaskRole
+    name: str = ""
+    stack: tuple[str, ...] = ()
+    call: SystemCall = ""
+    file: str = ""
+    polls: Literal["", "lock", "condition"] = ""
+    stopped_pid: int = 0
+    is_daemon: bool = False
+    awaits_device: bool = False
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankProfile:
+    """One sample of a rank's main thread, with the seconds that it has spent on a CPU and `queued` for one.
+
+    `stack` is empty while it waits in a collective. `text` is the source of the user's innermost line.
+    """
+
+    rank: int
+    at: float
+    cpu: float
+    queued: float
+    stack: tuple[str, ...] = ()
+    text: str = ""
+
+
+@dataclass(frozen=True)
 class NodeSnapshot:
     """The state of all watched processes on one node.
 
-    An `unobserved` rank has a process that the watch cannot look into, which might still do anything.
+    An `unobserved` rank has a process that the watch cannot look into, which might still do anything. `tasks`
+    are listed only on request.
     """
 
     host: str
@@ -215,6 +258,7 @@ class NodeSnapshot:
     excerpts: dict[str, SourceExcerpt] = field(default_factory=dict)
     ended: tuple[int, ...] = ()
     unobserved: tuple[int, ...] = ()
+    tasks: tuple[Task, ...] = ()
 
 
 _LONGEST_LIST = 8

@@ -47,6 +47,7 @@ class Lane:
 
     `doing` describes their activity, such as "in all_reduce, for 3 s". `odd` marks ranks that are at fault or
     are holding up the others. `stack` has the innermost frame last, and `steps` has the latest call last.
+    A lane with a `task`, such as "a DataLoader worker", shows that thread or child process of its ranks.
     """
 
     ranks: str
@@ -55,6 +56,7 @@ class Lane:
     odd: bool = False
     stack: tuple[Frame, ...] = ()
     steps: tuple[Step, ...] = ()
+    task: str = ""
 
 
 @dataclass(frozen=True)

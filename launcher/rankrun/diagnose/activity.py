@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rankrun.core.snapshots import Call
+from rankrun.core.snapshots import Call, Task
 from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.ranksets import format_ranks, host_names, name_hosts, name_ranks
@@ -24,6 +24,15 @@ _ACTIVITIES = (
     ("waiting for its data loader", ("/torch/utils/data/", "/grain/", "/datasets/")),
     ("downloading", ("/huggingface_hub/", "/urllib", "/requests/", "/httpx/")),
     ("importing", ("<frozen importlib",)),
+)
+# The libraries that wait for a lock file.
+LOCK_LIBRARIES = (
+    "/filelock/",
+    "/file_baton.py",
+    "/portalocker/",
+    "/fasteners/",
+    "/lockfile/",
+    "/flufl/lock/",
 )
 # Functions whose names tell the user more than the collective that they issue.
 _INFORMATIVE_CALLERS = (
@@ -63,6 +72,15 @@ def describe_call(call: Call, with_data: bool = False) -> str:
     return f"{name}, from {call.called}()"
 
 
+def name_task(task: Task) -> str:
+    """Names a task within its rank, such as "a DataLoader worker"."""
+    if task.role == "thread":
+        return f"the thread {task.name!r}"
+    if task.role == "process":
+        return f"the child process {task.name!r}" if task.name else "a child process"
+    return "a DataLoader worker" if task.role == "worker" else "the main thread"
+
+
 def describe_wait(wait_graph: WaitGraph, waiter: Waiter) -> str:
     """Describes a wait, such as "in recv from rank 3" or "in all_reduce among ranks 0-3"."""
     key, call = waiter.wait.group, waiter.call
@@ -95,12 +113,13 @@ def describe_process(wait_graph: WaitGraph, process: Process) -> str:
     if snapshot.awaits_child:
         return "waiting for a child process"
     if snapshot.condition == "silent":
-        return f"{_activity(snapshot.stack)} in native code, holding the GIL"
-    return _activity(snapshot.stack)
+        return f"{describe_stack(snapshot.stack)} in native code, holding the GIL"
+    return describe_stack(snapshot.stack)
 
 
 @functools.lru_cache(maxsize=64)
-def _activity(stack: tuple[str, ...]) -> str:
+def describe_stack(stack: tuple[str, ...]) -> str:
+    """Names what a stack shows a process to be doing, such as "compiling", or else "running"."""
     frames = "$".join(stack) + "$"
     return next((name for name, markers in _ACTIVITIES if any(sign in frames for sign in markers)), "running")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from rankrun.core.snapshots import Task
 from rankrun.core.status_view import Frame, Lane, StatusView, Step, StepState
 from rankrun.diagnose import activity
 from rankrun.diagnose.activity import short_site, short_sites
@@ -9,6 +10,7 @@ from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun_preflight.ranksets import format_ranks, name_hosts
 
 _MAX_LANES = 200
+_MAX_TASK_LANES = 50
 _MAX_STEPS = 24
 _STEPS_BEFORE_DIVERGENCE = 12
 _Positions = dict[str, list[int]]
@@ -43,7 +45,22 @@ def build_status_view(
     ]
     if rest := [rank for _, _, ranks in chosen[_MAX_LANES:] for rank in ranks]:
         lanes.append(_lane(wait_graph, None, "in other places", rest, False, by_group, names))
-    return StatusView(taken, tuple(lanes), slowest)
+    return StatusView(taken, (*lanes, *_task_lanes(wait_graph, at_fault)), slowest)
+
+
+def _task_lanes(wait_graph: WaitGraph, at_fault: Collection[int]) -> list[Lane]:
+    """Returns a lane for each kind of thread and child process, those of the ranks at fault first."""
+    merged: dict[tuple[bool, str, tuple[str, ...]], tuple[Task, set[int]]] = {}
+    for rank, tasks in wait_graph.tasks.items():
+        for task in (each for each in tasks if each.role != "main"):
+            key = (rank not in at_fault, activity.name_task(task), short_sites(task.stack))
+            merged.setdefault(key, (task, set()))[1].add(rank)
+    lanes = []
+    for key in sorted(merged)[:_MAX_TASK_LANES]:
+        (is_innocent, name, _), (task, ranks) = key, merged[key]
+        hosts, stack = name_hosts(wait_graph.hosts[rank] for rank in ranks), _frames(wait_graph, task.stack)
+        lanes.append(Lane(format_ranks(ranks), hosts, f"in {name}", not is_innocent, tuple(stack), task=name))
+    return lanes
 
 
 def _lane(
@@ -62,15 +79,17 @@ def _lane(
     if waiter and doing.startswith("in ") and (seconds := process.clock - waiter.wait.since) >= 1:
         doing += f", for {seconds:.0f} s"
     parents = [p for p in wait_graph.by_rank[process.rank] if p.snapshot.awaits_child and p is not process]
-    stack = tuple(frame for each in (*parents[:1], process) for frame in _frames(wait_graph, each))
+    stack = tuple(
+        frame for each in (*parents[:1], process) for frame in _frames(wait_graph, each.snapshot.stack)
+    )
     return Lane(
         format_ranks(ranks), hosts, doing, is_at_fault, stack, _steps(wait_graph, process, divergent, names)
     )
 
 
-def _frames(wait_graph: WaitGraph, process: Process) -> list[Frame]:
+def _frames(wait_graph: WaitGraph, stack: tuple[str, ...]) -> list[Frame]:
     frames = []
-    for text in reversed(process.snapshot.stack):
+    for text in reversed(stack):
         site, _, function = text.rpartition(":")
         file, _, line = site.rpartition(":")
         excerpt = wait_graph.excerpts.get(site)

@@ -98,7 +98,7 @@ def explain_straggler(wait_graph: WaitGraph, straggler: Straggler, seconds: floa
     if error := find_setup_error(wait_graph, wait_graph.connecting()):
         finding = replace(error, headline=f"{waited}: {error.headline}").finding(wait_graph)
         return replace(finding, code=code, severity=severity)
-    reason, fix = _reason_and_fix(wait_graph, straggler, is_fatal)
+    reason, fix = reason_and_fix(wait_graph, straggler, is_fatal)
     slow = activity.buckets_of_ranks(wait_graph, straggler.slow_ranks)
     waiting = activity.buckets_of_ranks(wait_graph, straggler.waiting)
     paragraphs = [[f"{waited} {reason}"], activity.format_table(wait_graph, [*slow, *waiting])]
@@ -108,7 +108,7 @@ def explain_straggler(wait_graph: WaitGraph, straggler: Straggler, seconds: floa
     return activity.make_finding(wait_graph, code, severity, paragraphs, fix, ranks, sites)
 
 
-def _reason_and_fix(wait_graph: WaitGraph, straggler: Straggler, is_fatal: bool) -> tuple[str, str]:
+def reason_and_fix(wait_graph: WaitGraph, straggler: Straggler, is_fatal: bool) -> tuple[str, str]:
     """Returns the words that follow "rank 1 has waited 20 s", and the advice."""
     waiter = straggler.waiter
     if straggler.slow_ranks:

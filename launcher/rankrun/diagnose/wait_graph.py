@@ -11,6 +11,7 @@ from rankrun.core.snapshots import (
     ProcessSnapshot,
     RankClaim,
     SourceExcerpt,
+    Task,
     Wait,
     parse_members,
 )
@@ -115,11 +116,15 @@ class WaitGraph:
         self.groups: dict[str, Group] = {}
         self.excerpts: dict[str, SourceExcerpt] = {}
         self.ended: set[int] = set()
+        self.tasks: dict[int, list[Task]] = {}
         self.unobserved = set(hosts)
         for node_snapshot, clock in node_snapshots:
             self.groups.update(node_snapshot.groups)
             self.excerpts.update(node_snapshot.excerpts)
             self.ended.update(node_snapshot.ended)
+            for task in node_snapshot.tasks:
+                for rank in task.ranks:
+                    self.tasks.setdefault(rank, []).append(task)
             reported = {*node_snapshot.ended, *(snapshot.rank for snapshot in node_snapshot.processes)}
             self.unobserved -= reported.difference(node_snapshot.unobserved)
             self.processes += [

@@ -43,6 +43,12 @@ def kind_of(file: str) -> int:
     return _kinds.get(file, FRAMEWORK)
 
 
+def is_standard_library(file: str) -> bool:
+    return not package_of(file) and (
+        file.startswith((STANDARD_LIBRARY, "<")) or _is_in_any_standard_library(file)
+    )
+
+
 def package_of(file: str) -> str:
     """The name of the installed package that contains a file, or an empty string."""
     _, installed, within = file.replace("/dist-packages/", "/site-packages/").rpartition("/site-packages/")

@@ -14,7 +14,7 @@ import os
 import sys
 import time
 
-from . import gaps
+from . import gaps, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +29,10 @@ _MAX_TRACEBACK = 60_000
 STACK_SIGNAL = 61
 # The agent's requests, of one byte each.
 ASK_TRACEBACK = b"?"  # the main thread's stack as text, with the exception that it is handling
-ASK_WAITS = b"w"  # the collectives that this process is waiting for
-ASK_SNAPSHOT = b"p"  # those waits, with the stack and the state of the other threads
+ASK_WAITS = b"w"  # the main thread's stack, and the collectives that this process is waiting for
+ASK_SNAPSHOT = b"p"  # also the state of the other threads
+ASK_THREADS = b"t"  # also their stacks
+ASK_STACKS = b"s"  # the same, but only the stacks if the rest would take an import
 
 main_thread = _thread.get_ident()
 # Maps the text of an error that the script may hit later to the line that caused it, and what that line did.
@@ -44,7 +46,7 @@ class Hook:
     """The connection of one process to the agent.
 
     The rank's own Python process is the primary one. A Python process that it starts stays silent unless it
-    joins a distributed world.
+    joins a distributed world, or is a DataLoader's worker.
     """
 
     def __init__(self) -> None:
@@ -54,6 +56,8 @@ class Hook:
         self._connection: _socket.socket | None = None
         self._connection_file: os.stat_result | None = None
         self._stack_file = -1
+        self._answering = _thread.allocate_lock()
+        self._is_exiting = False
 
     def attach(self, agent: str) -> None:
         self._local_rank, _, self.address = agent.split(":", 2)
@@ -63,7 +67,7 @@ class Hook:
             self.start_thread()
             gaps.flush()
 
-    def start_thread(self) -> None:
+    def start_thread(self, purpose: str = "watch") -> None:
         if self._connection:
             return
         self._connection = _socket.socket(_socket.AF_UNIX)
@@ -75,7 +79,7 @@ class Hook:
         # The thread inherits this mask, so it never receives a signal meant for the script.
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            _thread.start_new_thread(self._answer, (self._connection,))
+            _thread.start_new_thread(self._answer, (self._connection, purpose))
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
@@ -84,12 +88,12 @@ class Hook:
 
         Closing the stack file tells the agent to stop sending the signal.
         """
-        stacks, file = self._stack_file, os.fstat(self._stack_file)
+        descriptor, file = self._stack_file, os.fstat(self._stack_file)
 
         def signal(signum: int, handler: object) -> object:
-            if signum == STACK_SIGNAL and _is_open(stacks, file):
+            if signum == STACK_SIGNAL and _is_open(descriptor, file):
                 faulthandler.unregister(signum)
-                os.close(stacks)
+                os.close(descriptor)
             return set_handler(signum, handler)
 
         signal.__doc__ = set_handler.__doc__
@@ -104,6 +108,7 @@ class Hook:
         elif self._connection:
             self._connection.detach()
         self._connection, self._primary = None, False
+        self._answering = _thread.allocate_lock()
 
     def at_exit(self) -> None:
         self.report_uncaught()
@@ -119,6 +124,10 @@ class Hook:
                 )
             # gloo's threads need the GIL to free a tensor that we recorded, and abort during finalization.
             time.sleep(_EXIT_PAUSE_SECONDS)
+        # An answer may import, and a thread that waits for the import lock while Python frees it crashes.
+        self._is_exiting = True
+        if self._answering.acquire(timeout=_ANSWER_SECONDS):
+            self._answering.release()
 
     def excepthook(self, kind: "type[BaseException]", error: BaseException, trace: object) -> None:
         self.report_uncaught(about_to_print=True)
@@ -138,26 +147,33 @@ class Hook:
             text = _as_printed(error)
             self.send(kind="raised", about_to_print=about_to_print, **_describe(error, text))
 
-    def _answer(self, connection: _socket.socket) -> None:
+    def _answer(self, connection: _socket.socket, purpose: str) -> None:
         """The hook's thread, which answers requests until the connection closes."""
         try:
             thread = _thread.get_native_id()
             self._connect(
-                connection, f"watch {int(self._primary)} {thread} {main_thread} {self._stack_file}", None
+                connection, f"{purpose} {int(self._primary)} {thread} {main_thread} {self._stack_file}", None
             )
             if self._stack_file >= 0:
                 _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [STACK_SIGNAL])
-            while (request := connection.recv(1)) and self._owns(connection):
-                gaps.flush()
-                if request == ASK_TRACEBACK:
-                    with gaps.Guard("the stack could not be sampled"):
-                        self.send(kind="stack", **self._traceback())
-                else:
-                    connection.sendall(_snapshot(with_stack=request == ASK_SNAPSHOT))
+            while request := connection.recv(1):
+                # Once we release the GIL, the main thread runs on past a call that held it, such as the GC.
+                found_at = stacks.lines_of(main_frame())
+                with self._answering:
+                    if self._is_exiting or not self._owns(connection):
+                        break
+                    gaps.flush()
+                    if request == ASK_TRACEBACK:
+                        with gaps.Guard("the stack could not be sampled"):
+                            self.send(kind="stack", **self._traceback())
+                    else:
+                        connection.sendall(_snapshot(request, found_at))
         except BaseException:  # noqa: BLE001
             # The agent has gone, or the script has closed our socket. Nobody is left to tell, and an
             # exception that ended this thread would be printed in the script's output.
             pass
+        if purpose == "worker":  # the agent may have had no room for it, and will once it joins a world
+            self._connection = None
         connection.detach()
 
     def _owns(self, connection: _socket.socket) -> bool:
@@ -211,6 +227,12 @@ def attach(agent: str) -> None:
         _hook.attach(agent)
 
 
+def connect_worker() -> None:
+    if _hook and _hook.address:
+        with gaps.Guard("the stacks of a DataLoader's workers are not seen"):
+            _hook.start_thread("worker")
+
+
 def is_the_rank() -> bool:
     """Whether this is the rank's own Python process, and not one that it started."""
     return bool(_hook and _hook._primary)
@@ -259,13 +281,20 @@ def _is_open(descriptor: int, file: "os.stat_result | None") -> bool:
         return False
 
 
-def _snapshot(with_stack: bool) -> bytes:
-    import json
-
+def _snapshot(request: bytes, found_at: "list[list[object]]") -> bytes:
+    """An answer as one line: a JSON object or, where `json` may not be imported, a Python tuple of one."""
     with gaps.Guard("stacks and waits are not seen"):
+        if request == ASK_STACKS and f"{__package__}.stack_sample" not in sys.modules:
+            threads, debugging = stacks.other_threads(main_thread), stacks.is_in_a_debugger()
+            return ascii(({"stack": found_at, "threads": threads, "debugging": debugging},)).encode() + b"\n"
+        import json
+
         from . import stack_sample
 
-        return json.dumps(stack_sample.take(with_stack)).encode() + b"\n"
+        sample = stack_sample.take(request != ASK_WAITS, request in (ASK_THREADS, ASK_STACKS))
+        if found_at != sample.get("stack"):
+            sample["found_at"] = found_at
+        return json.dumps(sample).encode() + b"\n"
     return b"{}\n"
 
 

@@ -27,6 +27,7 @@ WATCHERS = {
     "jax._src.interpreters.pxla": ("jax.recorder", "adapt"),
     "jax._src.xla_bridge": ("jax.recorder", "adapt_backends"),
     "torch.distributed.distributed_c10d": ("torch.recorder", "adapt"),
+    "torch.utils.data._utils.signal_handling": ("torch.loader_workers", "adapt"),
     "torch_xla._internal.pjrt": ("xla.recorder", "adapt_runtime"),
     "torch_xla.core.xla_model": ("xla.recorder", "adapt"),
 }

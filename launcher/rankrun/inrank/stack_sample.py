@@ -18,18 +18,21 @@ from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple  # noqa: UP035
 
-from . import call_sites, gaps, hook
+from . import call_sites, gaps, hook, stacks
 from .call_sites import stack_from, untimed_wait
 
-_MAX_FRAMES = 200
 _CPU_SAMPLE_SECONDS = 0.03
 _OWN_DIRECTORY = os.path.dirname(__file__) + "/"
 _BLOCKED_SECONDS = 0.3
 _IDLE_SHARE = 0.1
 # Opcodes that may block on something other than an array. Any other that blocks is an array operator.
 _NO_OPERATORS = ("CALL", "PRECALL", "CACHE", "FOR_ITER", "SEND", "BEFORE_", "SETUP_", "IMPORT_", "WITH_")
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/pudb/debugger.py", "/code.py")
-_AT_A_PROMPT = ("interaction", "do_wait_suspend", "_do_wait_suspend", "interact")
+_COMPILERS = (
+    "/_dynamo/convert_frame.py",
+    "/_inductor/compile_fx.py",
+    "/triton/compiler/compiler.py",
+    "/jax/_src/compiler.py",
+)
 
 
 class FramePosition(NamedTuple):
@@ -156,11 +159,11 @@ class MainThread:
 wait_finders: "list[Callable[[MainThread], list[Wait]]]" = []
 
 
-def take(with_stack: bool) -> "dict[str, Any]":
-    """The snapshot that the agent asked for: the waits, and the stack if `with_stack`."""
+def take(detailed: bool, with_threads: bool) -> "dict[str, Any]":
+    """The snapshot that the agent asked for. Each has the stack, since a signal may kill us unannounced."""
     recorder = getattr(sys.modules.get(f"{__package__}.recorder"), "current", None)
     steps = {thread: step for thread, step in dict(recorder.inside).items() if step} if recorder else {}
-    if (seen := _read_frames(steps.keys(), with_stack)) is None:
+    if (seen := _read_frames(steps.keys(), detailed)) is None:
         return {}
     position, held, snapshot = seen
     waits = [
@@ -173,11 +176,22 @@ def take(with_stack: bool) -> "dict[str, Any]":
             waits += find(main)
     if snapshot.get("alone"):
         snapshot["alone"] = not _native_threads_may_act()
+    if with_threads:
+        snapshot["threads"] = stacks.other_threads(hook.main_thread)
+    if with_threads and recorder:
+        uses_cuda = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)
+        snapshot.update(blocked=main.is_blocked, cuda=bool(uses_cuda()), compiling=_is_compiling())
     return {**snapshot, "waits": [wait._asdict() for wait in waits]}
 
 
+def _is_compiling() -> bool:
+    """Whether any thread compiles. A backward pass is compiled on one of autograd's native threads."""
+    files = [f.f_code.co_filename for frame in sys._current_frames().values() for f in stack_from(frame)]
+    return any(file.endswith(_COMPILERS) for file in files)
+
+
 def _read_frames(
-    in_collectives: "Collection[int]", with_stack: bool
+    in_collectives: "Collection[int]", detailed: bool
 ) -> "tuple[FramePosition, set[int], dict[str, Any]] | None":
     """The main thread's position, the threads whose waits block it, and the stack's part of the snapshot."""
     others = sys._current_frames()
@@ -186,28 +200,19 @@ def _read_frames(
         return None
     stack = stack_from(main)
     awaited = {t for t in in_collectives if t in others and _is_awaited(t, others[t], stack)}
-    is_alone = (with_stack or awaited) and not any(
+    is_alone = (detailed or awaited) and not any(
         _python_thread_may_act(others[thread]) for thread in others.keys() - awaited
     )
     awaited = awaited if is_alone else set()
-    snapshot: dict[str, Any] = {}
-    if with_stack:
+    snapshot: dict[str, Any] = {"stack": stacks.lines_of(main)}
+    if detailed:
         snapshot.update(
-            stack=_lines(stack),
-            awaited_stack=[line for thread in awaited for line in _lines(stack_from(others[thread]))],
+            awaited_stack=[line for thread in awaited for line in stacks.lines_of(others[thread])],
             alone=is_alone,
             awaits_child=_awaits_child(stack),
-            debugging=any(_at_a_prompt(stack_from(frame)) for frame in (main, *others.values())),
+            debugging=stacks.is_in_a_debugger(),
         )
     return FramePosition.of(main), {hook.main_thread, *awaited}, snapshot
-
-
-def _lines(stack: "list[FrameType]") -> "list[list[Any]]":
-    return [[f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name] for f in stack[:_MAX_FRAMES]]
-
-
-def _at_a_prompt(stack: "list[FrameType]") -> bool:
-    return any(f.f_code.co_name in _AT_A_PROMPT and f.f_code.co_filename.endswith(_DEBUGGERS) for f in stack)
 
 
 def _is_awaited(thread: int, frame: FrameType, main_stack: "list[FrameType]") -> bool:

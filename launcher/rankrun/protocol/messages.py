@@ -7,8 +7,9 @@ module, and sends them inside `CheckRequest`, `CheckReply` and `CheckUpdate`.
 
 from dataclasses import dataclass
 
+from rankrun.core.progress import Rhythm, StallTimeout
 from rankrun.core.rank_state import RankState
-from rankrun.core.report import Report
+from rankrun.core.report import JobMetrics, Report
 from rankrun.core.status_view import StatusView
 from rankrun.protocol.watch_messages import Poll, PollReply
 from rankrun.runtimes.environment import NodePosition, Store
@@ -18,7 +19,7 @@ from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
 from rankrun_preflight.script import ScriptFacts
 
 # Raise this whenever a message changes, including a check's own, and when a check is added.
-PROTOCOL = 7
+PROTOCOL = 8
 
 # The handshake. The coordinator speaks first, so an agent sends nothing to another service on that port.
 
@@ -78,8 +79,18 @@ class NodeInfo:
     watch: bool
     hang_timeout: float | None
     wants_status_views: bool
+    job_id: str = ""
     min_nnodes: int = 0  # the minimum of an elastic job, and 0 for any other
     warnings: tuple[Finding, ...] = ()
+    stall_timeout: StallTimeout | None = None
+    last_good_rhythm: Rhythm | None = None
+    working_nodes: int = 0  # how many of the `nnodes` run ranks in a job with spares, and 0 for any other
+    receivers: tuple[str, ...] = ()  # the names of its options for alerts and metrics
+
+    @property
+    def has_changing_nodes(self) -> bool:
+        """Whether the job can go on without some of its nodes."""
+        return bool(self.min_nnodes or self.working_nodes)
 
     def __post_init__(self) -> None:
         if not 0 < self.nproc <= MAX_RANK or not 0 <= (self.node_rank or 0) < self.nnodes <= MAX_RANK:
@@ -197,6 +208,13 @@ class StatusUpdate:
 
 
 @dataclass(frozen=True)
+class MetricsUpdate:
+    """Sent to the coordinator's own agent every few seconds, and whenever an incident begins or changes."""
+
+    metrics: JobMetrics
+
+
+@dataclass(frozen=True)
 class Progress:
     """The report so far, sent before each attempt."""
 
@@ -213,6 +231,13 @@ class Verdict:
 @dataclass(frozen=True)
 class Ping:
     """A heartbeat. The agent answers with `Pong` at once, even while it works on a request."""
+
+
+@dataclass(frozen=True)
+class Appointment:
+    """Whether this launcher speaks for the job if the coordinator is lost."""
+
+    is_deputy: bool
 
 
 # Notifications from an agent.
@@ -254,6 +279,8 @@ class Interrupt:
 Handshake = AuthChallenge | AuthRequest | AuthReply | NodeInfo
 Request = Assign | CheckRequest | OpenStore | StartRanks | RequestRankStates | StopRanks | Reset
 Reply = Assigned | CheckReply | StoreOpened | ResetDone | Done
-CoordinatorNotification = Notice | JobWarning | StatusUpdate | Progress | Verdict | Poll | Ping
+CoordinatorNotification = (
+    Notice | JobWarning | StatusUpdate | MetricsUpdate | Progress | Verdict | Poll | Ping | Appointment
+)
 AgentNotification = CheckUpdate | RankUpdate | RequestStatus | Interrupt | PollReply | Pong
 Message = Handshake | Request | Reply | CoordinatorNotification | AgentNotification

@@ -45,7 +45,12 @@ class Member:
     joined_at: float = field(default_factory=time.monotonic)
     needed: bool = True  # it has ranks to run, so losing it ends the attempt
     lost: str = ""  # why it is gone, if it is
+    interruption: JobResult | None = None  # set if it left because of a signal
     missed_beats: int = 0
+    place: int = 0  # in a job with spares, the node rank that it has or has taken over
+    is_assigned: bool = False  # it has been given a position, so it can answer the requests of checks
+    passed_mesh_test: bool = False
+    is_deputy: bool | None = None  # as it was last told
     # The pool that awaits each outstanding reply. Replies come in the order of the requests.
     reply_to: "deque[AgentPool]" = field(default_factory=deque)
 
@@ -60,8 +65,8 @@ class NodeFault(Exception):
 class AgentPool:
     """The agents of a job, with one inbox for all that they send.
 
-    Only an elastic job has agents besides its `members`. Those in `waiting` may get a place later. The
-    coordinator's own agent moves to `observers` if its node is left out.
+    Only a job whose nodes can change has agents besides its `members`. Those in `waiting` want to join an
+    elastic job. The `observers` follow the job and run no ranks: spares, and nodes that were left out.
     """
 
     def __init__(self) -> None:
@@ -70,7 +75,7 @@ class AgentPool:
         self.observers: list[Member] = []
         self.is_formed = False  # agents that connect from now on do not become members by themselves
         self.ranks_running = False  # the ranks have been started, and none has failed
-        self.interruption: JobResult | None = None  # set if an elastic job's coordinator is interrupted
+        self.interruption: JobResult | None = None  # the coordinator's, if the job's nodes can change
         self.on_message: Callable[[Member, Message], None] = lambda member, message: None
         self._subsets: list[AgentPool] = []
         self._inbox: asyncio.Queue[Received] = asyncio.Queue()
@@ -191,19 +196,20 @@ class AgentPool:
     def _record_departure(self, member: Member, message: Message | ControlConnectionError) -> bool:
         """Marks the member as lost if the message says so, and returns whether it does.
 
-        In an elastic job, a signal to a launcher removes only that node, unless it is the coordinator.
+        If the job's nodes can change, a signal to a launcher removes only that node, unless it coordinates.
         """
         info = member.info
-        is_elastic = bool(info.min_nnodes)
-        if is_elastic and info.is_coordinator and isinstance(message, Interrupt | ControlConnectionError):
+        can_leave = info.has_changing_nodes
+        if can_leave and info.is_coordinator and isinstance(message, Interrupt | ControlConnectionError):
             self.interruption = JobResult.interrupted(getattr(message, "signum", signal.SIGHUP), info.host)
             raise JobEnded(self.interruption)
         if isinstance(message, ControlConnectionError):
             member.lost = member.lost or str(message)
             return True
-        if is_elastic and isinstance(message, Interrupt):
+        if can_leave and isinstance(message, Interrupt):
             member.lost = f"it was stopped by {signal_name(message.signum)}"
-            member.link.send(Verdict(Report(JobResult.interrupted(message.signum, info.host), ())))
+            member.interruption = JobResult.interrupted(message.signum, info.host)
+            member.link.send(Verdict(Report(member.interruption, ())))
             return True
         return False
 
@@ -215,12 +221,17 @@ class AgentPool:
         while time.monotonic() < deadline and (received := await self.receive(deadline)):
             self._record_departure(*received)
         lost = [other for other in needed if other.lost or (member.link.silent and other.link.silent)]
-        raise JobEnded(JobResult.host_lost(self._explain_loss(lost, member.lost)))
+        raise JobEnded(JobResult.host_lost(self.explain_loss(lost)))
 
-    def _explain_loss(self, lost: list[Member], reason: str) -> Finding:
+    def explain_loss(self, lost: list[Member]) -> Finding:
         remote = [member for member in self.members if member.link.leaves_host]
+        nodes = [member.node for member in self.members if member not in remote]
         if len({member.node.host for member in remote}) > 1 and all(member.link.silent for member in remote):
-            nodes = [member.node for member in self.members if member not in remote]
+            nodes = (
+                nodes
+                or [member.node for member in self.observers if member.info.is_coordinator]
+                or [lost[0].node]
+            )
             message = f"{name_nodes(nodes)} is cut off: all other hosts went silent at once"
         elif len(lost) > 1:
             nodes = [member.node for member in lost]
@@ -229,7 +240,7 @@ class AgentPool:
             message = f"lost the launchers of {name_nodes(nodes)}: {how}"
         else:
             nodes = [lost[0].node]
-            message = f"lost the launcher of {name_nodes(nodes)}: {reason}"
+            message = f"lost the launcher of {name_nodes(nodes)}: {lost[0].lost}"
         return finding_on(nodes, "host-lost", "error", message, HOST_LOST_FIX)
 
     async def _read(self, member: Member) -> None:
@@ -257,4 +268,4 @@ class _Subset(AgentPool):
 
     async def _raise_if_lost(self, member: Member) -> None:
         if member.lost:
-            raise JobEnded(JobResult.host_lost(self._explain_loss([member], member.lost)))
+            raise JobEnded(JobResult.host_lost(self.explain_loss([member])))

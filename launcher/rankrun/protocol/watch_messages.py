@@ -10,14 +10,25 @@ import json
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from rankrun.core.codec import decode, to_json
-from rankrun.core.snapshots import CallRecord, NodeSnapshot, ProcessSnapshot, RankClaim, SourceExcerpt, Wait
+from rankrun.core.snapshots import (
+    CallRecord,
+    NodeSnapshot,
+    ProcessSnapshot,
+    RankClaim,
+    RankProfile,
+    SourceExcerpt,
+    Wait,
+)
 
 # A device with a long queue of work looks like one that is stuck in a collective, so this much of its waiting
 # time is not counted.
 BUSY_DEVICE_SECONDS = 60.0
+# What a snapshot shows: the ranks' "calls" and main threads; also their other "tasks"; those and a last look
+# for work, before a "stall" is reported; or the tasks as they were when a signal "interrupted" the job.
+SnapshotScope = Literal["calls", "tasks", "stall", "interrupted"]
 
 
 @dataclass(frozen=True)
@@ -35,12 +46,18 @@ class CompareRange:
 class Poll:
     """The coordinator's query in one round.
 
-    Only a `detailed` poll samples stacks and gets a snapshot back.
+    Only a `detailed` poll gets a snapshot back. The agent looks for work every `sample_seconds`, if that is
+    not 0. It counts the calls as of each of `instants`, which are on its own clock, and samples the
+    `profiled` ranks.
     """
 
     round: int
     ranges: dict[str, CompareRange]
     detailed: bool
+    scope: SnapshotScope = "calls"
+    sample_seconds: float = 0.0
+    instants: tuple[float, ...] = ()
+    profiled: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,9 @@ class GroupProgress:
     The group has `size` members, of which `present` are on this node. `low` is the position of the one that
     is furthest behind. `digests` are checksums of their calls within the `CompareRange`. They made the first
     call of that range between `earliest_at` and `latest_at`, and `latest` is the rank that made it last.
+
+    All of them had made their first call by `first_at`, and the one at `low` by `low_at`. `counts` holds the
+    calls that `ranks` had made at the poll's first instant, then at its second, and so on.
     """
 
     size: int
@@ -59,6 +79,32 @@ class GroupProgress:
     earliest_at: float = 0.0
     latest_at: float = 0.0
     latest: int = -1
+    first_at: float = 0.0
+    low_at: float = 0.0
+    ranks: tuple[int, ...] = ()
+    counts: tuple[int, ...] = ()
+    is_pipeline: bool = False
+
+
+@dataclass(frozen=True)
+class CallTotals:
+    """How many calls of one kind a node's ranks have issued, and when they issued the first and the last."""
+
+    count: int = 0
+    first_at: float = 0.0
+    last_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class WorkReport:
+    """When a node's ranks were last sampled in this pause, and when they were last seen to work.
+
+    Each time is 0 if there is none. The job `is_held` by a debugger, or by a reader of its output.
+    """
+
+    sampled_at: float = 0.0
+    worked_at: float = 0.0
+    is_held: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,7 +153,7 @@ class PollReply:
 
     `wants_snapshot` asks for a detailed poll. `node_snapshot` is None if it has not changed. `waited` is the
     longest time for which a rank has certainly been waiting, so that --hang-timeout works without a
-    diagnosis.
+    diagnosis. `calls` counts everything that the ranks record, and `transfers` their sends and receives.
     """
 
     round: int
@@ -117,6 +163,10 @@ class PollReply:
     node_snapshot: PackedNodeSnapshot | None = None
     gaps: tuple[CoverageGap, ...] = ()
     waited: float = 0.0
+    calls: CallTotals = CallTotals()
+    transfers: CallTotals = CallTotals()
+    work: WorkReport = WorkReport()
+    profiles: tuple[RankProfile, ...] = ()
 
 
 def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:

@@ -2,29 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rankrun.core.snapshots import (
-    Call,
-    CallHistory,
-    CallRecord,
-    Condition,
     NodeSnapshot,
     ProcessSnapshot,
-    Wait,
+    RankProfile,
+    Task,
+    parse_members,
 )
-from rankrun.inrank.call_sites import LIBRARY, USER, is_user_file, kind_of
+from rankrun.inrank.call_sites import USER, is_user_file
+from rankrun.inrank.hook import ASK_SNAPSHOT, ASK_STACKS, ASK_THREADS, ASK_WAITS
 from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
 from rankrun.protocol.watch_messages import (
     BUSY_DEVICE_SECONDS,
+    CallTotals,
     CompareRange,
     CoverageGap,
     GroupProgress,
     Poll,
     PollReply,
+    WorkReport,
     pack,
 )
 from rankrun.watch.process import (
@@ -33,22 +35,35 @@ from rankrun.watch.process import (
     TRACED,
     ZOMBIE,
     WatchedProcess,
+    format_stack,
     ranks_with_unwatched_processes,
     state_of,
 )
+from rankrun.watch.process_snapshot import sites_of, snapshot_of
 from rankrun.watch.reader import CONTEXT_CALLS, CallReader, CallSequence, WorldNames
 from rankrun.watch.source import SourceCache
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.ranksets import Node
 
-_MAX_FRAMES = 60
-_MAX_CALLS = 8192
+if TYPE_CHECKING:  # a job that never pauses does not need it
+    from rankrun.watch.work import WorkMeter
+
 _ANSWER_SECONDS = 0.3
+# How long the ranks' stacks may delay a signal.
+_INTERRUPTED_ANSWER_SECONDS = 0.1
+_STILL_SECONDS = 1.0
 # A wait that is seen in two polls in a row is worth a detailed poll.
 _SNAPSHOT_AFTER_SECONDS = 0.2
 _ENDED_KEPT_PER_RANK = 8
 _MAX_GAPS = 8
 _HALTED = (STOPPED, TRACED)
+# What a hook is asked for, by whether the poll is detailed and whether it needs all threads.
+_REQUESTS = {
+    (False, False): ASK_WAITS,
+    (False, True): ASK_STACKS,
+    (True, False): ASK_SNAPSHOT,
+    (True, True): ASK_THREADS,
+}
 
 
 class Collector:
@@ -69,6 +84,14 @@ class Collector:
         self._poll: Poll | None = None
         self._answering: asyncio.Task[None] | None = None
         self._gaps: dict[tuple[str, str], set[int]] = {}
+        self._work: WorkMeter | None = None
+        self._interrupted: asyncio.Task[list[WatchedProcess]] | None = None
+
+    @property
+    def stands_still(self) -> bool:
+        """Whether the ranks here have been seen to issue no collectives and to do no other work."""
+        work = self._work.report if self._work else WorkReport()
+        return work.sampled_at - work.worked_at >= _STILL_SECONDS
 
     def process_for(self, local_rank: int, pid: int) -> WatchedProcess:
         """Returns the record of a rank's process, and creates it if the process is new."""
@@ -92,6 +115,17 @@ class Collector:
         if self._answering is None or self._answering.done():
             self._answering = asyncio.create_task(self._answer_all(connection))
 
+    async def keep_stacks(self) -> list[WatchedProcess]:
+        """Returns the processes as they were when a signal ended the job. The first call samples them."""
+        self._interrupted = self._interrupted or asyncio.create_task(self._sample_for_the_last_time())
+        return await asyncio.shield(self._interrupted)
+
+    async def _sample_for_the_last_time(self) -> list[WatchedProcess]:
+        await self._ask(ASK_STACKS, _INTERRUPTED_ANSWER_SECONDS)
+        for reader in filter(None, (process.call_reader for process in self._processes)):
+            reader.read()
+        return [process.as_last_seen() for process in self._processes]
+
     def close(self) -> None:
         for process in self._processes:
             process.end()
@@ -113,11 +147,21 @@ class Collector:
             )
 
     async def _answer(self, poll: Poll) -> PollReply:
-        processes = await self._refresh(poll.detailed)
-        group_progress = self._group_progress(processes, poll.ranges)
+        if poll.scope == "interrupted":
+            return await self._answer_interrupted(poll)
+        meter = self._meter_due(poll)
+        everyone = await self._refresh(poll, with_threads=meter is not None or poll.scope != "calls")
+        processes, main_pids = [p for p in everyone if p.is_watched], self._main_pids()
+        group_progress = self._group_progress(processes, poll)
+        if meter:
+            with Guard("the search for work") as guard:
+                await asyncio.to_thread(meter.sample, main_pids, _connected(everyone))
+            if guard.fault:
+                self._work = None
+                self.note_gap(f"stalls are not detected, since {guard.note}")
         node_snapshot = None
         if poll.detailed:
-            node_snapshot = await asyncio.to_thread(self._take_snapshot, processes, self._main_pids(), poll)
+            node_snapshot = await asyncio.to_thread(self._take_snapshot, everyone, main_pids, poll)
         changed = pack(node_snapshot) if node_snapshot and node_snapshot != self._node_snapshot else None
         self._node_snapshot = node_snapshot or self._node_snapshot
         poll_reply = PollReply(
@@ -125,7 +169,45 @@ class Collector:
         )
         if changed and len(encode(poll_reply)) > MAX_MESSAGE_BYTES:
             raise ValueError("the recorded calls are too large to send")
-        return poll_reply
+        profiled = [p for p in processes if self._rank(p) in poll.profiled and p.call_reader and not p.ended]
+        calls, transfers = _call_totals(processes)
+        return replace(
+            poll_reply,
+            calls=calls,
+            transfers=transfers,
+            work=self._work.report if self._work else WorkReport(),
+            profiles=await asyncio.to_thread(self._profiles, profiled) if profiled else (),
+        )
+
+    async def _answer_interrupted(self, poll: Poll) -> PollReply:
+        everyone = await self.keep_stacks()
+        main_pids = {self._rank(p): p.pid for p in everyone if p.is_primary and not p.ended}
+        main_pids |= self._main_pids()
+        self._node_snapshot = await asyncio.to_thread(self._take_snapshot, everyone, main_pids, poll)
+        return PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
+
+    def _meter_due(self, poll: Poll) -> "WorkMeter | None":
+        """Returns the work meter if it is time for a sample. Each pause gets a new one."""
+        if not poll.sample_seconds:
+            self._work = None
+            return None
+        from rankrun.watch.work import WorkMeter
+
+        self._work = self._work or WorkMeter(self._sources, poll.sample_seconds)
+        return self._work if self._work.is_due or poll.scope == "stall" else None
+
+    def _profiles(self, processes: list[WatchedProcess]) -> tuple[RankProfile, ...]:
+        from rankrun.watch import procfs
+
+        profiles = []
+        for process in processes:
+            frames = process.last_sample.get("found_at", [] if process.waits_in_collective else process.stack)
+            text = "".join(self._sources.excerpt(site).text for site in sites_of(frames, USER)[:1])
+            cpu, queued, _ = procfs.usage(process.pid, process.pid)
+            profiles.append(
+                RankProfile(self._rank(process), time.monotonic(), cpu, queued, format_stack(frames), text)
+            )
+        return tuple(profiles)
 
     def _longest_wait(self) -> float:
         now, longest = time.monotonic(), 0.0
@@ -137,19 +219,25 @@ class Collector:
                     longest = max(longest, now - process.since(wait) - allowance)
         return longest
 
-    async def _refresh(self, detailed: bool) -> list[WatchedProcess]:
+    async def _ask(self, request: bytes, seconds: float) -> None:
+        asked = [p for p in self._processes if p.is_watched and p.ask(request)]
+        if request in (ASK_THREADS, ASK_STACKS):  # a worker has only its stacks to tell, which need no import
+            asked += [p for p in self._processes if not p.is_watched and p.ask(ASK_STACKS)]
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(_all_answered(asked), seconds)
+
+    async def _refresh(self, poll: Poll, with_threads: bool) -> list[WatchedProcess]:
         """Samples all processes and reads their new records.
 
         Returns the processes that are still of interest.
         """
-        asked = [process for process in self._processes if process.ask(detailed)]
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(_all_answered(asked), _ANSWER_SECONDS)
-        if detailed:
+        await self._ask(_REQUESTS[poll.detailed, with_threads], _ANSWER_SECONDS)
+        if poll.detailed:
             silent = (
                 p for p in self._processes if p.is_silent and not (p.call_reader and p.call_reader.exiting)
             )
-            running = (p for p in silent if state_of(p.pid) not in _HALTED)
+            shown = (p for p in silent if p.is_watched or poll.scope != "calls")
+            running = (p for p in shown if state_of(p.pid) not in _HALTED)
             await asyncio.gather(*(process.dump_stack() for process in running))
         # Processes are read in the order in which they started, and so in which they claimed their ranks.
         for process in self._processes:
@@ -163,19 +251,26 @@ class Collector:
                 )
         ended = [process for process in self._processes if process.ended and process.call_reader]
         kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
-        self._processes = [process for process in self._processes if not process.ended or process in kept]
-        return list(self._processes)
+        current = [process for process in self._processes if not process.ended or process in kept]
+        self._processes = [p for p in self._processes if not p.ended or p in kept or p.has_just_died]
+        return current
 
-    def _group_progress(
-        self, processes: list[WatchedProcess], ranges: Mapping[str, CompareRange]
-    ) -> dict[str, GroupProgress]:
+    def _group_progress(self, processes: list[WatchedProcess], poll: Poll) -> dict[str, GroupProgress]:
+        channels: set[str] = set()
         by_group: dict[str, list[tuple[int, CallSequence]]] = {}
         for process in processes:
             for sequence in process.call_reader.sequences.values() if process.call_reader else ():
                 if sequence.is_compared:
                     by_group.setdefault(sequence.key, []).append((self._rank(process), sequence))
+                elif sequence.group.kind == "channel":
+                    channels.add(sequence.group.members)
         return {
-            key: _progress_of(members, ranges.get(key, CompareRange(0, 0)))
+            key: replace(
+                _progress_of(members, poll.ranges.get(key, CompareRange(0, 0))),
+                ranks=tuple(rank for rank, _ in members),
+                counts=tuple(sequence.count_at(at) for at in poll.instants for _, sequence in members),
+                is_pipeline=any(_includes(members[0][1].group.members, channel) for channel in channels),
+            )
             for key, members in by_group.items()
         }
 
@@ -189,15 +284,17 @@ class Collector:
         return self._gated_calls > gated or any(process.since(wait) < overdue for process, wait in waits)
 
     def _take_snapshot(
-        self, processes: list[WatchedProcess], main_pids: dict[int, int], poll: Poll
+        self, everyone: list[WatchedProcess], main_pids: dict[int, int], poll: Poll
     ) -> NodeSnapshot:
         """Builds the node's snapshot. It runs in a thread, because the source may be on slow storage."""
+        processes, tasks = [p for p in everyone if p.is_watched], self._tasks(everyone, main_pids, poll)
         snapshots = [
-            _snapshot_of(p, self._rank(p), main_pids.get(self._rank(p)) == p.pid, poll.ranges, self._sources)
+            snapshot_of(p, self._rank(p), main_pids.get(self._rank(p)) == p.pid, poll, self._sources)
             for p in processes
         ]
         sites = {site for snapshot in snapshots for call in snapshot.calls for site in call.site}
         sites |= {site for snapshot in snapshots for site in snapshot.site}
+        sites |= {frame.rpartition(":")[0] for task in tasks for frame in task.stack}
         sequences = (each for p in processes if p.call_reader for each in p.call_reader.sequences.values())
         groups = {sequence.key: sequence.group for sequence in sequences}
         node_snapshot = NodeSnapshot(
@@ -207,12 +304,29 @@ class Collector:
             {site: self._sources.excerpt(site) for site in sorted(sites) if is_user_file(site)},
             ended=tuple(rank for rank in self._node.ranks if rank not in main_pids),
             unobserved=tuple(main_pids),
+            tasks=tasks,
         )
+        if poll.scope == "interrupted":
+            return node_snapshot
         # Only a world that is still forming can be joined, which spares most walks over the process tree.
         if snapshots and all(_has_formed(each) for each in snapshots if each.condition != "ended"):
             return node_snapshot
         unwatched = ranks_with_unwatched_processes(main_pids, {p.pid for p in processes if not p.ended})
         return replace(node_snapshot, unobserved=tuple(sorted(unwatched)))
+
+    def _tasks(
+        self, everyone: list[WatchedProcess], main_pids: dict[int, int], poll: Poll
+    ) -> tuple[Task, ...]:
+        if poll.scope == "calls":
+            return ()
+        with Guard("the list of threads and child processes"):
+            from rankrun.watch import work
+
+            if poll.scope == "interrupted":
+                known = [(self._rank(p), p) for p in everyone if not p.ended]
+                return work.list_last_seen_tasks(known, self._redact)
+            return work.list_tasks(main_pids, _connected(everyone), self._sources, self._redact)
+        return ()
 
     def _rank(self, process: WatchedProcess) -> int:
         return self._node.first_rank + process.local_rank
@@ -223,10 +337,35 @@ async def _all_answered(processes: list[WatchedProcess]) -> None:
         await process.answered.wait()
 
 
+def _connected(processes: list[WatchedProcess]) -> dict[int, WatchedProcess]:
+    """Returns the processes whose hook can tell where they are, by their id."""
+    alive = (p for p in processes if not (p.ended or p.is_disconnected))
+    return {p.pid: p for p in alive if not (p.call_reader and p.call_reader.exiting)}
+
+
+def _call_totals(processes: list[WatchedProcess]) -> tuple[CallTotals, CallTotals]:
+    """Returns the totals of all calls, and of the sends and receives among them."""
+    readers = [process.call_reader for process in processes if process.call_reader]
+    calls = CallTotals(sum(r.issued for r in readers), last_at=max((r.last_at for r in readers), default=0.0))
+    channels = [s for r in readers for s in r.sequences.values() if s.group.kind == "channel" and s.times]
+    if not channels:
+        return calls, CallTotals()
+    first_at, last_at = max(s.first_at for s in channels), max(s.times[-1] for s in channels)
+    return calls, CallTotals(sum(s.count for s in channels), first_at, last_at)
+
+
+@functools.lru_cache(maxsize=4096)
+def _includes(members: str, others: str) -> bool:
+    ranks = parse_members(members)
+    return all(rank in ranks for rank in parse_members(others))
+
+
 def _progress_of(members: list[tuple[int, CallSequence]], compare_range: CompareRange) -> GroupProgress:
     for _, sequence in members:
         sequence.forget_before(compare_range.agreed - CONTEXT_CALLS)
-    progress = GroupProgress(members[0][1].size, len(members), min(sequence.count for _, sequence in members))
+    low = min(sequence.count for _, sequence in members)
+    first_at, low_at = max(s.first_at for _, s in members), max(s.time_of(low) for _, s in members)
+    progress = GroupProgress(members[0][1].size, len(members), low, first_at=first_at, low_at=low_at)
     digests = {sequence.digest(compare_range.agreed, compare_range.reached) for _, sequence in members}
     if compare_range.reached <= compare_range.agreed or None in digests:
         return progress
@@ -250,103 +389,4 @@ def _has_formed(snapshot: ProcessSnapshot) -> bool:
         is_in
         and all(claim.state != "joining" for claim in snapshot.claims)
         and all(w.first != 1 for w in snapshot.waits)
-    )
-
-
-def _snapshot_of(
-    process: WatchedProcess,
-    rank: int,
-    is_main: bool,
-    ranges: Mapping[str, CompareRange],
-    sources: SourceCache,
-) -> ProcessSnapshot:
-    """Converts what is known about a process to the form that the coordinator receives."""
-    sample, condition = process.sample, _condition_of(process)
-    frames = [] if condition in ("exiting", "ended") else process.stack
-    kept = [frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or is_user_file(frame[0])]
-    waiting_frames = [*frames, *sample.get("awaited_stack", ())]
-    snapshot = ProcessSnapshot(
-        rank,
-        process.pid,
-        condition,
-        is_main,
-        is_only_caller=sample.get("alone", False),
-        awaits_child=sample.get("awaits_child", False),
-        stack=tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0]),
-        site=_sites(frames, USER) or _sites(frames, LIBRARY),
-        may_catch=bool(sample.get("waits")) and _may_catch(waiting_frames, sources),
-    )
-    return _with_calls(snapshot, process, process.call_reader, ranges) if process.call_reader else snapshot
-
-
-def _condition_of(process: WatchedProcess) -> Condition:
-    if process.ended:
-        return "ended"
-    state = state_of(process.pid)
-    if state == TRACED or process.sample.get("debugging"):
-        return "debugging"
-    if process.call_reader and process.call_reader.exiting:
-        return "exiting"
-    if state == STOPPED:
-        return "stopped"
-    return "silent" if process.is_silent else "running"
-
-
-def _may_catch(frames: list[list[Any]], sources: SourceCache) -> bool:
-    """Whether the script may catch an error at these frames. Without source, as with `python -c`, it may."""
-    sites = [(file, line) for file, line, _ in frames if kind_of(file) in (USER, LIBRARY)]
-    return not sites or any(sources.may_catch(*site) for site in sites)
-
-
-def _sites(frames: list[list[Any]], kind: int) -> tuple[str, ...]:
-    return tuple(f"{file}:{line}" for file, line, _ in frames if kind_of(file) == kind)[:CONTEXT_CALLS]
-
-
-def _with_calls(
-    snapshot: ProcessSnapshot, process: WatchedProcess, reader: CallReader, ranges: Mapping[str, CompareRange]
-) -> ProcessSnapshot:
-    """Adds a process's recorded calls and its waits to its snapshot."""
-    indexes: dict[Call, int] = {}
-
-    def index(call: Call) -> int:
-        return indexes.setdefault(call, len(indexes))
-
-    def entry(sequence: CallSequence, position: int, call: Call, at: float) -> CallRecord:
-        return CallRecord(sequence.key, position, index(call), at)
-
-    histories = {}
-    for each in reader.sequences.values():
-        settled = ranges[each.key].agreed if each.key in ranges else 0
-        first = max(each.first, (settled if each.is_compared else each.count) - CONTEXT_CALLS + 1)
-        calls = each.calls[first - each.first :][:_MAX_CALLS]
-        histories[each.key] = CallHistory(each.count, first, tuple(index(call) for call, _ in calls))
-    recent, waits = [entry(*each) for each in reader.recent], []
-    for wait in process.sample.get("waits", ()) if snapshot.condition == "running" else ():
-        sequence = reader.sequences.get(wait["group"])
-        # The ring buffer was read after the sample was taken. If it has moved on, the wait is over.
-        if sequence is None or (wait["entering"] and wait["last"] != sequence.count + 1):
-            continue
-        since = process.since(wait)
-        if wait["entering"]:
-            recent.append(entry(sequence, wait["last"], reader.call_from(wait["entering"]), since))
-            history = histories[sequence.key]
-            if history.first + len(history.calls) == wait["last"]:
-                history = replace(history, calls=(*history.calls, recent[-1].call))
-            histories[sequence.key] = replace(history, count=wait["last"])
-        waits.append(
-            Wait(
-                sequence.key, wait["first"], wait["last"], wait["hold"], wait["known"], since, wait["queued"]
-            )
-        )
-    gated = tuple(entry(*each) for each in reader.gated.values())
-    return replace(
-        snapshot,
-        claims=tuple(reader.claims.values()),
-        calls=tuple(indexes),
-        histories=histories,
-        recent=tuple(recent),
-        gated=gated,
-        waits=tuple(waits),
-        caught=tuple(reader.caught.values()),
-        handling=reader.handling,
     )

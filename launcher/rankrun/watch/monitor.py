@@ -5,9 +5,10 @@ import contextlib
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from rankrun.core.progress import Rhythm, StallTimeout, TrainingProgress
 from rankrun.core.status_view import StatusView
 from rankrun.diagnose.mismatch import HARMLESS, mismatches
 from rankrun.diagnose.proofs import (
@@ -21,14 +22,15 @@ from rankrun.diagnose.status_view import build_status_view
 from rankrun.diagnose.straggler import Straggler, explain_straggler, find_straggler
 from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS
-from rankrun.watch.poller import Poller
+from rankrun.watch.poller import REPLY_SECONDS, Poller
+from rankrun.watch.progress import StallTimer, measure_progress
+from rankrun.watch.stalls import LagWatch, StallWatch
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.ranksets import host_names, name_ranks
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_PER_NODE = 0.001
-_REPLY_SECONDS = 3.0
 # How long a proof that rests on waits must persist before it counts.
 _CONFIRM_SECONDS = 0.9
 # This comes before XLA's own warning at 20 s and its abort at 40 s.
@@ -36,6 +38,7 @@ NOTICE_SECONDS = 15.0
 _ROUNDS_TO_SETTLE = 4
 _MAX_NOTICES = 20
 _MAX_STEPS_TIMED = 64
+_INTERRUPTED_REPLY_SECONDS = 0.5
 _FIXES = {
     "job-smaller": "check how the script or its trainer joins the job and picks its devices. "
     "No action is needed if this is intended."
@@ -47,7 +50,7 @@ class WatchOptions:
     """The watch's settings, and its callbacks to the coordinator.
 
     `gates` gives the ranks on which each gated flag is on. An error whose code is in `skip` becomes a
-    warning.
+    warning. `earlier_rhythms` are those of the last good run and of this run's earlier attempts.
     """
 
     gates: Mapping[str, Collection[int]]
@@ -56,6 +59,9 @@ class WatchOptions:
     show: Callable[[StatusView], None]
     remark: Callable[[Finding], None]
     drop_unresponsive_nodes: Callable[[], None]
+    stall_timeout: StallTimeout | None
+    earlier_rhythms: Sequence[Rhythm]
+    on_progress: Callable[[TrainingProgress], None]
 
 
 class Watch:
@@ -76,7 +82,10 @@ class Watch:
         self._reported: set[object] = set()
         self._waits_reported = 0
         self._resumed_at = time.monotonic()
-        self._status_asked = False
+        self._progress = TrainingProgress()
+        self._timer = StallTimer(options.stall_timeout, options.earlier_rhythms, time.monotonic())
+        self._stalls, self._lags = StallWatch(poller, self._timer, self._interval), LagWatch(poller)
+        self._status_asked = self._is_nearly_overdue = False
         self._last_shown: tuple[WaitGraph, float] | None = None
 
     def show_next_round(self) -> None:
@@ -93,10 +102,16 @@ class Watch:
             with self._guard("the diagnosis"):
                 proof = await self._round()
             self._warn_of_gaps()
+            self._report_progress()
+            with self._guard("the search for a stall"):
+                proof = proof or await self._check_stall()
+            with self._guard("the search for a persistent straggler"):
+                if "rank-slow" not in self._options.skip and (warning := self._lags.check()):
+                    self._options.remark(warning)
             if proof := proof or self._timeout_without_diagnosis():
                 return proof
             await asyncio.sleep(max(self._interval / 5, began + self._interval - time.monotonic()))
-            if time.monotonic() - began > self._interval + 2 * _REPLY_SECONDS:  # this launcher was suspended
+            if time.monotonic() - began > self._interval + 2 * REPLY_SECONDS:  # this launcher was suspended
                 self._resumed_at = time.monotonic()
 
     async def compare_last_calls(self) -> Proof | None:
@@ -104,13 +119,15 @@ class Watch:
         poller = self._poller
         for _ in range(3):
             if (
-                not await poller.poll(False, _REPLY_SECONDS)
+                not await poller.poll(False, REPLY_SECONDS)
                 or poller.digests.is_current
                 or poller.wants_snapshot
             ):
                 break
         self._warn_of_gaps()
-        if not (poller.wants_snapshot and await poller.poll(True, _REPLY_SECONDS)):
+        self._timer.finish()
+        self._report_progress()
+        if not (poller.wants_snapshot and await poller.poll(True, REPLY_SECONDS)):
             return None
         wait_graph = poller.wait_graph()
         if proof := self._unless_skipped(self._prove(wait_graph)):
@@ -123,10 +140,18 @@ class Watch:
         """Looks for wrong calls behind a failure. gloo answers those with a crash or a lost connection."""
         await self._poller.poll(True, self._interval)
         self._warn_of_gaps()
+        self._report_progress()
         wait_graph = self._poller.wait_graph(secondary_failures)
         proof = self._unless_skipped(prove_setup_error(wait_graph) or self._prove(wait_graph))
         self._show(wait_graph, proof)
         return proof
+
+    async def show_interruption(self) -> None:
+        """Shows where the ranks were when a signal ended the job."""
+        await self._poller.poll(True, _INTERRUPTED_REPLY_SECONDS, "interrupted")
+        wait_graph = self._poller.wait_graph()
+        if any(process.snapshot.stack for process in wait_graph.processes):
+            self._show(wait_graph, None)
 
     def show_failure(self, at_fault: Collection[int], outcomes: Mapping[int, str]) -> None:
         """Shows the last status view again, marked with the ranks that failed and with how they ended."""
@@ -136,15 +161,35 @@ class Watch:
                     build_status_view(*self._last_shown, frozenset(at_fault), (), self._slowest(), outcomes)
                 )
 
+    def _report_progress(self) -> None:
+        with self._guard("the count of collectives"):
+            self._progress = measure_progress(self._progress, self._poller, self._timer.rhythm)
+            self._options.on_progress(self._progress)
+
+    async def _check_stall(self) -> Proof | None:
+        """Warns about a stall, or returns a proof if it has outlasted --stall-timeout."""
+        self._stalls.time_the_pause()
+        if self._unconfirmed or not (found := await self._stalls.check("job-stalled" not in self._reported)):
+            return None
+        wait_graph, finding = found
+        proof = _timeout(finding, frozenset(wait_graph.hosts))
+        self._show(wait_graph, proof)
+        if finding.severity == "error":
+            return self._unless_skipped(proof)
+        # A wait that recurs at the same line, as for each checkpoint, is reported only once.
+        self._warn_once(("stall", finding.ranks, finding.locations[:1]), lambda: finding)
+        return None
+
     async def _round(self) -> Proof | None:
         poller, asked = self._poller, self._status_asked
         detailed = asked or poller.wants_snapshot or self._unconfirmed is not None
-        if not detailed and await poller.poll(False, _REPLY_SECONDS):
+        if not detailed and await poller.poll(False, REPLY_SECONDS):
             detailed = poller.wants_snapshot
         if not detailed:
             return None
         self._status_asked = False
-        all_replied = await poller.poll(True, _REPLY_SECONDS)
+        wants_tasks, self._is_nearly_overdue = asked or self._is_nearly_overdue, False
+        all_replied = await poller.poll(True, REPLY_SECONDS, "tasks" if wants_tasks else "calls")
         wait_graph = poller.wait_graph()
         if asked:
             self._show(wait_graph, None)
@@ -219,14 +264,24 @@ class Watch:
         if (straggler := find_straggler(wait_graph)) is None:
             return None
         seconds = self._seconds_waited(straggler)
+        self._is_nearly_overdue = "hang-timeout" not in self._reported and self._is_overdue(
+            straggler, 3 * self._interval
+        )
         if self._is_overdue(straggler):
             finding = explain_straggler(wait_graph, straggler, seconds, is_fatal=True)
+            with self._guard("the stacks of threads and workers"):
+                from rankrun.diagnose.stall import with_awaited_tasks
+
+                finding = with_awaited_tasks(wait_graph, finding)
             if verdict := self._unless_skipped(_timeout(finding, wait_graph.waiting)):
                 self._show(wait_graph, verdict)
             return verdict
         # A checkpoint that is slow every hour is reported only once.
         topic = (straggler.slow_ranks, straggler.waiter.call.site, straggler.waiter.call.operation)
-        if seconds >= NOTICE_SECONDS + _allowance(straggler) and self._waits_reported < _MAX_NOTICES:
+        if seconds < NOTICE_SECONDS + _allowance(straggler) or self._stalls.pause.stall_is_reported:
+            return None
+        self._stalls.pause.wait_is_reported = "ranks-waiting" not in self._options.skip
+        if self._waits_reported < _MAX_NOTICES:
             with self._guard("the explanation of a wait"):
                 if self._warn_once(topic, lambda: explain_straggler(wait_graph, straggler, seconds, False)):
                     self._waits_reported += 1
@@ -237,7 +292,7 @@ class Watch:
         """Enforces --hang-timeout even if the diagnosis has broken."""
         limit, waited = self._options.hang_timeout, self._poller.longest_wait
         # The extra seconds let a working diagnosis report the timeout first.
-        if not limit or min(waited, time.monotonic() - self._resumed_at) < limit + _REPLY_SECONDS:
+        if not limit or min(waited, time.monotonic() - self._resumed_at) < limit + REPLY_SECONDS:
             return None
         message = (
             f"a rank has waited {waited:.0f} s in a collective, and rankrun could not tell for which rank"
@@ -266,9 +321,9 @@ class Watch:
             since = max(since, self._first_seen.setdefault((waiter.wait.group, waiter.position), now))
         return min(straggler.seconds, now - since)
 
-    def _is_overdue(self, straggler: Straggler) -> bool:
+    def _is_overdue(self, straggler: Straggler, within: float = 0.0) -> bool:
         limit = self._options.hang_timeout
-        return bool(limit and self._seconds_waited(straggler) >= limit + _allowance(straggler))
+        return bool(limit and self._seconds_waited(straggler) + within >= limit + _allowance(straggler))
 
     def _guard(self, part: str) -> contextlib.AbstractContextManager[None]:
         def warn(note: str) -> None:

@@ -2,17 +2,28 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from rankrun.core.snapshots import NodeSnapshot
+from rankrun.core.snapshots import NodeSnapshot, RankProfile
+from rankrun.diagnose.lag import GroupCounts, LagTracker
 from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.pool import Member
-from rankrun.protocol.watch_messages import CompareRange, GroupProgress, Poll, PollReply, unpack
+from rankrun.protocol.watch_messages import (
+    CompareRange,
+    GroupProgress,
+    Poll,
+    PollReply,
+    SnapshotScope,
+    WorkReport,
+    unpack,
+)
 from rankrun_preflight.guard import Guard
 
+REPLY_SECONDS = 3.0
 _SAMPLES = 200
 _ENOUGH_SAMPLES = 4
 # A smaller delay may just be the error in comparing two hosts' clocks.
@@ -20,6 +31,11 @@ _LATE_SECONDS = 0.005
 _PERSISTENT_SHARE = 0.6
 # Lets the estimate of a clock's offset follow that clock's drift.
 _CLOCK_DRIFT_PER_ROUND = 0.0001
+# The ranks' waits are sampled at so many instants between two polls, and at one in a large job.
+_INSTANTS = 4
+_LARGE_JOB_RANKS = 256
+# The records of a longer time may be gone, and the job may have been suspended.
+_MAX_SPAN_SECONDS = 5.0
 
 
 class Digests:
@@ -66,6 +82,11 @@ class Digests:
         is_persistent = share >= _PERSISTENT_SHARE and self._is_significant(len(delays), len(late))
         return (rank, share, sorted(delays)[len(delays) // 2]) if is_persistent else None
 
+    def typical_delay(self, ranks: Collection[int]) -> float:
+        """Returns the median of the seconds by which these ranks were late, when one of them came last."""
+        delays = sorted(delay for rank, delay in self._arrivals if rank in ranks)
+        return delays[len(delays) // 2] if delays else 0.0
+
     @staticmethod
     def _is_significant(times: int, waits: int) -> bool:
         """Whether a rank was last more often than by chance.
@@ -97,12 +118,19 @@ class _AgentState:
 
 
 class Poller:
-    """Polls all agents of an attempt, one round at a time."""
+    """Polls all agents of an attempt, one round at a time.
+
+    `sample_seconds` and `profiled` are passed on in each `Poll`. The times that it returns are on our clock.
+    """
 
     def __init__(self, members: list[Member]) -> None:
         self.digests = Digests()
         self.hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
         self._agents = {member: _AgentState() for member in members}
+        self.lags = LagTracker(max(self.hosts, default=-1) + 1)
+        self.sample_seconds = 0.0
+        self.profiled: tuple[int, ...] = ()
+        self._polled_at = time.monotonic()
         self._round = 0
         self._gaps: dict[tuple[str, str], set[int]] = {}
         self._awaited: set[Member] = set()
@@ -128,6 +156,46 @@ class Poller:
         replies = (agent.poll_reply for member, agent in self._agents.items() if not member.lost)
         return max((poll_reply.waited for poll_reply in replies if poll_reply), default=0.0)
 
+    @property
+    def profiles(self) -> list[RankProfile]:
+        return [profile for poll_reply, _ in self._replies() for profile in poll_reply.profiles]
+
+    def issued_calls(self) -> tuple[int, float]:
+        """Returns how many calls all ranks have issued, a rendezvous included, and the time of the last."""
+        totals = [
+            (poll_reply.calls, offset) for poll_reply, offset in self._replies() if poll_reply.calls.count
+        ]
+        last_at = max((calls.last_at + offset for calls, offset in totals), default=0.0)
+        return sum(calls.count for calls, _ in totals), last_at
+
+    def finished_calls(self) -> tuple[int, float, float]:
+        """Counts the collectives and transfers that all members have made, with the first and last time."""
+        reached = {group: each.reached for group, each in self.digests.ranges.items() if each.reached}
+        firsts: dict[str, float] = {}
+        transfers, last_at = 0, 0.0
+        for poll_reply, offset in self._replies():
+            for group, progress in poll_reply.group_progress.items():
+                if group in reached:
+                    firsts[group] = max(firsts.get(group, 0.0), progress.first_at + offset)
+                    if progress.low == reached[group]:
+                        last_at = max(last_at, progress.low_at + offset)
+            if (totals := poll_reply.transfers).count:
+                firsts[""] = max(firsts.get("", 0.0), totals.first_at + offset)
+                transfers, last_at = transfers + totals.count, max(last_at, totals.last_at + offset)
+        first_at = min(firsts.values(), default=0.0)
+        return sum(reached.values()) + transfers // 2, first_at, max(first_at, last_at)
+
+    def work(self) -> WorkReport | None:
+        """Joins the nodes' reports. Returns None until every node has compared two samples."""
+        reports = [(poll_reply.work, offset) for poll_reply, offset in self._replies()]
+        if not (reports and all(work.sampled_at for work, _ in reports)):
+            return None
+        return WorkReport(
+            min(work.sampled_at + offset for work, offset in reports),
+            max((work.worked_at + offset for work, offset in reports if work.worked_at), default=0.0),
+            any(work.is_held for work, _ in reports),
+        )
+
     def hear(self, member: Member, poll_reply: PollReply) -> None:
         """Records an agent's reply."""
         agent = self._agents[member]
@@ -145,7 +213,7 @@ class Poller:
             if not self._awaited:
                 self._answered.set()
 
-    async def poll(self, detailed: bool, timeout: float) -> bool:
+    async def poll(self, detailed: bool, timeout: float, scope: SnapshotScope = "calls") -> bool:
         """Runs one round, and returns whether every agent replied in time.
 
         Agents that have left do not count.
@@ -153,22 +221,55 @@ class Poller:
         self._round += 1
         self._awaited = {member for member in self._agents if not member.lost}
         self._answered.clear()
+        instants, seconds_each = self._next_instants()
         for member in self._awaited:
             agent = self._agents[member]
             groups = agent.poll_reply.group_progress if agent.poll_reply else ()
             ranges = {group: self.digests.ranges[group] for group in groups if group in self.digests.ranges}
-            member.link.send(Poll(self._round, ranges, detailed))
+            own = tuple(at - agent.offset for at in instants) if agent.poll_reply else ()
+            member.link.send(
+                Poll(self._round, ranges, detailed, scope, self.sample_seconds, own, self.profiled)
+            )
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), timeout)
         if any(not member.lost for member in self._awaited):
             return False
-        present = (
-            (agent.poll_reply, agent.offset) for member, agent in self._agents.items() if not member.lost
-        )
-        self.digests.compare(
-            (poll_reply.group_progress, offset) for poll_reply, offset in present if poll_reply
-        )
+        if scope != "interrupted":
+            self.digests.compare(
+                (poll_reply.group_progress, offset) for poll_reply, offset in self._replies()
+            )
+            with Guard("measuring the ranks' waits"):
+                for index, at in enumerate(instants):
+                    self.lags.record(at, seconds_each, self._counts_at(index))
         return True
+
+    def _replies(self) -> list[tuple[PollReply, float]]:
+        agents = (agent for member, agent in self._agents.items() if not member.lost)
+        return [(agent.poll_reply, agent.offset) for agent in agents if agent.poll_reply]
+
+    def _next_instants(self) -> tuple[list[float], float]:
+        """Returns instants since the last poll, and the seconds that each stands for.
+
+        They are random, so that they cannot fall into step with the job.
+        """
+        now, count = time.monotonic(), _INSTANTS if len(self.hosts) < _LARGE_JOB_RANKS else 1
+        began, self._polled_at = self._polled_at, now
+        if now - began > _MAX_SPAN_SECONDS:
+            return [], 0.0
+        seconds = (now - began) / count
+        return [began + (index + random.random()) * seconds for index in range(count)], seconds
+
+    def _counts_at(self, index: int) -> list[GroupCounts]:
+        counts: dict[str, dict[int, int]] = {}
+        pipelines = set()
+        for poll_reply, _ in self._replies():
+            for group, progress in poll_reply.group_progress.items():
+                if progress.counts and group in self.digests.ranges:
+                    own = progress.counts[index * len(progress.ranks) :]
+                    counts.setdefault(group, {}).update(zip(progress.ranks, own, strict=False))
+                if progress.is_pipeline:
+                    pipelines.add(group)
+        return [GroupCounts(group, each, group in pipelines) for group, each in counts.items() if each]
 
     def wait_graph(
         self, secondary_failures: Collection[int] = (), only_responsive: bool = False

@@ -1,7 +1,9 @@
 """One Python process of a rank as its agent follows it, and the search for processes it cannot follow."""
 
+import ast
 import asyncio
 import contextlib
+import copy
 import ctypes
 import json
 import os
@@ -11,7 +13,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rankrun.core.tracebacks import parse_frames
-from rankrun.inrank.hook import ASK_SNAPSHOT, ASK_WAITS, STACK_SIGNAL
+from rankrun.inrank.call_sites import is_user_file
+from rankrun.inrank.hook import ASK_WAITS, STACK_SIGNAL
 from rankrun.watch.reader import CallReader
 
 if TYPE_CHECKING:  # slow to import, and a healthy job seldom needs it
@@ -20,6 +23,7 @@ if TYPE_CHECKING:  # slow to import, and a healthy job seldom needs it
 
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 _WRITING_SECONDS = 0.05
+_MAX_FRAMES = 60
 # Python switches threads every 5 ms, so a process that does not answer for this long is in native code.
 _SILENT_SECONDS = 1.0
 _DUMP_INTERVAL_SECONDS = 5.0
@@ -30,6 +34,8 @@ STOPPED, TRACED, DEAD, ZOMBIE = "stopped", "tracing-stop", "dead", "zombie"
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "time", "timeout", "xargs", "uv")
 _PIPE_FILTERS = ("tee", "cat", "ts", "grep", "sed", "awk")
 _PYTHON_HELPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+# A scheduler's signal may kill a rank this long before its launcher learns of it.
+_JUST_DIED_SECONDS = 3.0
 
 
 class StackDumper:
@@ -76,15 +82,20 @@ class StackDumper:
 class WatchedProcess:
     """One Python process of a rank, with the connection to the hook that runs inside it.
 
-    `sample` is the hook's latest answer (see inrank/stack_sample.py). It is empty while an answer is overdue.
+    `sample` is the hook's latest answer (see inrank/stack_sample.py). It is empty while an answer is overdue,
+    unlike `last_sample`. `stack` and `threads` are from the last answers that had them.
     """
 
     def __init__(self, local_rank: int, pid: int, make_reader: Callable[[int], CallReader]) -> None:
         self.local_rank, self.pid = local_rank, pid
         self.call_reader: CallReader | None = None
         self.sample: dict[str, Any] = {}
+        self.last_sample: dict[str, Any] = {}
         self.stack: list[list[Any]] = []
-        self.ended = False
+        self.threads: list[dict[str, Any]] = []
+        self.hook_thread = 0
+        self.ended = self.is_primary = self.is_debugged = self.was_exiting = False
+        self._disconnected_at = 0.0
         self.answered = asyncio.Event()
         self._make_reader = make_reader
         self._writer: asyncio.StreamWriter | None = None
@@ -99,12 +110,44 @@ class WatchedProcess:
         return self._asked_at is not None and time.monotonic() - self._asked_at > _SILENT_SECONDS
 
     @property
+    def has_answered(self) -> bool:
+        """Whether `last_sample` and the stacks are the answer to the latest request."""
+        return self._asked_at is None
+
+    @property
     def is_disconnected(self) -> bool:
         """Whether the hook's thread is gone although the process is not known to have ended."""
         return self._writer is None and not self.ended
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether it is a rank's own process or has joined a world, as opposed to a mere worker."""
+        return self.is_primary or self.call_reader is not None
+
+    @property
+    def has_just_died(self) -> bool:
+        return self._writer is None and time.monotonic() - self._disconnected_at < _JUST_DIED_SECONDS
+
+    @property
+    def waits_in_collective(self) -> bool:
+        return any(wait["hold"] in ("certain", "likely") for wait in self.last_sample.get("waits", ()))
+
+    @property
+    def known_waits(self) -> set[tuple[int, ...]]:
+        """Identifies each wait that the framework has confirmed, with the number of its group first."""
+        return {_wait_key(wait) for wait in self.sample.get("waits", ()) if wait["known"]}
+
+    def as_last_seen(self) -> "WatchedProcess":
+        """Returns a copy that keeps the state of the last answer, whatever becomes of the process."""
+        frozen = copy.copy(self)
+        # The signal may already have made a rank exit, which says nothing of where it was.
+        frozen.was_exiting = bool(self.call_reader and self.call_reader.exiting) and not self.has_just_died
+        if self._writer or self.has_just_died:
+            frozen.sample, frozen.ended = self.last_sample, False
+        return frozen
+
     def connected(self, writer: asyncio.StreamWriter, thread: int, main_thread: int, stacks: int) -> None:
-        self._writer = writer
+        self._writer, self.hook_thread = writer, thread
         if thread and stacks >= 0:
             with contextlib.suppress(OSError):
                 self._dumper = StackDumper(self.pid, thread, main_thread, stacks)
@@ -116,26 +159,31 @@ class WatchedProcess:
     async def listen(self, reader: asyncio.StreamReader) -> None:
         try:
             while line := await reader.readline():
-                self._record_sample(json.loads(line))
+                self._record_sample(
+                    ast.literal_eval(line.decode())[0] if line.startswith(b"(") else json.loads(line)
+                )
         finally:
             self._writer, self._asked_at, self.sample = None, None, {}
+            self._disconnected_at = time.monotonic()
             self.answered.set()
             if self._dumper:
                 self._dumper.close()
                 self._dumper = None
 
-    def ask(self, detailed: bool) -> bool:
+    def ask(self, request: bytes) -> bool:
         """Asks the hook for a sample, and returns whether an answer is worth waiting for."""
         if self._writer is None or (self.call_reader and self.call_reader.exiting):
             return False
-        if not self.call_reader and not detailed:  # it has joined no world, so it has no waits to report
+        if (
+            not self.call_reader and request == ASK_WAITS
+        ):  # it has joined no world, so it has no waits to report
             return False
         if self._asked_at is not None:
             self.sample = {}
             return False
         self._asked_at = time.monotonic()
         self.answered.clear()
-        self._writer.write(ASK_SNAPSHOT if detailed else ASK_WAITS)
+        self._writer.write(request)
         return True
 
     async def dump_stack(self) -> None:
@@ -154,7 +202,9 @@ class WatchedProcess:
 
     def _record_sample(self, sample: dict[str, Any]) -> None:
         self._asked_at, self.sample, self._dumped_at = None, sample, -_DUMP_INTERVAL_SECONDS
-        self.stack = sample.get("stack", self.stack)
+        self.last_sample, self.stack = sample, sample.get("stack", self.stack)
+        self.threads = sample.get("threads", self.threads)
+        self.is_debugged = sample.get("debugging", self.is_debugged)
         self._time_the_waits(sample.get("waits", ()))
         self.answered.set()
 
@@ -165,6 +215,12 @@ class WatchedProcess:
             until[_wait_key(wait)] = now + _REMEMBERED_SECONDS if wait["known"] else now
         self._remembered_until = until
         self._waiting_since = {key: self._waiting_since.get(key, now) for key in until}
+
+
+def format_stack(frames: Sequence[Sequence[Any]]) -> tuple[str, ...]:
+    """Converts a hook's frames to those of a snapshot. Of a deep stack, only the user's outer frames stay."""
+    kept = (frame for depth, frame in enumerate(frames) if depth < _MAX_FRAMES or is_user_file(frame[0]))
+    return tuple("{}:{}:{}".format(*frame) for frame in kept if "/rankrun/inrank/" not in frame[0])
 
 
 def _wait_key(wait: dict[str, Any]) -> tuple[int, ...]:
@@ -206,15 +262,20 @@ def state_of(pid: int) -> str:
         return DEAD
 
 
+def only_assists(name: str, command_line: str, has_children: bool) -> bool:
+    """Whether a process is a wrapper that waits for its child, an output filter, or a helper of Python's."""
+    is_helper = name in _PIPE_FILTERS or any(part in command_line for part in _PYTHON_HELPERS)
+    return is_helper or (name in _SHELLS and has_children)
+
+
 def _may_join_a_world(process: "psutil.Process") -> bool:
     import psutil
 
     try:
         name = process.name()
-        only_waits = name in _SHELLS and bool(process.children())
-        is_helper = name in _PIPE_FILTERS or any(
-            part in " ".join(process.cmdline()) for part in _PYTHON_HELPERS
+        has_children = name in _SHELLS and bool(process.children())
+        return not (
+            only_assists(name, " ".join(process.cmdline()), has_children) or process.status() == ZOMBIE
         )
-        return not (only_waits or is_helper or process.status() == ZOMBIE)
     except psutil.Error:
         return True

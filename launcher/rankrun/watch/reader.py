@@ -1,5 +1,6 @@
 """Reads the collective calls that one process records in its ring buffer (see inrank/recorder.py)."""
 
+import bisect
 import contextlib
 import functools
 import json
@@ -57,6 +58,7 @@ class CallSequence:
     count: int = 0
     calls: list[tuple[Call, int]] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
+    first_at: float = 0.0
 
     @property
     def is_compared(self) -> bool:
@@ -72,6 +74,14 @@ class CallSequence:
             return None
         within = self.calls[after + 1 - self.first : through + 1 - self.first]
         return zlib.crc32(array("Q", [digest for _, digest in within]))
+
+    def count_at(self, instant: float) -> int:
+        """Returns how many calls the process had made at a recent instant."""
+        return self.first - 1 + bisect.bisect_right(self.times, instant)
+
+    def time_of(self, position: int) -> float:
+        """Returns when the process made a call, or 0 if that is not known."""
+        return self.times[position - self.first] if self.first <= position <= self.count else 0.0
 
     def forget_before(self, position: int) -> None:
         if (surplus := position - self.first) > 0:
@@ -99,6 +109,7 @@ class CallReader:
         self.handling: CaughtException | None = None
         self.exiting = self.is_invalid = False
         self.fault = ""
+        self.issued, self.last_at = 0, 0.0
 
     def read(self) -> None:
         if self._descriptor < 0 or self.is_invalid:
@@ -172,7 +183,8 @@ class CallReader:
         if position != sequence.count + 1:  # the ring buffer wrapped around before we read it
             sequence.calls.clear()
             sequence.times.clear()
-        sequence.count = position
+        sequence.count, sequence.first_at = position, sequence.first_at or at
+        self.issued, self.last_at = self.issued + 1, at
         sequence.calls.append(entry)
         sequence.times.append(at)
         self.recent.append((sequence, position, entry[0], at))

@@ -1,7 +1,8 @@
-"""Reads the user's source code to find the statements that decide whether a line is reached."""
+"""Reads source code to find the statements that decide whether a line is reached, and loops that poll."""
 
 import ast
 import builtins
+import concurrent.futures
 import functools
 import importlib.util
 import os
@@ -9,10 +10,14 @@ import re
 from collections.abc import Callable, Iterator
 
 from rankrun.core.snapshots import GuardKind, SourceExcerpt, SourceGuard
+from rankrun.watch.loops import PollingLoop, as_polling_loop, name_of
 from rankrun_preflight.guard import debug
 from rankrun_preflight.ranksets import LAUNCHER_VARIABLES, WORLD_SIZE_VARIABLE
+from rankrun_preflight.threads import start_thread
 
 _MAX_BYTES = 2 << 20
+# The source may be on the very file system that has stalled the job.
+_READ_SECONDS = 2.0
 _MAX_TEXT = 100
 _MAX_GUARDS = 12
 _MAX_HOPS = 3
@@ -39,7 +44,8 @@ class SourceCache:
         self._redact = redact
         self.excerpt = functools.lru_cache(maxsize=4096)(self._excerpt)
         self.may_catch = functools.lru_cache(maxsize=4096)(self._may_catch)
-        self._file = functools.lru_cache(maxsize=32)(self._read)
+        self.loop_at = functools.lru_cache(maxsize=4096)(self._loop_at)
+        self._file = functools.lru_cache(maxsize=64)(self._read)
 
     def _excerpt(self, site: str) -> SourceExcerpt:
         path, _, line = site.rpartition(":")
@@ -50,14 +56,25 @@ class SourceCache:
     def _may_catch(self, path: str, line: int) -> bool:
         return self._file(path).may_catch(line)
 
+    def _loop_at(self, path: str, line: int) -> tuple[bool, PollingLoop | None]:
+        """Returns whether a line is in a loop of its own function, and that loop if it polls."""
+        loop = self._file(path).innermost_loop(line)
+        return loop is not None, as_polling_loop(path, loop) if isinstance(loop, ast.While) else None
+
     def _read(self, path: str) -> "_SourceFile":
         try:
-            if os.path.isfile(path) and os.path.getsize(path) <= _MAX_BYTES:
-                with open(path, "rb") as file:
-                    return _SourceFile(path, importlib.util.decode_source(file.read()), self._redact)
-        except (OSError, SyntaxError, ValueError) as error:
-            debug(f"the watch cannot read {path}: {error}")
-        return _SourceFile(path, "", self._redact)
+            text = start_thread(lambda: _read_source(path)).result(_READ_SECONDS)
+        except (OSError, SyntaxError, ValueError, concurrent.futures.TimeoutError) as error:
+            debug(f"the watch cannot read {path}: {error!r}")
+            text = ""
+        return _SourceFile(path, text, self._redact)
+
+
+def _read_source(path: str) -> str:
+    if not os.path.isfile(path) or os.path.getsize(path) > _MAX_BYTES:
+        return ""
+    with open(path, "rb") as file:
+        return importlib.util.decode_source(file.read())
 
 
 class _SourceFile:
@@ -87,6 +104,18 @@ class _SourceFile:
         if isinstance(node, ast.If | ast.While) and self._rank_test(node.test):  # as in `if main and f():`
             guards.append(self._guard("if", node, node.test))
         return guards[::-1]
+
+    def innermost_loop(self, line: int) -> ast.AST | None:
+        """Returns the innermost loop around a line within its own function."""
+        loop = None
+        node: ast.AST = self._tree
+        while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
+            node = next(each for each in block if _contains(each, line))
+            if isinstance(node, _SCOPES):
+                loop = None
+            elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
+                loop = node
+        return loop
 
     def may_catch(self, line: int) -> bool:
         """Whether a RuntimeError at a line may be swallowed. All errors of the backends are RuntimeErrors."""
@@ -141,7 +170,9 @@ class _SourceFile:
         """Yields the `raise` statements in some code, following calls to functions of the same file."""
         nodes = list(ast.walk(code))
         yield from (node for node in nodes if isinstance(node, ast.Raise))
-        for name in dict.fromkeys(_name(node.func) for node in nodes if hops and isinstance(node, ast.Call)):
+        for name in dict.fromkeys(
+            name_of(node.func) for node in nodes if hops and isinstance(node, ast.Call)
+        ):
             yield from self._raises(self._functions[name], hops - 1) if name in self._functions else ()
 
     def _guard(self, kind: GuardKind, node: ast.stmt, test: ast.expr, branch: bool = True) -> SourceGuard:
@@ -158,7 +189,7 @@ class _SourceFile:
         """
         found = None
         for node in ast.walk(test):
-            if _IS_FIRST.search(_name(node)):
+            if _IS_FIRST.search(name_of(node)):
                 return self._site(node), 0, _reads_index(node)
             if _reads_rank(node):
                 found = found or (self._site(node), None, False)
@@ -168,7 +199,7 @@ class _SourceFile:
                 if selects_one and type(last.value) is int and _reads_rank(left):
                     return self._site(node), last.value, _reads_index(left)
         definitions = (
-            each for node in ast.walk(test) if hops for each in self._definitions.get(_name(node), ())
+            each for node in ast.walk(test) if hops for each in self._definitions.get(name_of(node), ())
         )
         return found or next(filter(None, (self._rank_test(each, hops - 1) for each in definitions)), None)
 
@@ -183,16 +214,12 @@ class _SourceFile:
             if isinstance(node, _SCOPES):
                 returned = [n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value]
                 definitions[node.name] = returned[:4]
-            elif isinstance(node, ast.Assign) and (name := _name(node.targets[0])):
+            elif isinstance(node, ast.Assign) and (name := name_of(node.targets[0])):
                 definitions.setdefault(name, [node.value])
         return definitions
 
     def _site(self, node: ast.AST) -> str:
         return f"{self._path}:{getattr(node, 'lineno', 0)}"
-
-
-def _name(node: ast.AST) -> str:
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def _always_raises_again(handler: ast.ExceptHandler) -> bool:
@@ -201,7 +228,7 @@ def _always_raises_again(handler: ast.ExceptHandler) -> bool:
     An exception of another class may be caught further out, or may end the script successfully.
     """
     last = handler.body[-1]
-    is_same = isinstance(last, ast.Raise) and (last.exc is None or _name(last.exc) == handler.name)
+    is_same = isinstance(last, ast.Raise) and (last.exc is None or name_of(last.exc) == handler.name)
     return is_same and not _may_leave(handler.body[:-1])
 
 
@@ -217,19 +244,19 @@ def _covers_runtime_errors(kinds: ast.expr | None) -> bool:
     """
     if isinstance(kinds, ast.Tuple):
         return any(map(_covers_runtime_errors, kinds.elts))
-    name = _name(kinds) if kinds else "BaseException"
+    name = name_of(kinds) if kinds else "BaseException"
     kind = getattr(builtins, name, None)
     return issubclass(RuntimeError, kind) if isinstance(kind, type) else name != "OutOfMemoryError"
 
 
 def _reads_rank(node: ast.AST) -> bool:
-    return bool(_READS_RANK.search(_name(node))) or (
+    return bool(_READS_RANK.search(name_of(node))) or (
         isinstance(node, ast.Constant) and node.value in _RANK_VARIABLES
     )
 
 
 def _reads_index(node: ast.AST) -> bool:
-    return bool(_READS_INDEX.search(_name(node)))
+    return bool(_READS_INDEX.search(name_of(node)))
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.AST]]:

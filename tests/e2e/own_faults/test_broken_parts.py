@@ -28,7 +28,7 @@ def unchecked_due_to_fault(report):
         ("checks.reachability._find_proxies", ["reachability"]),
         ("checks.symmetry._check_directories", ["symmetry"]),
         ("checks.reachability.run_mesh_test", ["reachability"]),
-        ("checks.reachability._why_no_probe", ["reachability"]),
+        ("checks.reachability.why_no_probe", ["reachability"]),
         ("checks.probe_manager.ProbeServer", ["reachability"]),
         ("checks.base.merge_node_results", [*HOST_CHECKS, "reachability"]),
     ],

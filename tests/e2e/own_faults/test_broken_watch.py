@@ -20,7 +20,7 @@ PLANTED = "ZeroDivisionError: planted <secret "
         "watch.poller.WaitGraph",
         "watch.poller.unpack",
         "watch.poller.Digests.compare",
-        "watch.collector._snapshot_of",
+        "watch.collector.snapshot_of",
     ],
 )
 def test_the_timeout_outlasts_a_fault_in_the_diagnosis(lab, breaking, secret, function):
