@@ -1,5 +1,6 @@
 """`rankrun explain`."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ from rankrun.config.options import ExplainOptions, RawOptions
 from rankrun.core.report import UsageError
 from rankrun.runs import catalogue
 from rankrun.runs import status as answers
+from rankrun.runs.layout import RunError
 from rankrun.runs.status import Answer
 
 
@@ -20,12 +22,13 @@ def _explain(words: Sequence[str]) -> Answer:
     if not words:
         runs = catalogue.all_runs(os.environ, warn)
         if run := catalogue.last_ended(runs):
-            return answers.explain_run(run)
+            return answers.explain_run(run).with_newer_runs(catalogue.newer_elsewhere(run, runs))
         hint = "rankrun status shows one that is still running" if runs else "name the logs to read"
         raise UsageError(f"no run in {catalogue.where(os.environ)} has ended; {hint}")
     if len(words) == 1 and words[0] != "-":
-        if run := catalogue.find_run(words[0], os.environ):
-            return answers.explain_run(run)
+        if match := catalogue.find_run(words[0], os.environ):
+            return answers.explain_run(match.run).with_slurm_job(words[0], match.others)
+        _mention_slurm_job(words[0])
         if catalogue.is_report(words[0]):
             return answers.explain_report(words[0])
     elif report := next(filter(catalogue.is_report, words), None):
@@ -36,3 +39,10 @@ def _explain(words: Sequence[str]) -> Answer:
         return answers.explain_findings(explain_logs(words), words)
     except LogError as error:
         raise UsageError(str(error)) from error
+
+
+def _mention_slurm_job(path: str) -> None:
+    """Says so if a file hides the SLURM job of the same name, as the job's output directory may."""
+    with contextlib.suppress(RunError, OSError):  # reading a file needs no state directory
+        if runs := catalogue.runs_of_slurm_job(path, os.environ):
+            warn(f"reading ./{path}; for SLURM job {path}, use rankrun explain {runs[0].info.id}")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,10 +18,12 @@ from rankrun.runs.layout import (
     ReportSummary,
     RunError,
     RunInfo,
+    UnknownRunError,
     liveness_of,
 )
 
 _MAX_MATCHES_SHOWN = 4
+SLURM_JOB_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 # How our files begin. This tells them from logs and from other tools' files, even if they are truncated.
 _REPORT_START = re.compile(rb'\W*schema"\s*:\s*[0-9]+\s*,\s*"outcome"')
 _RUN_INFO_START = re.compile(rb'\W*format"\s*:\s*[0-9]+\s*,\s*"id"')
@@ -43,32 +46,67 @@ class StoredRun:
             return cls(directory, info, "ended", info.ended)
         return cls(directory, info, liveness, last_seen or info.started)
 
+    @property
+    def shown_state(self) -> str:
+        return "dead" if self.state == "silent" else self.state
+
+    @property
+    def until(self) -> float:
+        """The time up to which the run is known to have lasted."""
+        return time.time() if self.state == "live" else self.last_seen
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self.until - self.info.started)
+
+    @property
+    def is_from_this_directory(self) -> bool:
+        return self.info.folder == layout.working_directory()
+
     def report(self) -> tuple[dict[str, Any], ReportSummary]:
         return layout.read_report(os.path.join(self.directory, REPORT))
 
     def status_view(self) -> StatusView | None:
         path = os.path.join(self.directory, STATUS_VIEW)
-        return (
-            layout.decode_document(StatusView, layout.read_json(path), path) if os.path.exists(path) else None
-        )
+        try:
+            return layout.decode_document(StatusView, layout.read_json(path), path)
+        except RunError:
+            if os.path.exists(path):  # asked afterwards, since a restart removes the file at any moment
+                raise
+            return None
+
+
+@dataclass(frozen=True)
+class Match:
+    """The run that the user means, and the `others` of the SLURM job that the name also stands for."""
+
+    run: StoredRun
+    others: tuple[StoredRun, ...] = ()
+
+
+def read_runs(environ: Mapping[str, str]) -> tuple[list[StoredRun], dict[str, str]]:
+    """Returns the runs, newest first, and by id the reason why each of the others cannot be read."""
+    runs, unreadable = [], {}
+    for directory in _directories(environ):
+        try:
+            runs.append(StoredRun.open(directory))
+        except (RunError, OSError) as error:
+            if os.path.exists(os.path.join(directory, RUN_INFO)):  # else it is being made or removed
+                unreadable[os.path.basename(directory)] = str(error)
+    return sorted(runs, key=lambda run: run.info.started, reverse=True), unreadable
 
 
 def all_runs(environ: Mapping[str, str], note: Callable[[str], None]) -> list[StoredRun]:
     """Returns the runs, newest first. `note` is told if the newest is unreadable, as the user may mean it."""
-    runs: list[StoredRun] = []
-    for number, directory in enumerate(_directories(environ)):
-        try:
-            runs.append(StoredRun.open(directory))
-        except (RunError, OSError) as error:
-            if number == 0 and os.path.exists(os.path.join(directory, RUN_INFO)):
-                note(f"skipping the latest run: {error}")
-    return sorted(runs, key=lambda run: run.info.started, reverse=True)
+    runs, unreadable = read_runs(environ)
+    if unreadable and all(run.info.id < max(unreadable) for run in runs):
+        note(f"skipping the latest run: {unreadable[max(unreadable)]}")
+    return runs
 
 
 def preferring_this_directory(runs: Iterable[StoredRun]) -> list[StoredRun]:
     """Sorts the runs that were started in the current directory first."""
-    here = os.getcwd()
-    return sorted(runs, key=lambda run: run.info.folder != here)
+    return sorted(runs, key=lambda run: not run.is_from_this_directory)
 
 
 def last_ended(runs: Iterable[StoredRun]) -> StoredRun | None:
@@ -76,21 +114,50 @@ def last_ended(runs: Iterable[StoredRun]) -> StoredRun | None:
     return next(iter(preferring_this_directory(over)), None)
 
 
-def find_run(name: str, environ: Mapping[str, str]) -> StoredRun | None:
-    """Finds a run by its path, its id, or the start or end of its id. Returns None for any other file."""
+def newer_elsewhere(run: StoredRun, runs: Iterable[StoredRun]) -> list[StoredRun]:
+    """Returns the runs from other directories that are live, or started or ended after this one."""
+    return [
+        other
+        for other in runs
+        if other.info.folder != run.info.folder
+        and (other.until > run.until or other.info.started > run.info.started)
+    ]
+
+
+def runs_of_slurm_job(name: str, environ: Mapping[str, str]) -> list[StoredRun]:
+    """Returns a SLURM job's runs, newest first. For an array's id, those of its other tasks follow."""
+    if not SLURM_JOB_ID.fullmatch(name):
+        return []
+    runs, _ = read_runs(environ)
+    own = [run for run in runs if name in (run.info.slurm_job_id, run.info.slurm_raw_job_id)]
+    return own + [r for r in runs if (r.info.slurm_job_id or "").startswith(f"{name}_") and r not in own]
+
+
+def find_run(name: str, environ: Mapping[str, str]) -> Match | None:
+    """Finds a run by its path, its id, the start or end of its id, or else its SLURM job id.
+
+    Returns None for any other file.
+    """
     if os.path.exists(name):
         directory = os.path.dirname(os.path.abspath(name)) if os.path.basename(name) == RUN_INFO else name
-        return StoredRun.open(directory) if _is_run_directory(directory) else None
+        return Match(StoredRun.open(directory)) if _is_run_directory(directory) else None
     directories = {os.path.basename(directory): directory for directory in _directories(environ)}
     matches = [each for each in directories if name and (each.startswith(name) or each.endswith(name))]
-    if len(matches) > 1:
+    of_job = runs_of_slurm_job(name, environ)
+    if len(matches) == 1:
+        others = tuple(run for run in of_job if run.info.id != matches[0])
+        return Match(StoredRun.open(directories[matches[0]]), others)
+    if of_job:
+        return Match(of_job[0], tuple(of_job[1:]))
+    if matches:
         shown = ", ".join(matches[:_MAX_MATCHES_SHOWN])
         if len(matches) > _MAX_MATCHES_SHOWN:
             shown += ", ..."
-        raise RunError(f"{name} could be any of {len(matches)} runs: {shown}")
-    if not matches:
-        raise RunError(f"{name} is not a file, and no run in {where(environ)} has that id")
-    return StoredRun.open(directories[matches[0]])
+        raise UnknownRunError(f"{name} could be any of {len(matches)} runs: {shown}")
+    hint = "rankrun runs lists them"
+    if SLURM_JOB_ID.fullmatch(name):
+        hint += ". A SLURM job has a run only once it has passed its checks, or has been refused"
+    raise UnknownRunError(f"{name} is not a file, and no run in {where(environ)} has that id; {hint}")
 
 
 def is_report(path: str) -> bool:

@@ -9,10 +9,12 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple
 
+from rankrun.core.codec import decode
 from rankrun.core.files import keyed_path, write_keyed
+from rankrun.core.progress import Rhythm
 from rankrun_preflight import compiler_flags
 from rankrun_preflight.compiler_flags import canonical
 from rankrun_preflight.findings import Finding
@@ -167,7 +169,9 @@ class LastGoodRun(NamedTuple):
     script_digest: str
 
 
-def remember(key: str, snapshot: Snapshot, run_id: str, environ: Mapping[str, str]) -> None:
+def remember(
+    key: str, snapshot: Snapshot, run_id: str, environ: Mapping[str, str], rhythm: Rhythm | None = None
+) -> None:
     """Stores the snapshot of a successful run as the last good run of the job named by `key`."""
     record = _redacted_record(snapshot, run_id, int(time.time()))
     document = {
@@ -176,11 +180,23 @@ def remember(key: str, snapshot: Snapshot, run_id: str, environ: Mapping[str, st
         "time": record.time,
         "salt": record.salt,
         "snapshot": {**record.parts, "script_digest": record.script_digest},
+        "rhythm": rhythm and asdict(rhythm),
     }
     try:
         write_keyed(keyed_path(environ, _DIRECTORY, key), json.dumps(document, indent=1))
     except (OSError, ValueError) as error:
         debug(f"cannot record the last good run: {error}")
+
+
+def load_rhythm(key: str, environ: Mapping[str, str]) -> Rhythm | None:
+    """Returns the rhythm of a job's last good run. The records of earlier releases have none."""
+    try:
+        path = keyed_path(environ, _DIRECTORY, key)
+        if os.path.isfile(path):
+            return decode(Rhythm, json.loads(read_text(path, _MAX_BYTES))["rhythm"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        debug(f"cannot read the last good run's rhythm: {type(error).__name__}")
+    return None
 
 
 def _load(key: str, present: Snapshot, environ: Mapping[str, str]) -> LastGoodRun | None:

@@ -8,13 +8,13 @@ import os
 import re
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rankrun.core.codec import decode
 from rankrun.core.files import state_directory
-from rankrun.core.report import SCHEMA
+from rankrun.core.report import SCHEMA, Incident
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
@@ -40,8 +40,34 @@ class RunError(Exception):
     """A run is unknown, or one of its files cannot be read. The message names which."""
 
 
+class UnknownRunError(RunError):
+    """No run has that name, or several do."""
+
+
 class NewerFormatError(RunError):
     """A file was written by a later release, in a format that this one does not know."""
+
+
+class SlurmJobId(NamedTuple):
+    """A SLURM job's id as squeue shows it, which is 123_4 for a task of an array, and as a plain number."""
+
+    shown: str | None = None
+    raw: str | None = None
+    requeues: int = 0
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> "SlurmJobId":
+        def number(name: str) -> str:
+            return value if re.fullmatch(r"[0-9]{1,20}", value := environ.get(f"SLURM_{name}", "")) else ""
+
+        if not (raw := number("JOB_ID") or number("JOBID")):
+            return cls()
+        array, task = number("ARRAY_JOB_ID"), number("ARRAY_TASK_ID")
+        return cls(f"{array}_{task}" if array and task else raw, raw, int(number("RESTART_COUNT") or 0))
+
+    def __str__(self) -> str:
+        requeue = f" (requeue {self.requeues})" if self.requeues else ""
+        return f"{self.shown}{requeue}" if self.shown else ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +79,13 @@ class RunInfo:
     folder: str
     started: float
     ended: float | None
+    slurm_job_id: str | None = None
+    slurm_raw_job_id: str | None = None
+    slurm_requeues: int = 0
+
+    @property
+    def slurm_job(self) -> SlurmJobId:
+        return SlurmJobId(self.slurm_job_id, self.slurm_raw_job_id, self.slurm_requeues)
 
 
 @dataclass(frozen=True)
@@ -63,6 +96,7 @@ class JobSummary:
     world_size: int
     hosts: str
     restarts: int = 0
+    start_time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -75,15 +109,34 @@ class ReportSummary:
     checks: dict[str, str] = field(default_factory=dict)
     check_notes: dict[str, str] = field(default_factory=dict)
     run: JobSummary | None = None
+    incidents: tuple[Incident, ...] = ()
+    bad_hosts: tuple[str, ...] = ()
+
+
+def is_requeued(findings: Iterable[Finding]) -> bool:
+    """Whether SLURM runs the job again after the run that has these findings."""
+    return any(finding.code == "job-requeued" for finding in findings)
 
 
 def runs_directory(environ: Mapping[str, str]) -> str:
     return os.path.abspath(os.path.join(state_directory(environ), "runs"))
 
 
+def working_directory() -> str:
+    """Returns the current directory, or "" if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
 def new_run_id() -> str:
-    """Returns a new run id, which begins with the time in UTC."""
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+    """Returns a new run id, which begins with the time in UTC.
+
+    It ends in a letter, so that a SLURM job id is never taken for the end of a run's id.
+    """
+    letter = "abcdef"[os.urandom(1)[0] % 6]
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()[:5]}{letter}"
 
 
 def read_run_info(directory: str) -> RunInfo:

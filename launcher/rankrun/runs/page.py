@@ -1,23 +1,25 @@
-"""Writes one self-contained HTML page about a run: its findings, a timeline of collectives, and stacks."""
+"""Writes one self-contained HTML page about a run: its findings, incidents, collectives and stacks."""
 
 import heapq
 import html
 import json
 import os
 import textwrap
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, Literal
 
 from rankrun._version import __version__
 from rankrun.core.codec import decode
 from rankrun.core.files import write_output
 from rankrun.core.status_view import Frame, Lane, StatusView, Step
+from rankrun.runs.incidents import MAX_LISTED, Downtime, Loss
 from rankrun.runs.layout import ReportSummary
+from rankrun.runs.page_style import STYLE
 from rankrun.runs.text import (
     all_ranks,
-    at_fault_first,
     count,
     duration,
     ending,
@@ -25,6 +27,7 @@ from rankrun.runs.text import (
     place,
     printable,
     size,
+    split_lanes,
     who,
 )
 from rankrun_preflight.findings import Finding
@@ -67,17 +70,17 @@ def _escape(text: str) -> str:
     return html.escape(printable(text))
 
 
-def stacks(lanes: Sequence[Lane]) -> Markup:
+def stacks(lanes: Sequence[Lane], heading: str) -> Markup:
     """Builds a card for each distinct stack, with the ranks that share it."""
-    sharing: dict[tuple[bool, tuple[Frame, ...]], list[Lane]] = {}
+    sharing: dict[tuple[bool, str, tuple[Frame, ...]], list[Lane]] = {}
     for lane in lanes:
         if lane.stack:
-            sharing.setdefault((lane.odd, lane.stack), []).append(lane)
+            sharing.setdefault((lane.odd, lane.task, lane.stack), []).append(lane)
     if not sharing:
         return Markup()
     cards = [_card(alike, number < _MAX_OPEN_CARDS) for number, alike in enumerate(sharing.values())]
     return join(
-        tag("h2", "Stacks"),
+        tag("h2", heading),
         tag("p.aside", "Ranks with the same stack are merged. The innermost call is last."),
         tag("div.stacks", *cards),
     )
@@ -92,7 +95,7 @@ def _card(lanes: Sequence[Lane], is_open: bool) -> Markup:
     else:
         names = [tag("span", tag("b", who(all_ranks(lanes))))]
     return tag(
-        "details.card.odd" if lanes[0].odd else "details.card",
+        "details.card.odd" if lanes[0].odd and not lanes[0].task else "details.card",
         tag("summary", *names),
         *_frames(lanes[0].stack),
         open="open" if is_open else "",
@@ -244,6 +247,56 @@ def _legend() -> Markup:
     return tag("ul.legend", *keys, tag("li", tag("i.culprit"), "at fault, or holding up the others"))
 
 
+def incidents(downtime: Downtime) -> Markup:
+    """Builds the card that shows when the job was down, why, and what rankrun did."""
+    if not downtime.losses:
+        return Markup()
+    listing = _grid(("when", "time lost", "hosts", "cause", "action"), [_loss(x) for x in downtime.losses])
+    if len(downtime.losses) > MAX_LISTED:
+        listing = join(
+            _grid(("incidents", "time lost", "hosts", "cause"), downtime.by_cause()),
+            tag("details", tag("summary", f"All {len(downtime.losses)} incidents"), listing),
+        )
+    return tag(
+        "section.incidents",
+        tag("h2", downtime.headline),
+        _uptime_bar(downtime),
+        listing,
+        tag("p.aside", " ".join(downtime.notes)),
+    )
+
+
+def _loss(loss: Loss) -> tuple[str, ...]:
+    cause = loss.incident.cause
+    headline = join(loss.headline, " ", tag("code.aside", cause.code), " ", loss.known_cause)
+    if details := textwrap.dedent(cause.message.partition("\n")[2]).strip("\n"):
+        headline = tag("details", tag("summary", headline), tag("pre", details))
+    return loss.when, loss.lost, loss.hosts, headline, loss.incident.action
+
+
+def _grid(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Markup:
+    head = tag("thead", tag("tr", *(tag("th", heading, scope="col") for heading in headings)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div.grid", tag("table", head, body))
+
+
+def _uptime_bar(downtime: Downtime) -> Markup:
+    """Builds a bar for the whole run, on which the time that each incident cost is marked."""
+    if downtime.started is None or downtime.until is None or not downtime.span:
+        return Markup()
+    marks = [
+        tag(
+            "i",
+            style=f"left: {(loss.incident.began - downtime.started) / downtime.span:.2%}; "
+            f"width: {(loss.seconds or 0) / downtime.span:.2%}",
+            title=f"{loss.when}, {loss.lost} lost: {loss.headline}",
+        )
+        for loss in downtime.losses
+    ]
+    ends = (format_time(downtime.started), "Lost time is red.", format_time(downtime.until))
+    return join(tag("div.uptime", *marks), tag("p.aside.axis", *(tag("span", text) for text in ends)))
+
+
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
@@ -251,31 +304,39 @@ _HEAD = Markup(
 
 
 def write_page(
-    path: str | os.PathLike[str], report_json: dict[str, Any], status_view: StatusView | None, title: str
+    path: str | os.PathLike[str],
+    report_json: dict[str, Any],
+    status_view: StatusView | None,
+    title: str,
+    until: float | Literal["now"] | None = "now",
 ) -> None:
-    """Writes the page for a report. Raises OSError."""
+    """Writes the page for a report on a job that ran `until` that time, if it is known. Raises OSError."""
     # A report that has not been through a file holds tuples, but the decoder expects lists.
-    text = _page(
-        decode(ReportSummary, json.loads(json.dumps(report_json))),
-        report_json.get("state"),
-        status_view,
-        title,
-    )
-    write_output(os.fspath(path), text)
+    report, state = decode(ReportSummary, json.loads(json.dumps(report_json))), report_json.get("state")
+    downtime = Downtime.of_report(report, time.time() if until == "now" else until, state == "live")
+    write_output(os.fspath(path), _page(report, state, downtime, status_view, title))
 
 
-def _page(report: ReportSummary, state: object, status_view: StatusView | None, title: str) -> str:
+def _page(
+    report: ReportSummary, state: object, downtime: Downtime, status_view: StatusView | None, title: str
+) -> str:
     label = str(state) if state in ("live", "dead") else ending(report)
     tone = "" if state == "live" else _TONES.get(label, "error")
     facts = [f"run {report.run.id}", size(report.run)] if report.run else []
+    if report.bad_hosts:
+        facts.append(f"hosts to avoid: {name_hosts(report.bad_hosts)}")
     header = tag(
         "header",
         tag("p", tag(f"span.outcome.{tone}", label), *(tag("span.aside", fact) for fact in facts)),
         tag("h1", title),
         tag("ul.checks", *(_check(name, report) for name in report.checks)) if report.checks else "",
     )
-    findings = [_finding(finding) for finding in report.findings] or [
-        tag("p.aside", "There are no findings.")
+    # The incidents come before the warnings, among which each earlier attempt has its failure.
+    sections = [
+        *(_finding(finding) for finding in report.findings if finding.severity == "error"),
+        incidents(downtime),
+        *(_finding(finding) for finding in report.findings if finding.severity != "error"),
+        "" if report.findings else tag("p.aside", "There are no findings."),
     ]
     taken = (
         f"The ranks are shown as they were at {format_time(status_view.taken)}. "
@@ -283,8 +344,8 @@ def _page(report: ReportSummary, state: object, status_view: StatusView | None, 
         else ""
     )
     footer = tag("footer.aside", f"{taken}Written by rankrun {__version__}.")
-    head = tag("head", _HEAD, tag("title", f"{label}: {title}"), tag("style", Markup(_STYLE)))
-    body = tag("body", header, tag("main", *findings, _status_view(status_view)), footer)
+    head = tag("head", _HEAD, tag("title", f"{label}: {title}"), tag("style", Markup(STYLE)))
+    body = tag("body", header, tag("main", *sections, _status_view(status_view)), footer)
     return f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -313,125 +374,6 @@ def _finding(finding: Finding) -> Markup:
 def _status_view(status_view: StatusView | None) -> Markup:
     if not status_view or not status_view.lanes:
         return tag("p.aside", "There is no record of where the ranks were, so there is no timeline or stack.")
-    lanes = at_fault_first(status_view.lanes)
+    lanes, tasks = split_lanes(status_view.lanes)
     slowest = tag("p.slowest", tag("b", "Straggler: "), status_view.slowest) if status_view.slowest else ""
-    return join(slowest, timeline(lanes), stacks(lanes))
-
-
-_STYLE = """
-:root {
-  color-scheme: light dark;
-  --page: #f6f7f9; --card: #fff; --ink: #1b2029; --faint: #606a79; --rule: #dce0e7; --code: #f1f3f6;
-  --red: #c0262d; --red-wash: #fdeeee; --amber: #8a5700; --amber-wash: #fff3d3; --amber-rule: #dba524;
-  --green: #17743a; --blue-wash: #e9f0fb; --blue-rule: #bccfee;
-  --mono: ui-monospace, SFMono-Regular, Menlo, Consolas, "DejaVu Sans Mono", monospace;
-}
-@media (prefers-color-scheme: dark) {
-  :root {
-    --page: #101319; --card: #191d25; --ink: #e3e7ee; --faint: #97a1b1; --rule: #2e3542; --code: #11141b;
-    --red: #ff8585; --red-wash: #331d22; --amber: #f0c05a; --amber-wash: #352b13; --amber-rule: #9c7823;
-    --green: #62cf88; --blue-wash: #1d293d; --blue-rule: #344a6e;
-  }
-}
-* { box-sizing: border-box; }
-body {
-  max-width: 1360px; margin: 0 auto; padding: 28px clamp(12px, 3vw, 32px);
-  background: var(--page); color: var(--ink); font: 15px/1.45 system-ui, sans-serif; overflow-wrap: anywhere;
-}
-h1 { margin: 10px 0 8px; font: 600 20px/1.3 var(--mono); }
-h2 { margin: 32px 0 2px; font-size: 18px; }
-p { margin: 0 0 10px; }
-ul {
-  display: flex; flex-wrap: wrap; gap: 4px 20px; margin: 0; padding: 0; list-style: none; font-size: 13px;
-}
-pre, code, .frame { font: 13px/1.5 var(--mono); }
-summary { cursor: pointer; }
-header { margin-bottom: 20px; }
-header p, .facts { display: flex; flex-wrap: wrap; gap: 4px 14px; align-items: baseline; margin: 0; }
-footer { margin-top: 32px; }
-.aside, .checks, .legend { color: var(--faint); font-size: 13px; font-weight: 400; }
-.good { --tone: var(--green); }
-.warning { --tone: var(--amber); }
-.error { --tone: var(--red); }
-.checks b, .facts b { color: var(--tone, var(--faint)); }
-.outcome {
-  padding: 2px 12px; border-radius: 99px; font-weight: 700;
-  background: var(--tone, var(--faint)); color: var(--card);
-}
-
-.finding, .card, .timeline, .slowest {
-  border: 1px solid var(--rule); border-radius: 8px; background: var(--card);
-}
-.finding, .slowest { margin-bottom: 12px; padding: 14px 18px; }
-.finding { border-left: 4px solid var(--tone); }
-.slowest { border-left: 4px solid var(--amber); }
-.finding h2 { margin: 4px 0 0; font-size: 17px; }
-.finding pre {
-  margin: 10px 0 0; padding: 10px 14px; border-radius: 6px; background: var(--code); overflow: auto;
-}
-.facts b { font-size: 12px; letter-spacing: .05em; text-transform: uppercase; }
-.facts code { color: var(--faint); }
-.fix { margin: 10px 0 0; white-space: pre-wrap; }
-
-/* Reversed, so that a wide table opens scrolled to its end, where the divergence point is. */
-.timeline {
-  display: flex; flex-direction: row-reverse; align-items: start;
-  max-height: min(80vh, 640px); overflow: auto;
-}
-table { flex: 1 0 auto; border-spacing: 0; overflow-wrap: normal; }
-th, td { padding: 6px 4px; border-bottom: 1px solid var(--rule); background: var(--card); text-align: left; }
-tbody tr:last-child > * { border-bottom: 0; }
-th:last-child, td:last-child { padding-right: 10px; }
-thead th {
-  position: sticky; top: 0; z-index: 2; padding-left: 12px; vertical-align: bottom;
-  color: var(--faint); font: 12px/1.4 var(--mono); white-space: nowrap;
-}
-thead b {
-  display: block; color: var(--red); font: 700 12px system-ui, sans-serif; text-transform: uppercase;
-}
-.lane {
-  position: sticky; left: 0; z-index: 1; width: 270px; padding: 6px 14px; border-right: 1px solid var(--rule);
-}
-thead .lane { z-index: 3; }
-.lane div { min-width: min(240px, 28vw); overflow-wrap: anywhere; }
-.doing { font-size: 13px; font-weight: 400; }
-tr.odd > *, .card.odd > summary, .culprit { background: var(--red-wash); }
-tr.odd .lane, .card.odd > summary, .culprit { box-shadow: inset 4px 0 var(--red); }
-tr.odd .lane b, .card.odd > summary b { color: var(--red); }
-th.divergence, td.divergence { padding-inline: 10px; border-inline: 2px solid var(--red); }
-.step { padding: 4px 8px; border-radius: 5px; font: 11px/1.4 var(--mono); white-space: nowrap; }
-.step b, .step span {
-  display: block; min-width: 100%; max-width: 44ch; overflow: hidden; text-overflow: ellipsis;
-}
-.step b { font-size: 12px; }
-.step.issued span { max-width: 17ch; color: var(--faint); }
-.issued { border: 1px solid var(--blue-rule); background: var(--blue-wash); }
-.waiting { border: 1px solid var(--amber-rule); border-left-width: 5px; background: var(--amber-wash); }
-.age { color: var(--amber); font-weight: 700; }
-.parted { border: 2px solid var(--red); background: var(--red-wash); }
-.odd .parted { background: var(--red); color: var(--card); }
-.absent { border: 1px dashed var(--faint); color: var(--faint); text-align: center; }
-.odd .absent { border-color: var(--red); color: var(--red); font-weight: 700; }
-.dense tbody th, .dense td { padding-block: 3px; line-height: 1.25; }
-.dense .step { padding-block: 2px; }
-.dense .issued span, .dense tr:not(.odd) .waiting span { display: none; }
-.dense .issued b { font-weight: 400; }
-.legend { margin-top: 10px; }
-.legend i {
-  display: inline-block; width: 22px; height: 13px; margin-right: 6px;
-  border-radius: 3px; vertical-align: -2px;
-}
-
-.stacks { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(520px, 100%), 1fr)); gap: 12px; }
-.card { align-self: start; overflow: hidden; }
-.card > summary { padding: 10px 14px; }
-.card > summary > span + span { display: block; margin-left: 1.1em; }
-.card[open] { padding-bottom: 8px; }
-.card[open] > summary { margin-bottom: 8px; border-bottom: 1px solid var(--rule); }
-.frame, .folded > summary { padding: 3px 14px; }
-.frame code { display: block; margin-left: 2ch; white-space: pre-wrap; }
-.own code { padding: 2px 8px; border-radius: 4px; background: var(--blue-wash); }
-.library, .library code, .folded > summary { color: var(--faint); font: 12px/1.5 var(--mono); }
-.library b { font-weight: 400; }
-@media print { .timeline { max-height: none; } * { print-color-adjust: exact; } }
-"""
+    return join(slowest, timeline(lanes), stacks(lanes, "Stacks"), stacks(tasks, "Threads and workers"))

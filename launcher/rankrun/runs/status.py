@@ -10,14 +10,18 @@ from typing import Any
 from rankrun.core.files import write_atomically
 from rankrun.core.report import SCHEMA
 from rankrun.core.status_view import StatusView
-from rankrun.runs import text
+from rankrun.runs import incidents, text
 from rankrun.runs.catalogue import StoredRun
+from rankrun.runs.incidents import Downtime
 from rankrun.runs.layout import REQUEST, STATUS_VIEW, ReportSummary, read_report
+from rankrun.runs.listing import mention
 from rankrun.runs.text import duration, ending, size
 from rankrun_preflight.findings import Finding
+from rankrun_preflight.ranksets import name_hosts
 
 REPLY_SECONDS = 6
 _POLL_SECONDS = 0.1
+_MAX_INCIDENTS_IN_STATUS = 3
 
 
 def request_status_view(run: StoredRun) -> tuple[StoredRun, bool]:
@@ -50,12 +54,28 @@ def _stamp(directory: str) -> bytes:
 
 @dataclass(frozen=True)
 class Answer:
-    """The output of a command. `document` is its JSON, shaped like a report, and `title` is for the page."""
+    """The output of a command. `document` is its JSON, shaped like a report, and `title` is for the page.
+
+    `run` is the run that it is about, if it comes from a run directory.
+    """
 
     paragraphs: tuple[str, ...]
     document: dict[str, Any]
     title: str
     status_view: StatusView | None = None
+    run: StoredRun | None = None
+
+    def with_newer_runs(self, runs: Sequence[StoredRun]) -> "Answer":
+        return self._mentioning("Newer runs from other directories:", "newer_runs", runs)
+
+    def with_slurm_job(self, name: str, runs: Sequence[StoredRun]) -> "Answer":
+        return self._mentioning(f"Other runs of SLURM job {name}:", "other_runs", runs)
+
+    def _mentioning(self, heading: str, key: str, runs: Sequence[StoredRun]) -> "Answer":
+        if not runs:
+            return self
+        document = {**self.document, key: [run.info.id for run in runs]}
+        return replace(self, paragraphs=(*self.paragraphs, mention(heading, runs)), document=document)
 
 
 def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answer:
@@ -64,25 +84,27 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
     if fresh and run.state == "silent":  # its host's clock is behind ours
         run = replace(run, state="live")
     (document, report), status_view = run.report(), run.status_view()
+    downtime = Downtime.of_report(report, run.until, run.state == "live")
     paragraphs = [text.summary(run, report)]
     if run.state == "live":
         paragraphs += _live(status_view, fresh)
+        paragraphs.append(incidents.summary(downtime, "--html FILE", _MAX_INCIDENTS_IN_STATUS))
     else:
         if not was_named:
             paragraphs[0] = f"No run is live. The last one:\n{paragraphs[0]}"
         paragraphs += [_headline(f) for f in report.findings[:1] if f.severity == "error"]
-        if report.findings or (status_view and status_view.lanes):
+        paragraphs.append(incidents.summary(downtime, "--html FILE"))
+        if report.findings or report.incidents or (status_view and status_view.lanes):
             paragraphs.append(f"For more: rankrun explain {run.info.id}")
     extra: dict[str, Any] = {
-        "state": _state(run),
+        "state": run.shown_state,
         "launch": asdict(run.info),
         "scene": asdict(status_view) if status_view else None,
         "fresh": fresh,
         "also_live": [other.info.id for other in others],
     }
-    return Answer(
-        (*paragraphs, text.other_runs(others)), {**document, **extra}, run.info.command, status_view
-    )
+    document = {**document, **_time_lost(downtime), **extra}
+    return Answer((*paragraphs, text.other_runs(others)), document, run.info.command, status_view, run)
 
 
 def status_without_runs(where: str) -> Answer:
@@ -99,19 +121,26 @@ def explain_run(run: StoredRun) -> Answer:
         )
         when = f"{duration(time.time() - status_view.taken)} ago" if run.state == "live" else before
         paragraphs += [f"Where the ranks were, {when}:", *_status_view(status_view)]
+    elif report.outcome == "interrupted" and report.run:
+        paragraphs.append("It was not recorded where the ranks were.")
+    downtime = Downtime.of_report(report, run.until, run.state == "live")
+    paragraphs.append(incidents.summary(downtime, "--html FILE"))
     if run.state == "live":
         paragraphs.append(
             f"It has not ended yet. To see where its ranks are now: rankrun status {run.info.id}"
         )
     if run.state != "ended":
-        document = {**document, "state": _state(run)}
-    return Answer(tuple(paragraphs), document, run.info.command, status_view)
+        document = {**document, "state": run.shown_state}
+    return Answer(tuple(paragraphs), {**document, **_time_lost(downtime)}, run.info.command, status_view, run)
 
 
 def explain_report(path: str) -> Answer:
     document, report = read_report(path)
     job = f"; run {report.run.id}, {size(report.run)}" if report.run else ""
-    return Answer((f"{path}: {ending(report)}{job}", *_findings(report)), document, os.path.basename(path))
+    # A report does not say when its job ended.
+    lost = incidents.summary(Downtime.of_report(report, until=None), "--html FILE")
+    paragraphs = (f"{path}: {ending(report)}{job}", *_findings(report), lost)
+    return Answer(paragraphs, document, os.path.basename(path))
 
 
 def explain_findings(findings: Sequence[Finding], logs: Sequence[str]) -> Answer:
@@ -132,8 +161,8 @@ def _report(findings: Sequence[Finding]) -> dict[str, Any]:
     }
 
 
-def _state(run: StoredRun) -> str:
-    return "dead" if run.state == "silent" else run.state
+def _time_lost(downtime: Downtime) -> dict[str, float]:
+    return {"time_lost": round(downtime.total, 3)} if downtime.losses else {}
 
 
 def _live(status_view: StatusView | None, fresh: bool) -> list[str]:
@@ -159,7 +188,8 @@ def _status_view(status_view: StatusView) -> list[str]:
 def _findings(report: ReportSummary) -> list[str]:
     if not report.findings and report.outcome != "unknown":
         return ["There are no findings."]
-    return [finding.render() for finding in report.findings]
+    bad_hosts = [f"Hosts to avoid: {name_hosts(report.bad_hosts)}"] if report.bad_hosts else []
+    return [*(finding.render() for finding in report.findings), *bad_hosts]
 
 
 def _headline(finding: Finding) -> str:

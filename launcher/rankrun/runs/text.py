@@ -4,10 +4,11 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from rankrun.core.status_view import Frame, Lane, StatusView
 from rankrun.runs.catalogue import StoredRun
-from rankrun.runs.layout import JobSummary, ReportSummary
+from rankrun.runs.layout import JobSummary, ReportSummary, is_requeued
 from rankrun_preflight.ranksets import name_hosts, name_ranks, parse_ranks
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -15,6 +16,7 @@ _NOT_PLAIN = re.compile(r"[^\n -~]")
 _LIBRARY_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib/python3\.[0-9]+t?)/")
 
 MAX_LANES = 6
+MAX_TASK_LANES = 4
 MAX_OTHER_RUNS = 3
 _MAX_FRAME_LINES = 20  # shared between the lanes
 _MAX_OWN_FRAMES = 6
@@ -38,9 +40,18 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
-def format_time(unix_time: float) -> str:
+def exact_duration(seconds: float) -> str:
+    """Formats a duration in two units, such as "3 h 12 min", for figures that are compared or added up."""
+    whole = round(min(max(seconds, 0), 1e10))
+    for (unit, length), (smaller, part) in pairwise((("d", 86400), ("h", 3600), ("min", 60), ("s", 1))):
+        if whole >= length:
+            return f"{whole // length} {unit} {whole % length // part} {smaller}"
+    return duration(seconds)
+
+
+def format_time(unix_time: float, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
     try:
-        return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
+        return time.strftime(form, time.localtime(unix_time))
     except (OverflowError, OSError, ValueError):
         return "an unknown time"
 
@@ -68,11 +79,29 @@ def size(job: JobSummary) -> str:
 
 
 def ending(report: ReportSummary) -> str:
-    return f"{report.outcome} (exit {report.exit_code})" if report.exit_code else report.outcome
+    outcome = f"{report.outcome} (exit {report.exit_code})" if report.exit_code else report.outcome
+    return f"{outcome}, requeued" if is_requeued(report.findings) else outcome
 
 
-def at_fault_first(lanes: Iterable[Lane]) -> list[Lane]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines up the rows' cells in columns."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _at_fault_first(lanes: Iterable[Lane]) -> list[Lane]:
     return sorted(lanes, key=lambda lane: not lane.odd)
+
+
+def split_lanes(lanes: Sequence[Lane]) -> tuple[list[Lane], list[Lane]]:
+    """Returns the ranks' own lanes, and those of their threads and workers, each with the telling ones first.
+
+    A thread that runs none of the user's code is usually a library's, and idle.
+    """
+    tasks = _at_fault_first(lane for lane in lanes if lane.task)
+    tasks.sort(key=lambda lane: not any(frame.own for frame in lane.stack))
+    return _at_fault_first(lane for lane in lanes if not lane.task), tasks
 
 
 def _replace_unprintable(match: re.Match[str]) -> str:
@@ -91,30 +120,42 @@ def summary(run: StoredRun, report: ReportSummary) -> str:
         "silent": f"is dead, or suspended: it has no result, and its last heartbeat was {ago} ago",
     }[run.state]
     job = f" ({size(report.run)})" if report.run else ""
-    return f"{_line(f'run {run.info.id} {state}')}\n{_line(f'  {_line(run.info.command, 100)}{job}')}"
+    if run.info.slurm_job_id:
+        state += f"; SLURM job {run.info.slurm_job}"
+    return (
+        f"{one_line(f'run {run.info.id} {state}')}\n{one_line(f'  {one_line(run.info.command, 100)}{job}')}"
+    )
 
 
 def other_runs(runs: Sequence[StoredRun]) -> str:
-    lines = [_line(f"also live: {run.info.id}  {run.info.command}") for run in runs[:MAX_OTHER_RUNS]]
+    lines = [one_line(f"also live: {run.info.id}  {run.info.command}") for run in runs[:MAX_OTHER_RUNS]]
     if len(runs) > MAX_OTHER_RUNS:
         lines.append(f"and {len(runs) - MAX_OTHER_RUNS} more, which --json lists")
     return "\n".join(lines)
 
 
 def lanes(status_view: StatusView) -> str:
-    """Lists where the ranks are, with the ranks at fault first."""
-    ordered = at_fault_first(_merged(status_view.lanes))
-    shown, rest = ordered[:MAX_LANES], ordered[MAX_LANES:]
-    lines = []
-    for lane in shown:
-        hosts = f" ({_line(lane.hosts, 40)})" if lane.hosts else ""
-        lines.append(_line(f"{'*' if lane.odd else ' '} {_line(who(lane.ranks), 50)}{hosts} {lane.doing}"))
-        lines += [_line(f"      {row}") for row in _stack(lane, _MAX_FRAME_LINES // len(shown))]
-    if rest:
-        lines.append(f"  ... and ranks in {count(len(rest), 'more place')}; --html FILE shows them all")
-    if any(lane.odd for lane in shown):
+    """Lists where the ranks are, with the ranks at fault first, and then their threads and workers."""
+    ranks, tasks = split_lanes(_merged(status_view.lanes))
+    lines = _listed(ranks, MAX_LANES, "ranks")
+    if tasks:
+        lines += ["", "Their threads and workers:", *_listed(tasks, MAX_TASK_LANES, "threads or workers")]
+    if any(lane.odd for lane in ranks):
         lines += ["", "* at fault, or holding up the others"]
     return "\n".join(lines)
+
+
+def _listed(lanes: Sequence[Lane], limit: int, what: str) -> list[str]:
+    shown, rest = lanes[:limit], lanes[limit:]
+    lines = []
+    for lane in shown:
+        mark = "*" if lane.odd and not lane.task else " "
+        hosts = f" ({one_line(lane.hosts, 40)})" if lane.hosts else ""
+        lines.append(one_line(f"{mark} {one_line(who(lane.ranks), 50)}{hosts} {lane.doing}"))
+        lines += [one_line(f"      {row}") for row in _stack(lane, _MAX_FRAME_LINES // len(shown))]
+    if rest:
+        lines.append(f"  ... and {what} in {count(len(rest), 'more place')}; --html FILE shows them all")
+    return lines
 
 
 def _merged(lanes: Sequence[Lane]) -> list[Lane]:
@@ -144,6 +185,6 @@ def _name(frame: Frame) -> str:
     return f"{where if len(where) <= 70 else f'...{where[-67:]}'} in {frame.function}"
 
 
-def _line(text: str, width: int = _WIDTH) -> str:
+def one_line(text: str, width: int = _WIDTH) -> str:
     text = printable(text).replace("\n", " ")
     return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness import eventually
 from rankrun.cli import status as status_command
 from rankrun.core.status_view import StatusView
 from rankrun.runs import status as runs_status
@@ -142,3 +143,33 @@ def test_it_starts_without_the_launcher(lab):
     job = lab.run("status", command=(sys.executable, "-X", "importtime", "-m", "rankrun"))
     assert "rankrun.launch" not in job.err.split()
     assert "rankrun status" in lab.run("--help").out
+
+
+def test_a_watch_appends_to_a_pipe_and_ends_with_the_job(lab):
+    lab.script("touch('idle0'); wait_for('go'); sys.exit(3)")
+    job = lab.start("job.py")
+    lab.wait_until_idle(1)
+    eventually(lambda: list(lab.folder.glob(".state/runs/*/run.json")), job.__repr__)
+    watch = lab.start("status --watch")
+    eventually(lambda: " is live" in watch.out, watch.__repr__)
+    lab.write("go", "")
+    job.ends(3)
+    assert "failed (exit 3)" in watch.ends().out.rpartition("--- ")[2]
+    assert "\x1b" not in watch.out
+
+
+def test_a_watch_redraws_within_a_terminal_and_ctrl_c_ends_it_quietly(lab, runs):
+    runs.live()
+    screen, terminal = os.openpty()
+    watch = lab.start("status --watch", stdout=terminal, env={"LINES": "8", "COLUMNS": "100"})
+    os.close(terminal)
+    drawn = b""
+    while drawn.count(b"\x1b[H") < 2:
+        drawn += os.read(screen, 4096)
+    watch.signal(signal.SIGINT)
+    assert watch.ends(130).err.strip() == ""
+    os.close(screen)
+    lines = drawn.split(b"\x1b[H")[1].decode().splitlines()
+    assert len(lines) == 7
+    assert lines[3].startswith("* rank 0")
+    assert lines[-1].endswith("more lines")

@@ -121,3 +121,40 @@ def test_pruning_spares_what_is_live_or_not_ours(runs, scratch, monkeypatch):
     assert all(
         (runs.directory / name / "report.json").exists() for name in (live, suspended, annotated, moved)
     )
+
+
+def test_each_kind_of_run_pushes_out_only_its_own(runs, monkeypatch):
+    def run(cause, seconds=0):
+        path = runs.directory / runs.ended(runs.report(cause=cause)).id / "run.json"
+        info = json.loads(path.read_text())
+        path.write_text(json.dumps({**info, "started": info["started"] - seconds}))
+        return info["id"]
+
+    monkeypatch.setattr(directory_module, "MAX_RUNS", 4)
+    long, failed = run(None, seconds=8 * 3600), run(runs.cause)
+    quick = [run(None) for _ in range(12)]
+    assert sorted(os.listdir(runs.directory)) == [long, failed, *quick[-4:]]
+    live = [runs.begun().id for _ in range(6)]
+    assert failed in os.listdir(runs.directory)
+    crashes = [run(runs.cause) for _ in range(12)]
+    assert sorted(os.listdir(runs.directory)) == [long, *quick[-3:], *live, *crashes[-4:]]
+
+
+def test_a_launch_opens_only_the_runs_that_are_new_to_it(runs, monkeypatch):
+    monkeypatch.setattr(directory_module, "MAX_RUNS", 4)
+    runs.ended()
+    (runs.directory.parent / "run-kinds.json").write_text('{"20260114-000001-abc001": ["damaged"]}')
+    previous = [runs.ended().id for _ in range(6)][-1]
+    opened, open_run = [], StoredRun.open
+    monkeypatch.setattr(StoredRun, "open", lambda path: opened.append(path) or open_run(path))
+    runs.ended()
+    assert opened == [str(runs.directory / previous)]
+    assert len(os.listdir(runs.directory)) == 4
+
+
+def test_a_warning_is_kept_even_if_the_launcher_is_killed(runs):
+    directory, warning = runs.begun(), replace(runs.cause, severity="warning")
+    directory.warn(warning)
+    directory.warn(warning)
+    report = StoredRun.open(str(runs.directory / directory.id)).report()[1]
+    assert (report.outcome, report.findings) == ("unknown", (warning,))

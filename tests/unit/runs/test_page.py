@@ -7,8 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankrun.core.report import Incident, write_json
 from rankrun.core.status_view import Frame, Lane, StatusView, Step
 from rankrun.runs.page import align, write_page
+from rankrun.runs.status import explain_report
+from rankrun.runs.text import exact_duration
+from rankrun.runs.text import lanes as list_lanes
 
 
 @pytest.fixture
@@ -30,6 +34,14 @@ def lane(ranks, *steps, odd=False):
     """Each step is a group and a position, and perhaps a state."""
     made = [Step(g, p, f"{g}{p}", "", "", len(steps) - n, *state) for n, (g, p, *state) in enumerate(steps)]
     return Lane(ranks, "gpu-01", "running", odd, steps=tuple(made))
+
+
+def with_tasks(status_view):
+    """Adds nine idle threads and a stuck worker to the rank at fault."""
+    stacks = {f"thread {n}": Frame("threading.py", 320, "wait") for n in range(9)}
+    stacks["a DataLoader worker"] = Frame("data.py", 7, "__getitem__", "file.read()", own=True)
+    tasks = [Lane("0", "gpu-01", f"in {name}", True, (frame,), task=name) for name, frame in stacks.items()]
+    return replace(status_view, lanes=(*status_view.lanes, *tasks))
 
 
 def words(element):
@@ -112,3 +124,42 @@ def test_in_whatever_order_each_collective_gets_one_column(histories):
     expected = [(row, key) for row, history in enumerate(histories) for key in history]
     assert sorted(each[:2] for each in placed) == sorted(expected)
     assert len({each[1:] for each in placed}) == len({key for _, key in expected})
+
+
+@pytest.mark.parametrize("number", [2, 300])
+def test_every_incident_is_on_the_page_and_many_are_summed_up_first(runs, page, number):
+    report, text = runs.report(cause=None), "<script>\x00"
+    cause = replace(runs.cause, message=f"{text}\n{text}", hosts=(text,))
+    start = report.run.start_time
+    incidents = [Incident(n, cause, start + 60 * n, start + 60 * n + 6, text) for n in range(number)]
+    card = page(None, replace(report, incidents=tuple(incidents))).find(".//section[@class='incidents']")
+    assert words(card.find("h2")).startswith(f"{number} incidents; time lost: {exact_duration(6 * number)}")
+    assert len(card.findall("div[@class='uptime']/i")) == number
+    first, *others = (len(body) for body in card.iter("tbody"))
+    assert (first, others) == ((2, []) if number == 2 else (1, [300]))
+    assert [words(cell) for cell in list(card.iter("tr"))[-1]][1:3] == ["6.0 s", "<script>?"]
+    assert card.find(".//script") is None
+
+
+def test_threads_and_workers_have_stacks_but_no_row_in_the_timeline(runs, page):
+    root = page(with_tasks(runs.status_view))
+    assert [row[0] for row in grid(root)] == ["rank 0", "ranks 1-15"]
+    assert [words(h2) for h2 in root.iter("h2")][-2:] == ["Stacks", "Threads and workers"]
+    workers = root.findall(".//div[@class='stacks']")[1]
+    assert len(workers) == 10
+    assert "rank 0 gpu-01 in a DataLoader worker" in words(workers[0])
+
+
+def test_idle_threads_crowd_out_neither_a_rank_nor_a_worker_from_the_text(runs):
+    ranks, tasks = list_lanes(with_tasks(runs.status_view)).split("Their threads and workers:\n")
+    assert "ranks 1-15" in ranks
+    assert tasks.startswith("  rank 0 (gpu-01) in a DataLoader worker\n      data.py:7 in __getitem__")
+    assert "threads or workers in 6 more places" in tasks
+
+
+def test_hosts_to_avoid_are_named(runs, tmp_path):
+    document = {**runs.report().to_json(), "bad_hosts": ["gpu-01", "gpu-02"]}
+    write_json(document, "report.json")
+    write_page(tmp_path / "page.html", document, None, "")
+    for shown in (explain_report("report.json").paragraphs[-2], (tmp_path / "page.html").read_text()):
+        assert "osts to avoid: gpu-[01-02]" in shown
