@@ -25,6 +25,9 @@ spec:
                   env:
                     - name: MASTER_ADDR
                       value: train-node-0-0.train
+                    # Names the job's checkpoints. Without it, pods that are made again get a new id.
+                    - name: RANKRUN_JOB_ID
+                      value: train
                   resources:
                     limits:
                       nvidia.com/gpu: 8

@@ -43,5 +43,7 @@ for step in range(options.steps):
     if dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item():.3f}")
 
-checkpoint.save({"model": model.state_dict()}, checkpoint_id="checkpoint")
+# The id stays the same when the job is restarted or requeued.
+directory = os.path.join("checkpoints", os.environ.get("RANKRUN_JOB_ID", "local"))
+checkpoint.save({"model": model.state_dict()}, checkpoint_id=directory)
 dist.destroy_process_group()

@@ -1,6 +1,9 @@
+import shlex
+
 import pytest
 
 from harness.hosts import Hosts
+from harness.launching import RANKRUN
 
 TRAINING_STEPS = {
     "torch": """
@@ -38,3 +41,16 @@ def training(request, lab):
 def slurm(tmp_path_factory):
     with Hosts(tmp_path_factory.mktemp("hosts"), "slurm") as hosts:
         yield hosts
+
+
+@pytest.fixture
+def shell(lab, slurm):
+    """Starts a command line on the login node, in which `rankrun` is ours."""
+    lab.write("bin/rankrun", f'#!/bin/sh\nexec {shlex.join(RANKRUN)} "$@"\n', executable=True)
+    keep = (
+        "bash",
+        "-c",
+        'exec "${@:2}" "export RANKRUN_REPORT=$RANKRUN_REPORT PATH=$PWD/bin:\\$PATH; $1"',
+        "-",
+    )
+    return lambda line: lab.start("", line, *slurm.on(0, "bash", "-c"), command=keep)

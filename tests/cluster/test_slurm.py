@@ -10,26 +10,12 @@ from harness import CASES, ROOT, eventually
 from harness.cases import Case
 from harness.launching import RANKRUN
 
-COMMAND = shlex.join(RANKRUN)
 FIRST_HOST = "$(scontrol show hostnames | head -1)"
 WHO = """
     if False: import torch.distributed
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
     print(json.dumps([*(int(os.environ[name]) for name in names), int(os.uname().nodename[-1])]))
 """
-
-
-@pytest.fixture
-def shell(lab, slurm):
-    """Starts a command line on the login node, in which `rankrun` is ours."""
-    lab.write("bin/rankrun", f'#!/bin/sh\nexec {COMMAND} "$@"\n', executable=True)
-    keep = (
-        "bash",
-        "-c",
-        'exec "${@:2}" "export RANKRUN_REPORT=$RANKRUN_REPORT PATH=$PWD/bin:\\$PATH; $1"',
-        "-",
-    )
-    return lambda line: lab.start("", line, *slurm.on(0, "bash", "-c"), command=keep)
 
 
 def batch(options, line):
@@ -165,6 +151,16 @@ def test_the_causing_ranks_code_survives(lab, shell, start):
     lab.script("sys.exit(7) if rank == 1 else idle()")
     job = shell(f"{start} rankrun job.py").ends(7)
     assert (job.cause["ranks"], job.err.count("rank-exited")) == ([1], 1)
+
+
+@pytest.mark.parametrize(("output", "verdicts"), [("", 1), ("-o task%t.log", 3)])
+def test_an_elastic_job_prints_its_verdict_once_on_each_console(lab, shell, output, verdicts):
+    lab.script("sys.exit(7) if rank == 1 else idle()")
+    last_host = "$(scontrol show hostnames | tail -1)"
+    elastic = f"rankrun --no-preflight --nnodes 2:3 --rdzv-backend c10d --rdzv-endpoint {last_host} job.py"
+    job = shell(f"salloc -Q -N3 bash -c 'srun {output} {elastic}'").ends(7)
+    consoles = [job.err, *(path.read_text() for path in lab.folder.glob("task*.log"))]
+    assert sorted(filter(None, (text.count("[rank-exited]") for text in consoles))) == [1] * verdicts
 
 
 def test_ranks_get_all_that_the_job_was_given(lab, shell):

@@ -96,11 +96,13 @@ def test_environment_variables_for_flags():
 
 
 @each_option("job_file")
-def test_job_file_keys(record):
+def test_job_file_keys(record, scratch, monkeypatch):
+    monkeypatch.chdir(scratch.folder)
     key, text = key_of(record), sample_of(record)
     value = text if record.get("switch") else f'"{text}"'
     for spelling in (record["name"], key):
-        settings = Settings({"config": ["job.toml"]}, {}, f"{spelling} = {value}")
+        scratch.write("job.toml", f"{spelling} = {value}")
+        settings = Settings({"config": ["job.toml"]}, {})
         assert settings.source(Options.by_key(key)) == f"job.toml:1: {spelling}"
         assert getattr(settings, key) == getattr(Settings({key: [text]}, {}), key)
 

@@ -76,6 +76,8 @@ def spawn(
         raise ValueError(f"start_method must be one of {', '.join(_START_METHODS)}, not {start_method!r}")
     if misplaced := options.keys() & _UNSUPPORTED_OPTIONS:
         raise ValueError(f"spawn does not take {min(misplaced)}: it runs fn on this host, in nprocs ranks")
+    if not isinstance(options.get("on_event") or "", str | os.PathLike):
+        raise ValueError("on_event must be a shell command, as one string; it gets each event as its input")
     if _runs_in_place(nprocs):
         return _in_order([rank_main.call(fn, tuple(args))])
     with tempfile.TemporaryDirectory(prefix="rankrun-") as name:

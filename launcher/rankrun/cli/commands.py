@@ -11,6 +11,7 @@ from rankrun.config.options import (
     Option,
     Options,
     RehearseCommandOptions,
+    RunsOptions,
     ScanOptions,
     StatusOptions,
 )
@@ -43,7 +44,7 @@ COMMANDS = {
         "[SCRIPT [ARGS]...]",
         "Run the checks of a launch, but start no ranks.",
         "It exits with 78 if a launch would be refused.",
-        (*LAUNCH, Options.json),
+        (*LAUNCH, Options.benchmark, Options.json),
         takes_script=True,
     ),
     "scan": CommandSpec(
@@ -78,18 +79,27 @@ COMMANDS = {
         ),
         takes_script=True,
     ),
+    "runs": CommandSpec(
+        "",
+        "List recent runs, with their outcome and SLURM job id.",
+        "The newest comes first, and live runs are always listed. rankrun explain and rankrun status take "
+        "either id.",
+        RunsOptions.all(),
+    ),
     "status": CommandSpec(
         "[RUN]",
         "Show what each rank of a running job is doing.",
-        "It also names a persistent straggler. RUN is a run's id, the start or end of an id, or a run "
-        "directory. The default is the newest run that is still running.",
+        "It also names a persistent straggler. RUN is a run's id, the start or end of an id, a SLURM job "
+        "id, or a run directory. The default is the newest run that is still running. With --watch, a "
+        "SLURM job is followed until it leaves the queue, and --json prints one line for each refresh.",
         StatusOptions.all(),
     ),
     "explain": CommandSpec(
         "[RUN | LOG...]",
         "Explain why a run ended, or diagnose any job's logs.",
-        "RUN is a run's id, the start or end of an id, a run directory, or a file written by --report. The "
-        "default is the run that ended last. A LOG is a file, a directory, or - for standard input.",
+        "RUN is a run's id, the start or end of an id, a SLURM job id, a run directory, or a file written by "
+        "--report. The default is the run that ended last, preferring one from this directory. A LOG is a "
+        "file, a directory, or - for standard input.",
         ExplainOptions.all(),
     ),
     "doctor": CommandSpec(

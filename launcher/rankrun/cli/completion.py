@@ -109,9 +109,10 @@ def _values_of(option: Option[Any]) -> Iterable[str]:
 def _operands_of(command: str, current: str) -> Iterable[str]:
     if command == "completion":
         return _SHELLS
-    # `explain` also takes the names of logs. The id of a run starts with a digit.
+    # `explain` also takes the names of logs. The id of a run or a SLURM job starts with a digit.
     if command == "status" or (command == "explain" and current[:1].isdecimal()):
-        return [run.info.id for run in catalogue.all_runs(os.environ, debug)]
+        infos = [run.info for run in catalogue.all_runs(os.environ, debug)]
+        return {name for info in infos for name in (info.id, info.slurm_job_id) if name}
     return ()
 
 

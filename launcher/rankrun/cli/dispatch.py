@@ -14,8 +14,8 @@ from rankrun.core.report import EXIT_USAGE, UsageError
 
 # The script that `rankrun completion` prints sets this when it asks rankrun for completions.
 COMPLETION_VARIABLE = "_RANKRUN_COMPLETE"
-# The first release launched a script with one of these names, so such a script still takes precedence.
-_ADDED_COMMANDS = ("doctor",)
+# An earlier release launched a script with one of these names, so such a script still takes precedence.
+_ADDED_COMMANDS = ("doctor", "runs")
 
 
 def dispatch() -> NoReturn:
@@ -60,7 +60,11 @@ def _is_launchable(name: str) -> bool:
     try:
         settings = Settings({}, os.environ)
         if settings.module:
-            return bool(PathFinder.find_spec(name, ["", *sys.path]))
+            spec = PathFinder.find_spec(name, ["", *sys.path])
+            # Any directory counts as a package, but only one with a __main__ can be run.
+            if spec and spec.submodule_search_locations is not None:
+                spec = PathFinder.find_spec("__main__", list(spec.submodule_search_locations))
+            return bool(spec)
         return bool(settings.no_python and shutil.which(name))
     except UsageError:  # no launch could start in this environment
         return False

@@ -16,6 +16,7 @@ _COMMON = (
     *(Options.platform, Options.hosts, Options.hostfile, Options.tpu),
     *(Options.module, Options.no_python, Options.max_restarts, Options.log_dir, Options.tee),
     *(Options.config, Options.env, Options.hang_timeout, Options.dry_run, Options.report),
+    *(Options.stall_timeout, Options.spare_nodes, Options.webhook),
     *(Options.skip, Options.no_preflight, Options.strict, Options.rehearse),
 )
 _MOST_OPTIONS_WITHOUT_HEADINGS = 20

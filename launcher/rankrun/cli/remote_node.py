@@ -18,7 +18,7 @@ from rankrun.config.settings import Settings
 from rankrun.core import sockets
 from rankrun.core.membership import Membership
 from rankrun.core.plan import Plan
-from rankrun.core.report import JobResult, Report, UsageError
+from rankrun.core.report import JobMetrics, JobResult, Report, UsageError
 from rankrun.core.status_view import StatusView
 from rankrun.driver import protocol
 from rankrun.driver.node import DiscoveryServer, DriverConnection, find_node_0, own_addresses
@@ -26,7 +26,7 @@ from rankrun.launch import launch
 from rankrun.platforms.framing import Gone, Message, Refused
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
-from rankrun.runs.recorder import RunRecorder
+from rankrun.runs.recorder import Record, RunRecorder
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug
 
@@ -55,16 +55,14 @@ class _RemoteReporter(Reporter):
         self.sender.submit(self._driver.send, protocol.Remark(finding))
 
 
-class _RemoteRunDirectory:
+class _RemoteRunDirectory(Record):
     """Stands in for the run directory, which the driver writes. Reports reach it in other messages."""
-
-    id = ""
 
     def __init__(self, driver: DriverConnection) -> None:
         self._driver = driver
 
-    def begin(self, report: Report) -> None:
-        pass
+    def measure(self, metrics: JobMetrics) -> None:
+        self._driver.send(protocol.Metrics(metrics))
 
     def status_view_wanted(self) -> bool:
         if wanted := self._driver.status_view_wanted.is_set():
@@ -73,9 +71,6 @@ class _RemoteRunDirectory:
 
     def show(self, status_view: StatusView) -> None:
         self._driver.send(protocol.Status(status_view))
-
-    def end(self, report: Report) -> None:
-        pass
 
 
 def main(node_rank: str | None = None) -> None:
@@ -118,9 +113,11 @@ def _run(driver: DriverConnection, node: int) -> Report:
         host=address,
         port=start.port,
         id=start.id,
-        names=start.names,
+        names=tuple(name for other, name in enumerate(start.names) if other not in start.left_out),
         nproc=start.slots[node] or None,
         fills_gpus=start.fills_gpus,
+        allows_spares=True,
+        left_out=len(start.left_out),
     )
     settings = Settings(job.typed, os.environ, job.config)
     plan = make_plan(settings, job.words, job.check_only, membership)

@@ -6,6 +6,7 @@ forkserver first, and imports most of rankrun while that is under way.
 
 import os
 import shlex
+import signal
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ import click
 
 from rankrun.checks import enabled_checks
 from rankrun.cli.output import prepare_output, say, write_report
+from rankrun.config.jobfile import RECEIVER_OPTIONS
 from rankrun.config.options import Options, RawOptions
 from rankrun.config.placement import size_warnings
 from rankrun.config.planning import make_plan
@@ -23,10 +25,11 @@ from rankrun.core.report import Report
 from rankrun.ranks.forkserver import Forkserver
 from rankrun_preflight.guard import guard_and_report, use_redactor
 from rankrun_preflight.ranksets import format_ranks, name_hosts
+from rankrun_preflight.redaction import Redactor, mask
 
 if TYPE_CHECKING:
     from rankrun.driver.driver import RemotePlan
-    from rankrun.runs.recorder import RunRecorder
+    from rankrun.runs.recorder import Receiver, RunRecorder
 
 
 def run(raw: RawOptions, words: Sequence[str]) -> int:
@@ -54,20 +57,36 @@ def plan_and_execute(settings: Settings, words: Sequence[str], check_only: bool)
 
 def execute(settings: Settings, plan: "Plan | RemotePlan") -> Report:
     """Runs the job on this node, or drives it on other hosts, and writes the reports that were asked for."""
+    requeuer = None
+    if settings.is_set(Options.requeue, Options.max_requeues):
+        from rankrun.cli import requeue
+
+        requeuer = requeue.make_requeuer(settings, plan)
     if isinstance(plan, Plan):
         forkserver = Forkserver(plan)
         from rankrun.launch import launch
 
         recorder, title = _begin(settings, plan, prints_notes=plan.prints_messages)
-        report = launch(plan, recorder, forkserver=forkserver)
+        report = launch(plan, recorder, forkserver=forkserver, requeuer=requeuer)
         _finish(settings, report, recorder, title, to_console=plan.prints_messages)
     else:
         from rankrun.driver.driver import drive
 
         recorder, title = _begin(settings, plan, prints_notes=False)
-        report = drive(plan, recorder)
+        report = drive(plan, recorder, requeuer)
         _finish(settings, report, recorder, title, to_console=True)
+    if settings.is_set(*RECEIVER_OPTIONS):
+        _wait_for_receivers(settings, recorder)
+    if requeuer:
+        requeue.finish(requeuer, report, lambda new: _correct(settings, new, recorder, title))
     return report
+
+
+def _correct(settings: Settings, report: Report, recorder: "RunRecorder", title: str) -> None:
+    """Whoever was told that the job is requeued must hear that it is not."""
+    _finish(settings, report, recorder, title, to_console=False)
+    recorder.end_again(report)
+    _wait_for_receivers(settings, recorder)
 
 
 def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) -> "tuple[RunRecorder, str]":
@@ -77,20 +96,47 @@ def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) ->
 
     if not prints_notes:  # the launcher that reports for the job has the same notes
         settings.notes.clear()
-    prepare_output(settings)
+    asked_for = [option for option in RECEIVER_OPTIONS if settings.value_of(option)]  # rejects a bad value
     if isinstance(plan, Plan):
         words = (plan.command.target or "", *plan.command.arguments)
         check_only, is_spawn = plan.preflight.only, bool(plan.command.source)
     else:
         words = plan.job.words or (settings.job.script or "", *settings.job.arguments)
         check_only, is_spawn = plan.job.check_only, False
-    title, directory = "", None
+    if check_only and (prints_notes or not isinstance(plan, Plan)):
+        for option in asked_for:
+            settings.note_unused(option, "rankrun check starts no job")
+    prepare_output(settings)
+    title, directory, receivers = "", None, []
     with guard_and_report("the run directory", say):
         use_redactor(redactor := settings.redactor(words))
         title = "rankrun.spawn" if is_spawn else shlex.join(redactor.arguments)
         if not check_only:
             directory = RunDirectory(os.environ, title)
-    return RunRecorder(directory), title
+    if asked_for and not check_only:
+        with guard_and_report("the setting up of the alerts", say):
+            receivers = _receivers(settings, words, is_spawn)
+    return RunRecorder(directory, receivers), title
+
+
+def _receivers(settings: Settings, words: Sequence[str], is_spawn: bool) -> "list[Receiver]":
+    from rankrun.alerts.events import JobName
+    from rankrun.alerts.receivers import make_receivers
+    from rankrun.runs.layout import SlurmJobId
+
+    # The command's own error messages may repeat the secrets in it.
+    redactor = settings.redactor([*words, settings.on_event or ""])
+    script = "rankrun.spawn" if is_spawn else redactor.arguments[0]
+    job = JobName(script, SlurmJobId.of(settings.environ))
+    return make_receivers(job, redactor.scrub, settings.on_event, settings.webhook, settings.metrics_file)
+
+
+def _wait_for_receivers(settings: Settings, recorder: "RunRecorder") -> None:
+    """The wait is short and the exit code is decided, so a signal must change neither."""
+    for name in {*settings.signals_to_handle, "SIGINT", "SIGUSR1", "SIGUSR2"} - {"SIGTERM"}:
+        signal.signal(signal.Signals[name], lambda *_: None)
+    for note in recorder.close():
+        say(note)
 
 
 def _finish(
@@ -116,8 +162,30 @@ def _describe(plan: "Plan | RemotePlan", settings: Settings) -> str:
         rows, warnings = _local_rows(plan, settings), list(plan.warnings)
     else:
         rows, warnings = _remote_rows(plan, settings), size_warnings(settings, len(plan.remote_hosts.hosts))
+    rows += _recovery_rows(settings)
     rows += [("warning", f"{each.message}; {each.fix}") for each in warnings]
     return "\n".join(f"{label:12}{text}" for label, text in rows)
+
+
+def _recovery_rows(settings: Settings) -> list[tuple[str, str]]:
+    limits = {"a hang": settings.hang_timeout, "a stall": settings.stall_timeout}
+    timeouts = [
+        f"{limit} for {what}" if isinstance(limit, str) else f"{limit:g} s for {what}"
+        for what, limit in limits.items()
+        if limit and not settings.no_watch
+    ]
+    rows = [
+        ("timeouts", ", ".join(timeouts)),
+        ("requeues", settings.requeue and f"at most {settings.max_requeues}, if this is a SLURM batch job"),
+        ("on event", settings.on_event and Redactor(settings.environ).scrub_value(settings.on_event)),
+        ("webhook", settings.webhook and mask(settings.webhook)),
+        ("metrics", settings.metrics_file),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def _spare_rows(settings: Settings) -> list[tuple[str, str]]:
+    return [("spares", f"{settings.spare_nodes} of these nodes")] if settings.spare_nodes else []
 
 
 def _local_rows(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
@@ -133,6 +201,7 @@ def _local_rows(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
     return [
         ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
         ("nodes", nodes),
+        *_spare_rows(settings),
         ("ranks here", str(plan.nproc)),
         ("checks", ", ".join(spec.name for spec in enabled_checks(plan)) or "none"),
         ("restarts", str(plan.supervision.max_restarts)),
@@ -153,6 +222,8 @@ def _remote_rows(remote_plan: "RemotePlan", settings: Settings) -> list[tuple[st
         ("command", shlex.join(settings.redactor(job.words).arguments) or "from the job file"),
         ("platform", remote_hosts.platform),
         ("nodes", nodes),
+        *_spare_rows(settings),
         ("started by", shlex.join(remote_hosts.transports[0].argv).partition("'")[0].strip() + " ..."),
         ("forwarded", ", ".join(sorted(job.environment)) or "nothing more"),
+        ("restarts", str(settings.max_restarts)),
     ]

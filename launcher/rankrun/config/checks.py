@@ -37,6 +37,7 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
         strict=settings.strict,
         scan_knowledge=tuple(settings.scan_knowledge),
         scan_baseline=settings.scan_baseline,
+        benchmark=settings.benchmark,
         runtime=settings.runtime,
         probe_timeout=settings.probe_timeout,
         memory=memory,

@@ -23,6 +23,8 @@ _OPTIONS = {
     for option in LAUNCH
     if option not in (Options.config, Options.flag, Options.gate, Options.env)
 }
+# Only the process that was given these reads them. They reach neither the ranks nor other hosts.
+RECEIVER_OPTIONS = (Options.on_event, Options.webhook, Options.metrics_file)
 _OWN_KEYS = ("format", "script", "args", "flags", "env")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.@-]+(?<!\.json)")
 # These take a comma-separated list on the command line, and also a TOML array here. In the escaped ones, a
@@ -53,9 +55,12 @@ class Given:
 
 @dataclass
 class JobFile:
-    """The content of a job file. `options` is by key, and `notes` are messages for the user."""
+    """The content of a job file. `options` is by key, and `notes` are messages for the user.
 
-    text: str | None = None
+    `for_hosts` is what a driver sends in place of the file: JSON, without comments and `RECEIVER_OPTIONS`.
+    """
+
+    for_hosts: str | None = None
     options: dict[str, list[Given]] = field(default_factory=dict)
     flags: dict[str, Flag] = field(default_factory=dict)
     script: str | None = None
@@ -63,29 +68,42 @@ class JobFile:
     notes: list[str] = field(default_factory=list)
 
 
-def load(path: str, text: str | None = None) -> JobFile:
-    """Reads the file, unless its `text` is given. Raises `UsageError`."""
+def load(path: str, from_driver: str | None = None) -> JobFile:
+    """Reads the file, unless a driver has sent its `for_hosts`. Raises `UsageError`."""
+    if from_driver is not None:
+        document, lines = json.loads(from_driver)
+        return _Reader(path, lines).read(document)
     try:
-        text = read_text(path) if text is None else text
+        text = read_text(path)
         document = parse_toml(text, path)
     except UnreadableFileError as error:
         raise UsageError(str(error)) from error
-    return _Reader(path, text).read(document)
+    lines = _key_lines(text, document)
+    job = _Reader(path, lines).read(document)
+    private = {spelling for option in RECEIVER_OPTIONS for spelling in (option.key, option.name)}
+    job.for_hosts = json.dumps([{key: document[key] for key in document if key not in private}, lines])
+    return job
+
+
+def _key_lines(text: str, document: dict[str, Any]) -> dict[str, list[int]]:
+    """The lines on which each key seems to stand, since the TOML parser keeps no positions."""
+    tables = [document, *(value for value in document.values() if isinstance(value, dict))]
+    lines: dict[str, list[int]] = {key: [] for table in tables for key in table}
+    for number, line in enumerate(text.split("\n"), 1):
+        for word in re.findall(_KEY, " ".join(line.split())):
+            if word in lines:
+                lines[word].append(number)
+    return lines
 
 
 class _Reader:
     """Validates a parsed document. It tracks the keys that it is reading, to give an error its line."""
 
-    def __init__(self, path: str, text: str) -> None:
-        self._path, self._text = path, text
-        self._job = JobFile(text)
+    def __init__(self, path: str, lines: dict[str, list[int]]) -> None:
+        self._path, self._lines = path, lines
+        self._job = JobFile()
         self._keys: tuple[str, ...] = ()
         self._gated_ranks = 0
-        # The TOML parser keeps no positions, so record the lines of every word that looks like a key.
-        self._lines: dict[str, list[int]] = {}
-        for number, line in enumerate(text.split("\n"), 1):
-            for key in re.findall(_KEY, " ".join(line.split())):
-                self._lines.setdefault(key, []).append(number)
 
     def read(self, document: dict[str, Any]) -> JobFile:
         try:

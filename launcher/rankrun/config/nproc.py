@@ -78,6 +78,8 @@ def _default(settings: Settings, node: _Node, member: Membership | None) -> int:
     with Guard("the choice of --nproc-per-node") as guard:
         if member and member.fills_gpus and not is_for_torchrun and (gpus := _gpus_to_fill(node, settings)):
             return gpus
+        if settings.benchmark and node.command.target is None:
+            return _ranks_for_every_gpu(node, settings)
         return _torch_xla_processes(node)
     settings.notes.append(f"this node starts one rank, since {guard.note}")
     return 1
@@ -97,6 +99,14 @@ def _gpus_to_fill(node: _Node, settings: Settings) -> int:
     if traits.isdisjoint({"torch-distributed", "trainer"}) or "mp-spawn" in traits:
         return 0
     return gpus if RUNTIMES[detect(script, True, inventory, node.environ)].uses_process_groups else 0
+
+
+def _ranks_for_every_gpu(node: _Node, settings: Settings) -> int:
+    """Without a script, the benchmark measures the whole host. A rank of torch has only one GPU."""
+    if not (node.inventory.has_gpus and node.inventory.count and node.script):
+        return 1
+    runtime = settings.runtime or detect(node.script, False, node.inventory, node.environ)
+    return node.inventory.count if RUNTIMES[runtime].uses_process_groups else 1
 
 
 def _torch_xla_processes(node: _Node) -> int:

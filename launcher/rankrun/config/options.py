@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeVar, cast, overload
 from rankrun.config import values as v
 from rankrun.core.flags import parse_switch
 from rankrun.core.plan import StreamChoice
+from rankrun.core.progress import StallTimeout
 from rankrun.platforms import PLATFORMS
 from rankrun.platforms.hostlist import parse_hosts
 from rankrun.ranks.numa import MODES as NUMA_MODES
@@ -186,6 +187,16 @@ class JobOptions(OptionGroup, title="Job", prefixes=_OURS):
     html = _optional("FILE", v.nonempty, "Write the outcome and findings as an HTML page, with the ranks' timeline and stacks.")
 
 
+class RecoveryOptions(OptionGroup, title="Recovery and alerts", prefixes=_OURS):
+    stall_timeout: Option[StallTimeout | None] = _optional("SECONDS", v.stall_timeout, "Stop the job if it makes no progress for this long. With auto, the limit follows from this run and the last good one. Without this option, a stall gets only a warning.")
+    spare_nodes = _value("N", v.integer(0), 0, "Hold N of the hosts in reserve, to replace bad ones at a restart. The world size stays the same. It works under SLURM and with --hosts or --hostfile.")
+    requeue = _switch("Under SLURM, requeue the job at the time limit's warning signal, or when a host is bad and no spare is left. Bad hosts are excluded.")
+    max_requeues = _value("N", v.integer(0), 10, "Requeue the job at most N times. The default is 10.")
+    on_event = _optional("COMMAND", v.nonempty, "Run this command at each start, warning, failure, restart and end. It gets the event as one JSON object on standard input.")
+    webhook = _optional("URL", v.webhook_url, "Post each event to this URL as JSON, with a text field that Slack accepts.")
+    metrics_file = _optional("FILE", v.nonempty, "Keep the job's progress, waits, restarts and goodput in this file, in Prometheus's text format.")
+
+
 # The job file has tables for these, and environment variables of another form set flags and gates.
 class EnvironmentOptions(OptionGroup, title="Job"):
     env = _many("NAME[=VALUE]", v.variable, "Set an environment variable for the ranks. Without a value, it forwards the variable from this shell.")
@@ -265,6 +276,10 @@ class RehearseCommandOptions(OptionGroup, title="Rehearsal"):
     show_output = _switch("Show the last lines that each rehearsed rank printed.")
 
 
+class CheckCommandOptions(OptionGroup, title="Checks before the launch"):
+    benchmark = _switch("Also measure each device's matmul throughput and the all-reduce bandwidth within and between hosts, and name the outliers.")
+
+
 class JsonOption(OptionGroup, title="Result"):
     json = _switch("Print the result as JSON on standard output.")
 
@@ -276,11 +291,19 @@ class ScanOptions(JsonOption):
     knowledge = _many("FILE", str, "A table that tells the scan which of your own functions return a rank or run a collective.")
 
 
-class StatusOptions(JsonOption):
+class PageOptions(JsonOption):
     html = _optional("FILE", str, "Write a self-contained HTML page with the ranks' timeline and stacks.")
 
 
-class ExplainOptions(StatusOptions):
+class StatusOptions(PageOptions):
+    watch = _switch("Refresh the view every few seconds, until the job ends.")
+
+
+class RunsOptions(JsonOption):
+    limit = _value("N", _count, 20, "List the newest N runs. The default is 20.")
+
+
+class ExplainOptions(PageOptions):
     report = _optional("FILE", str, "Write the outcome and findings as JSON.")
 
 
@@ -289,12 +312,12 @@ class DoctorOptions(JsonOption):
     timeout = _value("SECONDS", v.integer(1, 86400), 120, "How long each test job may take. The default is 120.")
 
 
-class LaunchOptions(NodeOptions, HostOptions, ProcessOptions, OutputOptions, JobOptions, EnvironmentOptions, CheckOptions, ModelOptions, EstimateOptions, RehearsalOptions):
+class LaunchOptions(NodeOptions, HostOptions, ProcessOptions, OutputOptions, JobOptions, RecoveryOptions, EnvironmentOptions, CheckOptions, ModelOptions, EstimateOptions, RehearsalOptions):
     """The options of a launch."""
 # fmt: on
 
 
-class Options(LaunchOptions, RehearseCommandOptions, JsonOption):
+class Options(LaunchOptions, CheckCommandOptions, RehearseCommandOptions, JsonOption):
     """The options that `Settings` resolves: those of `run`, `check`, `memory` and `rehearse`."""
 
 

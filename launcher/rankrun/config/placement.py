@@ -18,6 +18,7 @@ from rankrun.core.membership import DetectionHints, Membership
 from rankrun.core.plan import Elasticity, Rendezvous
 from rankrun.core.report import UsageError
 from rankrun.platforms import DETECTORS, HOST_OPTIONS, MAY_GO_UNDETECTED, slurm
+from rankrun.platforms.base import SPARES_UNSUPPORTED, name_nodes_asked_for
 from rankrun.platforms.larger_job import JOB_SMALLER, larger_job_warnings
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
@@ -41,7 +42,8 @@ _CONF_UNUSED = (
 
 
 def given_nnodes(settings: Settings) -> int | None:
-    return settings.nnodes if settings.source(Options.nnodes) else None
+    """The number of launchers that the options ask for: --nnodes, and any spares on top."""
+    return settings.nnodes + settings.spare_nodes if settings.source(Options.nnodes) else None
 
 
 def given_master_addr(settings: Settings) -> str | None:
@@ -114,8 +116,9 @@ def _reconcile(settings: Settings, found: Membership, platform: str) -> Membersh
     if nnodes is None:
         return None if is_explicit else found
     if nnodes > 1 and found.nnodes > 1 and not is_explicit:
+        asked = name_nodes_asked_for(nnodes, settings.spare_nodes)
         raise settings.error(
-            Options.nnodes, f"it asks for {nnodes} nodes, but {platform} started {found.nnodes} launchers"
+            Options.nnodes, f"it asks for {asked}, but {platform} started {found.nnodes} launchers"
         )
     return None
 
@@ -144,11 +147,60 @@ def size_warnings(settings: Settings, nnodes: int) -> list[Finding]:
     return []
 
 
+# Spares
+
+
+def validate_spares(settings: Settings, check_only: bool) -> None:
+    """Rejects --spare-nodes together with options that would leave the spares unused."""
+    if settings.spare_nodes and min_nnodes(settings):
+        problem = "an elastic job goes on without a bad host by itself; raise the maximum of --nnodes instead"
+        raise settings.error(Options.spare_nodes, problem)
+    if settings.spare_nodes and not (settings.max_restarts or check_only):
+        raise settings.error(Options.spare_nodes, "a spare takes over at a restart, so add --max-restarts")
+
+
+def working_nodes(settings: Settings, hosts: int) -> int:
+    """How many of the job's hosts run ranks."""
+    if hosts <= settings.spare_nodes:
+        problem = (
+            f"the job has {'1 host' if hosts == 1 else f'{hosts} hosts'}, so none would be left to run it"
+        )
+        raise settings.error(Options.spare_nodes, problem)
+    return hosts - settings.spare_nodes
+
+
+def _require_replaceable_nodes(settings: Settings, member: Membership | None) -> None:
+    if member is None:
+        has_peers = _has_explicit_position(settings) or settings.is_set(
+            Options.master_addr, Options.master_port
+        )
+        if settings.standalone or not (has_peers and settings.source(Options.nnodes)):
+            problem = "this job has no other hosts; name them with --hosts or --hostfile, or run under SLURM"
+            raise settings.error(Options.spare_nodes, problem)
+    elif not member.allows_spares:
+        raise settings.error(Options.spare_nodes, SPARES_UNSUPPORTED)
+    elif member.share:
+        raise settings.error(
+            Options.spare_nodes, "it needs one task on each host: add --ntasks-per-node=1 to srun"
+        )
+    else:
+        working_nodes(settings, member.nnodes + member.left_out)
+
+
 # Resolving the rendezvous
 
 
 def resolve(settings: Settings, member: Membership | None, is_driven: bool) -> Rendezvous:
     """This launcher's rendezvous. `member` comes from a driver if `is_driven`, or else from a platform."""
+    if not settings.spare_nodes:
+        return _resolve(settings, member, is_driven)
+    _require_replaceable_nodes(settings, member)
+    rendezvous = _resolve(settings, member, is_driven)
+    hosts = rendezvous.nnodes + (member.left_out if member else 0)
+    return replace(rendezvous, working_nodes=working_nodes(settings, hosts))
+
+
+def _resolve(settings: Settings, member: Membership | None, is_driven: bool) -> Rendezvous:
     if min_nnodes(settings):
         return _elastic(settings, member)
     if member is None or (member.nnodes == 1 and not is_driven):
@@ -224,7 +276,7 @@ def _join_timeout(settings: Settings, default: float) -> float:
 
 
 def _from_options(settings: Settings, nnodes: int = 0) -> Rendezvous:
-    nnodes, endpoint = nnodes or int(settings.nnodes), settings.rdzv_endpoint
+    nnodes, endpoint = nnodes or settings.nnodes + settings.spare_nodes, settings.rdzv_endpoint
     static = settings.rdzv_backend == "static"
     conf = _rdzv_conf(settings)
     node_rank = None
@@ -261,9 +313,12 @@ def _standalone_endpoint(settings: Settings, nnodes: int) -> tuple[str, int]:
 
 
 def _static_endpoint(settings: Settings) -> tuple[str, int]:
-    if settings.node_rank >= settings.nnodes:
-        count = settings.nnodes
-        raise settings.error(Options.node_rank, f"with --nnodes {count}, node ranks go from 0 to {count - 1}")
+    count = settings.nnodes + settings.spare_nodes
+    if settings.node_rank >= count:
+        size = (
+            name_nodes_asked_for(count, settings.spare_nodes) if settings.spare_nodes else f"--nnodes {count}"
+        )
+        raise settings.error(Options.node_rank, f"with {size}, node ranks go from 0 to {count - 1}")
     settings.note_unused(Options.local_addr, "a static rendezvous uses node 0's given address")
     if not settings.rdzv_endpoint:
         if not settings.master_addr:
@@ -283,7 +338,7 @@ def _c10d_endpoint(settings: Settings) -> tuple[str, int]:
     _note_master_unused(settings, "the c10d rendezvous is at --rdzv-endpoint")
     settings.note_unused(Options.node_rank, "c10d assigns node ranks itself")
     host, port = settings.rdzv_endpoint or ("localhost", None)
-    if settings.nnodes == 1:  # a single node needs no rendezvous
+    if settings.nnodes + settings.spare_nodes == 1:  # a single node needs no rendezvous
         return "localhost", 0
     return host, _C10D_PORT if port is None else port
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from rankrun.config import placement, values
 from rankrun.config.checks import preflight
+from rankrun.config.console import choose_reporting
 from rankrun.config.nproc import ranks_per_node
 from rankrun.config.options import Options
 from rankrun.config.placement import find_membership, size_warnings
@@ -21,11 +22,11 @@ from rankrun.core.plan import (
     OutputOptions,
     ParallelDegrees,
     Plan,
-    ReportMode,
     SupervisionOptions,
 )
 from rankrun.core.report import UsageError
 from rankrun.ranks import numa
+from rankrun.runtimes.job_id import given_job_id
 from rankrun_preflight.hardware import visible_gpus
 from rankrun_preflight.ranksets import name_ranks
 
@@ -44,6 +45,7 @@ def make_plan(
     command = command_of(settings, words, environment)
     if command.target is None and not check_only:
         raise no_script(settings)
+    placement.validate_spares(settings, check_only)
     member = driven or find_membership(settings)
     rendezvous = placement.resolve(settings, member, is_driven=driven is not None)
     share = member.share if member else None
@@ -53,12 +55,13 @@ def make_plan(
     if nproc > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
     flags = settings.flags()
-    if rendezvous.nnodes == 1:
+    if rendezvous.nodes_with_ranks == 1:
         _check_gates(flags, nproc)
     _check_virtual_ranks(settings, nproc, environment)
     settings.notes += [
         f"{name} has no effect under rankrun" for name in _UNSUPPORTED_VARIABLES if name in environment
     ]
+    report_mode, is_deputy = choose_reporting(settings.environ, member, rendezvous)
     return Plan(
         command=command,
         nproc=nproc,
@@ -75,7 +78,9 @@ def make_plan(
         supervision=_supervision(settings, is_driven=driven is not None),
         output=_output(settings, nproc),
         share=share,
-        report_mode=_report_mode(member),
+        report_mode=report_mode,
+        is_deputy=is_deputy,
+        job_id=given_job_id(environment),
         nproc_is_default=not nproc_is_given,
         warnings=tuple(size_warnings(settings, rendezvous.nnodes)),
     )
@@ -95,15 +100,6 @@ def _check_gates(flags: Sequence[Flag], world_size: int) -> None:
             raise UsageError(
                 f"the gate of {flag.name} names {name_ranks(flag.gate)}, but the world size is {world_size}"
             )
-
-
-def _report_mode(member: Membership | None) -> ReportMode:
-    """If all launchers print to one console, node 0 reports for the job and node 1 is its fallback."""
-    if member is None or not member.one_console:
-        return "node"
-    if member.node_rank == 0:
-        return "job"
-    return "deputy" if member.node_rank == 1 else "none"
 
 
 def rank_environment(settings: Settings) -> dict[str, str]:
@@ -182,15 +178,18 @@ def _supervision(settings: Settings, is_driven: bool) -> SupervisionOptions:
     if settings.start_method != "spawn":
         settings.note_unused(Options.start_method, "each rank behaves as a new process; see --cold-start")
     if settings.no_watch:
-        settings.note_unused(Options.hang_timeout, "the watch is off")
+        for option in (Options.hang_timeout, Options.stall_timeout):
+            settings.note_unused(option, "the watch is off")
     return SupervisionOptions(
         max_restarts=settings.max_restarts,
         shutdown_timeout=grace_period(settings),
         signals=settings.signals_to_handle,
         watch=not settings.no_watch,
         hang_timeout=settings.hang_timeout or None,
+        stall_timeout=settings.stall_timeout or None,
         wants_status_views=bool(settings.html) and not is_driven,
         cold_start=settings.cold_start,
+        max_requeues=settings.max_requeues if settings.requeue else 0,
     )
 
 

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rankrun.config.options import LAUNCH, Options
-from rankrun.config.placement import given_master_addr, given_nnodes, may_detect, min_nnodes
+from rankrun.config.placement import (
+    given_master_addr,
+    given_nnodes,
+    may_detect,
+    min_nnodes,
+    validate_spares,
+    working_nodes,
+)
 from rankrun.config.planning import grace_period, no_script
 from rankrun.config.settings import Settings
 from rankrun.platforms import HOST_OPTIONS, STARTERS, StarterEntry
 from rankrun.platforms.base import DEFAULT_JOIN_SECONDS, OptionError, RemoteHosts, Starter, StartRequest
+from rankrun.runtimes import job_id
 
 # The driver is slow to import, and most launches have none.
 if TYPE_CHECKING:
@@ -29,6 +37,7 @@ _DRIVER_OPTIONS = (
 def make_remote_plan(settings: Settings, words: Sequence[str], check_only: bool) -> "RemotePlan | None":
     """Returns None if this process is itself a launcher."""
     if selected := _select_platform(settings):
+        validate_spares(settings, check_only)
         entry, selecting_key = selected
         starter, request = entry.load(), _start_request(settings, entry)
         try:
@@ -85,6 +94,7 @@ def _start_request(settings: Settings, entry: StarterEntry) -> StartRequest:
         internal_ip=settings.internal_ip,
         tunnel_through_iap=settings.tunnel_through_iap,
         ray_resources=settings.ray_resources,
+        spares=settings.spare_nodes,
     )
     if request.tpu and request.internal_ip and request.tunnel_through_iap:
         raise settings.error(
@@ -121,10 +131,10 @@ def _job(settings: Settings, remote_hosts: RemoteHosts, words: Sequence[str], ch
     return Job(
         typed={key: tuple(texts) for key, texts in settings.raw.items()},
         words=tuple(words),
-        config=settings.job.text,
+        config=settings.job.for_hosts,
         check_only=check_only,
         directory="" if remote_hosts.ships_directory else os.getcwd(),
-        environment=environment,
+        environment={**environment, **job_id.forwarded_variables(settings.environ)},
         named_variables=named,
     )
 
@@ -149,5 +159,5 @@ def _remote_plan(
         port=port or settings.master_port or 0,
         join_timeout=join_timeout,
         signals=settings.signals_to_handle,
-        min_nnodes=request.min_nnodes,
+        min_nnodes=working_nodes(settings, len(remote_hosts.hosts)) if request.spares else request.min_nnodes,
     )

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from rankrun.config import jobfile
-from rankrun.config.jobfile import Given, JobFile
+from rankrun.config.jobfile import RECEIVER_OPTIONS, Given, JobFile
 from rankrun.config.options import LAUNCH, Option, Options, RawOptions
 from rankrun.config.values import parse_given, usage_error
 from rankrun.core.flags import VALUE_PREFIX, Flag, parse_value
 from rankrun.core.report import UsageError
-from rankrun_preflight.redaction import Redactor, looks_secret, mask
+from rankrun_preflight.redaction import Redactor, add_secret_url, looks_secret, mask
 from rankrun_preflight.spelling import nearest
 
 _T = TypeVar("_T")
@@ -21,19 +21,23 @@ _GATE_PREFIX = "RANKRUN_GATE_"
 class Settings(Options):
     """The value of each option, as an attribute. Reading one raises `UsageError` if its value is invalid.
 
-    `notes` collects messages for the user about options that have no effect.
+    `notes` collects messages for the user about options that have no effect. `raw` and `environ` are passed
+    on to other hosts and to the ranks, so they lack the `RECEIVER_OPTIONS`.
     """
 
-    def __init__(self, raw: RawOptions, environ: Mapping[str, str], job_text: str | None = None) -> None:
-        """`job_text` is the content of the job file, for a host that may not have the file itself."""
-        super().__init__(raw)
-        self.environ = environ
+    def __init__(self, raw: RawOptions, environ: Mapping[str, str], sent_job: str | None = None) -> None:
+        """`sent_job` is a driver's `JobFile.for_hosts`, since this host may not have the file itself."""
+        kept_here = {option.key for option in RECEIVER_OPTIONS}
+        super().__init__({key: texts for key, texts in raw.items() if key not in kept_here})
+        self._typed = raw
+        self.environ = self._variables = environ
         self.notes: list[str] = []
         self.job = JobFile()
         if path := self.config:
-            self.job = jobfile.load(path, job_text)
+            self.job = jobfile.load(path, sent_job)
             self.notes += self.job.notes
         self._note_misspelt_variables()
+        self._keep_receivers_private()
 
     def value_of(self, option: Option[_T]) -> _T:
         return option.combine([given.value for given in self._given(option)])
@@ -95,10 +99,21 @@ class Settings(Options):
         flags = {flag.name: str(flag.value) for flag in self.flags()}
         return Redactor({**self.environ, **variables, **flags}, words)
 
+    def _keep_receivers_private(self) -> None:
+        """Takes the receivers' variables out of `environ`, unless `--env` names them, and masks the URL."""
+        webhook = Options.webhook
+        urls = [given.value for given in self.job.options.get(webhook.key, [])]
+        urls += [*self._typed.get(webhook.key, ()), *filter(None, map(self.environ.get, webhook.variables))]
+        for url in urls:
+            add_secret_url(url)
+        if names := {name for each in RECEIVER_OPTIONS for name in each.variables} & self.environ.keys():
+            names -= {name for name, _ in self.env}
+            self.environ = {name: value for name, value in self.environ.items() if name not in names}
+
     def _given(self, option: Option[Any]) -> list[Given]:
         """Returns an option's values, from the weakest source to the strongest."""
-        texts = [(self.environ[name], name) for name in option.variables if self.environ.get(name)]
-        texts += [(text, f"--{option.name}") for text in self.raw.get(option.key, ())]
+        texts = [(self._variables[name], name) for name in option.variables if self._variables.get(name)]
+        texts += [(text, f"--{option.name}") for text in self._typed.get(option.key, ())]
         if option.kind != "many":  # text that is overridden is not parsed, so it cannot cause an error
             texts = texts[-1:]
         return [*self.job.options.get(option.key, []), *(_parse(option, *each) for each in texts)]

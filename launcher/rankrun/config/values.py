@@ -6,9 +6,11 @@ import re
 import signal
 from collections.abc import Callable, Collection
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from rankrun.core import flags
 from rankrun.core.plan import StreamChoice
+from rankrun.core.progress import StallTimeout
 from rankrun.core.report import UsageError
 from rankrun.platforms import ALIASES, PLATFORMS
 from rankrun.runtimes.environment import RANK_VARIABLES
@@ -62,6 +64,15 @@ def seconds(text: str) -> float:
     return value
 
 
+def stall_timeout(text: str) -> StallTimeout:
+    if text.strip().lower() == "auto":
+        return "auto"
+    try:
+        return seconds(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; it may also be auto") from None
+
+
 class Choice:
     """A parser that accepts one of `names`. If `listed` is given, its error message lists only those."""
 
@@ -98,6 +109,23 @@ def nonempty(text: str) -> str:
     if not text.strip():
         raise ValueError("the value is empty")
     return text
+
+
+def webhook_url(text: str) -> str:
+    """The errors do not quote the text, since a webhook's URL is a secret."""
+    url = text.strip()
+    if not url.lower().startswith(("http://", "https://")):
+        raise ValueError("expected a URL that starts with https:// or http://")
+    if not url.isprintable() or " " in url:
+        raise ValueError("the URL holds a space or a control character")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.port != 0 and bool((parts.hostname or "").encode("idna"))
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError("the URL's host or port is not valid")
+    return url
 
 
 class NodeRange(int):

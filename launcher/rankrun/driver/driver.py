@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rankrun._version import __version__
 from rankrun.checks.preflight import complete_results, rendezvous_results
-from rankrun.core.report import JobEnded, JobResult, Report, UsageError
+from rankrun.core.report import Incident, JobEnded, JobResult, Report, UsageError
 from rankrun.driver import protocol
 from rankrun.driver.connections import NodeConnections
 from rankrun.job.membership import FIRST_NOTICE_SECONDS, NOTICE_SECONDS, host_left_out
@@ -30,6 +30,9 @@ from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.hardware import raise_soft_limits
 from rankrun_preflight.ranksets import host_names, name_hosts
+
+if TYPE_CHECKING:
+    from rankrun.job.requeue import Requeuer
 
 _Reply = TypeVar("_Reply")
 
@@ -52,13 +55,13 @@ class RemotePlan:
     port: int  # 0 for any free port
     join_timeout: float
     signals: tuple[str, ...]
-    min_nnodes: int = 0  # 0 unless the job is elastic
+    min_nnodes: int = 0  # how many of the hosts it needs, if it is elastic or has spares; otherwise 0
 
 
-def drive(plan: RemotePlan, recorder: RunRecorder) -> Report:
+def drive(plan: RemotePlan, recorder: RunRecorder, requeuer: "Requeuer | None" = None) -> Report:
     """Runs the job on its hosts. Raises `UsageError` for an option that is not valid on one of them."""
     raise_soft_limits()
-    return asyncio.run(_Driver(plan, recorder).run())
+    return asyncio.run(_Driver(plan, recorder, requeuer).run())
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ class _StopWaiting(Message, kind="stop-waiting"):
 
 
 class _Driver:
-    def __init__(self, plan: RemotePlan, recorder: RunRecorder) -> None:
-        self._plan, self._recorder = plan, recorder
+    def __init__(self, plan: RemotePlan, recorder: RunRecorder, requeuer: "Requeuer | None") -> None:
+        self._plan, self._recorder, self._requeuer = plan, recorder, requeuer
         self._reporter = Reporter(Consoles(), "job", plan.job.check_only)
         self._names = [
             host.name.rpartition("@")[2] or f"node {node}"
@@ -86,13 +89,18 @@ class _Driver:
         self._started = False
         self._left_out: set[int] = set()
         self._remarks: list[Finding] = []
+        self._incidents: tuple[Incident, ...] = ()
         self._interruption: JobResult | None = None
 
     async def run(self) -> Report:
         self._nodes = NodeConnections(self._plan.remote_hosts, self._reporter.consoles)
         signals.listen(self._plan.signals, self._interrupt, self._forward)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTSTP, self._suspend)
-        self._recorder.open(lambda: self._nodes.broadcast(protocol.StatusRequest()))
+        self._recorder.open(
+            lambda: self._nodes.broadcast(protocol.StatusRequest()), self._reporter.consoles.say
+        )
+        if self._requeuer:
+            self._requeuer.lead(self._reporter)
         heartbeat = asyncio.create_task(self._send_heartbeats())
         try:
             await self._nodes.start()
@@ -106,7 +114,12 @@ class _Driver:
             heartbeat.cancel()
             silent = self._missing_from(self._reports if self._progress else self._hellos)
             await self._nodes.close(silent | self._left_out)
-        report = replace(report, remarks=(*self._remarks, *report.remarks))
+        if 0 not in self._reports and len(self._incidents) >= len(report.incidents):
+            report = replace(report, incidents=self._incidents)  # only node 0 hears when training resumes
+        bad_hosts = host_names([*report.bad_hosts, *report.ending.lost_hosts])
+        report = replace(report, remarks=(*self._remarks, *report.remarks), bad_hosts=bad_hosts)
+        if self._requeuer:
+            report = await self._requeuer.decide(report)
         run_id = await self._recorder.end(report)
         with guard_and_report("the closing message", self._reporter.say):
             self._reporter.conclude(report, run_id)
@@ -192,7 +205,7 @@ class _Driver:
         self._leave_out(outputs, _start_failure(by_host, self._plan))
 
     def _leave_out(self, nodes: Collection[int], ending: JobResult) -> None:
-        """Ends the job, unless it is elastic and has node 0 and enough others without these nodes."""
+        """Ends the job, unless it has node 0 and enough others without these nodes."""
         remaining = len(self._names) - len(self._left_out.union(nodes))
         if 0 in nodes or not 0 < self._plan.min_nnodes <= remaining:
             raise JobEnded(ending)
@@ -209,14 +222,14 @@ class _Driver:
 
     async def _wait_for_report(self) -> Report:
         await self._handle_until(self._is_over, None)
-        is_elastic = bool(self._plan.min_nnodes)
+        can_lose_nodes = bool(self._plan.min_nnodes)
         if reports := self._valid_reports():
-            report = reports[0] if is_elastic and 0 in reports else _majority_report(reports)
+            report = reports[0] if can_lose_nodes and 0 in reports else _majority_report(reports)
             if self._interruption and report.ending.outcome == "interrupted":
                 # The nodes name their own hosts, but the signal was sent to this one.
                 return replace(report, ending=self._interruption)
             return report
-        nodes = [0] if is_elastic else list(self._gone)
+        nodes = [0] if can_lose_nodes else list(self._gone)
         hosts = [self._names[node] for node in nodes]
         raise JobEnded(self._interruption or _connection_lost(hosts, self._gone[nodes[0]].last_output))
 
@@ -236,7 +249,7 @@ class _Driver:
     def _valid_reports(self) -> dict[int, Report]:
         """The reports that describe how the job ended.
 
-        If an elastic job has lost its coordinator, a node that reports anything else had left before that.
+        If the job can lose nodes and has lost its coordinator, a node that says anything else left earlier.
         """
         if not self._plan.min_nnodes or 0 in self._reports:
             return self._reports
@@ -272,6 +285,10 @@ class _Driver:
             case protocol.Remark(finding):
                 with guard_and_report("the showing of a warning", self._print_once):
                     self._reporter.remark(finding)
+                self._recorder.warn(finding)
+            case protocol.Metrics(metrics):
+                self._incidents = metrics.incidents
+                self._recorder.measure(metrics)
             case protocol.Status(view):
                 with guard_and_report("the record of the ranks' status", self._print_once):
                     self._recorder.show(view)
@@ -303,6 +320,8 @@ class _Driver:
         """Shows the start of an attempt. Every node reports it, and only the first report is used."""
         if not self._progress or report.restarts > self._progress.restarts:
             self._progress = report
+            if self._requeuer:
+                self._requeuer.on_attempt(report)
             self._recorder.begin(report)
             with guard_and_report("the starting message", self._reporter.say):
                 self._reporter.progress(report)

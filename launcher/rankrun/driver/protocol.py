@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from rankrun.core.report import Report
+from rankrun.core.report import JobMetrics, Report
 from rankrun.core.status_view import StatusView
 from rankrun.platforms.framing import Message
 from rankrun_preflight.findings import Finding
@@ -60,7 +60,7 @@ class Job:
 
     typed: dict[str, tuple[str, ...]]  # the options as typed, by key
     words: tuple[str, ...]  # the script and its arguments
-    config: str | None  # the text of the job file
+    config: str | None  # the job file, as in `JobFile.for_hosts`
     check_only: bool
     directory: str  # the working directory; empty to stay where the transport started the launcher
     environment: dict[str, str]
@@ -77,7 +77,7 @@ class Start(Message, kind="start"):
     port: int
     names: tuple[str, ...]  # the host names, by node
     slots: tuple[int, ...]  # the default number of ranks, by node; 0 if there is none
-    left_out: tuple[int, ...]  # the nodes that an elastic job starts without
+    left_out: tuple[int, ...]  # the nodes that an elastic job, or one with spares, starts without
     requires_directory: bool  # a node that cannot enter the working directory refuses the job
     fills_gpus: bool
 
@@ -140,6 +140,11 @@ class Status(Message, kind="status"):
     """Where each rank is, for the run directory."""
 
     view: StatusView
+
+
+@dataclass(frozen=True)
+class Metrics(Message, kind="metrics"):
+    metrics: JobMetrics
 
 
 @dataclass(frozen=True)

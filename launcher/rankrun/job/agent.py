@@ -3,7 +3,7 @@
 import asyncio
 import re
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
@@ -37,12 +37,25 @@ _ESSENTIAL_REQUESTS = (m.Assign, m.OpenStore, m.StartRanks, m.StopRanks, m.Reset
 
 
 class Agent:
-    """One node's part in a job. `report` always holds the latest that is known about the job."""
+    """One node's part in a job. `report` always holds the latest that is known about the job.
+
+    `on_attempt` is called with it before the ranks start or restart.
+    """
 
     def __init__(
-        self, plan: Plan, reporter: Reporter, recorder: RunRecorder, redactor: Redactor, report: Report
+        self,
+        plan: Plan,
+        reporter: Reporter,
+        recorder: RunRecorder,
+        redactor: Redactor,
+        report: Report,
+        on_attempt: Callable[[Report], None] | None = None,
     ) -> None:
         self.report = report
+        self.has_verdict = False
+        self.is_deputy = plan.is_deputy
+        self.stands_in = False  # it is the deputy, and the coordinator is lost
+        self._on_attempt = on_attempt
         self.interruption: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._plan, self._reporter, self._recorder, self._redactor = plan, reporter, recorder, redactor
         self._link: Connection | None = None
@@ -61,7 +74,7 @@ class Agent:
             if self._link:
                 self._link.send(m.Interrupt(signum))
             if self._ranks:
-                self._ranks.stop(signum)
+                self._ranks.interrupt(signum)
         elif signum == signal.SIGINT and self._ranks:  # a second SIGTERM may be only a scheduler's repeat
             self._ranks.kill()
 
@@ -93,15 +106,15 @@ class Agent:
         working = asyncio.create_task(self._handle_requests(link, requests, facts, probe_manager))
         link.send(facts.info)
         if facts.info.is_coordinator:
-            self._recorder.open(lambda: link.send(m.RequestStatus()))
+            self._recorder.open(lambda: link.send(m.RequestStatus()), self._reporter.consoles.say)
         try:
             await self.until_interrupted(receiving, working)
             if working.done():
                 working.result()
             working.cancel()
             await asyncio.wait([receiving], timeout=_VERDICT_SECONDS)
-            has_verdict = receiving.done() and receiving.result()
-            if self.interruption.done() and not has_verdict:
+            self.has_verdict = receiving.done() and receiving.result()
+            if self.interruption.done() and not self.has_verdict:
                 ending = JobResult.interrupted(self.interruption.result(), host)
                 self.report = replace(self.report, ending=ending)
         finally:
@@ -172,21 +185,33 @@ class Agent:
                 self._begin_attempt(report)
             case m.Ping():
                 heartbeat.answer()
+            case m.Appointment(is_deputy):
+                self.is_deputy = is_deputy
             case m.Notice(text):
                 self._reporter.say(text)
             case m.JobWarning(finding):
-                if finding.code == "store-died":
-                    self._store_death = finding
-                self._reporter.remark(finding)
+                self._show_warning(finding)
+            case m.MetricsUpdate(metrics):
+                self.report = replace(self.report, incidents=metrics.incidents)  # in case no verdict comes
+                self._recorder.measure(metrics)
             case m.StatusUpdate(status_view):
                 self._recorder.show(status_view)
             case Poll() as poll if self._ranks:
                 self._ranks.collector.take(poll, link)
 
+    def _show_warning(self, finding: Finding) -> None:
+        if finding.code == "store-died":
+            self._store_death = finding
+        self._reporter.remark(finding)
+        self._recorder.warn(finding)
+
     def _begin_attempt(self, report: Report) -> None:
         self.report = report
+        self._ranks = None  # the report shows their tracebacks, which a replaced node must not print again
         if self._store_death:  # this attempt has a new store
             self._earlier_store_deaths, self._store_death = (self._store_death,), None
+        if self._on_attempt:
+            self._on_attempt(report)
         self._recorder.begin(report)
         self._reporter.progress(report)
 
@@ -202,6 +227,7 @@ class Agent:
             here = [node.position.node]
             message = f"{name_nodes(here)} is cut off: neither the coordinator nor any other host answers"
             return finding_on(here, "host-lost", "error", message, HOST_LOST_FIX)
+        self.stands_in = self.is_deputy
         message = f"lost the coordinator at {self._plan.rendezvous.endpoint}: {error}"
         host = node.position.coordinator_host if node else self._plan.rendezvous.host
         return Finding("host-lost", "error", message, HOST_LOST_FIX, hosts=(host,))

@@ -1,8 +1,10 @@
 """The coordinator's side of one attempt: it starts the ranks, watches them, and finds why they ended."""
 
 import asyncio
+import contextlib
+import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 
 from rankrun.core.rank_state import RankState
@@ -16,6 +18,7 @@ from rankrun.diagnose.root_cause import (
     is_caused_by_failure,
     secondary_failures,
 )
+from rankrun.job.unhandled_signals import UnhandledSignals
 from rankrun.protocol.messages import (
     Done,
     Message,
@@ -54,7 +57,8 @@ class Attempt:
         self._states = {rank: RankState(rank, node.host) for node in nodes for rank in node.ranks}
         self._running = {member: set(member.node.ranks) for member in pool.members}
         self._troubled: dict[int, None] = {}  # an ordered set of the ranks that have raised or failed
-        self._failed = False
+        self._failed = self._is_ending = False
+        self._unhandled_signals = UnhandledSignals(settings.remark)
         self.is_cancelled = False
         self._reminders: list[asyncio.TimerHandle] = []
 
@@ -62,12 +66,48 @@ class Attempt:
         """Returns how the ranks ended. Raises `JobEnded` if a node is interrupted or lost."""
         self._pool.on_message = self._handle
         await self._pool.ask_all(StartRanks(store, number), Done)
+        try:
+            return await self._follow_ranks()
+        except JobEnded as ended:
+            if ended.ending.outcome == "interrupted":
+                await self._show_interruption()
+            raise
+
+    async def run_alongside(self, work: Coroutine[None, None, None], store: Store, number: int) -> JobResult:
+        """Like `run`, for a job whose nodes can change. `work` runs until the attempt ends.
+
+        The loss of a node is returned. Only a signal to the coordinator's launcher raises `JobEnded`.
+        """
+        task = asyncio.create_task(work)
+        try:
+            return await self.run(store, number)
+        except JobEnded as ended:
+            if self._pool.interruption:
+                raise
+            return ended.ending
+        finally:
+            task.cancel()
+
+    async def _show_interruption(self) -> None:
+        """Records where the ranks were. A scheduler signals every node, so more interruptions may follow."""
+        if self._watch is None:
+            return
+        showing = asyncio.create_task(self._watch.show_interruption())
+        showing.add_done_callback(lambda _: self._pool.wake())
+        while not showing.done():
+            with contextlib.suppress(JobEnded):
+                await self._pool.wait_until(showing.done)
+        with Guard("the stacks at the signal"):
+            showing.result()
+
+    async def _follow_ranks(self) -> JobResult:
         self._pool.ranks_running = True
         try:
             if not (proof := await self._run_watch(Watch.run, until=self._is_over)):
                 await self._pool.wait_until(self._is_over)
         finally:
-            self._pool.ranks_running = False
+            self._pool.ranks_running, self._is_ending = False, True
+            self._unhandled_signals.flush()
             for reminder in self._reminders:
                 reminder.cancel()
         if not (proof or self._failed or self.is_cancelled):
@@ -75,6 +115,10 @@ class Attempt:
         if proof or self._failed:
             return await self._diagnose_and_stop(proof)
         return JobResult("ok", 0)
+
+    @property
+    def rank_states(self) -> list[RankState]:
+        return self._in_order()
 
     def cancel(self) -> None:
         """Makes `run` return with the ranks still running, unless they have begun to end by themselves."""
@@ -90,6 +134,8 @@ class Attempt:
             proof = proof or await self._run_watch(
                 lambda w: w.find_wrong_calls(secondary_failures(self._in_order()))
             )
+            if not proof and any(s.failed and s.returncode == -signal.SIGTERM for s in self._states.values()):
+                await self._run_watch(Watch.show_interruption)  # the launchers may get no signal
             await self._stop(proof)
         except JobEnded as ended:
             # The failure came first, so it is the cause, unless it only followed from the loss of a host or
@@ -175,6 +221,7 @@ class Attempt:
 
     def _record_rank(self, member: Member, state: RankState) -> None:
         self._states[state.rank] = state
+        self._unhandled_signals.note(state)
         if state.failed:
             self._failed = True
         if state.failed or state.raised:
@@ -186,7 +233,7 @@ class Attempt:
             if not self._running[member]:
                 del self._running[member]
                 member.needed = False
-                if not self._failed:
+                if not (self._failed or self._is_ending):
                     loop = asyncio.get_running_loop()
                     self._reminders.append(
                         loop.call_later(_IDLE_NOTICE_SECONDS, self._announce_idle_node, member)

@@ -1,20 +1,18 @@
 """The membership of an elastic job (--nnodes MIN:MAX), whose nodes may join and leave while it runs.
 
 A node is in one of four states. It starts out *waiting*, and becomes a *member* when the job next gathers.
-If it fails a check it is *left out*, and if it is lost or interrupted it has *left*. While the ranks run, a
-waiting node must pass the admission checks before the job is restarted for it.
+If it is bad or fails a check it is *left out*, and if it is lost or interrupted it has *left*. While the
+ranks run, a waiting node must pass the admission checks before the job is restarted for it.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Sequence, Set
-from dataclasses import replace
+from collections.abc import Callable, Collection, Set
 
-from rankrun.checks import SPECS
-from rankrun.checks.preflight import Preflight
 from rankrun.core.plan import Elasticity, Plan
 from rankrun.core.report import JobEnded, JobResult, Report, RunInfo
+from rankrun.job.admission import check_admission
 from rankrun.job.attempt import Attempt
 from rankrun.job.membership import (
     FIRST_NOTICE_SECONDS,
@@ -22,28 +20,23 @@ from rankrun.job.membership import (
     AttemptResult,
     NodeGroup,
     conflicts,
-    differing_flags,
+    follows_from_loss,
     host_left_out,
-    node_positions,
+    nodes_at_fault,
+    reset_nodes,
 )
-from rankrun.protocol.messages import Notice, Reset, ResetDone, Verdict
+from rankrun.protocol.messages import Notice, Verdict
 from rankrun.protocol.pool import AgentPool, Member
 from rankrun.runtimes.environment import Store
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard, debug
-from rankrun_preflight.ranksets import Node, host_names, name_hosts
+from rankrun_preflight.ranksets import host_names, name_hosts
 
 _POLL_SECONDS = 0.1
 # When a host goes down, its ranks may die a moment before its launcher does.
 _HOST_LOSS_SECONDS = 2.0
-# What the surviving ranks fail with when a host is lost.
-_SECONDARY_ERRORS = ("peer-lost", "rank-left-early", "collective-skipped")
 _LOSSES_SHOWN = 4
-# The number of running nodes that a joining node is compared with.
-_REFERENCE_NODES = 3
-# This is longer than the slowest probe. It keeps a suspended launcher from blocking the nodes behind it.
-_ADMISSION_SECONDS = 600
-_RESIZED = AttemptResult(JobResult("ok", 0), nodes_changed=True)
+_OK = JobResult("ok", 0)
 
 
 class ElasticGroup(NodeGroup):
@@ -56,6 +49,8 @@ class ElasticGroup(NodeGroup):
         self._min_nodes, self._max_nodes = elasticity.min_nodes, plan.rendezvous.nnodes
         self._coordinator = next(member for member in pool.members if member.info.is_coordinator)
         self._reviewed: set[Member] = set()
+        self._suspects: list[Member] = []  # left out, but taken back if the job cannot do without them
+        self._leaving: list[Member] = []  # the observers that have not been reset yet
         self._losses: list[Finding] = []  # since the ranks were last started
         # How long the next `gather` waits for more nodes once it has the minimum.
         self._last_call = elasticity.last_call
@@ -99,11 +94,13 @@ class ElasticGroup(NodeGroup):
 
     def recover_from_refusal(self, refusal: Report, previous: Set[Member]) -> None:
         members = set(self._pool.members)
-        at_fault, new = _nodes_at_fault(self._pool.members, refusal), members - previous
+        at_fault, new = nodes_at_fault(self._pool.members, refusal), members - previous
+        if not new and self._take_back(self._suspects):
+            return
         if previous and new:  # the job has worked without the new nodes
-            self._leave_out(at_fault & new or new, refusal)
+            self._refuse(at_fault & new or new, refusal)
         elif at_fault != members and len(self._all_nodes) - len(at_fault) >= self._min_nodes:
-            self._leave_out(at_fault, refusal)
+            self._refuse(at_fault, refusal)
         elif previous:
             cause = refusal.findings[0]
             message = f"the job cannot go on with the nodes that are left ({cause.code})\n{cause.message}"
@@ -114,12 +111,23 @@ class ElasticGroup(NodeGroup):
             raise JobEnded(refusal.ending)
 
     async def reset(self) -> None:
-        """Stops whatever the members are doing. Nothing that they sent earlier is handled afterwards."""
-        self._pool.on_message = lambda member, message: None
-        for member in self._pool.members:
-            member.needed = False
         self._drop_lost_members()
-        await self._pool.ask_all(Reset(), ResetDone)
+        leaving, self._leaving = self._leaving, []
+        await reset_nodes(self._pool, leaving)
+
+    def leave_out(self, member: Member, is_certain: bool) -> str:
+        remaining = len([node for node in self._all_nodes if not node.lost and node is not member])
+        if remaining < self._min_nodes:
+            return ""
+        message = f"{member.info.host} has a fault, so the job goes on without it"
+        finding = Finding("host-left-out", "warning", message, hosts=(member.info.host,))
+        self._remove([member], Report(JobResult("failed", 1, (finding,)), ()) if is_certain else None)
+        if not is_certain:
+            self._suspects.append(member)
+        return f"The job has {remaining} {'node' if remaining == 1 else 'nodes'} left."
+
+    def acquit(self, member: Member) -> None:
+        self._take_back([member])
 
     def _wait_for_replacements(self) -> None:
         """Gives the next `gather` a full last call, unless no node can join any more."""
@@ -132,6 +140,8 @@ class ElasticGroup(NodeGroup):
         while True:
             self._drop_lost_members()
             self._review_waiting()
+            if len(self._all_nodes) < self._min_nodes:
+                self._take_back(self._suspects)
             now, count = time.monotonic(), len(self._all_nodes)
             if count >= self._min_nodes:
                 enough_since, short_since = min(enough_since, now), math.inf
@@ -154,22 +164,38 @@ class ElasticGroup(NodeGroup):
             if member not in self._reviewed:
                 self._reviewed.add(member)
                 if findings := conflicts([self._coordinator, member]):
-                    self._leave_out([member], Report(JobResult.refused(findings), ()))
+                    self._refuse([member], Report(JobResult.refused(findings), ()))
                 elif index >= self._free_places:
                     member.link.send(Notice("the job is full; this node stands by to replace another"))
 
-    def _leave_out(self, members: Collection[Member], refusal: Report) -> None:
+    def _refuse(self, members: Collection[Member], refusal: Report) -> None:
+        self._remove(members, refusal)
+        self._warn(host_left_out(host_names(member.info.host for member in members), refusal.findings[0]))
+
+    def _remove(self, members: Collection[Member], verdict: Report | None) -> None:
+        """The nodes exit with the `verdict`. Without one they stay as observers, as the coordinator must."""
         pool = self._pool
         pool.members = [member for member in pool.members if member not in members]
         pool.waiting = [member for member in pool.waiting if member not in members]
         for member in members:
             member.needed = False
-            if member is self._coordinator:
-                pool.observers.append(member)
-                member.link.send(Notice("no ranks run here; this launcher coordinates the job and must stay"))
-            else:
-                member.link.send(Verdict(refusal))
-        self._warn(host_left_out(host_names(member.info.host for member in members), refusal.findings[0]))
+            if verdict and member is not self._coordinator:
+                member.link.send(Verdict(verdict))
+                continue
+            pool.observers.append(member)
+            self._leaving.append(member)
+            role = "coordinates the job and must stay" if member is self._coordinator else "stays in reserve"
+            member.link.send(Notice(f"no ranks run here; this launcher {role}"))
+
+    def _take_back(self, suspects: Collection[Member]) -> bool:
+        """Makes nodes that were left out on suspicion members again. Returns whether there were any."""
+        returning = [member for member in suspects if member in self._suspects and not member.lost]
+        returning = returning[: self._free_places]
+        for member in returning:
+            self._suspects.remove(member)
+            self._pool.observers.remove(member)
+            self._pool.members.append(member)
+        return bool(returning)
 
     def _drop_lost_members(self) -> None:
         by_reason: dict[str, list[str]] = {}
@@ -207,15 +233,7 @@ class ElasticGroup(NodeGroup):
 
     async def run_attempt(self, attempt: Attempt, run: RunInfo, store: Store, number: int) -> AttemptResult:
         self._losses.clear()
-        admitting = asyncio.create_task(self._admit_nodes(attempt, run))
-        try:
-            ending = await attempt.run(store, number)
-        except JobEnded as ended:
-            if self._pool.interruption:
-                raise
-            ending = ended.ending
-        finally:
-            admitting.cancel()
+        ending = await attempt.run_alongside(self._admit_nodes(attempt, run), store, number)
         result = await self._classify(ending, attempt, run)
         if self._has_lost_member():
             self._wait_for_replacements()
@@ -223,14 +241,19 @@ class ElasticGroup(NodeGroup):
 
     async def _classify(self, ending: JobResult, attempt: Attempt, run: RunInfo) -> AttemptResult:
         """Decides whether the attempt ended because the nodes changed."""
-        is_secondary = bool(ending.findings) and ending.findings[0].code in _SECONDARY_ERRORS
-        if ending.outcome == "failed" or is_secondary:
-            await self._pool.wait_until(self._has_lost_member, _HOST_LOSS_SECONDS if run.nnodes > 1 else 0)
+        is_secondary = follows_from_loss(ending)
+        if ending.may_not_recur or is_secondary:
+            may_lose_host = run.nnodes > 1 and not ending.is_timeout
+            await self._pool.wait_until(self._has_lost_member, _HOST_LOSS_SECONDS if may_lose_host else 0)
             if self._has_lost_member():  # an error that only follows from the loss is not worth reporting
-                return _RESIZED if is_secondary else AttemptResult(ending, nodes_changed=True)
+                return AttemptResult(_OK if is_secondary else ending, nodes_changed=True, loss=self._loss())
         if ending.outcome == "host-lost" or (ending.outcome == "ok" and attempt.is_cancelled):
-            return _RESIZED
+            return AttemptResult(_OK, nodes_changed=True, loss=self._loss())
         return AttemptResult(ending)
+
+    def _loss(self) -> Finding | None:
+        lost = [member for member in self._pool.members if member.lost]
+        return self._pool.explain_loss(lost) if lost else None
 
     async def _admit_nodes(self, attempt: Attempt, run: RunInfo) -> None:
         """Checks the waiting nodes one by one, and cancels the attempt when it is time to take them in.
@@ -259,49 +282,12 @@ class ElasticGroup(NodeGroup):
         node.link.send(Notice("the job is running; this node is checked before it joins"))
         with Guard("the check of a joining node") as guard:
             try:
-                refusal = await asyncio.wait_for(self._run_admission_checks(node, run), _ADMISSION_SECONDS)
-            except asyncio.TimeoutError:
-                message = f"{node.info.host} did not finish its checks within {_ADMISSION_SECONDS} s"
-                refusal = Report(JobResult.host_lost(Finding("host-lost", "error", message)), ())
+                report = await check_admission(self._plan, self._pool, node, run, grows=True)
             except JobEnded as ended:  # one of the nodes involved was lost
                 debug(f"the admission checks of {node.info.host} were cut short: {ended}")
                 return False
-            if refusal:
-                self._leave_out([node], refusal)
-            return refusal is None
+            if report.ending.outcome != "ok":
+                self._refuse([node], report)
+            return report.ending.outcome == "ok"
         node.link.send(Notice(f"this node will be checked at the restart, since {guard.note}"))
         return True
-
-    async def _run_admission_checks(self, node: Member, run: RunInfo) -> Report | None:
-        """Runs the preflight on the node and a few members, whose ranks notice nothing. Returns a refusal."""
-        members, nproc = self._pool.members, node.info.nproc
-        node.node = Node(node.info.host, run.nnodes, run.world_size, nproc)
-        present = (member for member in members if not member.lost)
-        references = sorted(present, key=lambda member: member.info.role != node.info.role)[:_REFERENCE_NODES]
-        if findings := differing_flags([*references, node]):
-            return Report(JobResult.refused(findings), ())
-        grown = replace(run, world_size=run.world_size + nproc, nnodes=run.nnodes + 1)
-        position = node_positions([*members, node], grown)[node]
-        with self._pool.subset([*references, node]) as subset:
-            preflight = Preflight(self._plan, subset, options_of=[*members, node])
-            try:
-                await preflight.run({node: position}, "admission")
-            except JobEnded as ended:
-                if ended.ending.outcome != "refused":
-                    raise
-                return Report(ended.ending, preflight.results)
-        return None
-
-
-def _nodes_at_fault(members: Sequence[Member], refusal: Report) -> set[Member]:
-    """The members without which the job might pass its checks."""
-    if any(check.status == "fail" and SPECS[check.name].subject == "script" for check in refusal.checks):
-        return set(members)
-    at_fault: set[Member] = set()
-    for error in (finding for finding in refusal.findings if finding.severity == "error"):
-        # Launchers may share a host, so ranks identify them better than host names do.
-        ranks = set(error.ranks)
-        by_rank = [member for member in members if not ranks.isdisjoint(member.node.ranks)]
-        by_host = [member for member in members if member.node.host in error.hosts]
-        at_fault.update(by_rank or by_host or members)
-    return at_fault

@@ -12,6 +12,7 @@ from rankrun.core import sockets
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import JobResult, Report
+from rankrun.job.deputy import appoint_deputy
 from rankrun.protocol.connection import Connection
 from rankrun.protocol.messages import Notice, Ping, Pong, Verdict
 from rankrun.protocol.pool import HOST_LOST_FIX, AgentPool, Member
@@ -31,6 +32,7 @@ async def send_heartbeats(pool: AgentPool, plan: Plan) -> None:
                 member.missed_beats = min(member.missed_beats, 1)
         ranks_were_running = pool.ranks_running
         _ping(pool)
+        appoint_deputy(pool)
         awaited = [m for m in pool.members if (m.needed or m.reply_to) and not m.lost]
         _announce_silence(pool, [m for m in awaited if m.missed_beats == _BEATS_BEFORE_NOTICE])
         timeout = _timeout(plan, pool.ranks_running)
@@ -45,6 +47,13 @@ def drop_silent_agents(pool: AgentPool) -> None:
     for member in pool.members:
         if member.needed and not member.lost and member.missed_beats >= _BEATS_BEFORE_NOTICE:
             _drop(member, member.missed_beats * _BEAT_SECONDS)
+
+
+def drop_silent_spares(spares: Sequence[Member]) -> None:
+    """Treats a spare as lost after the host timeout, since no ranks depend on it."""
+    for spare in spares:
+        if not spare.lost and spare.missed_beats * _BEAT_SECONDS > sockets.host_timeout():
+            _drop(spare, spare.missed_beats * _BEAT_SECONDS)
 
 
 class Heartbeat:

@@ -2,7 +2,8 @@
 
 `files` streams the logs as lines. `reader` turns lines into events, with the help of `patterns` and
 `tracebacks`, and the `RankMap` in `events` works out which rank each event belongs to. The three `hypotheses`
-modules propose explanations for the events, and `root_cause` chooses among them.
+modules propose explanations for the events, and `root_cause` chooses among them. `live` applies the same
+patterns and hypotheses to a job that rankrun runs.
 """
 
 from collections.abc import Sequence

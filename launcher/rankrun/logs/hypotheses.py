@@ -15,6 +15,7 @@ from rankrun.logs.events import (
     of_kind,
     ranks_of,
 )
+from rankrun.logs.patterns import is_hardware_fault
 from rankrun_preflight.findings import Location
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 from rankrun_preflight.redaction import Redactor, looks_secret, mask
@@ -125,12 +126,21 @@ def explain_exceptions(events: Sequence[Event]) -> Iterator[Hypothesis]:
         yield Hypothesis("rank-raised", headline, group, fix, ranks_of(group), rows)
 
 
+def explain_hardware_faults(events: Sequence[Event]) -> Iterator[Hypothesis]:
+    """Explains device errors that no script can cause, such as an uncorrectable ECC error."""
+    if faults := sorted(filter(is_hardware_fault, events), key=lambda event: not event.locations):
+        device, sign = ("NeuronCore", "errors") if "NRT_" in faults[0].text else ("GPU", "Xid")
+        fix = f"this points to the hardware: look for {sign} in that host's dmesg, and exclude the host."
+        headline = f"{who(faults)} hit a {device} hardware error{at(faults[0].locations)}"
+        yield Hypothesis("device-error", headline, faults, fix, ranks_of(faults))
+
+
 def explain_local_errors(events: Sequence[Event]) -> Iterator[Hypothesis]:
     """Explains GPU errors, and a rendezvous port that is in use."""
-    if faults := sorted(of_kind(events, "device-error"), key=lambda event: not event.locations):
+    yield from explain_hardware_faults(events)
+    errors = [event for event in of_kind(events, "device-error") if not is_hardware_fault(event)]
+    if faults := sorted(errors, key=lambda event: not event.locations):
         fix = "run again with CUDA_LAUNCH_BLOCKING=1, since CUDA reports errors after the faulty kernel."
-        if re.search("uncorrectable|Xid|peer GPU", faults[0].text):
-            fix = "this points to the hardware: look for Xid in that host's dmesg, and exclude the host."
         headline = f"{who(faults)} hit a GPU error{at(faults[0].locations)}"
         yield Hypothesis("device-error", headline, faults, fix, ranks_of(faults))
     if taken := [event for event in of_kind(events, "port-in-use") if event.weight != "hint"]:

@@ -137,6 +137,20 @@ _WORK = (
 )
 
 
+# Errors that no script can cause. An illegal address or a device-side assert is not among them.
+_HARDWARE_FAULT = log_pattern(
+    "device-error",
+    "logged",
+    "correctable|xid|peer gpu|off the bus|nrt_exec_hw_err",
+    r"(?:CUDA|HIP) error: (?:uncorrectable|Invalid access of peer GPU)",
+    r"uncorrectable (?:ECC error encountered|NVLink error detected)",
+    r"\b(?:CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE|cudaError(?:ECC|Nvlink)Uncorrectable|hipErrorECCNotCorrectable)",
+    r"NVRM: Xid \([^)]{1,40}\): (?:48|74|79|95|119)\b",
+    r"GPU has fallen off the bus",
+    r"\bNRT_EXEC_HW_ERR_(?:HBM|NC)_UE\b",
+)
+
+
 # NCCL, torch's watchdog for it, and the GPU's own errors.
 _NCCL = (
     log_pattern(
@@ -177,13 +191,13 @@ _NCCL = (
         r"DDP expects same model across all ranks, but Rank \d",
         r"Message truncated : received \d",
     ),
+    _HARDWARE_FAULT,
     log_pattern(
         "device-error",
         "logged",
-        "cuda error|xid|hip error",
-        r"(?:CUDA|HIP) error: (?:an illegal|device-side assert|unspecified launch|uncorrectable|misaligned"
+        "cuda error|hip error",
+        r"(?:CUDA|HIP) error: (?:an illegal|device-side assert|unspecified launch|misaligned"
         r"|the launch timed|unknown error|Invalid access of peer)",
-        r"NVRM: Xid \([^)]{1,40}\): (?:48|74|79|95|119)\b",
     ),
     log_pattern(
         "nccl-error",
@@ -462,6 +476,10 @@ def recognise(text: str) -> tuple[LogPattern, re.Match[str]] | None:
         if not present.isdisjoint(pattern.words) and (match := pattern.regex.search(text)):
             return pattern, match
     return None
+
+
+def is_hardware_fault(event: Event) -> bool:
+    return event.kind == _HARDWARE_FAULT.kind and bool(_HARDWARE_FAULT.regex.search(event.whole_text))
 
 
 def event_in(text: str, source: Source, file: str, line: int) -> Event | None:

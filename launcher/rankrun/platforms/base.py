@@ -12,6 +12,9 @@ from rankrun.core.interpreter import argv_for
 from rankrun.platforms.hostlist import Host
 
 DEFAULT_JOIN_SECONDS = 900
+SPARES_UNSUPPORTED = (
+    "this platform's hosts cannot replace each other; spares work under SLURM and with --hosts"
+)
 
 
 class OptionError(Exception):
@@ -28,7 +31,7 @@ class StartRequest:
 
     environ: Mapping[str, str]
     python: str  # the interpreter on the hosts
-    nnodes: int | None  # for an elastic job, the maximum
+    nnodes: int | None  # with the spares; for an elastic job, the maximum
     min_nnodes: int  # 0 unless the job is elastic
     nproc: int | str | None
     runtime: str | None
@@ -46,10 +49,13 @@ class StartRequest:
     internal_ip: bool
     tunnel_through_iap: bool
     ray_resources: Mapping[str, float]
+    spares: int = 0
 
     def require_fixed_size(self, reason: str) -> None:
         if self.min_nnodes:
             raise OptionError("nnodes", f"this job cannot be elastic: {reason}")
+        if self.spares:
+            raise OptionError("spare_nodes", SPARES_UNSUPPORTED)
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,12 @@ class Starter(Protocol):
 
     def start_advice(self, output: str) -> str:
         """The fix to suggest if a transport printed `output` and no launcher answered. It may be empty."""
+
+
+def name_nodes_asked_for(nnodes: int, spares: int) -> str:
+    """Such as "3 nodes and 1 spare". `nnodes` counts the spares too."""
+    nodes = "1 node" if nnodes - spares == 1 else f"{nnodes - spares} nodes"
+    return f"{nodes} and {spares} {'spare' if spares == 1 else 'spares'}" if spares else nodes
 
 
 def launcher_argv(python: str, node_rank: int | None) -> list[str]:

@@ -11,7 +11,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rankrun.core.membership import DetectionHints, HostShare, Membership, int_variable, port_for_job
-from rankrun.platforms.base import OptionError, RemoteHosts, StartRequest, Transport, launcher_argv
+from rankrun.platforms.base import (
+    OptionError,
+    RemoteHosts,
+    StartRequest,
+    Transport,
+    launcher_argv,
+    name_nodes_asked_for,
+)
 from rankrun.platforms.hostlist import MAX_HOSTS, Host, expand
 from rankrun_preflight.guard import debug
 
@@ -115,7 +122,7 @@ def detect(environ: Mapping[str, str], hints: DetectionHints) -> Membership | No
     allocation = current_allocation(environ)
     if allocation and allocation.is_only_this_host:
         nproc = allocation.tasks[0] if allocation.tasks else None
-        return Membership(1, 0, "localhost", nproc=nproc, fills_gpus=True)
+        return Membership(1, 0, "localhost", nproc=nproc, fills_gpus=True, allows_spares=True)
     return None
 
 
@@ -144,6 +151,7 @@ def _task_membership(environ: Mapping[str, str]) -> Membership:
         fills_gpus=not shares_hosts,
         share=HostShare(local, counts[node], node, len(hosts)) if shares_hosts else None,
         one_console=True,
+        allows_spares=True,
     )
 
 
@@ -162,13 +170,15 @@ def allocate(request: StartRequest) -> RemoteHosts | None:
     environ = request.environ
     if _is_one_of_the_launchers(request) or not (allocation := current_allocation(environ)):
         return None
-    request.require_fixed_size("put srun in front, and give --rdzv-backend c10d and --rdzv-endpoint")
+    if request.min_nnodes:
+        request.require_fixed_size("put srun in front, and give --rdzv-backend c10d and --rdzv-endpoint")
     available = len(allocation.hosts)
     nnodes = request.nnodes or available
     if nnodes > available:
         if request.has_rdzv_endpoint:  # the other launchers may be in another SLURM job
             return None
-        raise OptionError("nnodes", f"it asks for {nnodes} nodes, and the SLURM job has {available}")
+        asked = name_nodes_asked_for(nnodes, request.spares)
+        raise OptionError("nnodes", f"it asks for {asked}, and the SLURM job has {available}")
     if request.has_rdzv_endpoint and _has_running_steps(environ):  # srun has started the other launchers
         return None
     if allocation.is_only_this_host or (request.nnodes == 1 and "SLURMD_NODENAME" in environ):
@@ -178,7 +188,10 @@ def allocate(request: StartRequest) -> RemoteHosts | None:
         Host(name, allocation.tasks[node] if allocation.tasks else None)
         for node, name in enumerate(allocation.hosts[:nnodes])
     ]
-    argv = [*_srun_argv(environ, allocation, nnodes), *launcher_argv(request.python, None)]
+    argv = _srun_argv(environ, allocation, nnodes)
+    if request.spares:  # the step must outlive a node that fails
+        argv.append("--no-kill")
+    argv += launcher_argv(request.python, None)
     srun = Transport(argv, range(nnodes), _srun_environment(environ, allocation, nnodes), shows_output=True)
     return RemoteHosts(
         "slurm",

@@ -5,7 +5,14 @@ import shlex
 import socket
 
 from rankrun.core import sockets
-from rankrun.platforms.base import OptionError, RemoteHosts, StartRequest, Transport, launcher_argv
+from rankrun.platforms.base import (
+    OptionError,
+    RemoteHosts,
+    StartRequest,
+    Transport,
+    launcher_argv,
+    name_nodes_asked_for,
+)
 from rankrun.platforms.hostlist import read_hostfile
 
 _CONNECT_SECONDS, _KEEPALIVE_SECONDS = 7, 5
@@ -22,7 +29,8 @@ def allocate(request: StartRequest) -> RemoteHosts:
         raise ValueError("name the hosts with --hosts or --hostfile")
     needed = request.min_nnodes or request.nnodes or 0
     if needed > len(listed):
-        raise OptionError("nnodes", f"it asks for {needed} nodes, and only {len(listed)} are listed")
+        asked = name_nodes_asked_for(needed, request.spares)
+        raise OptionError("nnodes", f"it asks for {asked}, and only {len(listed)} are listed")
     hosts = listed[: request.nnodes]
     ssh = ["ssh", *ssh_options(request.join_timeout or _CONNECT_SECONDS)]
     transports = []

@@ -21,6 +21,7 @@ from importlib import machinery
 
 from rankrun.core.child_output import ErrorPipe
 from rankrun.core.interpreter import argv_for
+from rankrun.core.membership import slurm_step_variables
 from rankrun.core.plan import Command, Plan
 from rankrun.core.report import new_hash_seed
 from rankrun.inrank.forkserver import LONGEST_MESSAGE
@@ -88,7 +89,7 @@ class Forkserver:
         plan, self.hash_seed = self._plan, hash_seed
         with self._guard():
             environment = {**plan.environment, "PYTHONPATH": path_with_hook(plan)}
-            self._environment = _fixed_at_import(environment)
+            self._environment = _fixed_at_import(environment, plan)
             if hash_seed is not None and not chosen:
                 self._environment["PYTHONHASHSEED"] = str(hash_seed)
             self._process = self._spawn()
@@ -124,9 +125,8 @@ class Forkserver:
         if self._has_printed:  # under torchrun, each rank would print it
             return "the imports print something"
         for environment in environments:
-            if cold_reason := _check_environment(
-                environment, self._environment, self._preloaded["variables"]
-            ):
+            read = self._preloaded["variables"]
+            if cold_reason := _check_environment(environment, self._environment, read, self._plan):
                 return cold_reason
             if ("RANKRUN_HOOK" in environment) != self._plan.supervision.watch:
                 return "the ranks cannot be watched"
@@ -301,19 +301,24 @@ def _check_plan(plan: Plan) -> str:
     return reason or _check_interpreter(command.python, plan.environment.get("PATH"))
 
 
-def _fixed_at_import(environment: Mapping[str, str]) -> dict[str, str]:
+def _fixed_at_import(environment: Mapping[str, str], plan: Plan) -> dict[str, str]:
     """The environment variables that must already be right when the framework is imported.
 
     That is all of them, except those that native code is known not to read on import, which a fork can get
     later.
     """
     rest = without_rank_variables(environment).items()
-    return {name: value for name, value in rest if not name.startswith(("RANKRUN_", *_NETWORK_VARIABLES))}
+    later: tuple[str, ...] = ("RANKRUN_", *_NETWORK_VARIABLES)
+    if plan.rendezvous.working_nodes:  # these change when a spare takes over
+        later += tuple(slurm_step_variables((), 0))
+    return {name: value for name, value in rest if not name.startswith(later)}
 
 
-def _check_environment(rank: Mapping[str, str], forkserver: Mapping[str, str], read: Collection[str]) -> str:
+def _check_environment(
+    rank: Mapping[str, str], forkserver: Mapping[str, str], read: Collection[str], plan: Plan
+) -> str:
     """Compares a rank's environment with the forkserver's, given the names that the imports `read`."""
-    if differing := _fixed_at_import(rank).items() ^ forkserver.items():
+    if differing := _fixed_at_import(rank, plan).items() ^ forkserver.items():
         return f"a rank has its own {min(differing)[0]}"
     missed = sorted(name for name in read if name in rank and name not in forkserver)
     return f"the imports read {missed[0]}" if missed else ""

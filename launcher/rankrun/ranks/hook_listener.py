@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import resource
 import shutil
 import socket
 import struct
@@ -18,6 +19,7 @@ from rankrun_preflight.guard import Guard
 
 _LONGEST_SOCKET_DIRECTORY = 70
 _MAX_MESSAGE_BYTES = 4 << 20
+_MAX_CONNECTIONS = 1024
 # A rank that holds the GIL in native code cannot answer at all.
 _ANSWER_SECONDS = 1.0
 
@@ -58,6 +60,7 @@ class HookListener:
     ) -> None:
         self._on_message, self._process = on_message, process
         self._primaries: dict[int, asyncio.StreamWriter] = {}
+        self._primary_processes: dict[int, WatchedProcess] = {}
         self._awaited: set[int] = set()
         self._all_answered = asyncio.Event()
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
@@ -78,7 +81,7 @@ class HookListener:
 
     async def collect_stacks(self) -> None:
         """Asks each living rank for its stack and the exception that it is handling, and waits briefly."""
-        self._awaited = set(self._primaries)
+        self._awaited = {local for local in self._primaries if not self._primary_processes[local].is_silent}
         self._all_answered.clear()
         for writer in self._primaries.values():
             writer.write(ASK_TRACEBACK)
@@ -104,13 +107,16 @@ class HookListener:
                 return
             local_rank, own_pid, purpose, *details = greeting
             pid = _pid_of(writer) or int(own_pid)
-            if purpose == b"watch":
+            if purpose == b"worker" and len(self._connections) > _most_connections():
+                return
+            if purpose in (b"watch", b"worker"):
                 primary, thread, main_thread, stacks = map(int, details)
                 process = self._process(int(local_rank), pid)
                 if pid != int(own_pid):  # it is in another pid namespace, so its thread id means nothing here
                     thread = 0
+                process.is_primary = bool(primary)
                 process.connected(writer, thread, main_thread, stacks)
-                with self._registered(int(local_rank), pid, writer) if primary else contextlib.nullcontext():
+                with self._registered(process, writer) if primary else contextlib.nullcontext():
                     await process.listen(reader)
                 return
             message = HookMessage(int(local_rank), pid, **json.loads(await reader.readline()))
@@ -131,9 +137,10 @@ class HookListener:
             self._on_message(HookMessage(message.local_rank, message.pid, "gap", text=text))
 
     @contextlib.contextmanager
-    def _registered(self, local_rank: int, pid: int, writer: asyncio.StreamWriter) -> Iterator[None]:
+    def _registered(self, process: WatchedProcess, writer: asyncio.StreamWriter) -> Iterator[None]:
+        local_rank, pid = process.local_rank, process.pid
         self._on_message(HookMessage(local_rank, pid, "began"))
-        self._primaries[local_rank] = writer
+        self._primaries[local_rank], self._primary_processes[local_rank] = writer, process
         try:
             yield
         finally:
@@ -146,6 +153,12 @@ class HookListener:
         self._awaited.discard(local_rank)
         if not self._awaited:
             self._all_answered.set()
+
+
+def _most_connections() -> int:
+    """Each costs two descriptors, and a job's workers must not take those that the launcher needs."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MAX_CONNECTIONS if limit == resource.RLIM_INFINITY else min(_MAX_CONNECTIONS, limit // 4)
 
 
 def _pid_of(writer: asyncio.StreamWriter) -> int:

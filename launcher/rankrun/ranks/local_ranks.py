@@ -23,8 +23,7 @@ from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
 from rankrun.watch.collector import Collector
 from rankrun.watch.reader import WorldNames
-from rankrun_preflight.guard import debug
-from rankrun_preflight.ranksets import name_ranks
+from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.redaction import Redactor
 
 # How long a rank may stay suspended, or alive after an uncaught exception, before we warn of it.
@@ -62,6 +61,7 @@ class LocalRanks:
         self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
         self._exits: list[asyncio.Task[None]] = []
         self._stopping = False
+        self._interrupting: asyncio.Task[None] | None = None
         self._verdict_is_coming = False
         self._oom = _OomDetector()
         private_ports = {store.spare_port, store.port} - {plan.rendezvous.store_port}
@@ -90,8 +90,19 @@ class LocalRanks:
         self._stopping = True
         self._tree.stop(signum)
 
+    def interrupt(self, signum: int) -> None:
+        """Takes the ranks' stacks, which is a matter of milliseconds, and then passes a signal on."""
+
+        async def take_stacks_and_stop() -> None:
+            with Guard("the stacks at the signal"):
+                await self.collector.keep_stacks()
+            self.stop(signum)
+
+        self._stopping = True
+        self._interrupting = asyncio.create_task(take_stacks_and_stop())
+
     def kill_stuck(self, ranks: Collection[int]) -> None:
-        """Mutes and soon kills ranks that are stuck in a collective.
+        """Mutes and soon kills ranks that are stuck in a collective or a stall.
 
         They would never run a signal handler, and all that they could still print is that they lost their
         peers.
@@ -99,7 +110,8 @@ class LocalRanks:
         stuck = [local for local, state in enumerate(self.states) if state.rank in ranks]
         for local in stuck:
             self.output.ranks[local].stderr.mute()
-        self._after(_STUCK_GRACE_SECONDS, "stuck", 0, lambda: self._tree.kill_now(stuck))
+        grace = 0.0 if self.collector.stands_still else _STUCK_GRACE_SECONDS
+        self._after(grace, "stuck", 0, lambda: self._tree.kill_now(stuck))
 
     def kill(self) -> None:
         self._stopping = True
@@ -186,9 +198,8 @@ class LocalRanks:
             case "resumed":
                 self._cancel("suspended", local)
             case "not_forwarded":
-                who = name_ranks(self.states[index].rank for index in event.indexes)
-                name = signal_name(event.signum)
-                self._say(f"did not forward {name} to {who}: with no handler set, the signal would be fatal")
+                for index in event.indexes:
+                    self._update(index, unhandled_signal=event.signum)
             case "killed_leftovers":
                 self._say(f"terminated processes that the ranks left running: {event.text}")
             case "unkillable":

@@ -74,6 +74,7 @@ class ProcessTree:
         forkserver: Forkserver | None = None,
     ) -> None:
         self._on_event = on_event
+        self._is_stopping = False
         self._mark = os.urandom(8).hex()
         self._unreported = set(range(len(children)))
         directory = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
@@ -102,6 +103,7 @@ class ProcessTree:
 
     def stop(self, signum: int) -> None:
         """Signals each child's process group, and kills what remains after the grace period."""
+        self._is_stopping = True
         self._ask("stop", signum=signum)
 
     def kill_now(self, indexes: Sequence[int]) -> None:
@@ -171,10 +173,11 @@ class ProcessTree:
         finally:
             loop.remove_reader(self._channel)
             self._channel.close()
-        if await asyncio.to_thread(self._wait_for_reaper) != 0 or sys.platform != "linux":
+        has_crashed = await asyncio.to_thread(self._wait_for_reaper) != 0
+        if has_crashed or sys.platform != "linux":
             await asyncio.to_thread(_kill_marked, self._mark)
         for index in sorted(self._unreported):
-            self._deliver(Event("exited", index, returncode=-9))
+            self._deliver(Event("exited", index, returncode=-9, by_us=self._is_stopping and not has_crashed))
 
     def _deliver(self, event: Event) -> None:
         if event.event in ("exited", "unstartable"):

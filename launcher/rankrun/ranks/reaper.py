@@ -30,6 +30,7 @@ _SETTLE_SECONDS = 3.0
 _LEFTOVER_GRACE_SECONDS = 3.0
 # A process stuck in a driver ignores even SIGKILL.
 _GIVE_UP_SECONDS = 30.0
+_STUCK_GIVE_UP_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 _REQUESTS = ("start", "stop", "kill_now", "forward")
 
@@ -48,7 +49,7 @@ class Reaper:
         self._abandoned = False
         self._failed = False
         self._temp_dirs: list[str] = []
-        self._grace = 0.0
+        self._grace, self._give_up_seconds = 0.0, _GIVE_UP_SECONDS
         self._deadline: float | None = None
 
     def run(self) -> None:
@@ -167,6 +168,8 @@ class Reaper:
         pids = {pid for pid, index in self._indexes.items() if index in indexes}
         for group in pids.intersection(self._live_groups()):
             _signal_group(group, signal.SIGKILL)
+        if self._deadline is not None and pids.issuperset(self._live_groups()):  # none is left to wait for
+            self._deadline, self._grace, self._give_up_seconds = time.monotonic(), 0.0, _STUCK_GIVE_UP_SECONDS
 
     def _forward(self, signum: int) -> None:
         family = _children_by_parent()
@@ -229,8 +232,12 @@ class Reaper:
 
     def _kill_everything(self) -> None:
         self._abandoned = True
-        deadline = time.monotonic() + _GIVE_UP_SECONDS
-        while (children := self._children()) and time.monotonic() < deadline:
+        began = time.monotonic()
+        while children := self._children():
+            # A process that has let go of its memory is exiting, which takes a while if it had much.
+            are_stuck = all("VmSize" in _status(pid) for pid in children)
+            if time.monotonic() - began >= (self._give_up_seconds if are_stuck else _GIVE_UP_SECONDS):
+                break
             for pid in children:
                 _signal_child(pid, signal.SIGKILL)
             self._wait(_POLL_SECONDS)

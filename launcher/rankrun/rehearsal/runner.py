@@ -231,6 +231,7 @@ def _rank_environment(config: WorkerConfig) -> dict[str, str]:
     texts = {
         "MASTER_ADDR": "127.0.0.1",
         "TORCHELASTIC_RUN_ID": "rehearsal",
+        "RANKRUN_JOB_ID": "rehearsal",
         "CUDA_VISIBLE_DEVICES": "",
         "RANKRUN_START": "cold: this is a rehearsal",
     }

@@ -108,6 +108,8 @@ class Runtime:
     trait: str = ""
     # The module of its probe, which follows `ranks.probes.Framework`.
     probe: str | None = None
+    # The module of its benchmark, which has a `ranks.benchmark.Backend`.
+    benchmark: str = ""
     # The backend that its probe reports. Empty if that is whichever of gloo and NCCL the script uses.
     probe_backend: str = ""
     # The port to use, if it is free, for the framework's own rendezvous.

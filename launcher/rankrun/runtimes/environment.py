@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from rankrun import inrank
 from rankrun.core.flags import variables_for
-from rankrun.core.membership import HostShare
+from rankrun.core.membership import HostShare, slurm_step_variables
 from rankrun.core.plan import Plan
 from rankrun.core.report import RunInfo
-from rankrun.runtimes import jax
+from rankrun.runtimes import jax, job_id
 from rankrun.runtimes.base import NodeContext, RankPosition
 from rankrun_preflight.ranksets import Node
 
@@ -89,6 +89,7 @@ class NodePosition:
     # These two count distinct host names, since several nodes may share a host.
     host_rank: int = 0
     hosts: int = 1
+    working_hosts: tuple[str, ...] = ()  # by node rank; empty without --spare-nodes
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,7 @@ def changes_for_rank(
         **jax.hook_variables(context, position),
         **{name: value for name, value in for_runtime.items() if name not in plan.explicit_variables},
         **context.env_overrides,
+        **_without_spares(plan, node_position),
         **_standard_variables(plan, node_position, store, attempt, local_rank),
         **_shared_host_variables(plan.share, node_position, rank_on_host),
         "RANKRUN_RANK_RUNTIME": context.runtime,
@@ -130,6 +132,14 @@ def changes_for_rank(
         "RANKRUN_NPROC": "default" if plan.nproc_is_default else "chosen",
         "RANKRUN_DEVICE_COUNT": str(0 if plan.virtual_local_rank else context.planned_devices(rank_on_host)),
     }
+
+
+def _without_spares(plan: Plan, node_position: NodePosition) -> dict[str, str]:
+    """Makes SLURM's variables describe only the nodes that run ranks."""
+    if not node_position.working_hosts or "SLURM_STEP_NODELIST" not in plan.environment:
+        return {}
+    variables = slurm_step_variables(node_position.working_hosts, node_position.node.node_rank)
+    return {name: variables[name] for name in variables.keys() - plan.explicit_variables}
 
 
 def _shared_host_variables(
@@ -182,6 +192,7 @@ def _standard_variables(
         "TORCHELASTIC_USE_AGENT_STORE": store.hosted,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(plan.supervision.signals),
         "RANKRUN_RUN_ID": node_position.run.id,
+        **job_id.rank_variables(plan.environment, node_position.run.job_id or node_position.run.id),
         "RANKRUN_START_TIME": node_position.run.start_time,
         "RANKRUN_STORE_PORT": store.port,
         **variables_for(plan.flags, rank),

@@ -25,6 +25,7 @@ class JaxRuntime(Runtime):
     )
     trait = "jax-distributed"
     probe = "rankrun.ranks.probes.jax"
+    benchmark = "rankrun.ranks.benchmark.jax"
     probe_backend = "JAX"
     supports_gpus = True
     parses_xla_flags_as_given = True

@@ -10,6 +10,7 @@ class TorchRuntime(Runtime):
     communication_packages = NCCL_PACKAGES
     trait = "torch-distributed"
     probe = "rankrun.ranks.probes.torch"
+    benchmark = "rankrun.ranks.benchmark.torch"
     device_noun = "a GPU"
     uses_process_groups = True
     supports_gpus = True

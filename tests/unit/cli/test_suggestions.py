@@ -11,6 +11,8 @@ from rankrun.cli.completion import suggestions
         ("reh", ["rehearse"]),
         ("che", ["check", "check_data.py"]),
         ("doc", ["doctor"]),
+        ("ru", ["run", "runs"]),
+        ("runs --l", ["--limit"]),
         ("doctor --runtime j", ["jax"]),
         ("doctor --t", ["--timeout"]),
         ("--nproc", ["--nproc-per-node"]),

@@ -1,9 +1,10 @@
 """Prints rankrun's own messages about a job: its start, its findings and its outcome."""
 
+import time
 from collections.abc import Collection, Iterable
 
 from rankrun.core.flags import Flag
-from rankrun.core.plan import QUIET, ReportMode
+from rankrun.core.plan import ReportMode
 from rankrun.core.report import NOT_REACHED, Report
 from rankrun.ranks.output.console import Consoles
 from rankrun.runtimes.environment import RANK_VARIABLES, NodePosition
@@ -28,7 +29,7 @@ class Reporter:
         self._shown: set[Finding] = set()
 
     def say(self, text: str) -> None:
-        if self._report_mode not in QUIET:
+        if self._report_mode != "none":
             self.consoles.say(text)
 
     def assigned(self, place: NodePosition, stale: Collection[str]) -> None:
@@ -46,22 +47,26 @@ class Reporter:
 
     def progress(self, report: Report) -> None:
         """Prints the findings so far and, before the first attempt, the line that announces the job."""
-        if self._report_mode not in QUIET:
+        if self._report_mode != "none":
             self._show_new(report.findings)
         if not report.restarts:
             self.say(f"starting {self._job(report)}. {_summary(report)}")
 
     def remark(self, finding: Finding) -> None:
-        if self._report_mode not in QUIET:
+        if self._report_mode != "none":
             self._show_new([finding])
 
     def conclude(self, report: Report, run_id: str) -> None:
         """Prints the outcome. `run_id` is empty if this node kept no run directory."""
-        if self._report_mode == "deputy" and self._is_without_coordinator(report):
-            self.consoles.show(report.ending.findings[0].render())
+        if self._report_mode == "start":
+            self._show_incidents(report, run_id)
         if self._report_mode not in ("node", "job"):
             return
+        for check in report.checks:
+            if check.table:
+                self.consoles.show(f"{check.table}\n")
         self._show_new(report.findings)
+        self._show_incidents(report, run_id)
         if report.ending.outcome == "diverged" and run_id:
             self.say(f"for the ranks' stacks: rankrun explain {run_id}")
         elif report.ending.outcome == "refused":
@@ -69,10 +74,16 @@ class Reporter:
         elif report.ending.outcome == "ok" and self._check_only:
             self.say(f"checked {self._job(report)}: {_details(report)}")
 
-    def _is_without_coordinator(self, report: Report) -> bool:
-        if report.ending.outcome != "host-lost":
-            return False
-        return self._place is None or self._place.coordinator_host in report.ending.findings[0].hosts
+    def _show_incidents(self, report: Report, run_id: str) -> None:
+        """Prints what the job's restarts cost. If each node has its own console, only node 0 does."""
+        is_other_node = self._report_mode == "node" and not (self._place and self._place.node.node_rank == 0)
+        if not report.incidents or is_other_node:
+            return
+        from rankrun.runs import incidents
+
+        started = report.run.start_time if report.run else None
+        downtime = incidents.Downtime.of(report.incidents, started, time.time())
+        self.say(incidents.summary(downtime, f"rankrun explain {run_id} --html FILE" if run_id else "--html"))
 
     def _show_new(self, findings: Iterable[Finding]) -> None:
         for finding in findings:

@@ -1,0 +1,79 @@
+import pytest
+
+from rankrun.core.rank_state import RaisedException, RankState
+from rankrun.diagnose.root_cause import find_root_cause
+from rankrun.logs import explain_logs
+from rankrun.logs.live import find_known_cause
+
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+
+
+def traceback(error, source="step()"):
+    return (
+        f'Traceback (most recent call last):\n  File "train.py", line 7, in <module>\n    {source}\n{error}\n'
+    )
+
+
+def raised(text, rank=0):
+    return RankState(rank, f"gpu-{rank}", returncode=1, raised=RaisedException("RuntimeError", text))
+
+
+def known(*states):
+    return find_known_cause(find_root_cause(states), states)
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "is_hardware"),
+    [
+        (ECC, "device-error", True),
+        (
+            "RuntimeError: CUDA error: uncorrectable NVLink error detected during the execution",
+            "device-error",
+            True,
+        ),
+        (
+            "jax.errors.JaxRuntimeError: INTERNAL: sync failed: CUDA_ERROR_ECC_UNCORRECTABLE",
+            "device-error",
+            True,
+        ),
+        ("RuntimeError: Triton Error [CUDA]: uncorrectable ECC error encountered", "device-error", True),
+        ("RuntimeError: CUDA error: device-side assert triggered", "device-error", False),
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", "device-error", False),
+        (OOM, "device-out-of-memory", False),
+        ("MemoryError", "rank-out-of-memory", False),
+    ],
+)
+def test_a_live_failure_and_its_log_get_the_same_cause(tmp_path, error, code, is_hardware):
+    ending, fault = known(raised(traceback(error)))
+    first, cause = ending.findings
+    assert (first.code, cause.code, cause.hosts, bool(fault)) == (
+        "rank-raised",
+        code,
+        ("gpu-0",),
+        is_hardware,
+    )
+    assert ("hardware" in first.message) == is_hardware
+    (log := tmp_path / "job.log").write_text(traceback(error))
+    from_log = explain_logs([str(log)])[0]
+    assert (from_log.code, from_log.fix) == (code, first.fix)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        traceback("ValueError: bad batch"),
+        traceback("KeyError: 'x'", source='log("CUDA error: uncorrectable ECC error encountered", d["x"])'),
+        traceback("AssertionError: uncorrectable ECC errors: 0"),
+        f"{traceback(OOM)}\nDuring handling of the above exception:\n\n{traceback('NameError: retry')}",
+    ],
+)
+def test_other_failures_are_left_as_they_are(text):
+    assert known(raised(text)) == (find_root_cause([raised(text)]), None)
+
+
+def test_a_hardware_fault_is_found_behind_a_wrapper_and_on_a_rank_that_failed_later():
+    wrapped = (
+        f"{traceback(ECC)}\nThe above exception was the direct cause:\n\n{traceback('TrainerError: step 7')}"
+    )
+    assert known(raised(traceback("ValueError: nan")), raised(wrapped, 1)).hardware_fault.ranks == (1,)
