@@ -49,11 +49,13 @@ bench: $(VENV)/.compiled $(VENV)/.model
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/rehearsal.py --large
 
-# It needs root, and takes most of an hour on two cores.
+# It needs root, and takes over an hour on two cores.
 campaign: $(VENV)/.compiled
 	PYTHONPATH=tests $(BIN)/python -m campaign fuzz 10000
 	PYTHONPATH=tests $(BIN)/python -m campaign faults 224
+	PYTHONPATH=tests $(BIN)/python -m campaign recovery 32 --at-once 3
 	PYTHONPATH=tests $(BIN)/python -m campaign healthy 200 --at-once 4
+	PYTHONPATH=tests $(BIN)/python -m campaign irregular 100 --at-once 34
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

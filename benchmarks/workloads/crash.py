@@ -76,10 +76,12 @@ class Agent:
 async def main():
     pool = AgentPool()
     for agent in [Agent(Node(f"gpu{n:04}", n, n * nproc, nproc)) for n in range(hosts)]:
-        pool.add(agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, min_nnodes=0))
+        pool.add(
+            agent, SimpleNamespace(host=agent.node.host, node_rank=0, watch=False, has_changing_nodes=False)
+        )
         pool.members[-1].node = agent.node
     began, memory = time.monotonic(), psutil.Process().memory_info().rss
-    ending = await Attempt(pool, None).run(Store(0, False, 0), 0)
+    ending = await Attempt(pool, SimpleNamespace(remark=print)).run(Store(0, False, 0), 0)
     text = "\n".join(finding.render() for finding in ending.findings)
     figures = {
         "wall time, s": time.monotonic() - began,

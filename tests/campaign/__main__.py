@@ -1,7 +1,8 @@
-"""python -m campaign faults|healthy|fuzz [COUNT], with tests/ on PYTHONPATH. The faults need root."""
+"""python -m campaign KIND [COUNT], with tests/ on PYTHONPATH. `faults` and `recovery` need root."""
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -10,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from campaign import fuzzing, healthy
+from campaign import fuzzing, healthy, recovery
 from campaign.faults import Fault
 from campaign.faulty_run import FaultyRun
 from harness.hosts import Hosts
@@ -39,9 +40,27 @@ def faulty_run(seed):
         return [counted, *(kind.upper() for kind in wrong)], f"{fault} {wrong}\n{attempt}" if wrong else ""
 
 
-def healthy_run(seed):
+@functools.cache
+def undisturbed_weights():
     with scratch_lab() as lab:
-        name, launch = healthy.run(seed, lab)
+        return recovery.undisturbed_weights(lab)
+
+
+def recovery_run(seed):
+    scenario, weights = recovery.Scenario.drawn(seed), undisturbed_weights()
+    with scratch_lab() as lab, Hosts(lab.folder / "bed", *scenario.services, workers=recovery.HOSTS) as hosts:
+        launch, wrong = recovery.run(scenario, lab, hosts, weights)
+        counted = [scenario.fault, f"{scenario.layout} job by {scenario.starter}", *map(str.upper, wrong)]
+        return counted, f"{scenario} {wrong}\n{launch}" if wrong else ""
+
+
+def irregular_run(seed):
+    return healthy_run(seed, healthy.run_irregular)
+
+
+def healthy_run(seed, run=healthy.run):
+    with scratch_lab() as lab:
+        name, launch = run(seed, lab)
         counted = [
             f"exit {launch.code}",
             *(f"warned of {each['code']}" for each in launch.report["findings"]),
@@ -67,7 +86,13 @@ def loaded_cpus():
 
 
 def main():
-    runs = {"faults": faulty_run, "healthy": healthy_run, "fuzz": fuzzing_run}
+    runs = {
+        "faults": faulty_run,
+        "recovery": recovery_run,
+        "healthy": healthy_run,
+        "irregular": irregular_run,
+        "fuzz": fuzzing_run,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=runs)
     parser.add_argument("count", type=int, nargs="?", default=200)
@@ -78,7 +103,7 @@ def main():
     run = runs[asked.kind]
     with (
         multiprocessing.Pool(asked.at_once) as pool,
-        loaded_cpus() if run is healthy_run else contextlib.nullcontext(),
+        loaded_cpus() if run in (healthy_run, irregular_run) else contextlib.nullcontext(),
     ):
         for counted, failure in pool.imap_unordered(run, range(asked.first, asked.first + asked.count)):
             counts.update(counted)
