@@ -13,6 +13,7 @@ QUICK := $(VENV)/quick
 STACKS := $(VENV)/stacks
 CUDA_STACK := $(STACKS)/cuda/.installed
 CPU_STACKS := $(foreach name,torch2.4 torch2.6 torch2.7,$(STACKS)/$(name)/.installed)
+TRAINERS := $(STACKS)/trainers/.installed
 $(STACKS)/torch2.4/.installed: RELEASES := python=3.10 'pytorch=2.4.*=cpu_generic*'
 $(STACKS)/torch2.4/.installed: JAX := jax==0.5.1
 $(STACKS)/torch2.6/.installed: RELEASES := python=3.12 'pytorch=2.6.*=cpu_generic*'
@@ -24,7 +25,7 @@ $(STACKS)/torch2.7/.installed: JAX := 'jax==0.12.*'
 demo: $(VENV)/.demo
 	$(BIN)/rankrun --config configs/demo.toml
 
-test: $(VENV)/.compiled $(VENV)/.model $(VENV)/.libtpu $(VENV)/xla/python
+test: $(VENV)/.compiled $(VENV)/.model $(VENV)/.libtpu $(VENV)/xla/python $(TRAINERS)
 	$(PYTEST) --ignore tests/gpusim --ignore tests/versions
 
 # The unit tests alone, in a small environment with no framework.
@@ -39,7 +40,7 @@ test-gpu: $(VENV)/.compiled tests/gpusim/lib/libgpusim.so
 test-versions: $(VENV)/.compiled $(CPU_STACKS) $(CUDA_STACK)
 	$(PYTEST) tests/versions
 
-stacks: $(CPU_STACKS) tests/gpusim/lib/libgpusim.so
+stacks: $(CPU_STACKS) $(TRAINERS) tests/gpusim/lib/libgpusim.so
 
 # Each figure beside its target. It wants an idle machine.
 bench: $(VENV)/.compiled $(VENV)/.model
@@ -116,6 +117,16 @@ $(VENV)/xla/python: pyproject.toml | $(BIN)/pip
 $(CPU_STACKS): pyproject.toml
 	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge $(RELEASES) pip
 	$(@D)/bin/python -m pip install -q -e . numpy pytest $(JAX)
+	touch $@
+
+# DeepSpeed and torchao change what transformers imports, so they are installed beside the main environment and
+# not in it. torchtune needs this release of torchao. accelerate is installed again to get its command here.
+$(TRAINERS): $(VENV)/.dev
+	$(PYTHON) -m venv $(@D)
+	echo $(abspath $(VENV))/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/main.pth
+	$(@D)/bin/pip install -q --no-compile --use-pep517 -e . deepspeed torchao==0.14.1 torchtune trl
+	$(@D)/bin/pip install -q --no-compile --no-deps --ignore-installed accelerate
+	$(call compile,$(@D))
 	touch $@
 
 $(CUDA_STACK): pyproject.toml

@@ -10,7 +10,7 @@ from harness.hardware import Hardware, on_a_tpu_host, xla_python  # noqa: E402
 from harness.hosts import Hosts  # noqa: E402
 from harness.launching import Lab  # noqa: E402
 from harness.scratch import Scratch  # noqa: E402
-from harness.stacks import SimulatedGpus, use_stack  # noqa: E402
+from harness.stacks import SimulatedGpus, use_stack, use_trainers  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -58,6 +58,11 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def trainers(lab):
+    return use_trainers(lab)
 
 
 @pytest.fixture

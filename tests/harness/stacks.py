@@ -40,6 +40,16 @@ def use_stack(lab, name):
     return lab
 
 
+def use_trainers(lab):
+    """From now on the lab also has DeepSpeed, torchtune and TRL, and finds their commands and torchrun."""
+    directory = Path(sys.prefix, "stacks", "trainers")
+    require((directory / ".installed").exists(), "needs DeepSpeed and others, which `make stacks` installs")
+    lab.python = str(directory / "bin/python")
+    lab.environ["PATH"] = f"{directory}/bin:{sys.prefix}/bin:{lab.environ['PATH']}"
+    lab.environ["DS_ACCELERATOR"] = "cpu"
+    return lab
+
+
 class SimulatedGpus:
     """A machine with four simulated GPUs (see tests/gpusim). A process that has `variables` runs on it."""
 

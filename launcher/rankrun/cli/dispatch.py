@@ -15,7 +15,7 @@ from rankrun.core.report import EXIT_USAGE, UsageError
 # The script that `rankrun completion` prints sets this when it asks rankrun for completions.
 COMPLETION_VARIABLE = "_RANKRUN_COMPLETE"
 # An earlier release launched a script with one of these names, so such a script still takes precedence.
-_ADDED_COMMANDS = ("doctor", "runs")
+_ADDED_COMMANDS = ("attach", "doctor", "runs", "wrap")
 
 
 def dispatch() -> NoReturn:
