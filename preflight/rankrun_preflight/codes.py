@@ -90,6 +90,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
     "memory": {
         "memory-exceeded": ("error", NO_SKIP, "The job needs more HBM than a device has, and would OOM."),
         "memory-tight": ("warning", SKIP, "The job may need more HBM than a device has."),
+        "settings-not-applied": ("warning", SKIP, "The job does not get the settings in a file given to --settings-from."),
         "layout-impossible": ("error", NO_SKIP, "The parallel degrees do not fit the world size or the model."),
     },
     "devices": {

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         read_settings,
     )
     from rankrun_preflight.memory.settings import CHOICES, LORA_TARGETS, PRESETS, Settings
+    from rankrun_preflight.memory.unapplied import SETTINGS_NOT_APPLIED, without_unapplied_files
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -52,6 +53,7 @@ else:
                 "read_settings",
             ),
             "settings": ("CHOICES", "LORA_TARGETS", "PRESETS", "Settings"),
+            "unapplied": ("SETTINGS_NOT_APPLIED", "without_unapplied_files"),
         },
     )
 
@@ -61,6 +63,7 @@ __all__ = [
     "LORA_TARGETS",
     "NO_DEVICE",
     "PRESETS",
+    "SETTINGS_NOT_APPLIED",
     "Budget",
     "CannotEstimateError",
     "Device",
@@ -87,4 +90,5 @@ __all__ = [
     "read_model",
     "read_settings",
     "validate_layout",
+    "without_unapplied_files",
 ]

@@ -34,6 +34,7 @@ class MemoryRequest:
     preset: str = ""
     settings_files: tuple[str, ...] = ()
     no_model: str = NO_MODEL  # why `model` is None
+    notes: tuple[str, ...] = ()  # on the files that were left out
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def read_settings(request: MemoryRequest, script: ScriptContext) -> Reading:
     reading = merged(
         *(read_file(path, world_size) for path in request.settings_files),
         read_script(script.target, script.arguments, script.environ, world_size),
+        Reading(notes=request.notes),
     )
     if not (request.model or reading.model or reading.model_config):
         raise CannotEstimateError(request.no_model)

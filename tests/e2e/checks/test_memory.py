@@ -66,6 +66,19 @@ def test_the_scripts_own_arguments_can_warn_but_not_refuse(lab):
     assert (memory["preset"], memory["expected"]["settings"]["micro_batch"]) == ("hf-trainer", 4)
 
 
+def test_a_job_is_judged_without_the_settings_that_it_does_not_get(lab):
+    lab.script("touch('ran')")
+    lab.write("accelerate.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n")
+    described = f"--model {LLAMA} --device h100 --world-size 512 --activation-checkpointing full"
+    job = lab.run(f"{described} --settings-from accelerate.yaml job.py")
+    assert [finding["code"] for finding in job.report["findings"]] == ["settings-not-applied", "memory-tight"]
+    assert "rankrun wrap accelerate launch --config_file accelerate.yaml" in job.cause["fix"]
+    assert (lab.folder / "ran").exists()
+    assert lab.run("--settings-from accelerate.yaml job.py").cause["code"] == "settings-not-applied"
+    trusted = lab.run(f"{described} --settings-from accelerate.yaml --skip settings-not-applied job.py")
+    assert (trusted.report["checks"]["memory"], trusted.report["findings"]) == ("pass", [])
+
+
 def test_a_job_file_describes_the_job(lab):
     lab.write("ds.json", json.dumps({"zero_optimization": {"stage": 3}}))
     lab.write(

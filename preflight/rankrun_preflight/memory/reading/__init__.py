@@ -27,6 +27,7 @@ class Reading:
     model_config: Mapping[str, Any] | None = None  # MaxText's dimensions, as a Hugging Face config
     preset: str | None = None
     notes: tuple[str, ...] = ()  # settings that could not be read, or that the estimate does not model
+    format: str = ""  # of a file that the user named, such as "accelerate"
 
 
 def merged(*readings: Reading) -> Reading:

@@ -133,9 +133,9 @@ def read_named_file(path: str, world_size: int) -> Reading:
         (kind for kind, names in _AMBIGUOUS_KEYS.items() if options.has(*names.split())), None
     )
     if kind == "accelerate":
-        return read_accelerate(options, world_size)
+        return replace(read_accelerate(options, world_size), format=kind)
     if kind == "deepspeed":
-        return read_deepspeed(options, world_size)
+        return replace(read_deepspeed(options, world_size), format=kind)
     if kind == "trainer":
         return read_trainer(options, "", Reading(), world_size)
     if kind == "maxtext":
