@@ -155,7 +155,7 @@ def find_stall(wait_graph: WaitGraph) -> Stall:
         for main in (task for task in tasks if task.role == "main"):
             if not main.stopped_pid and _has_frame(main, _WAITS_FOR_RANKS):
                 continue
-            culprit = _follow(rank, main, tasks)
+            culprit = follow(rank, main, tasks)
             # A collective that is merely unfinished explains a rank only if nothing else does.
             if not any(waiter.missing for waiter in waits) or _is_specific(culprit):
                 culprits.append(culprit)
@@ -182,7 +182,7 @@ def explain_stall(
         first = stall.culprits[0]
         alike = [each.rank for each in stall.culprits if _likeness(each) == _likeness(first)]
         files = {each.task.file for each in stall.culprits if _likeness(each) == _likeness(first)}
-        reason = _reason(first, alike) + (" and other files" if len(files) > 1 else "")
+        reason = describe_culprit(first, alike) + (" and other files" if len(files) > 1 else "")
         is_exit = first.through is _EXIT and first.cause is not _STOPPED
         fix = (_EXIT if is_exit else first.cause).fix.format(pid=first.task.stopped_pid)
         at_fault = stall.ranks
@@ -248,7 +248,7 @@ def _has_frame(task: Task, signs: Sequence[str]) -> bool:
     return any(sign in frames for sign in signs)
 
 
-def _follow(rank: int, main: Task, tasks: Sequence[Task]) -> Culprit:
+def follow(rank: int, main: Task, tasks: Sequence[Task]) -> Culprit:
     """Follows a main thread to the task that it waits for, if there is one."""
     for cause in _causes_of(main):
         if not cause.awaits:
@@ -282,7 +282,7 @@ def _likeness(culprit: Culprit) -> object:
     return culprit.cause, culprit.through, culprit.task.role
 
 
-def _reason(culprit: Culprit, ranks: Sequence[int]) -> str:
+def describe_culprit(culprit: Culprit, ranks: Sequence[int]) -> str:
     who, task = name_ranks(ranks), culprit.task
     doing = _doing(culprit.cause, task.file)
     if culprit.through is _EXIT:

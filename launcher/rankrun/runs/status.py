@@ -109,7 +109,7 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
 
 def status_without_runs(where: str) -> Answer:
     extra: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
-    return Answer((f"No run is live, and {where} has no record of one.",), {**_report(()), **extra}, "no run")
+    return Answer((f"No run is live, and {where} has no record of one.",), {**report_of(()), **extra}, "no run")
 
 
 def explain_run(run: StoredRun) -> Answer:
@@ -148,10 +148,10 @@ def explain_findings(findings: Sequence[Finding], logs: Sequence[str]) -> Answer
     if len(logs) > 3:
         names += f" and {len(logs) - 3} more"
     nothing = f"Nothing was recognised in {names}. That does not prove that the job was healthy."
-    return Answer(tuple(f.render() for f in findings) or (nothing,), _report(findings), names)
+    return Answer(tuple(f.render() for f in findings) or (nothing,), report_of(findings), names)
 
 
-def _report(findings: Sequence[Finding]) -> dict[str, Any]:
+def report_of(findings: Sequence[Finding]) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "outcome": "failed" if any(finding.severity == "error" for finding in findings) else "unknown",

@@ -246,11 +246,11 @@ def _awaits_a_process(process: WatchedProcess) -> bool:
 def _awaits_a_tracker(process: WatchedProcess) -> bool:
     """Whether the main thread may be waiting for an experiment tracker, as for its last uploads."""
     innermost = next((file for file, _, _ in process.stack if not is_standard_library(file)), "")
-    return package_of(innermost) in _MONITORING_PACKAGES or _is_exiting(process)
+    return package_of(innermost) in _MONITORING_PACKAGES or _is_exiting(process.stack)
 
 
-def _is_exiting(process: WatchedProcess) -> bool:
-    return any(function == "_shutdown" for _, _, function in process.stack[-1:])
+def _is_exiting(stack: _Stack) -> bool:
+    return any(function == "_shutdown" for _, _, function in stack[-1:])
 
 
 def _is_held(pid: int, process: WatchedProcess | None) -> bool:
@@ -302,7 +302,7 @@ def list_last_seen_tasks(
     for rank, process in processes:
         if not process.is_watched and _has_own_code(stack := _since_the_fork(process.stack)):
             found.append((rank, Task(_role_of_child(stack), stack=format_stack(stack))))
-        for thread in _notable_threads(process):
+        for thread in _notable_threads(process.stack, process.threads):
             found.append((rank, Task("thread", thread["name"], format_stack(thread["stack"]))))
     return _merged(found, redact)
 
@@ -326,26 +326,32 @@ def _tasks_of_rank(
     for pid in programs:
         yield _task(pid, pid, "main" if pid in mains else "process", procfs.name(pid, pid), (), sources)
     for process in known:
-        pid, stack = process.pid, _since_the_fork(process.stack)
-        role: TaskRole = "main" if pid in mains else _role_of_child(stack)
-        task = _task(pid, pid, role, "", stack, sources)
-        if role == "main":
-            yield replace(task, awaits_device=awaits_device(process, sources))
-        elif task.stopped_pid or _has_own_code(stack):
-            yield task
-        for thread in _notable_threads(process):
-            task = _task(pid, thread["id"], "thread", thread["name"], thread["stack"], sources)
-            yield replace(task, is_daemon=thread["daemon"], stopped_pid=0)
+        pid = process.pid
+        for task in tasks_of_process(pid, pid in mains, process.stack, process.threads, sources):
+            yield replace(task, awaits_device=task.role == "main" and awaits_device(process, sources))
+
+
+def tasks_of_process(
+    pid: int, is_main: bool, main_stack: _Stack, threads: Iterable[dict[str, Any]], sources: SourceCache
+) -> Iterator[Task]:
+    """Yields the tasks of one Python process that are not plainly idle, given the stacks of its threads."""
+    stack = _since_the_fork(main_stack)
+    task = _task(pid, pid, "main" if is_main else _role_of_child(stack), "", stack, sources)
+    if is_main or task.stopped_pid or _has_own_code(stack):
+        yield task
+    for thread in _notable_threads(main_stack, threads):
+        task = _task(pid, thread["id"], "thread", thread["name"], thread["stack"], sources)
+        yield replace(task, is_daemon=thread["daemon"], stopped_pid=0)
 
 
 def _role_of_child(stack: _Stack) -> TaskRole:
     return "worker" if any(file.endswith("/data/_utils/worker.py") for file, _, _ in stack) else "process"
 
 
-def _notable_threads(process: WatchedProcess) -> Iterator[dict[str, Any]]:
+def _notable_threads(main_stack: _Stack, threads: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Yields the threads that run code of the user or a library, and those that an exiting rank waits for."""
-    is_exiting = _is_exiting(process)
-    for thread in process.threads:
+    is_exiting = _is_exiting(main_stack)
+    for thread in threads:
         stack = thread["stack"]
         if (_has_own_code(stack) and not _is_monitoring(stack)) or (is_exiting and not thread["daemon"]):
             yield thread
