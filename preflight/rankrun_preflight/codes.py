@@ -158,6 +158,11 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "collectives-differ": ("warning", SKIP, "Calls that differ in a way that may be intended have finished."),
         "watch-limited": ("warning", SKIP, "Part of the job is not watched."),
     },
+    "attach": {
+        "rank-holds-up": ("warning", NO_SKIP, "A rank is stopped, or has exited or is outside any collective while others wait in one."),
+        "stacks-differ": ("warning", NO_SKIP, "No rank on this host moves, and they are at different places."),
+        "stacks-agree": ("warning", NO_SKIP, "No rank on this host moves, and all are at the same place."),
+    },
     "supervision": {
         "rank-raised": ("either", NO_SKIP, "A rank ended with an uncaught exception."),
         "rank-exited": ("either", NO_SKIP, "A rank exited with a code other than 0."),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rankrun.config.options import (
     LAUNCH,
     MEMORY,
+    AttachOptions,
     DoctorOptions,
     ExplainOptions,
     Option,
@@ -101,6 +102,14 @@ COMMANDS = {
         "--report. The default is the run that ended last, preferring one from this directory. A LOG is a "
         "file, a directory, or - for standard input.",
         ExplainOptions.all(),
+    ),
+    "attach": CommandSpec(
+        "[PID]",
+        "Diagnose a running job that another launcher started.",
+        "It compares the stacks of the ranks on this host, and does not pause or change them. PID is the "
+        "launcher, a shell above it, a rank or a worker. Without it, the only job is taken, or several are "
+        "listed. It needs py-spy: pip install 'rankrun[attach]'",
+        AttachOptions.all(),
     ),
     "doctor": CommandSpec(
         "",

@@ -299,6 +299,10 @@ class StatusOptions(PageOptions):
     watch = _switch("Refresh the view every few seconds, until the job ends.")
 
 
+class AttachOptions(PageOptions):
+    seconds = _value("SECONDS", v.integer(1, 3600), 3, "Sample the stacks for this long. The default is 3; make it longer than a training step.")
+
+
 class RunsOptions(JsonOption):
     limit = _value("N", _count, 20, "List the newest N runs. The default is 20.")
 

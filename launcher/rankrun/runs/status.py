@@ -109,7 +109,9 @@ def status(run: StoredRun, others: Sequence[StoredRun], was_named: bool) -> Answ
 
 def status_without_runs(where: str) -> Answer:
     extra: dict[str, Any] = {"state": "none", "launch": None, "scene": None, "fresh": False, "also_live": []}
-    return Answer((f"No run is live, and {where} has no record of one.",), {**report_of(()), **extra}, "no run")
+    return Answer(
+        (f"No run is live, and {where} has no record of one.",), {**report_of(()), **extra}, "no run"
+    )
 
 
 def explain_run(run: StoredRun) -> Answer:
