@@ -26,6 +26,7 @@ def attach_to(pid: int | None, seconds: int) -> Answer:
     else:  # other users' jobs are of interest only to someone who has none
         jobs = all_jobs(processes)
         jobs = [job for job in jobs if job.ranks[0].environ is not None] or jobs
+        jobs = [job for job in jobs if job.is_evident] or jobs
     return _diagnose(jobs[0], py_spy, seconds) if len(jobs) == 1 else _list(jobs)
 
 
@@ -57,7 +58,8 @@ def _diagnose(job: Job, py_spy: str, seconds: int) -> Answer:
     comparison = Comparison(ranks, sampler.excerpts, host, seconds, numbering.elsewhere)
     finding = comparison.finding()
     view = comparison.status_view(time.time(), finding.ranks if finding else ())
-    notes = [*_limits(numbering, ranks), *_watched(job)]
+    limits = [*_limits(numbering, ranks), *_watched(job)]
+    notes = [numbering.note, *limits] if numbering.note else limits
     described = {
         **_job_to_json(job),
         "world_size": numbering.world_size,
@@ -70,9 +72,10 @@ def _diagnose(job: Job, py_spy: str, seconds: int) -> Answer:
     paragraphs = (
         f"{text.count(len(job.ranks), 'rank')} on {host}, started by process {job.launcher.pid}\n"
         f"  {text.one_line(job.command, 100)}",
+        numbering.note,
         finding.render() if finding else _progress(ranks, seconds),
         text.lanes(view),
-        "\n".join(notes),
+        "\n".join(limits),
     )
     return Answer(paragraphs, document, job.command, view)
 
@@ -86,7 +89,7 @@ def _progress(ranks: Mapping[int, Observation], seconds: int) -> str:
 
 def _limits(numbering: Numbering, ranks: Mapping[int, Observation]) -> list[str]:
     """Says what was not seen, so that it does not look like a pass."""
-    notes = [numbering.note] if numbering.note else []
+    notes = []
     if numbering.elsewhere:
         notes.append(
             f"Not found on this host: {name_ranks(numbering.elsewhere)} of {numbering.world_size}. Run "

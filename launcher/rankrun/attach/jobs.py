@@ -34,6 +34,8 @@ _JOB_VARIABLES = (
 )
 # The threads of a process group. A forked child does not inherit them.
 _GROUP_THREADS = ("gloo_tcp_loop", "pt_gloo", "pt_nccl")
+# The threads of torch's store and of JAX's coordination, which other programs may have too.
+_RENDEZVOUS_THREADS = ("pt_tcpstore", "grpc_global_tim")
 _WORKER_NAME = "pt_data_worker"
 _HELPER_COMMAND = re.compile(r"resource_tracker|compile_worker|torch_shm_manager|wandb[- ](core|service)")
 _FRAMEWORK_LIBRARY = re.compile(rb"/libtorch|/jaxlib/")
@@ -85,8 +87,11 @@ class HostProcess:
 
     @cached_property
     def has_joined(self) -> bool:
-        names = (procfs.name(self.pid, thread) for thread in procfs.family(self.pid)[self.pid])
-        return any(name.startswith(_GROUP_THREADS) for name in names)
+        return self.has_thread(_GROUP_THREADS)
+
+    def has_thread(self, prefixes: tuple[str, ...]) -> bool:
+        threads = procfs.family(self.pid)[self.pid]
+        return any(procfs.name(self.pid, thread).startswith(prefixes) for thread in threads)
 
     @property
     def position(self) -> dict[str, int]:
@@ -104,18 +109,17 @@ class HostProcess:
 
     @property
     def program(self) -> str:
-        """Its script, module or code, without the arguments and the numbers that differ between ranks."""
-        return re.sub(r"[0-9]+", "", next((word for word in self.argv[1:] if not word.startswith("-")), ""))
+        """Its script, module or code. multiprocessing puts each child's own descriptors in parentheses."""
+        return next((word for word in self.argv[1:] if not word.startswith("-")), "").partition("(")[0]
 
     @property
     def copies(self) -> list["HostProcess"]:
         """The children that it started as the other local ranks, as Lightning's first rank does."""
-        # Unlike a launcher, it sets no RANK for them, and keeps local rank 0 for itself.
         children = [child for child in self.children if child.may_be_a_rank and child.has_own_position]
-        alike = [
-            c for c in children if c.variable("NODE_RANK") and c.variable("RANK") == self.variable("RANK")
-        ]
-        return [child for child in alike if child.number("LOCAL_RANK")] if self.is_python else []
+        # Unlike a launcher, it sets no RANK for them, and keeps local rank 0 for itself.
+        alike = [child for child in children if child.variable("RANK") == self.variable("RANK")]
+        firsts = {child.program for child in alike if not child.number("LOCAL_RANK")}
+        return [c for c in alike if self.is_python and c.variable("NODE_RANK") and c.program not in firsts]
 
     @cached_property
     def redactor(self) -> Redactor:
@@ -132,6 +136,11 @@ class Job:
     def launcher(self) -> HostProcess:
         """The process that started the ranks. With Lightning, that is the first rank."""
         return _launcher_of(self.ranks[0])
+
+    @property
+    def is_evident(self) -> bool:
+        """Whether there is more of a sign than that the processes run one program, as a pool's do."""
+        return any(r.position or r.has_thread((*_GROUP_THREADS, *_RENDEZVOUS_THREADS)) for r in self.ranks)
 
     @property
     def command(self) -> str:

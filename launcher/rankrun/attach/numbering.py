@@ -108,6 +108,12 @@ def _from_the_script(job: Job, dumps: Sequence[Dump], indexes: list[int] | None)
     options = [_RANK_OPTION.search(" ".join(each.argv)) for each in job.ranks]
     if options[0] and (ranks := _distinct([int(each[2]) if each else None for each in options])):
         yield Numbering(ranks, "argument", f"The ranks are numbered by their option {options[0][1]}.", size)
+    for position, words in enumerate(zip(*(each.argv for each in job.ranks), strict=False)):
+        if len(words) > 1 and set(words) == set(map(str, range(len(words)))):
+            note = (
+                f"The ranks are numbered by word {position + 1} of their command lines, which counts from 0."
+            )
+            yield Numbering(list(map(int, words)), "argument", note, size)
     if indexes:
         note = (
             "The numbers are those of mp.spawn, which are the global ranks only if the script uses them so."
@@ -115,6 +121,11 @@ def _from_the_script(job: Job, dumps: Sequence[Dump], indexes: list[int] | None)
         yield Numbering(indexes, "local-index", note)
     pids = ", ".join(f"{number} is pid {each.pid}" for number, each in enumerate(job.ranks))
     note = f"The true ranks cannot be seen from outside, so the numbers are only the order of start: {pids}."
+    if len(job.ranks) == 1:
+        note = (
+            f"Process {job.ranks[0].pid} shows no rank, so it is called rank 0 here. If it is a launcher, "
+            "its ranks have not started or have ended."
+        )
     yield Numbering(range(len(job.ranks)), "start-order", note)
 
 

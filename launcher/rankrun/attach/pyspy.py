@@ -18,7 +18,7 @@ from typing import Any
 from rankrun.core.report import UsageError
 from rankrun.inrank.call_sites import is_standard_library, is_user_file
 
-TIMEOUT_SECONDS = 10
+TIMEOUT_SECONDS = 20
 # The only local variables whose values are kept, if they are small integers. Any other may be a secret.
 RANK_NAMES = ("global_rank", "world_rank", "rank", "process_id")
 SIZE_NAMES = ("world_size", "num_processes")
@@ -109,7 +109,7 @@ def _parse(pid: int, output: bytes) -> Dump:
         # Before Python 3.11, py-spy knows no thread's id without stopping it.
         mains = [thread for thread in threads if thread["os_thread_id"] == pid]
         mains += [thread for thread in threads if thread["thread_name"] == "MainThread"]
-        main = next(iter(mains), threads[-1] if threads else {"frames": []})
+        main = [*mains, *reversed(threads), {"frames": []}][0]
         others = [_thread(thread) for thread in threads if thread is not main]
         return Dump(_stack(main), others, *_read_variables(main["frames"]))
     except (ValueError, KeyError, TypeError) as error:

@@ -14,14 +14,14 @@ from rankrun.attach import pyspy
 from rankrun.attach.jobs import HostProcess, Job
 from rankrun.attach.pyspy import Dump, UnreadableError
 from rankrun.core.snapshots import SourceExcerpt, Task
+from rankrun.diagnose.stall import follow
 from rankrun.inrank.call_sites import FRAMEWORK, is_standard_library, is_user_file, kind_of
 from rankrun.watch import procfs
 from rankrun.watch.source import SourceCache
-from rankrun.watch.work import find_polling_loop, tasks_of_process
+from rankrun.watch.work import ThreadActivity, find_polling_loop, tasks_of_process
 
 _SAMPLES = 5
 _READERS = 8
-_BUSY_SHARE = 0.05
 # One wake-up may be a signal or a timeout.
 _WAKE_UPS_OF_WORK = 2
 # The files whose public functions are collectives, or other waits for the ranks.
@@ -77,11 +77,9 @@ class Observation:
 
 @dataclass
 class _Samples:
-    """The dumps of one process so far, and its main thread's counters from before the first."""
+    """The dumps of one process so far, and the latest failure to take one."""
 
     process: HostProcess
-    usage: procfs.Usage
-    bytes_moved: int
     dumps: list[Dump] = field(default_factory=list)
     error: UnreadableError | None = None
 
@@ -93,10 +91,13 @@ class Sampler:
         self.excerpts: dict[str, SourceExcerpt] = {}
         self._job, self._py_spy, self._sources = job, py_spy, SourceCache(job.redact)
         self._started = time.monotonic()
-        self._ranks = [
-            _Samples(rank, procfs.usage(rank.pid, rank.pid), procfs.bytes_moved(rank.pid, rank.pid))
+        self._ranks = [_Samples(rank) for rank in job.ranks]
+        self._counters = {
+            thread: (procfs.usage(pid, thread), procfs.bytes_moved(pid, thread))
             for rank in job.ranks
-        ]
+            for pid, threads in procfs.family(rank.pid).items()
+            for thread in threads
+        }
 
     @property
     def last_dumps(self) -> list[Dump]:
@@ -136,15 +137,18 @@ class Sampler:
             return seen
         if not rank.dumps:
             return replace(seen, error=self._job.redact(str(rank.error)))
-        used, last = procfs.usage(pid, pid).since(rank.usage), rank.dumps[-1]
-        computes = used.cpu >= _BUSY_SHARE * (time.monotonic() - self._started)
-        waits_in = self._wait_in(pid, last.stack, computes)
-        is_working = not seen.is_stopped and used.cpu > 0 and self._works(rank, used, waits_in, computes)
+        main, last = self._activity(pid, pid), rank.dumps[-1]
+        waits_in = self._wait_in(pid, last.stack, main.computes)
+        is_working = not seen.is_stopped and main.usage.cpu > 0 and self._works(rank, main, waits_in)
         tasks = list(tasks_of_process(pid, True, last.stack, last.threads, self._sources))
-        if is_working or waits_in:
+        if is_working or waits_in or seen.is_stopped:
             tasks = tasks[:1]
         else:
-            tasks += self._tasks_of_children(rank.process)
+            children = list(self._children_of(rank.process))
+            tasks += [task for child in children for task in self._tasks_of_child(child)]
+            others = [(c.pid, c.pid) for c in children] + [(pid, each["id"]) for each in last.threads]
+            awaits_them = follow(0, tasks[0], tasks).through is not None
+            is_working = awaits_them and any(self._activity(*each).computes for each in others)
         tasks = [replace(t, name=self._job.redact(t.name), file=self._job.redact(t.file)) for t in tasks]
         for frame in (frame for task in tasks for frame in task.stack if is_user_file(frame)):
             site = frame.rpartition(":")[0]
@@ -154,7 +158,13 @@ class Sampler:
             seen, tasks=tuple(tasks), is_working=is_working, waits_in=waits_in if is_waiting else ""
         )
 
-    def _works(self, rank: _Samples, used: procfs.Usage, waits_in: str, computes: bool) -> bool:
+    def _activity(self, pid: int, thread: int) -> ThreadActivity:
+        """Returns what a thread has done since the sampling began."""
+        usage, bytes_moved = self._counters.get(thread, (procfs.Usage(), 0))
+        seconds, used = time.monotonic() - self._started, procfs.usage(pid, thread).since(usage)
+        return ThreadActivity(seconds, used, procfs.bytes_moved(pid, thread) - bytes_moved)
+
+    def _works(self, rank: _Samples, main: ThreadActivity, waits_in: str) -> bool:
         """Whether a main thread that has run at all got anywhere."""
         pid, stacks = rank.process.pid, [each.stack for each in rank.dumps]
         loops = [find_polling_loop(stack, self._sources)[0] for stack in stacks]
@@ -164,12 +174,12 @@ class Sampler:
         if len(places) > 1 or len({each.fingerprint for each in rank.dumps} - {None}) > 1:
             return True
         # All samples of a loop may find it in its slowest call, so what counts is whether that call returned.
-        has_woken = used.turns >= _WAKE_UPS_OF_WORK
+        has_woken = main.usage.turns >= _WAKE_UPS_OF_WORK
         if waits_in:  # gloo and XLA sleep until a call ends, while NCCL, MPI and a rendezvous poll
-            return has_woken and not computes and procfs.system_call(pid, pid)[0] == "futex"
+            return has_woken and not main.computes and procfs.system_call(pid, pid)[0] == "futex"
         if stacks[-1] and is_standard_library(stacks[-1][0][0]):  # its waits wake up to check a timeout
-            return computes or procfs.bytes_moved(pid, pid) > rank.bytes_moved
-        return computes or has_woken
+            return main.computes or main.bytes_moved > 0
+        return main.computes or has_woken
 
     def _wait_in(self, pid: int, stack: Sequence[Sequence[Any]], computes: bool) -> str:
         """Names the call in which a stack waits for other ranks, if it does."""
@@ -187,19 +197,22 @@ class Sampler:
         has_a_gpu = any(path.startswith(_GPU_FILES) for path in _open_files(pid))
         if computes and not has_a_gpu:
             return ""
-        if call := _NATIVE_WAIT.search(text) or (has_a_gpu and _READS_FROM_GPU.search(text)):
+        if call := _NATIVE_WAIT.search(text) or (_READS_FROM_GPU.search(text) if has_a_gpu else None):
             return f"{call[1]}()"
         return next((name for sign, name in _INDIRECT_WAITS if sign.search(f"{file}:{function}")), "")
 
-    def _tasks_of_children(self, parent: HostProcess) -> Iterator[Task]:
+    def _children_of(self, parent: HostProcess) -> Iterator[HostProcess]:
+        """Yields the descendants that work for a rank."""
         for child in parent.children:
-            if child.is_helper or child in self._job.ranks or procfs.state(child.pid) in ("", "Z"):
-                continue
-            if (dump := self.dump_of(child)).stack:
-                yield from tasks_of_process(child.pid, False, dump.stack, dump.threads, self._sources)
-            else:
-                yield Task("process", child.name, (), *procfs.system_call(child.pid, child.pid))
-            yield from self._tasks_of_children(child)
+            if not (child.is_helper or child in self._job.ranks or procfs.state(child.pid) in ("", "Z")):
+                yield child
+                yield from self._children_of(child)
+
+    def _tasks_of_child(self, child: HostProcess) -> Iterator[Task]:
+        if (dump := self.dump_of(child)).stack:
+            yield from tasks_of_process(child.pid, False, dump.stack, dump.threads, self._sources)
+        else:
+            yield Task("process", child.name, (), *procfs.system_call(child.pid, child.pid))
 
     def _excerpt(self, pid: int, site: str) -> SourceExcerpt:
         """Reads a line as the process sees it, since it may be in a container or another directory."""

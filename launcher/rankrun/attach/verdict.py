@@ -4,7 +4,7 @@ Stacks show neither process groups nor how many collectives came before, so ever
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankrun.attach.sampling import Observation
 from rankrun.core.snapshots import NodeSnapshot, ProcessSnapshot, SourceExcerpt
@@ -18,11 +18,12 @@ from rankrun_preflight.ranksets import name_ranks
 
 _PLACES_IN_A_HEADLINE = 3
 _LAUNCH_WITH_RANKRUN = "Under rankrun, the watch records every collective and can tell."
+_WORKING = stall.Cause("working", "", is_specific=False)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The ranks on one `host`, as they were seen for some `seconds`. The job's other ranks are `elsewhere`."""
+    """The ranks on one `host`, as seen for some `seconds`. The job's other ranks are `elsewhere`."""
 
     ranks: Mapping[int, Observation]
     excerpts: dict[str, SourceExcerpt]
@@ -128,11 +129,14 @@ class Comparison:
         return list(places.values())
 
     def _culprit(self, rank: int) -> stall.Culprit | None:
-        """Returns the thread or worker that holds up a rank which stands still outside any collective."""
+        """Returns the thread or worker that holds up a rank which is outside any collective."""
         seen = self.ranks[rank]
-        if not seen.tasks or seen.waits_in or seen.is_working or seen.is_stopped:
+        if not seen.tasks or seen.waits_in or seen.is_stopped:
             return None
-        return stall.follow(rank, seen.tasks[0], seen.tasks)
+        culprit = stall.follow(rank, seen.tasks[0], seen.tasks)
+        if seen.is_working:
+            return replace(culprit, cause=_WORKING) if culprit.through else None
+        return culprit
 
     def _has_a_clear_cause(self, rank: int) -> bool:
         culprit = self._culprit(rank)
