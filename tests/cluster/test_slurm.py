@@ -88,6 +88,11 @@ def test_a_task_numbers_its_gpus_from_0_only_if_they_are_its_own(shell, options,
     assert sorted(job.out.split()) == local_ranks.split()
 
 
+def test_the_local_rank_macro_counts_the_tasks_of_a_host(shell):
+    job = shell("srun -N1 -n2 rankrun --no-python echo '${local_rank}'").ends()
+    assert sorted(job.out.split()) == ["0", "1"]
+
+
 def test_gpus_that_only_amds_variable_names(lab, shell):
     lab.script(WHO)
     as_on_amd = "sh -c 'unset CUDA_VISIBLE_DEVICES; exec rankrun job.py'"

@@ -159,7 +159,8 @@ class LocalRanks:
         output = self.output.ranks[local]
         stdio = (None, output.stdout.rank_end, output.stderr.rank_end)
         cpus = plan.cpus[local] if plan.cpus else frozenset()
-        return Child(plan.command.argv(local), env, stdio, cpus, plan.inherited_descriptors)
+        argv = plan.command.argv(int(env["LOCAL_RANK"]) if plan.share else local)
+        return Child(argv, env, stdio, cpus, plan.inherited_descriptors)
 
     async def _clean_up(self) -> None:
         await self._tree.wait_until_empty()
