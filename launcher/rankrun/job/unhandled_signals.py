@@ -14,15 +14,19 @@ _GATHER_SECONDS = 0.5
 
 
 class UnhandledSignals:
-    """Leaves out a rank that exits meanwhile: SLURM signals the ranks too, so it may have reacted."""
+    """The sender may have signalled the ranks too. So a rank that exits meanwhile is left out, and nothing
+    is said of a signal that has killed one.
+    """
 
     def __init__(self, warn: Callable[[Finding], None]) -> None:
         self._warn = warn
         self._seen: set[tuple[int, int]] = set()
+        self._fatal: set[int] = set()
         self._pending: dict[int, set[int]] = {}  # the ranks, by signal
 
     def note(self, state: RankState) -> None:
         if state.returncode is not None:
+            self._fatal.add(-state.returncode if state.returncode < 0 else state.returncode - 128)
             for ranks in self._pending.values():
                 ranks.discard(state.rank)
         elif state.unhandled_signal and (key := (state.unhandled_signal, state.rank)) not in self._seen:
@@ -33,7 +37,7 @@ class UnhandledSignals:
 
     def flush(self) -> None:
         for signum, ranks in self._pending.items():
-            if not ranks:
+            if not ranks or signum in self._fatal:
                 continue
             message = (
                 f"did not forward {signal_name(signum)} to {name_ranks(ranks)}: "

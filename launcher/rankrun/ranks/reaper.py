@@ -4,6 +4,9 @@ It runs in its own session, and uses only the standard library. As a subreaper i
 one that called setsid. It kills a process only through a child that it has not yet reaped, so it never hits a
 recycled pid. When the launcher's end of the channel closes, for any reason, it kills everything.
 
+SLURM signals either its tasks alone or all of their descendants, depending on the cluster. The reaper tells
+which by whether it gets the signal itself, and then does not send the same one again.
+
 After a warm start it has children from the outset, each waiting on a socket, its gate (see
 inrank/forkserver.py).
 """
@@ -32,6 +35,8 @@ _LEFTOVER_GRACE_SECONDS = 3.0
 _GIVE_UP_SECONDS = 30.0
 _STUCK_GIVE_UP_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+# SLURM's signal may reach the reaper this long after or before the launcher's request to pass it on.
+_SLURM_AFTER_SECONDS, _SLURM_BEFORE_SECONDS = 0.1, 5.0
 _REQUESTS = ("start", "stop", "kill_now", "forward")
 
 
@@ -40,7 +45,9 @@ class Reaper:
         """`waiting` has the pid and the gate of each child that the forkserver has already forked."""
         self._channel, self._waiting = channel, waiting
         self._unread = b""
-        self._wakeup = _wake_on_signals()
+        self._signalled_at: dict[int, float] = {}
+        self._wakeup = _wake_on_signals(self._signalled_at)
+        self._is_under_slurm = False
         # The handles are kept so that their destructors do not reap behind our back.
         self._handles: list[Popen[bytes]] = []
         self._running: dict[int, int] = {}
@@ -101,6 +108,8 @@ class Reaper:
         self, children: "list[dict[str, Any]]", grace: float, directory: int, temp_dirs: list[str]
     ) -> None:
         self._started, self._grace, self._temp_dirs = True, grace, temp_dirs
+        self._is_under_slurm = any("SLURM_JOB_ID" in child["env"] for child in children)
+        self._signalled_at.clear()  # no child got these
         os.fchdir(directory)
         for index, child in enumerate(children):
             try:
@@ -160,8 +169,10 @@ class Reaper:
     def _stop(self, signum: int) -> None:
         if self._deadline is None:
             self._deadline = time.monotonic() + self._grace
+            is_sent = self._slurm_has_sent(signum)
             for group in self._live_groups():
-                _signal_group(group, signum)
+                if not is_sent:
+                    _signal_group(group, signum)
                 _signal_group(group, signal.SIGCONT)
 
     def _kill_now(self, indexes: list[int]) -> None:
@@ -172,17 +183,27 @@ class Reaper:
             self._deadline, self._grace, self._give_up_seconds = time.monotonic(), 0.0, _STUCK_GIVE_UP_SECONDS
 
     def _forward(self, signum: int) -> None:
+        is_sent = self._slurm_has_sent(signum)
         family = _children_by_parent()
         unhandled = []
         for pid, index in self._running.items():
             receivers = _handlers_of(pid, signum, family) if family else [pid]
-            for receiver in receivers:
+            for receiver in () if is_sent else receivers:
                 with contextlib.suppress(OSError):
                     os.kill(receiver, signum)
-            if not receivers:
+            is_dying = is_sent and not int(_status(pid).get("SigIgn", "0"), 16) >> (signum - 1) & 1
+            if not receivers and not is_dying:
                 unhandled.append(index)
         if unhandled:
             self._tell("not_forwarded", indexes=unhandled, signum=signum)
+
+    def _slurm_has_sent(self, signum: int) -> bool:
+        """Whether the children have just had this signal. A second one would interrupt their handlers."""
+        if not self._is_under_slurm:
+            return False
+        time.sleep(_SLURM_AFTER_SECONDS)
+        when = self._signalled_at.get(signum)
+        return when is not None and time.monotonic() - when < _SLURM_BEFORE_SECONDS
 
     def _reap(self) -> None:
         while True:
@@ -245,7 +266,8 @@ class Reaper:
             self._tell("unkillable", text=", ".join(map(str, children)))
 
 
-def _wake_on_signals() -> int:
+def _wake_on_signals(times: dict[int, float]) -> int:
+    """Returns a descriptor that each signal makes readable, and notes in `times` when each last came."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
@@ -253,7 +275,7 @@ def _wake_on_signals() -> int:
     # SIG_IGN.
     for name in ("SIGCHLD", "SIGTERM", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGHUP"):
         if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            signal.signal(getattr(signal, name), lambda *_: None)
+            signal.signal(getattr(signal, name), lambda signum, _: times.update({signum: time.monotonic()}))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [getattr(signal, name)])  # the forkserver blocks them
     return reader
 
