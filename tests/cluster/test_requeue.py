@@ -166,3 +166,57 @@ def test_a_requeue_at_the_time_limit_excludes_a_host_that_was_replaced(lab, slur
     job.run("scancel", "--signal=USR1", job.id)
     job.is_requeued()
     eventually(lambda: job.field("ExcNodeList") == bad, job.__repr__)
+
+
+def test_lightning_saves_and_requeues_by_itself(lab, submit):
+    lab.script("""
+        import torch, lightning
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+            def on_train_start(self):
+                print("starts at step", self.global_step)
+            def training_step(self, batch, _):
+                if self.global_step == 2 and "SLURM_RESTART_COUNT" not in os.environ:
+                    touch(f"idle-{os.environ['SLURM_JOB_ID']}-{rank}")
+                    idle()
+                return self.layer(batch).sum()
+
+        quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer = lightning.Trainer(accelerator="cpu", num_nodes=2, strategy="ddp", max_steps=4, **quiet)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 1)))
+    """)
+    job = submit("-N2 --ntasks-per-node=1", "srun rankrun job.py").runs(2)
+    job.run("scancel", "--signal=USR1", job.id)
+    job.is_requeued().ends()
+    assert (job.field("Restarts"), job.field("JobState")) == ("1", "COMPLETED"), job
+    assert (job.output.count("starts at step 2"), job.output.count("Handling auto-requeue")) == (2, 1), job
+
+
+@pytest.mark.parametrize("name", ["USR1", "TERM"])
+def test_a_rank_gets_slurms_signal_once(lab, submit, name):
+    lab.script(f"""
+        heard = []
+        signal.signal(signal.SIG{name}, lambda *_: heard.append(1))
+        touch(f"idle-{{os.environ['SLURM_JOB_ID']}}-{{rank}}")
+        while not heard: time.sleep(0.01)
+        time.sleep(1)
+        print("signals:", len(heard))
+    """)
+    # With --batch, the signal reaches only the launcher.
+    for line, options in {"srun rankrun": (), "exec rankrun": ("--batch",)}.items():
+        job = submit("-N1", f"{line} --no-preflight job.py").runs(1)
+        job.run("scancel", f"--signal={name}", *options, job.id)
+        assert "signals: 1" in job.ends().output, job
+
+
+def test_a_signal_that_kills_the_ranks_is_not_said_to_be_withheld(lab, submit):
+    lab.script("touch(f\"idle-{os.environ['SLURM_JOB_ID']}-{rank}\"); idle()")
+    job = submit("-N2", "srun rankrun --no-preflight --nproc-per-node 2 job.py").runs(4)
+    job.run("scancel", "--signal=USR1", job.id)
+    assert "killed by SIGUSR1" in job.ends().output
+    assert "did not forward" not in job.output

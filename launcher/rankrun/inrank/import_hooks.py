@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 # not in `compat`, so that nothing of that package is imported before the script.
 ADAPTERS = {
     "jax._src.distributed": ("jax", "adapt"),
+    "lightning.fabric.connector": ("lightning", "adapt"),
+    "lightning.pytorch.trainer.connectors.accelerator_connector": ("lightning", "adapt"),
+    "lightning_fabric.connector": ("lightning", "adapt"),
+    "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "adapt"),
     "torch.distributed.rendezvous": ("torch", "adapt"),
     "torch_xla._internal.pjrt": ("xla", "adapt"),
     "torch_xla.torch_xla": ("xla", "adapt_launch"),

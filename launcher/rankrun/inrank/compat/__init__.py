@@ -1,4 +1,4 @@
-"""The adapters for torch, JAX and torch-xla, and the table of releases that they are tested with.
+"""The adapters for torch, JAX, torch-xla and Lightning, and the table of releases that they are tested with.
 
 Only this package uses a framework's private APIs. Each subpackage's `__init__` holds the patches that let a
 script run under rankrun, which always apply. Its modules record collectives for the watch, and a rank does
