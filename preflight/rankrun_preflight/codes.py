@@ -134,6 +134,8 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "compiler-flags-conflict": ("warning", SKIP, "A compiler flag is given two different values."),
         "neuron-lnc-mismatch": ("warning", SKIP, "Neuron's compiler and runtime have different logical NeuronCore sizes."),
         "neuron-target-mismatch": ("warning", SKIP, "Neuron's `--target` is not this host's generation."),
+        "local-rank-not-passed": ("warning", SKIP, "The script relies on a `--local_rank` that another launcher would pass."),
+        "deepspeed-env-ignored": ("warning", SKIP, "The ranks lack variables of a `.deepspeed_env`, which rankrun does not read."),
     },
     "scan": {
         "divergent-branch": ("either", SKIP, "Only some ranks reach a collective."),

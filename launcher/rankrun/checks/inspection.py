@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rankrun.core.codec import decode
 from rankrun.core.interpreter import argv_for
@@ -10,6 +11,7 @@ from rankrun.core.offload import run_for_json
 from rankrun.core.plan import Command
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
+from rankrun_preflight.redaction import Redactor
 from rankrun_preflight.script import ScriptFacts, inspect_program
 
 _TIMEOUT_SECONDS = 60
@@ -39,4 +41,10 @@ async def _inspect(command: Command, environment: Mapping[str, str]) -> ScriptFa
         return f"could not inspect the script with {command.python} within {_TIMEOUT_SECONDS} s"
     except OSError as error:
         return f"could not inspect the script with {command.python}: {error}"
-    return decode(ScriptFacts, result)
+    facts: ScriptFacts = decode(ScriptFacts, result)
+    if facts.problem and facts.problem.code == "script-missing" and command.kind == "script":
+        from rankrun_preflight.script import advice_on_command
+
+        if fix := advice_on_command(Redactor(environment, [target or "", *command.arguments]).arguments):
+            return replace(facts, problem=replace(facts.problem, fix=fix))
+    return facts

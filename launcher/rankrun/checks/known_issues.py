@@ -71,6 +71,7 @@ def _describe_job(plan: Plan, facts: NodeFacts) -> Job:
         packages=script.packages,
         python=script.python,
         environ=context.environ,
+        explicit_variables=plan.explicit_variables,
         arguments=plan.command.arguments,
         imports=script.imports,
         sources=script.files,

@@ -25,6 +25,7 @@ class TableCommand(click.Command):
 
     def __init__(self, name: str | None, action: Action | None = None) -> None:
         self._name, self._action = name, action
+        self._words: Sequence[str] = ()
         spec = COMMANDS[name or "run"]
         self.options = {option.name: option for option in spec.options}
         self.takes_script = spec.takes_script
@@ -39,6 +40,7 @@ class TableCommand(click.Command):
         super().__init__(f"rankrun {name}" if name else "rankrun", settings, self._run, parameters)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        self._words = tuple(args)
         return super().parse_args(ctx, self._normalize(args))
 
     def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -107,6 +109,11 @@ class TableCommand(click.Command):
     def _unknown(self, spelling: str) -> UsageError:
         match = _suggestion(spelling, [f"--{name}" for name in (*self.options, *BUILT_IN_OPTIONS)])
         hint = f"did you mean {match}?" if match else f"see {self.name} --help"
+        # `wrap` already has another launcher's command, and its options belong behind that.
+        if self.takes_script and self._name != "wrap":
+            from rankrun.cli.other_launchers import advice
+
+            hint = advice(str(self.name), self._words, self.option_for, self.options) or hint
         return UsageError(f"unknown option {spelling} on the command line; {hint}")
 
 

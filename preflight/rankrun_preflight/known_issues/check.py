@@ -9,6 +9,7 @@ from rankrun_preflight.compiler_flags import LIBTPU, NEURON, XLA, Flags, canonic
 from rankrun_preflight.findings import CheckResult, Finding, Severity
 from rankrun_preflight.known_issues.catalogue import Catalogue, Entry, evidence
 from rankrun_preflight.known_issues.facts import Facts, Job
+from rankrun_preflight.known_issues.other_launchers import missing_from_launch
 from rankrun_preflight.redaction import Redactor, mask_random_words
 
 NAME = "known-issues"
@@ -22,6 +23,7 @@ def check_known_issues(job: Job, catalogue: Catalogue) -> CheckResult:
     entries = [entry for entry in catalogue.entries if entry.enabled]
     findings = [finding for entry in entries if (finding := _judge(entry, facts))]
     findings += _contradictions(job, facts.flags, redactor)
+    findings += missing_from_launch(job, facts)
     shown = (replace(finding, message=_presentable(finding.message, redactor)) for finding in findings)
     return CheckResult.of(NAME, shown, f"{len(entries)} known issues, and the compiler flags")
 

@@ -28,6 +28,7 @@ class Job:
     packages: Mapping[str, str] = field(default_factory=dict)
     python: str = ""
     environ: Mapping[str, str] = field(default_factory=dict)
+    explicit_variables: frozenset[str] = frozenset()  # those given with --env
     arguments: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()
@@ -88,7 +89,7 @@ class Sources:
 
     def find(self, wanted: str) -> Location | None:
         """The first line that holds `wanted` before any comment."""
-        for path, text in self._texts.items():
+        for path, text in self.texts.items():
             if wanted in text:
                 for number, line in enumerate(text.split("\n"), 1):
                     if wanted in line.partition("#")[0]:
@@ -102,7 +103,7 @@ class Sources:
             return None
         script = self._paths[0]
         try:
-            statements = parse(self._texts.get(script, ""), script).body
+            statements = parse(self.texts.get(script, ""), script).body
         except (SyntaxError, ValueError, RecursionError):
             return None
         for statement in statements:
@@ -119,7 +120,7 @@ class Sources:
         return None
 
     @cached_property
-    def _texts(self) -> dict[str, str]:
+    def texts(self) -> dict[str, str]:
         texts = {}
         for path in filter(os.path.isfile, self._paths):
             try:
@@ -161,7 +162,7 @@ class Facts:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.redactor = Redactor(job.environ, job.arguments)
-        self._sources = Sources(job.sources)
+        self.sources = Sources(job.sources)
         self.flags = {name: compiler_flags.read_flags(name, job.environ) for name in compiler_flags.VARIABLES}
 
     def about(self, subject: Subject) -> list[Fact]:
@@ -187,7 +188,7 @@ class Facts:
         if kind == "import":
             return [Fact(name)] if name in job.imports else []
         if kind in ("source", "opening-import"):
-            where = self._sources.find(name) if kind == "source" else self._sources.opening_import(name)
+            where = self.sources.find(name) if kind == "source" else self.sources.opening_import(name)
             return [Fact(name, f"{name} at {where}", where)] if where else []
         value = str(getattr(job, kind))
         return [Fact(value, "" if kind in ("runtime", "device") else f"{kind} {value}")] if value else []

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         text_digest,
     )
     from rankrun_preflight.script.imports import MISSING, OWN_PREFIX, trace_imports
+    from rankrun_preflight.script.launch_commands import advice_on_command
+    from rankrun_preflight.script.local_rank import find_local_rank_option
     from rankrun_preflight.script.packages import installed_packages, normalise_name
     from rankrun_preflight.script.sources import parse
     from rankrun_preflight.script.traits import (
@@ -44,6 +46,8 @@ else:
                 "text_digest",
             ),
             "imports": ("MISSING", "OWN_PREFIX", "trace_imports"),
+            "launch_commands": ("advice_on_command",),
+            "local_rank": ("find_local_rank_option",),
             "packages": ("installed_packages", "normalise_name"),
             "sources": ("parse",),
             "traits": (
@@ -71,6 +75,8 @@ __all__ = [
     "WHOLE_WORLD",
     "ScriptFacts",
     "TargetKind",
+    "advice_on_command",
+    "find_local_rank_option",
     "find_traits",
     "group_arguments",
     "inspect_program",

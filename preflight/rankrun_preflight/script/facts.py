@@ -13,6 +13,7 @@ import sys
 import traceback
 import warnings
 from dataclasses import dataclass, field, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Literal
 
@@ -88,6 +89,8 @@ def _inspect_script(target: str) -> ScriptFacts:
         return ScriptFacts()
     if not path.exists():
         return _missing(f"cannot find the script {target}", _suggest_script(path))
+    if path.is_dir() and not PathFinder.find_spec("__main__", [target]):
+        return _missing(f"{target} is a directory without a __main__.py", _suggest_script(path))
     search_path = [str(path.resolve() if path.is_dir() else path.resolve().parent), *sys.path]
     return _inspect_source(str(path / "__main__.py") if path.is_dir() else target, "", search_path)
 
