@@ -239,8 +239,9 @@ def follows_from_loss(ending: JobResult) -> bool:
 def nodes_named(members: Sequence[Member], finding: Finding) -> list[Member]:
     """The members at fault in a finding. Launchers may share a host, so its ranks count before its hosts."""
     ranks = set(finding.ranks)
-    by_rank = [member for member in members if not ranks.isdisjoint(member.node.ranks)]
-    return by_rank or [member for member in members if member.node.host in finding.hosts]
+    by_host = [member for member in members if member.node.host in finding.hosts]
+    # Ranks that the job has spawned have other numbers than those of their node.
+    return [member for member in by_host or members if not ranks.isdisjoint(member.node.ranks)] or by_host
 
 
 def nodes_at_fault(members: Sequence[Member], refusal: Report) -> set[Member]:
