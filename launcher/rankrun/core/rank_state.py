@@ -36,6 +36,10 @@ class RankState:
     `handling` and `stack` are sampled from a running rank after another rank has failed. `stderr_tail` is the
     end of its standard error, and `stderr_file` is the file that this went to instead of the console.
     `hung_after_error` means that it raised an exception and then never exited.
+
+    `spawned` holds the processes of this rank that have a rank of their own in a world. Among them, the one
+    that `is_primary` is this rank's own, and one that `ended_abruptly` has an unknown exit status.
+    `last_call` is the site of a failed one's last collective. A rank that `is_launcher` only started others.
     """
 
     rank: int
@@ -52,6 +56,11 @@ class RankState:
     stderr_tail: str = ""
     stderr_file: str = ""
     hung_after_error: bool = False
+    spawned: tuple["RankState", ...] = ()
+    is_primary: bool = False
+    is_launcher: bool = False
+    ended_abruptly: bool = False
+    last_call: str = ""
 
     @property
     def failed(self) -> bool:

@@ -104,6 +104,17 @@ class RankClaim:
 
 
 @dataclass(frozen=True)
+class SpawnedClaim:
+    """A claim by the process that rankrun started as `launched_rank`, or by one that `is_child` of that."""
+
+    launched_rank: int
+    claim: RankClaim
+    is_child: bool = True
+    has_ended: bool = False
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
 class CallHistory:
     """A process's latest calls in one group.
 
@@ -148,8 +159,8 @@ class Wait:
 class ProcessSnapshot:
     """The state of one Python process of a rank.
 
-    `is_main` marks the process that the launcher started, as opposed to its children. `is_only_caller` means
-    that no other thread of the process may issue a collective.
+    `rank` is the launched rank, and `is_main` marks the process that the launcher started, as opposed to its
+    children. `is_only_caller` means that no other thread of the process may issue a collective.
 
     `stack` holds "file:line:function" frames, innermost first, and `site` holds the user's lines among them.
     `handling` is the exception with which the process left its world or ended. `may_catch` means that the

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rankrun.core.snapshots import Call, Task
 from rankrun.diagnose.wait_graph import Process, Waiter, WaitGraph
 from rankrun_preflight.findings import Finding, Location, Severity
-from rankrun_preflight.ranksets import format_ranks, host_names, name_hosts, name_ranks
+from rankrun_preflight.ranksets import format_ranks, host_names, name_ranks
 
 # Activities, each with the substrings of a "file:line:function$" frame that reveal it. The first activity
 # that matches anywhere in the stack wins.
@@ -43,6 +43,7 @@ _INFORMATIVE_CALLERS = (
     "save",
 )
 _NOT_VISIBLE = "running, but not visible to rankrun"
+_NOT_SEEN = "has not joined yet, or is not watched"
 _MAX_ROWS = 8
 _MAX_LOCATIONS = 8
 
@@ -102,7 +103,9 @@ def describe_process(wait_graph: WaitGraph, process: Process) -> str:
     if waiter := wait_graph.longest_wait(process):
         return describe_wait(wait_graph, waiter)
     if snapshot.condition in ("exiting", "ended"):
-        return "ended with an error" if snapshot.handling or process.failed_in_collective else "finished"
+        has_failed = wait_graph.spawned and process.rank in wait_graph.spawned.failed
+        is_error = snapshot.handling or process.failed_in_collective or has_failed
+        return "ended with an error" if is_error else "finished"
     if snapshot.claims and all(claim.state == "left" for claim in snapshot.claims):
         at_the_barrier = any("/jax/_src/distributed.py" in frame for frame in snapshot.stack)
         return "finished the script, waiting to shut down" if at_the_barrier else "left the process group"
@@ -170,7 +173,8 @@ def locate_rank(wait_graph: WaitGraph, rank: int) -> tuple[Process | None, str, 
     """Returns the process of a rank that is most involved with other ranks, its activity and its site."""
     processes = wait_graph.by_rank.get(rank)
     if not processes:
-        return None, "finished" if rank in wait_graph.ended else _NOT_VISIBLE, ()
+        unseen = _NOT_SEEN if wait_graph.spawned else _NOT_VISIBLE
+        return None, "finished" if rank in wait_graph.ended else unseen, ()
     process = max(reversed(processes), key=_involvement) if processes[1:] else processes[0]
     if process.snapshot.condition == "ended" and rank not in wait_graph.ended:
         return None, _NOT_VISIBLE, ()
@@ -188,7 +192,7 @@ def format_table(wait_graph: WaitGraph, shown: Sequence[RankBucket]) -> list[str
     cells = [
         (
             name_ranks(bucket.ranks) + _process_indexes(bucket),
-            f"({name_hosts(wait_graph.hosts[rank] for rank in bucket.ranks)})",
+            f"({wait_graph.name_hosts(bucket.ranks)})",
             bucket.doing,
             short_site(bucket.site[0]) if bucket.site else "",
             _source_text(wait_graph, bucket),
@@ -216,7 +220,7 @@ def make_finding(
     """Builds a finding from paragraphs of lines. The first paragraph is the headline."""
     headline, *rest = filter(None, map("\n".join, paragraphs))
     at_fault = tuple(sorted(set(ranks)))
-    hosts = host_names(wait_graph.hosts[rank] for rank in at_fault)
+    hosts = host_names(filter(None, map(wait_graph.hosts.get, at_fault)))
     message = "\n".join([headline, "\n\n".join(rest)])
     return Finding(code, severity, message, fix, at_fault, hosts, locations(sites))
 

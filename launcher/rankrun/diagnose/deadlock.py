@@ -42,7 +42,7 @@ def _unfilled_world(wait_graph: WaitGraph, stuck: list[Waiter]) -> Deadlock | No
     by_world: dict[str, list[Waiter]] = {}
     for waiter in stuck:
         world = wait_graph.groups[waiter.wait.group].world
-        if waiter.missing.unclaimed and not wait_graph.is_the_job(world):
+        if waiter.missing.unclaimed and (wait_graph.spawned or not wait_graph.is_the_job(world)):
             by_world.setdefault(world, []).append(waiter)
     if not by_world:
         return None
@@ -65,7 +65,17 @@ def _skipped_call(wait_graph: WaitGraph, stuck: list[Waiter]) -> Deadlock | None
     abandoned = [waiter for waiter in abandoned if waiter.wait.group == abandoned[0].wait.group]
     one_for_each_call = {waiter.missing: waiter for waiter in abandoned}.values()
     gone = frozenset(rank for waiter in one_for_each_call for rank in analysis.gone(waiter))
+    if _may_be_started_again(wait_graph, gone):
+        return None
     return Deadlock("skipped", tuple(abandoned), gone)
+
+
+def _may_be_started_again(wait_graph: WaitGraph, gone: frozenset[int]) -> bool:
+    """Whether a spawned rank has failed, and a parent that does more than wait may yet deal with that."""
+    if not (wait_graph.spawned and gone & wait_graph.spawned.failed):
+        return False
+    parents = (p for family in wait_graph.families.values() for p in family if not (p.claims or p.is_over))
+    return not all(parent.snapshot.awaits_child for parent in parents)
 
 
 def _size(wait_graph: WaitGraph, world: str) -> int:
@@ -113,7 +123,8 @@ class _Analysis:
     def gone(self, waiter: Waiter) -> list[int]:
         """Returns the job's ranks that a waiter needs and that have left, or will start nothing more."""
         departed = [p.rank for p in waiter.missing.processes if p.has_quit(self.world_of(waiter))]
-        return departed + [rank for rank in waiter.missing.unclaimed if self._is_idle(rank)]
+        unclaimed = () if self._wait_graph.spawned else waiter.missing.unclaimed
+        return departed + [rank for rank in unclaimed if self._is_idle(rank)]
 
     def world_of(self, waiter: Waiter) -> str:
         return self._wait_graph.groups[waiter.wait.group].world
@@ -189,23 +200,25 @@ class _Analysis:
         connects_late = wait_graph.groups[waiter.wait.group].kind == "device" and waiter.wait.first == 1
         if not connects_late and any(claim.state != "joining" for claim in claims):
             return [False]  # the world has formed, so these ranks exist where we cannot see them
-        if wait_graph.is_the_job(world):
+        if wait_graph.is_the_job(world) and not wait_graph.spawned:
             return [self._is_idle(rank) for rank in waiter.missing.unclaimed]
         is_closed = world in wait_graph.misnumbered or all(claim.closed for claim in claims)
-        return [is_closed and all(map(self._is_idle, wait_graph.hosts))]
+        return [is_closed and all(map(self._is_idle, wait_graph.families))]
 
     def _rank_is_idle(self, rank: int) -> bool:
-        """Whether a rank will start nothing more.
+        """Whether a launched rank will start nothing more.
 
         A wrapper script is not idle, as it continues after its child.
         """
-        processes = [p for p in self._wait_graph.by_rank.get(rank, ()) if p.snapshot.condition != "ended"]
+        processes = [p for p in self._wait_graph.families.get(rank, ()) if p.snapshot.condition != "ended"]
         if any(process.is_over and process.snapshot.is_main for process in processes):
             return True
         waiting = (
             p.snapshot.is_only_caller and (p in self._stuck or p.snapshot.awaits_child) for p in processes
         )
-        has_a_reason = rank in self._wait_graph.ended or any(process in self._stuck for process in processes)
+        has_a_reason = rank in self._wait_graph.ended_families or any(
+            process in self._stuck for process in processes
+        )
         return rank not in self._wait_graph.unobserved and has_a_reason and all(waiting)
 
 

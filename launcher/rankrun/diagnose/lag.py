@@ -82,6 +82,7 @@ class LagTracker:
         waiting: set[int] = set()
         delayed = []
         for key, counts, is_pipeline in groups:
+            self.waits += [0.0] * (max(counts) + 1 - len(self.waits))  # spawned ranks appear only now
             low = min(counts.values())
             behind = {rank for rank, count in counts.items() if count == low}
             waiting |= counts.keys() - behind
@@ -166,7 +167,7 @@ class Comparison:
         ]
         if not sites:
             return None
-        where = [hosts[rank] for rank in lag.ranks]
+        where = [hosts[rank] for rank in lag.ranks if rank in hosts]
         who, keep = name_ranks(lag.ranks), "keeps" if len(lag.ranks) == 1 else "keep"
         lines = [
             f"{who} ({name_hosts(where)}) {keep} the others waiting, for {share:.0%} of the job's time",

@@ -248,6 +248,8 @@ def _explain_unfilled(wait_graph: WaitGraph, deadlock: Deadlock) -> Finding:
     expected, joined = first.process.claims[world].size, len(wait_graph.worlds[world])
     headline = f"deadlock: a rendezvous expects {expected} ranks, but only {joined} can join"
     remark = f"The job's world size is {len(wait_graph.hosts)}, and none of its processes is free to join."
+    if wait_graph.spawned:
+        remark = "None of the job's processes is free to join, or to start another."
     fix = (
         "look for a stale world size, such as a WORLD_SIZE environment variable that an earlier phase left "
         "behind. rankrun.spawn runs each phase in a clean environment."

@@ -14,6 +14,7 @@ from rankrun.core.report import JobResult, signal_name
 from rankrun.core.tracebacks import exception_summary, last_traceback, secondary_error, user_locations
 from rankrun.diagnose.activity import locations
 from rankrun.diagnose.proofs import Proof
+from rankrun.diagnose.spawned import PARENT
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware import NeuronLayout
@@ -99,12 +100,12 @@ def find_root_cause(ranks: Sequence[RankState]) -> JobResult:
 
 def secondary_failures(ranks: Sequence[RankState]) -> set[int]:
     """Returns the ranks that failed only because they lost a peer."""
-    return {state.rank for state in ranks if _is_secondary(state)}
+    return {state.rank for state in ranks if _is_secondary(state) and not state.is_launcher}
 
 
 def describe_failures(ranks: Sequence[RankState]) -> dict[int, str]:
     """Says in a few words how each rank ended that failed by itself."""
-    return {state.rank: _outcome(state) for state in ranks if _is_at_fault(state)}
+    return {state.rank: _outcome(state) for state in ranks if _is_at_fault(state) and not state.is_launcher}
 
 
 def is_failing(state: RankState) -> bool:
@@ -121,6 +122,8 @@ def exception_warnings(ranks: Sequence[RankState]) -> list[Finding]:
 def _outcome(state: RankState) -> str:
     if state.raised:
         return f"raised {state.raised.type}"
+    if state.ended_abruptly:
+        return "ended abruptly"
     code = state.returncode or 0
     return f"killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
 
@@ -176,7 +179,7 @@ def _died_of_what_it_handled(state: RankState) -> bool:
 def _failure_kind(state: RankState) -> object:
     if state.raised:
         return state.raised.type, tuple((os.path.basename(at.file), at.line) for at in _locations(state))
-    return state.returncode, state.oom, state.start_error
+    return state.returncode, state.oom, state.start_error, state.is_launcher
 
 
 def _group_alike(ranks: Sequence[RankState]) -> list[list[RankState]]:
@@ -199,6 +202,9 @@ def _finding(group: Sequence[RankState], severity: Severity) -> Finding:
     if first.raised:
         return _exception_finding(group, first.raised, severity)
     code, what, details, fix = _describe_exit(first, "was" if len(group) == 1 else "were")
+    if last_call := locations([first.last_call]):
+        at = at or last_call
+        details.append(f"Its last collective was{_at(last_call)}.")
     if first.stderr_file and first.stderr_tail:
         tail = "\n".join(first.stderr_tail.splitlines()[-_STDERR_LINES:])
         details.append(f"The end of its standard error, which went to {first.stderr_file}:\n{tail}")
@@ -230,6 +236,9 @@ def _describe_exit(state: RankState, was: str) -> tuple[str, str, list[str], str
         what = f"{was} {how} by the kernel's OOM killer: the host ran out of memory"
         fix = "ask for more host memory, or use fewer ranks or data loader workers on each host."
         return "rank-out-of-memory", what, [_OOM_EVIDENCE[state.oom]], fix
+    if state.ended_abruptly:
+        remark = "It was killed by a signal or called os._exit. Only its parent process knows which."
+        return "rank-killed", "ended abruptly", [remark], "look in the job's output, and in dmesg."
     if state.returncode is not None and state.returncode < 0:
         signum = -state.returncode
         return "rank-killed", f"{was} killed by {signal_name(signum)}", [], _advice_on_signal(signum)
@@ -331,7 +340,9 @@ def _at(locations: Sequence[Location]) -> str:
 
 
 def _who(ranks: Sequence[RankState]) -> str:
-    return f"{name_ranks(state.rank for state in ranks)} ({name_hosts(state.host for state in ranks)})"
+    numbers = [state.rank for state in ranks if not state.is_launcher]
+    who = name_ranks(numbers) if numbers or not ranks else PARENT
+    return f"{who} ({name_hosts(state.host for state in ranks)})"
 
 
 def _finding_for(
@@ -342,7 +353,7 @@ def _finding_for(
     fix: str,
     at: tuple[Location, ...],
 ) -> Finding:
-    numbers = tuple(sorted(state.rank for state in ranks))
+    numbers = tuple(sorted(state.rank for state in ranks if not state.is_launcher))
     return Finding(code, severity, message.rstrip(), fix, numbers, host_names(s.host for s in ranks), at)
 
 

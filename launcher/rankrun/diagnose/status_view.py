@@ -7,7 +7,7 @@ from rankrun.core.status_view import Frame, Lane, StatusView, Step, StepState
 from rankrun.diagnose import activity
 from rankrun.diagnose.activity import short_site, short_sites
 from rankrun.diagnose.wait_graph import Process, WaitGraph
-from rankrun_preflight.ranksets import format_ranks, name_hosts
+from rankrun_preflight.ranksets import format_ranks
 
 _MAX_LANES = 200
 _MAX_TASK_LANES = 50
@@ -58,7 +58,7 @@ def _task_lanes(wait_graph: WaitGraph, at_fault: Collection[int]) -> list[Lane]:
     lanes = []
     for key in sorted(merged)[:_MAX_TASK_LANES]:
         (is_innocent, name, _), (task, ranks) = key, merged[key]
-        hosts, stack = name_hosts(wait_graph.hosts[rank] for rank in ranks), _frames(wait_graph, task.stack)
+        hosts, stack = wait_graph.name_hosts(ranks), _frames(wait_graph, task.stack)
         lanes.append(Lane(format_ranks(ranks), hosts, f"in {name}", not is_innocent, tuple(stack), task=name))
     return lanes
 
@@ -72,7 +72,7 @@ def _lane(
     divergent: _Positions,
     names: dict[str, str],
 ) -> Lane:
-    hosts = name_hosts(wait_graph.hosts[rank] for rank in ranks)
+    hosts = wait_graph.name_hosts(ranks)
     if process is None:
         return Lane(format_ranks(ranks), hosts, doing, is_at_fault)
     waiter = wait_graph.longest_wait(process)

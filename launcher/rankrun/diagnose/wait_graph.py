@@ -15,7 +15,10 @@ from rankrun.core.snapshots import (
     Wait,
     parse_members,
 )
-from rankrun_preflight.ranksets import name_ranks
+from rankrun.diagnose.spawned import SpawnedRanks, rank_in
+from rankrun_preflight.ranksets import name_hosts, name_ranks
+
+_NO_RANK = -1  # that of a process which only starts the job's ranks
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +106,10 @@ class WaitGraph:
     Each snapshot comes with the current time on its host. `secondary_failures` are the ranks that died in
     their last collective because they lost a peer. A world is `misnumbered` if it has the job's size and
     several of the job's ranks have claimed the same rank in it.
+
+    `hosts` is given for the launched ranks. If those have `spawned` the job's ranks, the graph is about the
+    latter, and their launchers are only in `families`. That holds all processes by launched rank, and
+    `ended_families` and `unobserved` are launched ranks too.
     """
 
     def __init__(
@@ -110,30 +117,36 @@ class WaitGraph:
         node_snapshots: Iterable[tuple[NodeSnapshot, float]],
         hosts: Mapping[int, str],
         secondary_failures: Collection[int] = (),
+        spawned: SpawnedRanks | None = None,
     ) -> None:
-        self.hosts = hosts
+        self.hosts, self.spawned = spawned.hosts if spawned else hosts, spawned
+        self.families: dict[int, list[Process]] = {rank: [] for rank in hosts}
         self.processes: list[Process] = []
         self.groups: dict[str, Group] = {}
         self.excerpts: dict[str, SourceExcerpt] = {}
-        self.ended: set[int] = set()
+        self.ended_families: set[int] = set()
         self.tasks: dict[int, list[Task]] = {}
         self.unobserved = set(hosts)
         for node_snapshot, clock in node_snapshots:
             self.groups.update(node_snapshot.groups)
             self.excerpts.update(node_snapshot.excerpts)
-            self.ended.update(node_snapshot.ended)
+            self.ended_families.update(node_snapshot.ended)
             for task in node_snapshot.tasks:
-                for rank in task.ranks:
+                for rank in filter(self.hosts.__contains__, task.ranks):
                     self.tasks.setdefault(rank, []).append(task)
             reported = {*node_snapshot.ended, *(snapshot.rank for snapshot in node_snapshot.processes)}
             self.unobserved -= reported.difference(node_snapshot.unobserved)
-            self.processes += [
-                _process(snapshot, clock, secondary_failures) for snapshot in node_snapshot.processes
-            ]
+            for snapshot in node_snapshot.processes:
+                rank = rank_in(spawned.worlds, snapshot.claims) if spawned else snapshot.rank
+                process = _process(snapshot, _NO_RANK if rank is None else rank, clock, secondary_failures)
+                self.families.setdefault(snapshot.rank, []).append(process)
+                if rank is not None:
+                    self.processes.append(process)
         self.by_rank: dict[int, list[Process]] = {}
         self.worlds: dict[str, dict[int, Process]] = {}
         self.misnumbered: set[str] = set()
         self._index()
+        self.ended = self._ended_ranks() if spawned else self.ended_families
         self.members = functools.cache(self._members)
         self.name_members = functools.cache(lambda group: name_ranks(self.members(group)))
         self.missing_members = functools.cache(self._missing_members)
@@ -144,6 +157,12 @@ class WaitGraph:
     @property
     def waiting(self) -> frozenset[int]:
         return frozenset(p.rank for p in self.processes if any(wait.blocking != "none" for wait in p.waits))
+
+    def name_hosts(self, ranks: Iterable[int]) -> str:
+        return name_hosts(self.hosts[rank] or "unknown host" for rank in ranks)
+
+    def is_spawned(self, world: str) -> bool:
+        return bool(self.spawned and world in self.spawned.worlds)
 
     def connecting(self) -> list[tuple[Process, str, Call]]:
         """Returns the processes that wait in a rendezvous, in new_group, or in a group's first call."""
@@ -158,7 +177,7 @@ class WaitGraph:
         own = call.site if call else process.snapshot.site
         if process.snapshot.is_main:
             return own
-        parents = (other.snapshot.site for other in self.by_rank[process.rank] if other.snapshot.awaits_child)
+        parents = (p.snapshot.site for p in self.families[process.snapshot.rank] if p.snapshot.awaits_child)
         return (*own, *(site for sites in parents for site in sites))
 
     def site_of_claim(self, process: Process, claim: RankClaim) -> tuple[str, ...]:
@@ -216,6 +235,9 @@ class WaitGraph:
                 waits = [self._allowing_for_recovery(wait, restarting, abandoned) for wait in waits]
             process.waits = tuple(waits)
 
+    def _ended_ranks(self) -> set[int]:
+        return {r for r, known in self.by_rank.items() if all(p.snapshot.condition == "ended" for p in known)}
+
     def _is_misnumbered(self, claims: list[tuple[Process, RankClaim]]) -> bool:
         hosts, size = {claim.host for _, claim in claims}, claims[0][1].size
         are_all_different = len({p.rank for p, _ in claims if not p.is_over}) == len(claims)
@@ -251,15 +273,17 @@ class WaitGraph:
         """Whether the ranks of a world are the same as the job's ranks."""
         claims = ((process, process.claims[world]) for process in self.worlds[world].values())
         are_own = all(claim.size == len(self.hosts) and claim.rank == p.rank for p, claim in claims)
-        return are_own and world not in self.misnumbered
+        return self.is_spawned(world) or (are_own and world not in self.misnumbered)
 
 
 def _is_rejoining(process: Process) -> bool:
     return any(claim.state == "joining" for claim in process.snapshot.claims)
 
 
-def _process(snapshot: ProcessSnapshot, clock: float, secondary_failures: Collection[int]) -> Process:
-    waits, failed_in_collective = snapshot.waits, snapshot.rank in secondary_failures
+def _process(
+    snapshot: ProcessSnapshot, rank: int, clock: float, secondary_failures: Collection[int]
+) -> Process:
+    waits, failed_in_collective = snapshot.waits, rank in secondary_failures
     if failed_in_collective and snapshot.recent:
         last = snapshot.recent[-1]
         waits = (Wait(last.group, last.position, last.position, "certain", True, last.at),)
@@ -267,4 +291,4 @@ def _process(snapshot: ProcessSnapshot, clock: float, secondary_failures: Collec
     cannot_call_again = snapshot.condition == "exiting" and bool(secondary_failures or snapshot.handling)
     is_over = (snapshot.condition == "ended" or cannot_call_again) and not failed_in_collective
     claims = {claim.world: claim for claim in snapshot.claims}
-    return Process(snapshot, snapshot.rank, clock, waits, failed_in_collective, is_over, claims)
+    return Process(snapshot, rank, clock, waits, failed_in_collective, is_over, claims)

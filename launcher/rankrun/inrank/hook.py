@@ -52,7 +52,7 @@ class Hook:
     def __init__(self) -> None:
         self.address, self._local_rank, self._primary = "", "", False
         self._previous_hook = sys.excepthook
-        self._reported = False
+        self._reported = self._has_joined = self._is_hooked = False
         self._connection: _socket.socket | None = None
         self._connection_file: os.stat_result | None = None
         self._stack_file = -1
@@ -107,7 +107,7 @@ class Hook:
             self._connection.close()
         elif self._connection:
             self._connection.detach()
-        self._connection, self._primary = None, False
+        self._connection, self._primary, self._has_joined = None, False, False
         self._answering = _thread.allocate_lock()
 
     def at_exit(self) -> None:
@@ -129,6 +129,16 @@ class Hook:
         if self._answering.acquire(timeout=_ANSWER_SECONDS):
             self._answering.release()
 
+    def note_joining(self) -> None:
+        """Makes a child that joins a world report its uncaught exception, as the rank itself does."""
+        self._has_joined = True
+        if not self._is_hooked:
+            self._previous_hook = sys.excepthook
+            self.hook_exceptions()
+
+    def hook_exceptions(self) -> None:
+        sys.excepthook, self._is_hooked = self.excepthook, True
+
     def excepthook(self, kind: "type[BaseException]", error: BaseException, trace: object) -> None:
         self.report_uncaught(about_to_print=True)
         self._previous_hook(kind, error, trace)  # type: ignore[arg-type]
@@ -136,7 +146,7 @@ class Hook:
     def report_uncaught(self, about_to_print: bool = False) -> None:
         """Reports an uncaught exception. It also runs at exit, for scripts that replace `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
-        if self._reported or error is None or not self._primary:
+        if self._reported or error is None or not (self._primary or self._has_joined):
             return
         trace = error.__traceback__
         # An interactive prompt printed it, and the script goes on.
@@ -217,7 +227,7 @@ def install(agent: str) -> None:
     atexit.register(_hook.at_exit)
     os.register_at_fork(after_in_child=_hook.after_fork)
     if not agent or _is_primary(agent):
-        sys.excepthook = _hook.excepthook
+        _hook.hook_exceptions()
     if agent:
         _hook.attach(agent)
 
@@ -250,7 +260,19 @@ def share_ring_buffer(descriptor: int) -> None:
     """Tells the agent which file descriptor holds this process's recorded collectives."""
     if _hook:
         _hook.start_thread()
+        _hook.note_joining()
         _hook.send(kind="ring_buffer", descriptor=descriptor)
+
+
+def report_exit(error: "BaseException | None") -> None:
+    """Reports the end of a child process that no uncaught exception will announce."""
+    if _hook and (error is None or isinstance(error, SystemExit)):
+        _hook.send(kind="exiting", exit_code=_exit_code(error) if error else 0)
+    elif _hook and error:
+        import traceback
+
+        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        _hook.send(kind="raised", **_describe(error, text))
 
 
 def anonymous_file(size: int) -> int:
@@ -309,17 +331,25 @@ def _as_printed(error: BaseException) -> str:
         sys.stderr = console
 
 
-def _describe(error: BaseException, text: str) -> "dict[str, object]":
-    exit_code = 1
+def _tells_of_a_child(error: BaseException) -> bool:
+    return type(error).__name__ == "ProcessExitedException" and type(error).__module__.startswith("torch.")
+
+
+def _exit_code(error: BaseException) -> int:
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
-        exit_code = (error.code or 0) % 256
+        return (error.code or 0) % 256
+    return 1
+
+
+def _describe(error: BaseException, text: str) -> "dict[str, object]":
     whole = len(text) <= _MAX_TRACEBACK
     caused_at, action = next((cause for words, cause in earlier_causes.items() if words in text), ("", ""))
     return {
         "type": type(error).__name__,
         "traceback": text if whole else f"{text[: _MAX_TRACEBACK // 2]}\n...\n{text[-_MAX_TRACEBACK // 2 :]}",
         "whole": whole,
-        "exit_code": exit_code,
+        "exit_code": _exit_code(error),
+        "child": [error.error_pid, error.exit_code] if _tells_of_a_child(error) else None,  # type: ignore[attr-defined]
         "caused_at": caused_at,
         "text": action,
     }

@@ -15,7 +15,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, Callable, NamedTuple  # noqa: UP035
 
-from . import call_sites, gaps, hook, ring_buffer, stack_sample
+from . import call_sites, gaps, hook, process_exit, ring_buffer, stack_sample
 from .import_hooks import AT_START
 
 # A wait with a timeout shorter than this is a poll, whose failure the script may be ready for.
@@ -229,6 +229,7 @@ def begin() -> "CallRecorder | None":
             current = CallRecorder()
             hook.share_ring_buffer(current.descriptor)
             record_caught_exceptions()
+            process_exit.follow()
     return current
 
 
@@ -349,6 +350,8 @@ def _on_raise(code: Any, offset: int, error: BaseException) -> None:
         if call_sites.kind_of(code.co_filename) == call_sites.USER:
             with _caught_guard:
                 _record_if_innermost(code, error)
+        elif code is process_exit.bootstrap and current:
+            process_exit.report(error)
     except RecursionError:  # the script's own RecursionError must not be replaced by ours
         pass
 

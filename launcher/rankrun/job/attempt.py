@@ -18,6 +18,7 @@ from rankrun.diagnose.root_cause import (
     is_caused_by_failure,
     secondary_failures,
 )
+from rankrun.diagnose.spawned import true_states
 from rankrun.job.unhandled_signals import UnhandledSignals
 from rankrun.protocol.messages import (
     Done,
@@ -36,7 +37,7 @@ from rankrun.watch.monitor import Watch, WatchOptions
 from rankrun.watch.poller import Poller
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
-from rankrun_preflight.ranksets import name_ranks
+from rankrun_preflight.ranksets import name_hosts, name_ranks
 
 # The rank at fault often dies last, after its clean-up has taken the others down.
 _ROOT_CAUSE_SECONDS = 5.0
@@ -129,6 +130,8 @@ class Attempt:
     async def _diagnose_and_stop(self, proof: Proof | None) -> JobResult:
         try:
             await self._pool.ask_all(RequestRankStates(), Done)
+            if not proof and any(state.spawned for state in self._states.values()):
+                await self._run_watch(Watch.number_the_ranks)
             if not proof or is_caused_by_failure(proof, self._in_order()):
                 await self._wait_for_root_cause()
             proof = proof or await self._run_watch(
@@ -140,16 +143,23 @@ class Attempt:
         except JobEnded as ended:
             # The failure came first, so it is the cause, unless it only followed from the loss of a host or
             # from a scheduler's signal, which may reach a rank a moment before its launcher.
-            failure = diagnose_failure(self._in_order(), proof)
+            failure = self._diagnose(proof)
             is_secondary = ended.ending.outcome == "host-lost" and failure.findings[0].code == "peer-lost"
             if is_secondary or failure.exit_code == ended.ending.exit_code:
                 raise
             losses = (replace(f, severity="warning") for f in ended.ending.findings if f.code == "host-lost")
             raise JobEnded(replace(failure, findings=(*failure.findings, *losses))) from None
-        ending = diagnose_failure(self._in_order(), proof)
+        ending = self._diagnose(proof)
         if self._watch and ending.outcome == "failed":
             with Guard("the status view of the failure"):
                 self._watch.show_failure(ending.findings[0].ranks, describe_failures(self._in_order()))
+        return ending
+
+    def _diagnose(self, proof: Proof | None) -> JobResult:
+        ending = diagnose_failure(self._in_order(), proof)
+        if self._poller.spawned and self._failed and ending.outcome == "failed":
+            # The job exits as its launcher did, whichever spawned rank was the cause.
+            return replace(ending, exit_code=diagnose_failure(self._launched_in_order(), None).exit_code)
         return ending
 
     def _is_over(self) -> bool:
@@ -195,6 +205,8 @@ class Attempt:
         loop = asyncio.get_running_loop()
         reminder = loop.call_later(_SLOW_STOP_NOTICE_SECONDS, self._announce_slow_stop, proof)
         stuck = proof.stuck if proof and not is_caused_by_failure(proof, self._in_order()) else frozenset()
+        if stuck and self._poller.spawned:  # a launcher would only report the deaths that we cause
+            stuck = frozenset(self._states)
         requests = {m: StopRanks(tuple(stuck.intersection(m.node.ranks))) for m in self._pool.members}
         try:
             await self._pool.ask(requests, Done)
@@ -204,9 +216,8 @@ class Attempt:
     def _announce_slow_stop(self, proof: Proof | None) -> None:
         if running := [rank for ranks in self._running.values() for rank in ranks]:
             headline = diagnose_failure(self._in_order(), proof).findings[0].message.partition("\n")[0]
-            self._pool.broadcast(
-                Notice(f"{headline}; waiting for {name_ranks(running)} to stop (--shutdown-timeout)")
-            )
+            who = self._name_launched(running)
+            self._pool.broadcast(Notice(f"{headline}; waiting for {who} to stop (--shutdown-timeout)"))
 
     def _handle(self, member: Member, message: Message) -> None:
         match message:
@@ -240,10 +251,20 @@ class Attempt:
                     )
 
     def _announce_idle_node(self, member: Member) -> None:
-        running = name_ranks(rank for ranks in self._running.values() for rank in ranks)
+        running = self._name_launched([rank for ranks in self._running.values() for rank in ranks])
         stay = "; this launcher coordinates them and must stay" if member.info.is_coordinator else ""
         member.link.send(Notice(f"the ranks here have finished; waiting for {running}{stay}"))
 
+    def _name_launched(self, ranks: list[int]) -> str:
+        if self._poller.spawned:
+            return f"the processes on {name_hosts(self._states[rank].host for rank in ranks)}"
+        return name_ranks(ranks)
+
     def _in_order(self) -> list[RankState]:
+        launched = self._launched_in_order()
+        are_spawned = self._poller.spawned and any(state.spawned for state in launched)
+        return true_states(launched) if are_spawned else launched
+
+    def _launched_in_order(self) -> list[RankState]:
         """All ranks, led by the troubled ones in the order reported: hosts' clocks cannot be compared."""
         return [self._states[rank] for rank in {**self._troubled, **self._states}]

@@ -19,7 +19,7 @@ from rankrun_preflight.ranksets import HOST_NAME, MAX_RANK
 from rankrun_preflight.script import ScriptFacts
 
 # Raise this whenever a message changes, including a check's own, and when a check is added.
-PROTOCOL = 8
+PROTOCOL = 9
 
 # The handshake. The coordinator speaks first, so an agent sends nothing to another service on that port.
 

@@ -20,6 +20,7 @@ from rankrun.core.snapshots import (
     RankClaim,
     RankProfile,
     SourceExcerpt,
+    SpawnedClaim,
     Wait,
 )
 
@@ -48,7 +49,8 @@ class Poll:
 
     Only a `detailed` poll gets a snapshot back. The agent looks for work every `sample_seconds`, if that is
     not 0. It counts the calls as of each of `instants`, which are on its own clock, and samples the
-    `profiled` ranks.
+    `profiled` ranks. If there are `spawned_worlds`, ranks are numbered as in those, except in the processes
+    of a snapshot.
     """
 
     round: int
@@ -58,6 +60,7 @@ class Poll:
     sample_seconds: float = 0.0
     instants: tuple[float, ...] = ()
     profiled: tuple[int, ...] = ()
+    spawned_worlds: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class PollReply:
     `wants_snapshot` asks for a detailed poll. `node_snapshot` is None if it has not changed. `waited` is the
     longest time for which a rank has certainly been waiting, so that --hang-timeout works without a
     diagnosis. `calls` counts everything that the ranks record, and `transfers` their sends and receives.
+    `claims` are listed only if some of them do not fit the launched ranks.
     """
 
     round: int
@@ -167,6 +171,7 @@ class PollReply:
     transfers: CallTotals = CallTotals()
     work: WorkReport = WorkReport()
     profiles: tuple[RankProfile, ...] = ()
+    claims: tuple[SpawnedClaim, ...] = ()
 
 
 def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:

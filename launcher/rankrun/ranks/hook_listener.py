@@ -26,15 +26,16 @@ _ANSWER_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class HookMessage:
-    """A message from one Python process: the rank itself, or one that its shell wrapper started.
+    """A message from one Python process: the rank itself, one that its shell wrapper started, or a child.
 
-    The kinds are: its hook connected or disconnected, it raised an uncaught exception, it answered
-    `collect_stacks`, it shares its ring buffers, or the watch has a gap in it.
+    The kinds are: its hook connected or disconnected, it raised an uncaught exception, it is exiting, it
+    answered `collect_stacks`, it shares its ring buffers, or the watch has a gap in it. `child` holds the
+    process id and the exit status that an exception tells of.
     """
 
     local_rank: int
     pid: int
-    kind: Literal["began", "raised", "stack", "ended", "ring_buffer", "gap"]
+    kind: Literal["began", "raised", "exiting", "stack", "ended", "ring_buffer", "gap"]
     type: str = ""
     traceback: str = ""
     whole: bool = True
@@ -46,6 +47,7 @@ class HookMessage:
     code: str = "watch-limited"
     text: str = ""
     invalidates_records: bool = False
+    child: list[int] | None = None
 
 
 class HookListener:
@@ -116,7 +118,7 @@ class HookListener:
                     thread = 0
                 process.is_primary = bool(primary)
                 process.connected(writer, thread, main_thread, stacks)
-                with self._registered(process, writer) if primary else contextlib.nullcontext():
+                with self._registered(process, writer) if primary else self._followed(process):
                     await process.listen(reader)
                 return
             message = HookMessage(int(local_rank), pid, **json.loads(await reader.readline()))
@@ -126,7 +128,7 @@ class HookListener:
             if message.invalidates_records and (calls := self._process(message.local_rank, pid).call_reader):
                 calls.invalidate()
             self._on_message(message)
-            if message.kind != "gap":
+            if message.kind != "gap" and self._process(message.local_rank, pid).is_primary:
                 self._stop_awaiting(message.local_rank)
 
     def _open_ring_buffer(self, message: HookMessage) -> None:
@@ -148,6 +150,14 @@ class HookListener:
             if self._primaries.get(local_rank) is writer:
                 del self._primaries[local_rank]
                 self._stop_awaiting(local_rank)
+
+    @contextlib.contextmanager
+    def _followed(self, child: WatchedProcess) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if child.call_reader:
+                self._on_message(HookMessage(child.local_rank, child.pid, "ended"))
 
     def _stop_awaiting(self, local_rank: int) -> None:
         self._awaited.discard(local_rank)

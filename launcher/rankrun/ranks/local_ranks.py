@@ -12,6 +12,8 @@ from typing import Any
 from rankrun.core.plan import Plan
 from rankrun.core.rank_state import OomEvidence, RaisedException, RankState
 from rankrun.core.report import signal_name
+from rankrun.core.tracebacks import exception_summary, secondary_error
+from rankrun.diagnose.spawned import PARENT, passes_on_a_failure
 from rankrun.ranks.forkserver import START_VARIABLE, Forkserver
 from rankrun.ranks.hook_listener import HookListener, HookMessage
 from rankrun.ranks.output import log_files
@@ -19,9 +21,11 @@ from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.log_files import LogDirectory
 from rankrun.ranks.output.relay import AttemptOutput
 from rankrun.ranks.process_tree import Child, Event, ProcessTree
+from rankrun.ranks.spawned_ranks import SpawnedStates
 from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
 from rankrun.watch.collector import Collector
+from rankrun.watch.process import WatchedProcess
 from rankrun.watch.reader import WorldNames
 from rankrun_preflight.guard import Guard, debug
 from rankrun_preflight.redaction import Redactor
@@ -64,9 +68,10 @@ class LocalRanks:
         self._interrupting: asyncio.Task[None] | None = None
         self._verdict_is_coming = False
         self._oom = _OomDetector()
+        self._spawned = [SpawnedStates(node.host, self._oom.evidence) for _ in node.ranks]
         private_ports = {store.spare_port, store.port} - {plan.rendezvous.store_port}
         census = WorldNames(node.host, set(map(str, private_ports)))
-        self.collector = Collector(node, census, self._living, self._scrub)
+        self.collector = Collector(node, context.place.run.world_size, census, self._living, self._scrub)
         self._hooks = self._listen_to_hooks() if plan.supervision.watch else None
         self._error_files = [context.logs.error_file(attempt, local) for local in range(plan.nproc)]
         self.output = AttemptOutput(plan, node.first_rank, attempt, context.logs, context.consoles)
@@ -120,6 +125,9 @@ class LocalRanks:
     async def collect_stacks(self) -> None:
         """Collects the ranks' stacks for the diagnosis of a failure."""
         self._verdict_is_coming = True
+        for local in range(len(self.states)):
+            if self._spawned_states(local):
+                self._update(local)
         if self._hooks:
             await self._hooks.collect_stacks()
 
@@ -133,6 +141,8 @@ class LocalRanks:
         `with_secondary_errors` includes those that say only that a peer has gone.
         """
         for state, rank in zip(self.states, self.output.ranks, strict=True):
+            if state.raised and state.raised.after_stop and passes_on_a_failure(state):
+                continue
             if with_secondary_errors or not state.secondary_error:
                 rank.stderr.release_traceback()
 
@@ -174,7 +184,25 @@ class LocalRanks:
 
     def _update(self, local: int, **changes: Any) -> None:
         self.states[local] = replace(self.states[local], **changes)
+        self.states[local] = replace(self.states[local], spawned=self._spawned_states(local))
         self._context.tell(self.states[local])
+
+    def _spawned_states(self, local: int) -> tuple[RankState, ...]:
+        with Guard("the states of spawned ranks"):
+            states = self._spawned[local].states(self.states[local], self.collector.latest_world(local))
+            return tuple(s if s.is_primary else self._with_shown(local, s) for s in states)
+        return ()
+
+    def _with_shown(self, local: int, child: RankState) -> RankState:
+        """Notes whether a child's traceback has reached the console. Its parent may have captured it."""
+        if not child.raised:
+            return child
+        stderr, parent = self.output.ranks[local].stderr, self.states[local].raised
+        summary = exception_summary(child.raised.traceback)
+        is_printed = summary in self._scrub(stderr.tail.decode(errors="replace"))
+        is_held = bool(parent and not parent.shown and summary in parent.traceback)
+        shown = stderr.route.shown and is_printed and not is_held
+        return replace(child, raised=replace(child.raised, shown=shown))
 
     def _after(self, seconds: float, topic: str, local: int, action: Callable[[], None]) -> None:
         self._cancel(topic, local)
@@ -250,7 +278,7 @@ class LocalRanks:
             debug(f"rank {self._context.place.node.first_rank + local}: {message.text}\n{message.traceback}")
             self.collector.note_gap(self._scrub(message.text)[:_MAX_GAP_LENGTH], local, message.code)
             return
-        if not 0 <= local < len(self.states) or self.states[local].returncode is not None:
+        if not 0 <= local < len(self.states):
             return
         raised = None
         if message.type:
@@ -262,6 +290,16 @@ class LocalRanks:
                 caused_at=message.caused_at,
                 cause_description=message.text,
             )
+        if message.child:
+            self._spawned[local].record_returncode(*message.child)
+        process = self.collector.process_for(local, message.pid)
+        if process.call_reader and not process.is_primary:
+            self._on_child_message(message, process, raised)
+        elif self.states[local].returncode is None:
+            self._on_rank_message(message, raised)
+
+    def _on_rank_message(self, message: HookMessage, raised: RaisedException | None) -> None:
+        local = message.local_rank
         if message.kind == "stack":
             self._update(local, handling=raised, stack=self._scrub(message.stack))
         elif raised:
@@ -279,6 +317,25 @@ class LocalRanks:
                 self._dismiss_exception(local)
             elif message.pid == self._raised_by[local]:
                 self._after(_WRAPPER_EXIT_SECONDS, "linger", local, lambda: self._dismiss_exception(local))
+
+    def _on_child_message(
+        self, message: HookMessage, child: WatchedProcess, raised: RaisedException | None
+    ) -> None:
+        local, spawned = message.local_rank, self._spawned[message.local_rank]
+        is_ending = self._stopping or self.states[local].returncode is not None
+        if message.kind == "ended":
+            spawned.record_disconnection(child, is_ending)
+        else:
+            spawned.record_exit(
+                child.pid, message.exit_code, raised and replace(raised, after_stop=is_ending)
+            )
+        child.has_failed = spawned.has_failed(child.pid)
+        # Until the job is over, the parent may go on, and its output must then stay as it is.
+        is_over = is_ending or self._verdict_is_coming or self.states[local].raised
+        if is_over and (message.type == "KeyboardInterrupt" or secondary_error(message.traceback)):
+            self.output.ranks[local].stderr.traceback_filter.drop(message.traceback)
+        if is_over:
+            self._update(local)
 
     def _dismiss_exception(self, local: int) -> None:
         """Forgets an exception that did not end the rank, since its shell wrapper carried on."""
@@ -300,7 +357,7 @@ class LocalRanks:
             self._show_traceback(local)
             if self._raised_by[local] == state.pid and not self._stopping:
                 self._say(
-                    f"rank {state.rank} raised {state.raised.type} but has not exited: "
+                    f"{_name(state)} raised {state.raised.type} but has not exited: "
                     f"a thread, a child process or an exit handler keeps it alive. It has {grace:g} s left"
                 )
                 self._after(grace, "linger", local, lambda: self._update(local, hung_after_error=True))
@@ -308,12 +365,19 @@ class LocalRanks:
     def _warn_suspended(self, event: Event) -> None:
         state = self.states[event.index]
         self._say(
-            f"rank {state.rank} ({state.host}) is stopped by {signal_name(event.signum)}, and the others "
+            f"{_name(state)} ({state.host}) is stopped by {signal_name(event.signum)}, and the others "
             f"may be waiting for it; resume it with: kill -CONT {state.pid}"
         )
 
     def _scrub(self, text: str) -> str:
         return self._context.redactor.scrub(text)
+
+
+def _name(state: RankState) -> str:
+    """Names a launched rank's own process as the user knows it."""
+    if not state.spawned:
+        return f"rank {state.rank}"
+    return next((f"rank {each.rank}" for each in state.spawned if each.is_primary), PARENT)
 
 
 # Whether it was the OOM killer that sent a SIGKILL

@@ -12,9 +12,11 @@ from rankrun.core.snapshots import (
     NodeSnapshot,
     ProcessSnapshot,
     RankProfile,
+    SpawnedClaim,
     Task,
     parse_members,
 )
+from rankrun.diagnose.spawned import is_foreign, rank_in
 from rankrun.inrank.call_sites import USER, is_user_file
 from rankrun.inrank.hook import ASK_SNAPSHOT, ASK_STACKS, ASK_THREADS, ASK_WAITS
 from rankrun.protocol.connection import MAX_MESSAGE_BYTES, Connection, encode
@@ -55,6 +57,7 @@ _STILL_SECONDS = 1.0
 # A wait that is seen in two polls in a row is worth a detailed poll.
 _SNAPSHOT_AFTER_SECONDS = 0.2
 _ENDED_KEPT_PER_RANK = 8
+_CLAIMS_LISTED = 8
 _MAX_GAPS = 8
 _HALTED = (STOPPED, TRACED)
 # What a hook is asked for, by whether the poll is detailed and whether it needs all threads.
@@ -72,11 +75,14 @@ class Collector:
     def __init__(
         self,
         node: Node,
+        job_size: int,
         world_names: WorldNames,
         main_pids: Callable[[], dict[int, int]],
         redact: Callable[[str], str],
     ) -> None:
         self._node, self._world_names, self._main_pids, self._redact = node, world_names, main_pids, redact
+        self._job_size = job_size
+        self._spawned_worlds: tuple[str, ...] = ()
         self._sources = SourceCache(redact)
         self._processes: list[WatchedProcess] = []
         self._node_snapshot: NodeSnapshot | None = None
@@ -103,6 +109,15 @@ class Collector:
         )
         return self._processes[-1]
 
+    def latest_world(self, local_rank: int) -> list[tuple[int, WatchedProcess]]:
+        """Returns the rank and process of each member of a launched rank's last world, if that is its own."""
+        self._read_records()
+        family = [p for p in self._processes if p.local_rank == local_rank and p.claims]
+        if not any(is_foreign(claim, self._job_size) for claim in self._claims_of(family)):
+            return []
+        worlds = {claim.world for claim in family[-1].claims[-1:]}
+        return [(rank, p) for p in family if (rank := rank_in(worlds, p.claims)) is not None]
+
     def note_gap(self, text: str, local_rank: int | None = None, code: str = "watch-limited") -> None:
         """Records a warning about one rank, or about all ranks of this node, for the next reply."""
         ranks = self._node.ranks if local_rank is None else [self._node.first_rank + local_rank]
@@ -122,9 +137,19 @@ class Collector:
 
     async def _sample_for_the_last_time(self) -> list[WatchedProcess]:
         await self._ask(ASK_STACKS, _INTERRUPTED_ANSWER_SECONDS)
+        self._read_records()
+        return [process.as_last_seen() for process in self._processes]
+
+    def _read_records(self) -> None:
         for reader in filter(None, (process.call_reader for process in self._processes)):
             reader.read()
-        return [process.as_last_seen() for process in self._processes]
+
+    def _claims_of(self, processes: list[WatchedProcess]) -> tuple[SpawnedClaim, ...]:
+        return tuple(
+            SpawnedClaim(self._launched(p), claim, not p.is_primary, p.ended, p.has_failed)
+            for p in processes
+            for claim in p.claims[-_CLAIMS_LISTED:]
+        )
 
     def close(self) -> None:
         for process in self._processes:
@@ -132,7 +157,7 @@ class Collector:
 
     async def _answer_all(self, connection: Connection) -> None:
         while poll := self._poll:
-            self._poll = None
+            self._poll, self._spawned_worlds = None, poll.spawned_worlds
             with Guard("the watch's poll") as guard:
                 poll_reply = await self._answer(poll)
             if guard.fault:
@@ -140,6 +165,10 @@ class Collector:
                 self.note_gap(f"collectives are not watched, since {guard.note}")
                 self._node_snapshot = NodeSnapshot(self._node.host)
                 poll_reply = PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
+            with Guard("the list of spawned ranks"):
+                claims = self._claims_of(self._processes)
+                if any(is_foreign(claim, self._job_size) for claim in claims):
+                    poll_reply = replace(poll_reply, claims=claims)
             with Guard("timing the waits"):
                 poll_reply = replace(poll_reply, waited=self._longest_wait())
             connection.send(
@@ -155,7 +184,9 @@ class Collector:
         group_progress = self._group_progress(processes, poll)
         if meter:
             with Guard("the search for work") as guard:
-                await asyncio.to_thread(meter.sample, main_pids, _connected(everyone))
+                await asyncio.to_thread(
+                    meter.sample, main_pids, _connected(everyone), bool(poll.spawned_worlds)
+                )
             if guard.fault:
                 self._work = None
                 self.note_gap(f"stalls are not detected, since {guard.note}")
@@ -181,7 +212,7 @@ class Collector:
 
     async def _answer_interrupted(self, poll: Poll) -> PollReply:
         everyone = await self.keep_stacks()
-        main_pids = {self._rank(p): p.pid for p in everyone if p.is_primary and not p.ended}
+        main_pids = {self._launched(p): p.pid for p in everyone if p.is_primary and not p.ended}
         main_pids |= self._main_pids()
         self._node_snapshot = await asyncio.to_thread(self._take_snapshot, everyone, main_pids, poll)
         return PollReply(poll.round, time.monotonic(), {}, False, pack(self._node_snapshot))
@@ -250,7 +281,9 @@ class Collector:
                     f"collectives are not watched, since {process.call_reader.fault}", process.local_rank
                 )
         ended = [process for process in self._processes if process.ended and process.call_reader]
-        kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc :]
+        # However many processes a launched rank has started, those of its present world all count.
+        spawned = sum(rank_in(poll.spawned_worlds, p.claims) is not None for p in ended)
+        kept = ended[-_ENDED_KEPT_PER_RANK * self._node.nproc - spawned :]
         current = [process for process in self._processes if not process.ended or process in kept]
         self._processes = [p for p in self._processes if not p.ended or p in kept or p.has_just_died]
         return current
@@ -289,7 +322,7 @@ class Collector:
         """Builds the node's snapshot. It runs in a thread, because the source may be on slow storage."""
         processes, tasks = [p for p in everyone if p.is_watched], self._tasks(everyone, main_pids, poll)
         snapshots = [
-            snapshot_of(p, self._rank(p), main_pids.get(self._rank(p)) == p.pid, poll, self._sources)
+            snapshot_of(p, self._launched(p), main_pids.get(self._launched(p)) == p.pid, poll, self._sources)
             for p in processes
         ]
         sites = {site for snapshot in snapshots for call in snapshot.calls for site in call.site}
@@ -322,13 +355,21 @@ class Collector:
         with Guard("the list of threads and child processes"):
             from rankrun.watch import work
 
+            living = [p for p in everyone if not p.ended]
+            if poll.spawned_worlds:
+                living = [p for p in living if rank_in(poll.spawned_worlds, p.claims) is not None]
+                main_pids = {self._rank(p): p.pid for p in living}
             if poll.scope == "interrupted":
-                known = [(self._rank(p), p) for p in everyone if not p.ended]
-                return work.list_last_seen_tasks(known, self._redact)
+                return work.list_last_seen_tasks([(self._rank(p), p) for p in living], self._redact)
             return work.list_tasks(main_pids, _connected(everyone), self._sources, self._redact)
         return ()
 
     def _rank(self, process: WatchedProcess) -> int:
+        """Returns the rank by which the user knows a process."""
+        rank = rank_in(self._spawned_worlds, process.claims) if self._spawned_worlds else None
+        return self._launched(process) if rank is None else rank
+
+    def _launched(self, process: WatchedProcess) -> int:
         return self._node.first_rank + process.local_rank
 
 

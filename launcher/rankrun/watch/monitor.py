@@ -27,7 +27,7 @@ from rankrun.watch.progress import StallTimer, measure_progress
 from rankrun.watch.stalls import LagWatch, StallWatch
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
-from rankrun_preflight.ranksets import host_names, name_ranks
+from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_PER_NODE = 0.001
@@ -145,6 +145,10 @@ class Watch:
         proof = self._unless_skipped(prove_setup_error(wait_graph) or self._prove(wait_graph))
         self._show(wait_graph, proof)
         return proof
+
+    async def number_the_ranks(self) -> None:
+        """Learns of spawned ranks that have failed before any poll could see them."""
+        await self._poller.poll(False, REPLY_SECONDS)
 
     async def show_interruption(self) -> None:
         """Shows where the ranks were when a signal ended the job."""
@@ -332,9 +336,10 @@ class Watch:
         return guard_and_report(part, warn)
 
     def _warn_of_gaps(self) -> None:
-        hosts = self._poller.hosts
+        hosts, spawned = self._poller.launched_hosts, self._poller.spawned
         for (code, text), ranks in list(self._poller.gaps.items())[:_MAX_NOTICES]:
-            where = "" if len(ranks) == len(hosts) else f"on {name_ranks(ranks)}, "
+            who = name_hosts(hosts[r] for r in ranks if r in hosts) if spawned else name_ranks(ranks)
+            where = "" if len(ranks) == len(hosts) else f"on {who}, "
             finding = replace(
                 _gap_warning(where + text, code), hosts=host_names(hosts[r] for r in ranks if r in hosts)
             )

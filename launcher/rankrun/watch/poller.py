@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from rankrun.core.snapshots import NodeSnapshot, RankProfile
 from rankrun.diagnose.lag import GroupCounts, LagTracker
+from rankrun.diagnose.spawned import SpawnedRanks, find_spawned_ranks
 from rankrun.diagnose.wait_graph import WaitGraph
 from rankrun.protocol.pool import Member
 from rankrun.protocol.watch_messages import (
@@ -121,11 +122,14 @@ class Poller:
     """Polls all agents of an attempt, one round at a time.
 
     `sample_seconds` and `profiled` are passed on in each `Poll`. The times that it returns are on our clock.
+    `launched_hosts` has the host of each launched rank. If those have `spawned` the job's ranks, all that is
+    returned names the latter, except for `gaps`.
     """
 
     def __init__(self, members: list[Member]) -> None:
         self.digests = Digests()
-        self.hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
+        self.launched_hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
+        self.spawned: SpawnedRanks | None = None
         self._agents = {member: _AgentState() for member in members}
         self.lags = LagTracker(max(self.hosts, default=-1) + 1)
         self.sample_seconds = 0.0
@@ -135,6 +139,10 @@ class Poller:
         self._gaps: dict[tuple[str, str], set[int]] = {}
         self._awaited: set[Member] = set()
         self._answered = asyncio.Event()
+
+    @property
+    def hosts(self) -> Mapping[int, str]:
+        return self.spawned.hosts if self.spawned else self.launched_hosts
 
     @property
     def wants_snapshot(self) -> bool:
@@ -218,17 +226,32 @@ class Poller:
 
         Agents that have left do not count.
         """
+        worlds = self._spawned_worlds()
+        all_replied = await self._poll(detailed, timeout, scope)
+        claims = [
+            each for agent in self._agents.values() if agent.poll_reply for each in agent.poll_reply.claims
+        ]
+        with Guard("numbering the spawned ranks"):
+            self.spawned = find_spawned_ranks(claims, self.launched_hosts, self.digests.disputed)
+        if all_replied and scope != "calls" and worlds != self._spawned_worlds():  # the tasks are misnumbered
+            return await self._poll(detailed, timeout, scope)
+        return all_replied
+
+    def _spawned_worlds(self) -> tuple[str, ...]:
+        return self.spawned.worlds if self.spawned else ()
+
+    async def _poll(self, detailed: bool, timeout: float, scope: SnapshotScope) -> bool:
         self._round += 1
         self._awaited = {member for member in self._agents if not member.lost}
         self._answered.clear()
-        instants, seconds_each = self._next_instants()
+        (instants, seconds_each), worlds = self._next_instants(), self._spawned_worlds()
         for member in self._awaited:
             agent = self._agents[member]
             groups = agent.poll_reply.group_progress if agent.poll_reply else ()
             ranges = {group: self.digests.ranges[group] for group in groups if group in self.digests.ranges}
             own = tuple(at - agent.offset for at in instants) if agent.poll_reply else ()
             member.link.send(
-                Poll(self._round, ranges, detailed, scope, self.sample_seconds, own, self.profiled)
+                Poll(self._round, ranges, detailed, scope, self.sample_seconds, own, self.profiled, worlds)
             )
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._answered.wait(), timeout)
@@ -284,4 +307,4 @@ class Poller:
         node_snapshots = [
             (agent.node_snapshot, now - agent.offset) for agent in agents if agent.node_snapshot
         ]
-        return WaitGraph(node_snapshots, self.hosts, secondary_failures)
+        return WaitGraph(node_snapshots, self.launched_hosts, secondary_failures, self.spawned)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rankrun.core.snapshots import RankClaim
 from rankrun.core.tracebacks import parse_frames
 from rankrun.inrank.call_sites import is_user_file
 from rankrun.inrank.hook import ASK_WAITS, STACK_SIGNAL
@@ -94,7 +95,7 @@ class WatchedProcess:
         self.stack: list[list[Any]] = []
         self.threads: list[dict[str, Any]] = []
         self.hook_thread = 0
-        self.ended = self.is_primary = self.is_debugged = self.was_exiting = False
+        self.ended = self.is_primary = self.is_debugged = self.was_exiting = self.has_failed = False
         self._disconnected_at = 0.0
         self.answered = asyncio.Event()
         self._make_reader = make_reader
@@ -123,6 +124,10 @@ class WatchedProcess:
     def is_watched(self) -> bool:
         """Whether it is a rank's own process or has joined a world, as opposed to a mere worker."""
         return self.is_primary or self.call_reader is not None
+
+    @property
+    def claims(self) -> list[RankClaim]:
+        return list(self.call_reader.claims.values()) if self.call_reader else []
 
     @property
     def has_just_died(self) -> bool:

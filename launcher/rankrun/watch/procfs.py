@@ -27,6 +27,7 @@ _BY_NUMBER = {
     for number in (() if _COLUMN is None else numbers[_COLUMN])
 }
 _MAX_PATH = 300
+_IS_EXITING = 4  # the kernel's flag PF_EXITING
 
 
 class Usage(NamedTuple):
@@ -56,6 +57,19 @@ def bytes_moved(pid: int, thread: int) -> int:
 def state(pid: int) -> str:
     """Returns the letter that `ps` shows, such as "T" for a stopped process."""
     return "".join(_status_fields(pid, pid)[:1])
+
+
+def is_running(pid: int) -> bool:
+    fields = _status_fields(pid, pid)
+    return bool(fields) and not int(fields[6]) & _IS_EXITING
+
+
+def returncode(pid: int) -> int | None:
+    """Returns the exit status of a process that has ended, until its parent has collected it."""
+    fields = _status_fields(pid, pid)
+    if len(fields) < 50 or not int(fields[6]) & _IS_EXITING:
+        return None
+    return os.waitstatus_to_exitcode(int(fields[49]))
 
 
 def name(pid: int, thread: int) -> str:

@@ -96,8 +96,13 @@ class WorkMeter:
     def is_due(self) -> bool:
         return time.monotonic() - self._sampled_at >= self._interval
 
-    def sample(self, main_pids: Mapping[int, int], watched: Mapping[int, WatchedProcess]) -> None:
-        """Takes the process id of each running rank, and the processes with our hook by their id."""
+    def sample(
+        self, main_pids: Mapping[int, int], watched: Mapping[int, WatchedProcess], are_spawned: bool = False
+    ) -> None:
+        """Takes the process id of each running rank, and the processes with our hook by their id.
+
+        If the ranks `are_spawned`, their launchers do not lead, since those may wake up only to check them.
+        """
         now, earlier, self._threads = time.monotonic(), self._threads, {}
         # In a sample that comes early, one tick of a heartbeat would be a large share of the time.
         seconds = max(now - self._sampled_at, self._interval)
@@ -105,6 +110,8 @@ class WorkMeter:
         for rank, main_pid in main_pids.items():
             family = procfs.family(main_pid)
             known = [watched[pid] for pid in family if pid in watched]
+            launchers = _launchers_among(family, known) if are_spawned else set()
+            known = [process for process in known if process.pid not in launchers]
             polls = any(earlier[each.pid].loop for each in known if each.pid in earlier)
             children_lead = not known or polls or any(map(_awaits_a_process, known))
             ignored = () if any(map(_awaits_a_tracker, known)) else _MONITORING_PROGRAMS
@@ -116,7 +123,9 @@ class WorkMeter:
                 has_worked |= bool(process and self._device_has_advanced(process))
                 for thread in threads:
                     activity = self._measure(pid, thread, earlier.get(thread), seconds)
-                    if activity and self._is_work(pid, thread, process, activity, children_lead):
+                    if not activity or (pid in launchers and not activity.is_work):
+                        continue
+                    if self._is_work(pid, thread, process, activity, children_lead):
                         if not has_worked:
                             debug(f"rank {rank} works in thread {thread} of process {pid}: {activity}")
                         has_worked = True
@@ -197,6 +206,13 @@ class WorkMeter:
         has_advanced = any(wait not in seen and wait[0] in {old[0] for old in seen} for wait in waits)
         seen |= waits
         return has_advanced
+
+
+def _launchers_among(family: Iterable[int], known: Sequence[WatchedProcess]) -> set[int]:
+    """Returns the processes that have joined no world, and have a descendant that has."""
+    ranks = {process.pid for process in known if process.call_reader}
+    descendants = {pid for rank in ranks for pid in procfs.family(rank)}
+    return {pid for pid in family if pid not in descendants and not ranks.isdisjoint(procfs.family(pid))}
 
 
 def find_polling_loop(stack: _Stack, sources: SourceCache) -> tuple[PollingLoop | None, object]:
@@ -290,7 +306,12 @@ def list_tasks(
     redact: Callable[[str], str],
 ) -> tuple[Task, ...]:
     """Returns the ranks' tasks that are not plainly idle. Ranks share the tasks that are alike."""
-    found = ((r, task) for r, pid in main_pids.items() for task in _tasks_of_rank(pid, watched, sources))
+    ranks = set(main_pids.values())
+    found = (
+        (rank, task)
+        for rank, pid in main_pids.items()
+        for task in _tasks_of_rank(pid, ranks, watched, sources)
+    )
     return _merged(found, redact)
 
 
@@ -317,9 +338,12 @@ def _merged(tasks: Iterable[tuple[int, Task]], redact: Callable[[str], str]) -> 
 
 
 def _tasks_of_rank(
-    main_pid: int, watched: Mapping[int, WatchedProcess], sources: SourceCache
+    main_pid: int, ranks: set[int], watched: Mapping[int, WatchedProcess], sources: SourceCache
 ) -> Iterator[Task]:
-    pids = [pid for pid in procfs.family(main_pid) if procfs.state(pid) not in ("", "Z")]
+    """Leaves out the other `ranks` that this one has started, and their processes."""
+    family = procfs.family(main_pid)
+    of_others = {pid for other in ranks & family.keys() - {main_pid} for pid in procfs.family(other)}
+    pids = [pid for pid in family if pid not in of_others and procfs.state(pid) not in ("", "Z")]
     known = [watched[pid] for pid in pids if pid in watched]
     programs = [pid for pid in pids if pid not in watched and not _is_background(pid)]
     mains = [p.pid for p in known if p.call_reader] or [p.pid for p in known if p.is_watched] or programs[:1]

@@ -49,15 +49,21 @@ class TracebackFilter:
         self._lock = threading.Lock()
         self._expected: deque[str] = deque()
         self._held: list[bytes] = []
+        self._unwanted: list[deque[str]] = []
+
+    def drop(self, traceback: str) -> None:
+        """Keeps one more traceback off the console for good. A rank's children may print several at once."""
+        with self._lock:
+            self._unwanted.append(_lines_of(traceback))
 
     def expect(self, traceback: str) -> None:
         with self._lock:
-            self._expected = deque(line for line in traceback.split("\n") if line.strip())
+            self._expected = _lines_of(traceback)
 
     def filter(self, lines: bytes) -> bytes:
         """Returns those of the complete `lines` that are not part of the traceback."""
         with self._lock:
-            if not self._expected:
+            if not (self._expected or self._unwanted):
                 return lines
             return b"".join(self._filter_line(line + b"\n") for line in lines.split(b"\n")[:-1])
 
@@ -68,9 +74,11 @@ class TracebackFilter:
             return b"".join(held)
 
     def _filter_line(self, line: bytes) -> bytes:
+        text = strip_decorations(line.decode(errors="replace"))[:-1]
+        if self._is_unwanted(text):
+            return b""
         if not self._expected:
             return line
-        text = strip_decorations(line.decode(errors="replace"))[:-1]
         if text == self._expected[0]:
             self._expected.popleft()
         elif text.endswith(self._expected[0]) and not self._held:
@@ -80,6 +88,17 @@ class TracebackFilter:
             return line
         self._held.append(line)
         return b""
+
+    def _is_unwanted(self, text: str) -> bool:
+        if not (lines := next((each for each in self._unwanted if each[0] == text), None)):
+            return False
+        lines.popleft()
+        self._unwanted = [each for each in self._unwanted if each]
+        return True
+
+
+def _lines_of(traceback: str) -> deque[str]:
+    return deque(line for line in traceback.split("\n") if line.strip())
 
 
 @dataclass(frozen=True)
