@@ -158,6 +158,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "job-stalled": ("either", SKIP, "No rank has issued a collective or done other work for far longer than usual, or for `--stall-timeout`."),
         "rank-slow": ("warning", SKIP, "A persistent straggler keeps the other ranks waiting, step after step."),
         "collectives-differ": ("warning", SKIP, "Calls that differ in a way that may be intended have finished."),
+        "script-starts-ranks": ("warning", SKIP, "The script starts ranks itself, and rankrun's rank variables may mislead it."),
         "watch-limited": ("warning", SKIP, "Part of the job is not watched."),
     },
     "attach": {

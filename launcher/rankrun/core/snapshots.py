@@ -112,6 +112,7 @@ class SpawnedClaim:
     is_child: bool = True
     has_ended: bool = False
     has_failed: bool = False
+    has_children: bool = False
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def is_foreign(each: SpawnedClaim, job_size: int) -> bool:
     claim = each.claim
     if claim.rank == each.launched_rank:
         # A larger world on the job's own port is more likely to come from a stale world size.
-        return each.is_child and claim.size > job_size and not claim.closed
+        return (each.is_child or each.has_children) and claim.size > job_size and not claim.closed
     return claim.size >= job_size and (each.is_child or job_size == 1)
 
 

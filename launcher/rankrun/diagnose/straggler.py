@@ -47,7 +47,9 @@ def find_straggler(wait_graph: WaitGraph) -> Straggler | None:
         else:  # all members have made the call, so those that do not respond are holding it up
             members = filter(None, wait_graph.members(waiter.wait.group).values())
             awaited.update(p.rank for p in members if p.snapshot.condition in ("stopped", "silent"))
-        if wait_graph.is_the_job(wait_graph.groups[waiter.wait.group].world):
+        # A rank that is not watched may well have made the call, so one that visibly has not comes first.
+        is_explained = wait_graph.spawned and waiter.missing.processes
+        if wait_graph.is_the_job(wait_graph.groups[waiter.wait.group].world) and not is_explained:
             awaited.update(waiter.missing.unclaimed)
     seconds, are_all_busy = longest.process.clock - longest.wait.since, len(busy) == len(everyone)
     return Straggler(longest, seconds, waiting, frozenset(awaited - waiting), are_all_busy)

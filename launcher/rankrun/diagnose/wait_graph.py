@@ -137,10 +137,10 @@ class WaitGraph:
             reported = {*node_snapshot.ended, *(snapshot.rank for snapshot in node_snapshot.processes)}
             self.unobserved -= reported.difference(node_snapshot.unobserved)
             for snapshot in node_snapshot.processes:
-                rank = rank_in(spawned.worlds, snapshot.claims) if spawned else snapshot.rank
-                process = _process(snapshot, _NO_RANK if rank is None else rank, clock, secondary_failures)
+                own = rank_in(spawned.worlds, snapshot.claims) if spawned else snapshot.rank
+                process = _process(snapshot, _NO_RANK if own is None else own, clock, secondary_failures)
                 self.families.setdefault(snapshot.rank, []).append(process)
-                if rank is not None:
+                if own is not None:
                     self.processes.append(process)
         self.by_rank: dict[int, list[Process]] = {}
         self.worlds: dict[str, dict[int, Process]] = {}
@@ -160,9 +160,6 @@ class WaitGraph:
 
     def name_hosts(self, ranks: Iterable[int]) -> str:
         return name_hosts(self.hosts[rank] or "unknown host" for rank in ranks)
-
-    def is_spawned(self, world: str) -> bool:
-        return bool(self.spawned and world in self.spawned.worlds)
 
     def connecting(self) -> list[tuple[Process, str, Call]]:
         """Returns the processes that wait in a rendezvous, in new_group, or in a group's first call."""
@@ -273,7 +270,8 @@ class WaitGraph:
         """Whether the ranks of a world are the same as the job's ranks."""
         claims = ((process, process.claims[world]) for process in self.worlds[world].values())
         are_own = all(claim.size == len(self.hosts) and claim.rank == p.rank for p, claim in claims)
-        return self.is_spawned(world) or (are_own and world not in self.misnumbered)
+        is_spawned = self.spawned is not None and world in self.spawned.worlds
+        return is_spawned or (are_own and world not in self.misnumbered)
 
 
 def _is_rejoining(process: Process) -> bool:

@@ -146,7 +146,9 @@ class Hook:
     def report_uncaught(self, about_to_print: bool = False) -> None:
         """Reports an uncaught exception. It also runs at exit, for scripts that replace `sys.excepthook`."""
         error = getattr(sys, "last_value", None)
-        if self._reported or error is None or not (self._primary or self._has_joined):
+        is_a_rank = self._primary or self._has_joined
+        position = None if is_a_rank else _announced_position()
+        if self._reported or error is None or not (is_a_rank or position):
             return
         trace = error.__traceback__
         # An interactive prompt printed it, and the script goes on.
@@ -155,7 +157,9 @@ class Hook:
         self._reported = True
         with gaps.Guard("an uncaught exception could not be reported"):
             text = _as_printed(error)
-            self.send(kind="raised", about_to_print=about_to_print, **_describe(error, text))
+            self.send(
+                kind="raised", about_to_print=about_to_print, position=position, **_describe(error, text)
+            )
 
     def _answer(self, connection: _socket.socket, purpose: str) -> None:
         """The hook's thread, which answers requests until the connection closes."""
@@ -331,8 +335,20 @@ def _as_printed(error: BaseException) -> str:
         sys.stderr = console
 
 
-def _tells_of_a_child(error: BaseException) -> bool:
-    return type(error).__name__ == "ProcessExitedException" and type(error).__module__.startswith("torch.")
+def _announced_position() -> "list[int] | None":
+    """The rank and world size that a launcher has given this process. Lightning sets only the local rank."""
+    on_first_node = os.environ.get("NODE_RANK", "0") == "0"
+    rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "") if on_first_node else "")
+    size = os.environ.get("WORLD_SIZE", "")
+    return [int(rank), int(size)] if rank.isdecimal() and size.isdecimal() else None
+
+
+def _failed_child(error: BaseException) -> "dict[str, object] | None":
+    if type(error).__module__ != "torch.multiprocessing.spawn":
+        return None
+    from .compat.torch import describe_failed_child
+
+    return describe_failed_child(error)
 
 
 def _exit_code(error: BaseException) -> int:
@@ -349,7 +365,7 @@ def _describe(error: BaseException, text: str) -> "dict[str, object]":
         "traceback": text if whole else f"{text[: _MAX_TRACEBACK // 2]}\n...\n{text[-_MAX_TRACEBACK // 2 :]}",
         "whole": whole,
         "exit_code": _exit_code(error),
-        "child": [error.error_pid, error.exit_code] if _tells_of_a_child(error) else None,  # type: ignore[attr-defined]
+        "child": _failed_child(error),
         "caused_at": caused_at,
         "text": action,
     }

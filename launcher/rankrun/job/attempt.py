@@ -157,7 +157,7 @@ class Attempt:
 
     def _diagnose(self, proof: Proof | None) -> JobResult:
         ending = diagnose_failure(self._in_order(), proof)
-        if self._poller.spawned and self._failed and ending.outcome == "failed":
+        if self._has_spawned_states() and self._failed and ending.outcome == "failed":
             # The job exits as its launcher did, whichever spawned rank was the cause.
             return replace(ending, exit_code=diagnose_failure(self._launched_in_order(), None).exit_code)
         return ending
@@ -262,8 +262,12 @@ class Attempt:
 
     def _in_order(self) -> list[RankState]:
         launched = self._launched_in_order()
-        are_spawned = self._poller.spawned and any(state.spawned for state in launched)
-        return true_states(launched) if are_spawned else launched
+        return true_states(launched) if self._has_spawned_states() else launched
+
+    def _has_spawned_states(self) -> bool:
+        """Whether the job's ranks are spawned ones. They may have failed before any could claim its rank."""
+        has_any = any(state.spawned for state in self._states.values())
+        return has_any and (self._poller.spawned is not None or not self._poller.has_claims)
 
     def _launched_in_order(self) -> list[RankState]:
         """All ranks, led by the troubled ones in the order reported: hosts' clocks cannot be compared."""

@@ -11,7 +11,7 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypedDict
 
 from rankrun.inrank.hook import ASK_TRACEBACK
 from rankrun.watch.process import WatchedProcess
@@ -24,13 +24,21 @@ _MAX_CONNECTIONS = 1024
 _ANSWER_SECONDS = 1.0
 
 
+class FailedChild(TypedDict):
+    """The process that an exception of `mp.spawn` is about. `siblings` has all process ids, in their order."""
+
+    pid: int
+    returncode: int
+    siblings: list[int]
+
+
 @dataclass(frozen=True)
 class HookMessage:
     """A message from one Python process: the rank itself, one that its shell wrapper started, or a child.
 
     The kinds are: its hook connected or disconnected, it raised an uncaught exception, it is exiting, it
-    answered `collect_stacks`, it shares its ring buffers, or the watch has a gap in it. `child` holds the
-    process id and the exit status that an exception tells of.
+    answered `collect_stacks`, it shares its ring buffers, or the watch has a gap in it. A child that has
+    joined no world gives the `position` that its environment announces: a rank and a world size.
     """
 
     local_rank: int
@@ -47,7 +55,8 @@ class HookMessage:
     code: str = "watch-limited"
     text: str = ""
     invalidates_records: bool = False
-    child: list[int] | None = None
+    child: FailedChild | None = None
+    position: list[int] | None = None
 
 
 class HookListener:

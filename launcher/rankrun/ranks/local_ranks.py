@@ -21,7 +21,7 @@ from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.log_files import LogDirectory
 from rankrun.ranks.output.relay import AttemptOutput
 from rankrun.ranks.process_tree import Child, Event, ProcessTree
-from rankrun.ranks.spawned_ranks import SpawnedStates
+from rankrun.ranks.spawned_ranks import SpawnedStates, warnings_on_spawning
 from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
 from rankrun.watch.collector import Collector
@@ -76,6 +76,11 @@ class LocalRanks:
         self._error_files = [context.logs.error_file(attempt, local) for local in range(plan.nproc)]
         self.output = AttemptOutput(plan, node.first_rank, attempt, context.logs, context.consoles)
         children = [self._child(store, local) for local in range(plan.nproc)]
+        if "TORCHELASTIC_RUN_ID" in children[0].env:
+            for warning in warnings_on_spawning(
+                context.setting.traits, context.place.run.world_size, plan.nproc
+            ):
+                self.collector.note_gap(warning, code="script-starts-ranks")
         temp_dirs = list(
             filter(None, (context.logs.temp_dir, self._hooks.directory if self._hooks else None))
         )
@@ -189,7 +194,8 @@ class LocalRanks:
 
     def _spawned_states(self, local: int) -> tuple[RankState, ...]:
         with Guard("the states of spawned ranks"):
-            states = self._spawned[local].states(self.states[local], self.collector.latest_world(local))
+            world = self.collector.latest_world(local)
+            states = () if world is None else self._spawned[local].states(self.states[local], world)
             return tuple(s if s.is_primary else self._with_shown(local, s) for s in states)
         return ()
 
@@ -290,10 +296,15 @@ class LocalRanks:
                 caused_at=message.caused_at,
                 cause_description=message.text,
             )
-        if message.child:
-            self._spawned[local].record_returncode(*message.child)
+        job_size, spawned = self._context.place.run.world_size, self._spawned[local]
+        if message.child and raised and (world := self.collector.latest_world(local)) is not None:
+            spawned.record_first_failure(message.child, raised, world, 0 if job_size == 1 else None)
         process = self.collector.process_for(local, message.pid)
-        if process.call_reader and not process.is_primary:
+        if message.position:
+            rank, world_size = message.position
+            if world_size > job_size:  # otherwise it is a helper that has inherited its rank's variables
+                spawned.record_unjoined(message.pid, rank, message.exit_code, raised)
+        elif process.call_reader and not process.is_primary:
             self._on_child_message(message, process, raised)
         elif self.states[local].returncode is None:
             self._on_rank_message(message, raised)

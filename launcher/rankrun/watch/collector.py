@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rankrun.core.snapshots import (
     NodeSnapshot,
     ProcessSnapshot,
+    RankClaim,
     RankProfile,
     SpawnedClaim,
     Task,
@@ -109,12 +110,17 @@ class Collector:
         )
         return self._processes[-1]
 
-    def latest_world(self, local_rank: int) -> list[tuple[int, WatchedProcess]]:
-        """Returns the rank and process of each member of a launched rank's last world, if that is its own."""
-        self._read_records()
-        family = [p for p in self._processes if p.local_rank == local_rank and p.claims]
-        if not any(is_foreign(claim, self._job_size) for claim in self._claims_of(family)):
+    def latest_world(self, local_rank: int) -> list[tuple[int, WatchedProcess]] | None:
+        """Returns the rank and process of each member of the last world that a launched rank has spawned.
+
+        It is None if the launched rank takes part in a world as itself.
+        """
+        family = [p for p in self._processes if p.local_rank == local_rank and p.call_reader]
+        _read_records(family)
+        if not (family := [process for process in family if process.claims]):
             return []
+        if not any(is_foreign(claim, self._job_size) for claim in self._claims_of(family)):
+            return None
         worlds = {claim.world for claim in family[-1].claims[-1:]}
         return [(rank, p) for p in family if (rank := rank_in(worlds, p.claims)) is not None]
 
@@ -137,16 +143,22 @@ class Collector:
 
     async def _sample_for_the_last_time(self) -> list[WatchedProcess]:
         await self._ask(ASK_STACKS, _INTERRUPTED_ANSWER_SECONDS)
-        self._read_records()
+        _read_records(self._processes)
         return [process.as_last_seen() for process in self._processes]
 
-    def _read_records(self) -> None:
-        for reader in filter(None, (process.call_reader for process in self._processes)):
-            reader.read()
+    def _is_parent(self, process: WatchedProcess, claim: RankClaim) -> bool:
+        """Whether a launched rank may have started the others of a larger world, as in Lightning."""
+        if not process.is_primary or claim.size <= self._job_size or claim.state == "left":
+            return False
+        from rankrun.watch import procfs
+
+        return len(procfs.family(process.pid)) > 1
 
     def _claims_of(self, processes: list[WatchedProcess]) -> tuple[SpawnedClaim, ...]:
         return tuple(
-            SpawnedClaim(self._launched(p), claim, not p.is_primary, p.ended, p.has_failed)
+            SpawnedClaim(
+                self._launched(p), claim, not p.is_primary, p.ended, p.has_failed, self._is_parent(p, claim)
+            )
             for p in processes
             for claim in p.claims[-_CLAIMS_LISTED:]
         )
@@ -371,6 +383,11 @@ class Collector:
 
     def _launched(self, process: WatchedProcess) -> int:
         return self._node.first_rank + process.local_rank
+
+
+def _read_records(processes: list[WatchedProcess]) -> None:
+    for reader in filter(None, (process.call_reader for process in processes)):
+        reader.read()
 
 
 async def _all_answered(processes: list[WatchedProcess]) -> None:

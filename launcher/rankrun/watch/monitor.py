@@ -41,7 +41,8 @@ _MAX_STEPS_TIMED = 64
 _INTERRUPTED_REPLY_SECONDS = 0.5
 _FIXES = {
     "job-smaller": "check how the script or its trainer joins the job and picks its devices. "
-    "No action is needed if this is intended."
+    "No action is needed if this is intended.",
+    "script-starts-ranks": "launch it with `rankrun wrap python SCRIPT`, which sets no rank variables.",
 }
 
 
@@ -344,6 +345,13 @@ class Watch:
                 _gap_warning(where + text, code), hosts=host_names(hosts[r] for r in ranks if r in hosts)
             )
             self._warn_once(text, lambda: finding)  # noqa: B023
+        if unseen := self._poller.unseen:
+            message = (
+                f"the watch cannot see {name_ranks(unseen)} of the job's {len(self._poller.hosts)} ranks\n"
+                "It compares the others only when they wait, and cannot prove a deadlock that involves these."
+            )
+            fix = "start the job on all hosts with rankrun, as one job (--nnodes)."
+            self._warn_once("unseen", lambda: Finding("watch-limited", "warning", message, fix))
 
     def _warn_once(self, topic: object, explain: Callable[[], Finding]) -> bool:
         if topic in self._reported:

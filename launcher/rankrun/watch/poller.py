@@ -130,6 +130,8 @@ class Poller:
         self.digests = Digests()
         self.launched_hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
         self.spawned: SpawnedRanks | None = None
+        self.has_claims = False
+        self._absent: deque[set[int]] = deque([set()], maxlen=2)
         self._agents = {member: _AgentState() for member in members}
         self.lags = LagTracker(max(self.hosts, default=-1) + 1)
         self.sample_seconds = 0.0
@@ -143,6 +145,11 @@ class Poller:
     @property
     def hosts(self) -> Mapping[int, str]:
         return self.spawned.hosts if self.spawned else self.launched_hosts
+
+    @property
+    def unseen(self) -> set[int]:
+        """The spawned ranks that take part in the job, and that no agent has seen in two rounds."""
+        return set.intersection(*self._absent)
 
     @property
     def wants_snapshot(self) -> bool:
@@ -231,11 +238,24 @@ class Poller:
         claims = [
             each for agent in self._agents.values() if agent.poll_reply for each in agent.poll_reply.claims
         ]
+        self.has_claims = bool(claims)
         with Guard("numbering the spawned ranks"):
             self.spawned = find_spawned_ranks(claims, self.launched_hosts, self.digests.disputed)
+            self._absent.append(self._absent_ranks() if all_replied else set())
         if all_replied and scope != "calls" and worlds != self._spawned_worlds():  # the tasks are misnumbered
             return await self._poll(detailed, timeout, scope)
         return all_replied
+
+    def _absent_ranks(self) -> set[int]:
+        """A second call in the group of all ranks shows that they have all joined, even with NCCL."""
+        if not self.spawned or any(member.lost for member in self._agents):
+            return set()
+        worlds, size = tuple(f"{world}/" for world in self.spawned.worlds), len(self.hosts)
+        groups = (each for reply, _ in self._replies() for each in reply.group_progress.items())
+        has_formed = any(
+            key.startswith(worlds) and each.size == size and each.low > 1 for key, each in groups
+        )
+        return self.hosts.keys() - self.spawned.launchers.keys() if has_formed else set()
 
     def _spawned_worlds(self) -> tuple[str, ...]:
         return self.spawned.worlds if self.spawned else ()

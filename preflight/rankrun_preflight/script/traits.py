@@ -18,6 +18,7 @@ _XLA_PER_CORE = (
 )
 _NETWORK_VARIABLE = rb"(?:GLOO|NCCL|FI|UCX|MEGASCALE|LIBTPU)_\w+"
 _DEVICE_VARIABLE = rb"\w*(?:JAX_PLATFORM\w+|PJRT_DEVICE|_VISIBLE_\w+|_NC_CONFIG|_CORE_SIZE|TPU_\w+_BOUNDS)"
+_RANK_VARIABLE = rb"""["'](?:RANK|LOCAL_RANK|WORLD_SIZE)["']"""
 _CHANGES = rb"""["']NAME["']\s*(?:\]\s*=[^=]|[,:])|(?:del [\w.]+\[|\.pop\(|unsetenv\()\s*["']NAME"""
 # These are searched for in the code, after its comments, docstrings and sentences have been removed.
 _CODE_PATTERNS = {
@@ -27,6 +28,12 @@ _CODE_PATTERNS = {
     "neuron-backend": rb"""["']neuron(:[^"']*)?["']|torch\.neuron\b""",
     "torch-distributed": rb"torch\.distributed|from torch import .*\bdistributed\b|init_process_group",
     "mp-spawn": rb"(mp|multiprocessing)\.spawn\(",
+    "passes-rank": rb"init_process_group\([^)]*\brank\s*=",
+    "tests-rank-variable": _RANK_VARIABLE + rb"\s*(?:not )?in [\w.]*environ",
+    "reads-rank-variable": rb"(?:getenv\(|environ\.get\(|environ\[)\s*"
+    + _RANK_VARIABLE
+    + rb"(?!\s*\]\s*=[^=])",
+    "sets-rank-variable": rb"environ\[\s*" + _RANK_VARIABLE + rb"\s*\]\s*=[^=]",
     "trainer": rb"Trainer\b|Accelerator\b",
     "jax-distributed": rb"jax\.distributed|from jax import .*\bdistributed\b",
     "maxtext": rb"JAX_COORDINATOR_IP",

@@ -27,9 +27,32 @@ def adapt(rendezvous: "Any") -> None:
                     raise
             finally:
                 os.environ[_HOSTED] = "True"
-        return create_store(hostname, port, *more, **options)
+        store = create_store(hostname, port, *more, **options)
+        is_one_rank = os.environ.get("ROLE_WORLD_SIZE") == os.environ.get("GROUP_WORLD_SIZE") == "1"
+        if is_one_rank and os.environ.get(_HOSTED) == "True" and more[1:] and more[1] > 1:
+            return _with_new_keys(store, *more[:2])
+        return store
 
     rendezvous._create_c10d_store = create_own_store_too
+
+
+def _with_new_keys(store: "Any", rank: int, world_size: int) -> "Any":
+    """Keeps apart the worlds that a single rank spawns one after another on the launcher's store.
+
+    Alone, each would host a new store. The keys of an earlier world would point at dead processes.
+    """
+    generation = store.add(f"rankrun/{world_size}/{rank}", 1)
+    return sys.modules["torch.distributed"].PrefixStore(f"rankrun/{world_size}/#{generation}", store)
+
+
+def describe_failed_child(error: "Any") -> "dict[str, object] | None":
+    """What an exception of `mp.spawn` tells of the child that failed, and of the `siblings` in their order."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if not hasattr(context := trace and trace.tb_frame.f_locals.get("self"), "pids"):
+        return None
+    return {"pid": error.error_pid, "returncode": getattr(error, "exit_code", 1), "siblings": context.pids()}
 
 
 def import_may_make_a_temp_dir(torch: "Any", module: str, names: "list[str]") -> bool:
