@@ -52,6 +52,7 @@ class WatchOptions:
 
     `gates` gives the ranks on which each gated flag is on. An error whose code is in `skip` becomes a
     warning. `earlier_rhythms` are those of the last good run and of this run's earlier attempts.
+    While the job `is_on_hold`, it waits for rankrun itself.
     """
 
     gates: Mapping[str, Collection[int]]
@@ -63,6 +64,7 @@ class WatchOptions:
     stall_timeout: StallTimeout | None
     earlier_rhythms: Sequence[Rhythm]
     on_progress: Callable[[TrainingProgress], None]
+    is_on_hold: Callable[[], bool] = lambda: False
 
 
 class Watch:
@@ -99,6 +101,10 @@ class Watch:
         Every rank's stack has been sampled by then.
         """
         while True:
+            while self._options.is_on_hold():
+                await asyncio.sleep(self._interval)
+                self._resumed_at = time.monotonic()
+                self._timer.restart(self._resumed_at)
             began, proof = time.monotonic(), None
             with self._guard("the diagnosis"):
                 proof = await self._round()
