@@ -44,7 +44,9 @@ def launch(
     requeuer: "Requeuer | None" = None,
 ) -> Report:
     """Runs this node's part of the job, and returns the final report."""
-    reporter = reporter or Reporter(Consoles(), plan.report_mode, plan.preflight.only, plan.flags)
+    reporter = reporter or Reporter(
+        Consoles(), plan.report_mode, plan.preflight.only, plan.flags, bool(plan.wrapped)
+    )
     return asyncio.run(_Launcher(plan, reporter, recorder, forkserver or Forkserver(plan), requeuer).run())
 
 
@@ -72,7 +74,12 @@ class _Launcher:
         plan = self._plan
         nothing_checked = Report(JobResult.refused(), complete_results({}, plan.preflight.skip))
         on_attempt = self._requeuer.on_attempt if self._requeuer else None
-        agent = Agent(plan, self._reporter, self._recorder, self._redactor, nothing_checked, on_attempt)
+        agent_class: type[Agent] = Agent
+        if plan.wrapped:
+            from rankrun.job.wrap_agent import WrapAgent
+
+            agent_class = WrapAgent
+        agent = agent_class(plan, self._reporter, self._recorder, self._redactor, nothing_checked, on_attempt)
         debug(f"rankrun {__version__} on {sys.executable} starts {plan.nproc} ranks here")
         debug(f"the command is {plan.command.python} {plan.command.target} {self._redactor.arguments}")
         with guard_and_report("the raising of the limits", self._reporter.say):
@@ -103,7 +110,8 @@ class _Launcher:
             agent.report = await self._requeuer.decide(agent.report, agent.has_verdict, agent.is_deputy)
         run_id = await self._recorder.end(agent.report)
         with guard_and_report("the closing message", self._reporter.say):
-            self._reporter.conclude(agent.report, run_id)
+            if not (plan.wrapped and plan.wrapped.is_reported):
+                self._reporter.conclude(agent.report, run_id)
         await agent.flush_output(self._reporter.consoles.caught_up())
         signals.ignore_sigterm()
         return agent.report

@@ -31,6 +31,9 @@ class CheckSpec:
     finds_bad_hosts: bool = False
     # An optional check runs, and appears in the report, only if this says that the user asked for it.
     only_if: "Callable[[Plan], bool] | None" = None
+    # When it runs if a wrapped command starts its processes itself: "before" the command, while the devices
+    # are still free, or once a process has "joined" a process group and so shown what the job is.
+    when_wrapped: Literal["before", "joined", "never"] = "never"
 
     def create(self) -> "Check":
         check: Check = getattr(import_module(self.module), self.class_name)()
@@ -38,7 +41,9 @@ class CheckSpec:
 
 
 TABLE = (
-    CheckSpec("symmetry", "rankrun.checks.symmetry", "SymmetryCheck", on_shrink="warn"),
+    CheckSpec(
+        "symmetry", "rankrun.checks.symmetry", "SymmetryCheck", on_shrink="warn", when_wrapped="joined"
+    ),
     CheckSpec(
         "reachability",
         "rankrun.checks.reachability",
@@ -46,10 +51,12 @@ TABLE = (
         uses_framework=True,
         finds_bad_hosts=True,
     ),
-    CheckSpec("memory", "rankrun.checks.memory", "MemoryCheck", on_shrink="run"),
-    CheckSpec("devices", "rankrun.checks.devices", "DevicesCheck", finds_bad_hosts=True),
-    CheckSpec("known-issues", "rankrun.checks.known_issues", "KnownIssuesCheck"),
-    CheckSpec("scan", "rankrun.checks.scan", "ScanCheck", subject="script"),
+    CheckSpec("memory", "rankrun.checks.memory", "MemoryCheck", on_shrink="run", when_wrapped="joined"),
+    CheckSpec(
+        "devices", "rankrun.checks.devices", "DevicesCheck", finds_bad_hosts=True, when_wrapped="before"
+    ),
+    CheckSpec("known-issues", "rankrun.checks.known_issues", "KnownIssuesCheck", when_wrapped="joined"),
+    CheckSpec("scan", "rankrun.checks.scan", "ScanCheck", subject="script", when_wrapped="joined"),
     CheckSpec(
         "rehearsal",
         "rankrun.checks.rehearsal",

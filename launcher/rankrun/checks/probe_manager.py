@@ -180,6 +180,8 @@ class ProbeManager:
         """The interpreter that can host the store, if the ranks may have a use for one."""
         versions = self._facts.script.versions
         uses_store = self._runtime.uses_torch or TorchRuntime.trait in self._context.traits
+        if self._plan.wrapped:
+            return None
         if self._runtime.probe and not uses_store:  # such a script may have its own use for the port
             return None
         if "torch" in versions:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from rankrun.config.options import (
     LAUNCH,
     MEMORY,
+    NOT_FOR_WRAP,
+    WRAP,
     AttachOptions,
     DoctorOptions,
     ExplainOptions,
@@ -22,6 +24,7 @@ class CommandSpec(NamedTuple):
     """A command's help and options.
 
     If it `takes_script`, its options end at the first operand, and all that follows belongs to the script.
+    The `refused` options are recognised only so that the command can say why it does not take them.
     """
 
     operands: str
@@ -29,6 +32,7 @@ class CommandSpec(NamedTuple):
     details: str
     options: Sequence[Option[Any]]
     takes_script: bool = False
+    refused: Sequence[Option[Any]] = ()
 
 
 # The command NAME is carried out by the function NAME in cli/NAME.py, which is imported only when it runs.
@@ -47,6 +51,15 @@ COMMANDS = {
         "It exits with 78 if a launch would be refused.",
         (*LAUNCH, Options.benchmark, Options.json),
         takes_script=True,
+    ),
+    "wrap": CommandSpec(
+        "COMMAND [ARGS]...",
+        "Run another launcher, such as accelerate or deepspeed.",
+        "If COMMAND calls torchrun, rankrun carries out that launch, and these options win over its own. If "
+        "it starts its processes itself, they are checked and watched.",
+        WRAP,
+        takes_script=True,
+        refused=NOT_FOR_WRAP,
     ),
     "scan": CommandSpec(
         "PATH...",

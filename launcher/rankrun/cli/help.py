@@ -58,7 +58,7 @@ def write_command_help(formatter: click.HelpFormatter, name: str) -> None:
     spec = COMMANDS[name]
     formatter.write_usage(f"rankrun {name}", f"[OPTIONS] {spec.operands}".rstrip())
     _write_paragraph(formatter, f"{spec.summary} {spec.details}")
-    is_a_launch = set(LAUNCH) <= set(spec.options)
+    is_a_launch = set(LAUNCH) <= {*spec.options, *spec.refused}
     options = [option for option in spec.options if not (is_a_launch and option in MEMORY)]
     if len(options) > _MOST_OPTIONS_WITHOUT_HEADINGS:
         groups = _by_group(options)

@@ -27,10 +27,11 @@ class TableCommand(click.Command):
         self._name, self._action = name, action
         self._words: Sequence[str] = ()
         spec = COMMANDS[name or "run"]
-        self.options = {option.name: option for option in spec.options}
+        options = (*spec.options, *spec.refused)
+        self.options = {option.name: option for option in options}
         self.takes_script = spec.takes_script
-        self._by_short = {option.short: option for option in spec.options if option.short}
-        parameters: list[click.Parameter] = [_to_click(option) for option in spec.options]
+        self._by_short = {option.short: option for option in options if option.short}
+        parameters: list[click.Parameter] = [_to_click(option) for option in options]
         parameters.append(click.Argument(["words"], nargs=-1, type=click.UNPROCESSED))
         settings = {
             "allow_interspersed_args": not spec.takes_script,

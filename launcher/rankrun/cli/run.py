@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rankrun.checks import enabled_checks
+from rankrun.checks import CHECKS, enabled_checks
 from rankrun.cli.output import prepare_output, say, write_report
 from rankrun.config.jobfile import RECEIVER_OPTIONS
 from rankrun.config.options import Options, RawOptions
@@ -29,6 +29,7 @@ from rankrun_preflight.redaction import Redactor, mask
 
 if TYPE_CHECKING:
     from rankrun.driver.driver import RemotePlan
+    from rankrun.ranks.output.reporter import Reporter
     from rankrun.runs.recorder import Receiver, RunRecorder
 
 
@@ -38,6 +39,11 @@ def run(raw: RawOptions, words: Sequence[str]) -> int:
 
 def plan_and_execute(settings: Settings, words: Sequence[str], check_only: bool) -> int:
     plan = make_remote_plan(settings, words, check_only) or make_plan(settings, words, check_only)
+    return carry_out(settings, plan)
+
+
+def carry_out(settings: Settings, plan: "Plan | RemotePlan") -> int:
+    """Runs the job, or describes it for `--dry-run`, and returns the exit code."""
     if settings.dry_run:
         for option in (Options.report, Options.html, Options.json):
             settings.note_unused(option, "a dry run has no outcome")
@@ -45,20 +51,31 @@ def plan_and_execute(settings: Settings, words: Sequence[str], check_only: bool)
         click.echo(_describe(plan, settings))
         return 0
     report = execute(settings, plan)
-    # Like torchrun, write the launcher's own error file, which a scheduler may read.
-    if report.ending.outcome == "failed" and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
-        with guard_and_report("the error file", say):
-            from rankrun.ranks.output.log_files import write_error_file
-
-            headline, _, details = report.findings[0].message.partition("\n")
-            write_error_file(path, headline, details, report.ending.exit_code)
+    if not _is_reported(plan):
+        write_error_file(report)
     return report.ending.exit_code
 
 
-def execute(settings: Settings, plan: "Plan | RemotePlan") -> Report:
+def write_error_file(report: Report) -> None:
+    """Like torchrun, writes the launcher's own error file, which a scheduler may read."""
+    if report.ending.outcome == "failed" and (path := os.environ.get("TORCHELASTIC_ERROR_FILE")):
+        with guard_and_report("the error file", say):
+            from rankrun.ranks.output import log_files
+
+            headline, _, details = report.findings[0].message.partition("\n")
+            log_files.write_error_file(path, headline, details, report.ending.exit_code)
+
+
+def _is_reported(plan: "Plan | RemotePlan") -> bool:
+    """Whether a launch that was taken over from a wrapped command has written the reports."""
+    return isinstance(plan, Plan) and plan.wrapped is not None and plan.wrapped.is_reported
+
+
+def execute(settings: Settings, plan: "Plan | RemotePlan", reporter: "Reporter | None" = None) -> Report:
     """Runs the job on this node, or drives it on other hosts, and writes the reports that were asked for."""
     requeuer = None
-    if settings.is_set(Options.requeue, Options.max_requeues):
+    is_wrapped = isinstance(plan, Plan) and plan.wrapped is not None  # then only a nested launcher requeues
+    if settings.is_set(Options.requeue, Options.max_requeues) and not is_wrapped:
         from rankrun.cli import requeue
 
         requeuer = requeue.make_requeuer(settings, plan)
@@ -67,8 +84,9 @@ def execute(settings: Settings, plan: "Plan | RemotePlan") -> Report:
         from rankrun.launch import launch
 
         recorder, title = _begin(settings, plan, prints_notes=plan.prints_messages)
-        report = launch(plan, recorder, forkserver=forkserver, requeuer=requeuer)
-        _finish(settings, report, recorder, title, to_console=plan.prints_messages)
+        report = launch(plan, recorder, reporter, forkserver, requeuer)
+        if not _is_reported(plan):
+            _finish(settings, report, recorder, title, to_console=plan.prints_messages)
     else:
         from rankrun.driver.driver import drive
 
@@ -198,12 +216,16 @@ def _local_rows(plan: Plan, settings: Settings) -> list[tuple[str, str]]:
     if rendezvous.nnodes > 1 and rendezvous.node_rank is not None:
         nodes += f"; this is node {rendezvous.node_rank}"
     added = {name: value for name, value in plan.environment.items() if environ.get(name) != value}
+    ranks, checks = str(plan.nproc), [spec.name for spec in enabled_checks(plan)]
+    if plan.wrapped:
+        nodes = ranks = "as the command decides"
+        checks = [name for name in CHECKS if name not in plan.wrapped.skip]
     return [
         ("command", shlex.join(redactor.arguments) if plan.command.target else "none"),
         ("nodes", nodes),
         *_spare_rows(settings),
-        ("ranks here", str(plan.nproc)),
-        ("checks", ", ".join(spec.name for spec in enabled_checks(plan)) or "none"),
+        ("ranks here", ranks),
+        ("checks", ", ".join(checks) or "none"),
         ("restarts", str(plan.supervision.max_restarts)),
         *(("flag", f"{flag.name} = {shown('argument', flag.name, flag.describe())}") for flag in plan.flags),
         *(("variable", f"{name}={shown('variable', name, value)}") for name, value in sorted(added.items())),

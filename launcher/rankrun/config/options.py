@@ -327,4 +327,12 @@ class Options(LaunchOptions, CheckCommandOptions, RehearseCommandOptions, JsonOp
 
 LAUNCH = LaunchOptions.all()
 TORCHRUN = (*NodeOptions.all(), *ProcessOptions.all(), *OutputOptions.all())
+# `rankrun wrap` leaves it to its command where the ranks run, and what they run.
+NOT_FOR_WRAP = (
+    *NodeOptions.all(),
+    *HostOptions.all(),
+    *(Options.module, Options.no_python, Options.run_path, Options.spare_nodes),
+    *(Options.logs_specs, Options.monitor_interval, Options.start_method),
+)
+WRAP = tuple(option for option in LAUNCH if option not in NOT_FOR_WRAP)
 MEMORY = (*ModelOptions.all(), *EstimateOptions.all())

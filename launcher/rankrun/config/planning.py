@@ -25,6 +25,7 @@ from rankrun.core.plan import (
     SupervisionOptions,
 )
 from rankrun.core.report import UsageError
+from rankrun.core.wrapping import WRAP_VARIABLE
 from rankrun.ranks import numa
 from rankrun.runtimes.job_id import given_job_id
 from rankrun_preflight.hardware import visible_gpus
@@ -75,7 +76,7 @@ def make_plan(
         token=settings.environ.get("RANKRUN_TOKEN") or None,
         rendezvous=rendezvous,
         preflight=preflight(settings, nproc, command.arguments, check_only),
-        supervision=_supervision(settings, is_driven=driven is not None),
+        supervision=supervision(settings, is_driven=driven is not None),
         output=_output(settings, nproc),
         share=share,
         report_mode=report_mode,
@@ -102,16 +103,17 @@ def _check_gates(flags: Sequence[Flag], world_size: int) -> None:
             )
 
 
-def rank_environment(settings: Settings) -> dict[str, str]:
-    """Returns the environment that all ranks on this node inherit."""
-    ours = ("RANKRUN_TOKEN", "RANKRUN_HOOK", "RANKRUN_FORKSERVER", VALUE_PREFIX, HERE_PREFIX)
+def rank_environment(settings: Settings, is_wrapped: bool = False) -> dict[str, str]:
+    """Returns the environment that all ranks on this node inherit, or that a wrapped command does."""
+    ours = ("RANKRUN_TOKEN", "RANKRUN_HOOK", "RANKRUN_FORKSERVER", WRAP_VARIABLE, VALUE_PREFIX, HERE_PREFIX)
     environment = {name: value for name, value in settings.environ.items() if not name.startswith(ours)}
     for name, value in settings.env:
         if value is not None:
             environment[name] = value
         elif name not in environment:
             settings.notes.append(f"--env {name} has no effect: that environment variable is not set here")
-    environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if not is_wrapped:
+        environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     return environment
 
 
@@ -173,7 +175,7 @@ def _cpus(settings: Settings, nproc: int, environment: Mapping[str, str]) -> tup
         raise settings.error(Options.numa_binding, error) from error
 
 
-def _supervision(settings: Settings, is_driven: bool) -> SupervisionOptions:
+def supervision(settings: Settings, is_driven: bool) -> SupervisionOptions:
     settings.note_unused(Options.monitor_interval, "rankrun notices an exit at once")
     if settings.start_method != "spawn":
         settings.note_unused(Options.start_method, "each rank behaves as a new process; see --cold-start")

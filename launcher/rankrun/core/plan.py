@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from rankrun.core.flags import Flag
 from rankrun.core.membership import HostShare
 from rankrun.core.progress import StallTimeout
+from rankrun.core.wrapping import WrappedCommand
 from rankrun_preflight.findings import Finding
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Command:
     """What each rank runs.
 
     `target` is the script, module or program. It is None for `rankrun check` without a script. If `source`
-    is given, that file is inspected instead of the target.
+    is given, that file is inspected instead of the target. If it `is_literal`, no macro is expanded.
     """
 
     kind: "TargetKind"
@@ -63,6 +64,7 @@ class Command:
     python: str
     python_options: tuple[str, ...] = ("-u",)
     source: str | None = None
+    is_literal: bool = False
 
     @property
     def identity(self) -> str:
@@ -78,7 +80,7 @@ class Command:
         start = {"script": python, "module": [*python, "-m"], "program": []}[self.kind]
         # This is the only macro that torchrun expands.
         arguments = [word.replace("${local_rank}", str(local_rank)) for word in self.arguments]
-        return [*start, self.target or "", *arguments]
+        return [*start, self.target or "", *(self.arguments if self.is_literal else arguments)]
 
 
 @dataclass(frozen=True)
@@ -192,7 +194,7 @@ class Plan:
 
     `environment` is what all ranks on this node inherit, and `explicit_variables` names those given with
     `--env`. `cpus` holds each local rank's CPU affinity, and is empty without binding. `warnings` are about
-    the plan itself.
+    the plan itself. If the command is `wrapped`, it is another launcher, and not a rank.
     """
 
     command: Command
@@ -215,6 +217,7 @@ class Plan:
     job_id: str = ""
     nproc_is_default: bool = True
     warnings: tuple[Finding, ...] = ()
+    wrapped: WrappedCommand | None = None
 
     @property
     def prints_messages(self) -> bool:
@@ -223,7 +226,15 @@ class Plan:
 
     @property
     def inherited_descriptors(self) -> tuple[int, ...]:
-        """MPI's PMI connection to srun or mpiexec, which the rank inherits if it is this task's only one."""
+        """MPI's PMI connection to srun or mpiexec, which the rank inherits if it is this task's only one.
+
+        A wrapped command inherits all that this launcher did, such as the pipe of a shell's `<(...)`.
+        """
+        if self.wrapped:
+            numbers = [int(name) for name in os.listdir("/dev/fd")]
+            return tuple(
+                n for n in numbers if n > 2 and os.path.exists(f"/dev/fd/{n}") and os.get_inheritable(n)
+            )
         text = self.environment.get("PMI_FD", "")
         is_open = self.nproc == 1 and text.isdecimal() and os.path.exists(f"/dev/fd/{text}")
         return (int(text),) if is_open and os.get_inheritable(int(text)) else ()

@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import struct
+import tempfile
 
 from rankrun_preflight.findings import Finding
 
@@ -115,3 +116,11 @@ def _tcp_info(connection: socket.socket) -> tuple[int, ...]:
     with contextlib.suppress(OSError, AttributeError, struct.error):
         return _TCP_INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))
     return 0, 0, 0
+
+
+def socket_directory() -> "tempfile.TemporaryDirectory[str]":
+    """A private directory whose path is short enough for a Unix socket."""
+    is_short = len(tempfile.gettempdir()) <= 70
+    return tempfile.TemporaryDirectory(
+        "", "rankrun-", None if is_short else "/tmp", ignore_cleanup_errors=True
+    )

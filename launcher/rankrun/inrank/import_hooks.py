@@ -39,6 +39,11 @@ WATCHERS = {
     "torch_xla._internal.pjrt": ("xla.recorder", "adapt_runtime"),
     "torch_xla.core.xla_model": ("xla.recorder", "adapt"),
 }
+# The same for a process of the command that `rankrun wrap` runs.
+WRAPPERS = {
+    "torch.distributed.distributed_c10d": ("torch.takeover", "adapt_groups"),
+    "torch.distributed.launcher.api": ("torch.takeover", "adapt_launch"),
+}
 
 # The environment variables that the rank started with. The script and its framework may change them later.
 AT_START = dict(os.environ)
@@ -48,7 +53,7 @@ _callbacks: "dict[str, list[Callable[[Any], None]]]" = {}
 def install(watch: bool) -> None:
     """Makes later imports of a framework run its adapters."""
     # The watch wraps first, so that it sees the arguments that an adapter fills in.
-    for table in (WATCHERS, ADAPTERS) if watch else (ADAPTERS,):
+    for table in (WATCHERS if watch else {}, ADAPTERS, WRAPPERS if "RANKRUN_WRAP" in AT_START else {}):
         for name, (module, function) in table.items():
             _register(name, _lazy_adapter(module, function))
 

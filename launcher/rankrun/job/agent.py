@@ -106,7 +106,7 @@ class Agent:
         working = asyncio.create_task(self._handle_requests(link, requests, facts, probe_manager))
         link.send(facts.info)
         if facts.info.is_coordinator:
-            self._recorder.open(lambda: link.send(m.RequestStatus()), self._reporter.consoles.say)
+            self._open_record()
         try:
             await self.until_interrupted(receiving, working)
             if working.done():
@@ -147,6 +147,10 @@ class Agent:
         except asyncio.TimeoutError:
             # Not even the debug log is written: it may go to the same reader, and block.
             return
+
+    def _open_record(self) -> None:
+        if link := self._link:
+            self._recorder.open(lambda: link.send(m.RequestStatus()), self._reporter.consoles.say)
 
     async def _wait_for_exit(self, ranks: LocalRanks) -> None:
         await ranks.wait_until_gone()
@@ -212,8 +216,11 @@ class Agent:
             self._earlier_store_deaths, self._store_death = (self._store_death,), None
         if self._on_attempt:
             self._on_attempt(report)
-        self._recorder.begin(report)
-        self._reporter.progress(report)
+        self._announce_attempt()
+
+    def _announce_attempt(self) -> None:
+        self._recorder.begin(self.report)
+        self._reporter.progress(self.report)
 
     def _finish(self, report: Report) -> None:
         remarks = (*self._earlier_store_deaths, *report.remarks)

@@ -112,6 +112,8 @@ class Coordinator:
                 reason = ""
             else:
                 max_restarts = max(member.info.max_restarts for member in self._pool.members)
+                if self._plan.wrapped and self._plan.wrapped.has_launched:
+                    return ending
                 if not (ending.may_not_recur or result.can_replace_lost) or failures >= max_restarts:
                     return ending
                 failures += 1
@@ -257,6 +259,7 @@ class Coordinator:
             stall_timeout=next((info.stall_timeout for info in infos if info.stall_timeout), None),
             earlier_rhythms=(*filter(None, (i.last_good_rhythm for i in infos)), *self._history.rhythms),
             on_progress=self._history.record_progress,
+            is_on_hold=lambda: bool(self._plan.wrapped and self._plan.wrapped.is_on_hold),
         )
 
     def _send_metrics(self, metrics: JobMetrics) -> None:

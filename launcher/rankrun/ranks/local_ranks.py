@@ -98,7 +98,8 @@ class LocalRanks:
 
     def stop(self, signum: int) -> None:
         self._stopping = True
-        self._tree.stop(signum)
+        wrapped = self._context.plan.wrapped
+        self._tree.stop(signum, wrapped.extra_grace if wrapped else 0.0)
 
     def interrupt(self, signum: int) -> None:
         """Takes the ranks' stacks, which is a matter of milliseconds, and then passes a signal on."""
@@ -165,10 +166,10 @@ class LocalRanks:
         plan = self._context.plan
         changed = {
             **plan.environment,
+            "TORCHELASTIC_ERROR_FILE": self._error_files[local],
             **changes_for_rank(plan, self._context.setting, self._context.place, store, self._attempt, local),
             **(self._hooks.variables(local) if self._hooks else {}),
             "PYTHONPATH": path_with_hook(plan),
-            "TORCHELASTIC_ERROR_FILE": self._error_files[local],
         }
         env = {name: value for name, value in changed.items() if value is not None}
         output = self.output.ranks[local]

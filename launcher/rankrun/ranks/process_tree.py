@@ -101,10 +101,10 @@ class ProcessTree:
         self._ask("start", children=specs, grace=grace, directory=in_reaper[directory], temp_dirs=temp_dirs)
         self._following = asyncio.create_task(self._follow())
 
-    def stop(self, signum: int) -> None:
+    def stop(self, signum: int, extra_grace: float = 0.0) -> None:
         """Signals each child's process group, and kills what remains after the grace period."""
         self._is_stopping = True
-        self._ask("stop", signum=signum)
+        self._ask("stop", signum=signum, extra_grace=extra_grace)
 
     def kill_now(self, indexes: Sequence[int]) -> None:
         """Kills some children without waiting for the rest of the grace period."""

@@ -166,9 +166,9 @@ class Reaper:
         )
         return self._handles[-1].pid
 
-    def _stop(self, signum: int) -> None:
+    def _stop(self, signum: int, extra_grace: float) -> None:
         if self._deadline is None:
-            self._deadline = time.monotonic() + self._grace
+            self._deadline = time.monotonic() + self._grace + extra_grace
             is_sent = self._slurm_has_sent(signum)
             for group in self._live_groups():
                 if not is_sent:

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rankrun import inrank
-from rankrun.core.flags import variables_for
+from rankrun.core.flags import HERE_PREFIX, variables_for
 from rankrun.core.membership import HostShare, slurm_step_variables
 from rankrun.core.plan import Plan
 from rankrun.core.report import RunInfo
+from rankrun.core.wrapping import WRAP_VARIABLE
 from rankrun.runtimes import jax, job_id
 from rankrun.runtimes.base import NodeContext, RankPosition
 from rankrun_preflight.ranksets import Node
 
+_HOOK_DIRECTORY = os.path.join(os.path.dirname(inrank.__file__), "site")
 # rankrun sets these for every rank, whatever values it inherited.
 RANK_VARIABLES = frozenset(
     "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE ROLE_NAME ROLE_RANK "
@@ -105,6 +107,12 @@ def changes_for_rank(
     plan: Plan, context: NodeContext, node_position: NodePosition, store: Store, attempt: int, local_rank: int
 ) -> dict[str, str | None]:
     """The changes to `plan.environment` for one rank. A value of None removes the variable."""
+    if plan.wrapped:  # Lightning and accelerate would take a rank's variables for those of a finished launch
+        return {
+            WRAP_VARIABLE: plan.wrapped.address,
+            "TORCHELASTIC_ERROR_FILE": plan.environment.get("TORCHELASTIC_ERROR_FILE"),
+            **(variables_for(plan.flags, rank=-1) if plan.flags else {}),
+        }
     dropped = dropped_variables(plan, context, node_position)
     context = replace(context, environ={n: v for n, v in context.environ.items() if n not in dropped})
     rank_on_host = local_rank
@@ -159,7 +167,7 @@ def _shared_host_variables(
 
 def dropped_variables(plan: Plan, context: NodeContext, node_position: NodePosition) -> set[str]:
     """The inherited variables that this node's ranks must not get. Those named with --env are kept."""
-    if context.framework.enclosing_job(context):  # they describe that job
+    if plan.wrapped or context.framework.enclosing_job(context):  # they describe that job
         return set()
     return (
         stale_variables(
@@ -208,8 +216,22 @@ def _standard_variables(
 
 def path_with_hook(plan: Plan) -> str:
     """A rank's PYTHONPATH, which starts with the directory of rankrun's sitecustomize."""
-    site = os.path.join(os.path.dirname(inrank.__file__), "site")
-    return os.pathsep.join(filter(None, (site, plan.environment.get("PYTHONPATH"))))
+    return os.pathsep.join(filter(None, (_HOOK_DIRECTORY, plan.environment.get("PYTHONPATH"))))
+
+
+def without_wrap_variables(environ: Mapping[str, str], at_start: Mapping[str, str]) -> dict[str, str]:
+    """The environment that a process of a wrapped command would have had alone.
+
+    `at_start` is the wrap launcher's own, from which it kept some of rankrun's variables back.
+    """
+    added = (WRAP_VARIABLE, "RANKRUN_HOOK", "RANKRUN_SCOPE", "RANKRUN_START", "RANKRUN_FLAGS")
+    own = {n: v for n, v in environ.items() if n not in added and not n.startswith(HERE_PREFIX)}
+    path = [
+        each for each in own.pop("PYTHONPATH", _HOOK_DIRECTORY).split(os.pathsep) if each != _HOOK_DIRECTORY
+    ]
+    if path:
+        own["PYTHONPATH"] = os.pathsep.join(path)
+    return {n: v for n, v in at_start.items() if n.startswith("RANKRUN_") and n not in added} | own
 
 
 def script_directory(plan: Plan) -> str:

@@ -11,11 +11,12 @@ _here = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _here]
 
 # With the watch on, this directory stays in PYTHONPATH so that a rank's child processes load the hook too.
-# With it off, they get the environment that they would have had without rankrun.
+# With it off, they get the environment that they would have had without rankrun, unless one of them may
+# be the torchrun that `rankrun wrap` is waiting for.
 _agent = os.environ.get("RANKRUN_HOOK", "")
 _forkserver = os.environ.get("RANKRUN_FORKSERVER", "").split()
 _watched = bool(_agent) or _forkserver[1:2] == ["watched"]
-if not _watched:
+if not _watched and "RANKRUN_WRAP" not in os.environ:
     _others = [entry for entry in os.environ.pop("PYTHONPATH", _here).split(os.pathsep) if entry != _here]
     if _others:
         os.environ["PYTHONPATH"] = os.pathsep.join(_others)

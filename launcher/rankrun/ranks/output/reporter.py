@@ -1,7 +1,7 @@
 """Prints rankrun's own messages about a job: its start, its findings and its outcome."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from rankrun.core.flags import Flag
 from rankrun.core.plan import ReportMode
@@ -22,11 +22,17 @@ class Reporter:
         report_mode: ReportMode,
         check_only: bool = False,
         flags: Iterable[Flag] = (),
+        is_wrapped: bool = False,
     ) -> None:
         self.consoles = consoles
         self._report_mode, self._check_only, self._flags = report_mode, check_only, flags
+        self._is_wrapped = is_wrapped  # then the ranks are another launcher's
         self._place: NodePosition | None = None
         self._shown: set[Finding] = set()
+
+    @property
+    def ranks_here(self) -> Iterable[int]:
+        return self._place.node.ranks if self._place else ()
 
     def say(self, text: str) -> None:
         if self._report_mode != "none":
@@ -39,7 +45,7 @@ class Reporter:
             hint = "; keep one with --env NAME" if set(stale) - RANK_VARIABLES else ""
             names = ", ".join(sorted(stale))
             self.say(f"dropped stale environment variables that do not match this job's ranks: {names}{hint}")
-        for flag in self._flags:
+        for flag in () if self._is_wrapped else self._flags:
             if beyond := {rank for rank in flag.gate or () if rank >= place.run.world_size}:
                 self.say(
                     f"the flag {flag.name} is gated to {name_ranks(beyond)}, which this job does not have"
@@ -49,8 +55,10 @@ class Reporter:
         """Prints the findings so far and, before the first attempt, the line that announces the job."""
         if self._report_mode != "none":
             self._show_new(report.findings)
-        if not report.restarts:
-            self.say(f"starting {self._job(report)}. {_summary(report)}")
+        if self._is_wrapped and not report.restarts:
+            self.say(f"the command has started a job of {_size(report)}. {_summary(report, _reason)}")
+        elif not report.restarts:
+            self.say(f"starting {self._job(report)}. {_summary(report, _hint)}")
 
     def remark(self, finding: Finding) -> None:
         if self._report_mode != "none":
@@ -70,7 +78,8 @@ class Reporter:
         if report.ending.outcome == "diverged" and run_id:
             self.say(f"for the ranks' stacks: rankrun explain {run_id}")
         elif report.ending.outcome == "refused":
-            self.say(f"refused, and no rank was started: {_details(report)}")
+            what = "the command was stopped" if self._is_wrapped else "no rank was started"
+            self.say(f"refused, and {what}: {_details(report)}")
         elif report.ending.outcome == "ok" and self._check_only:
             self.say(f"checked {self._job(report)}: {_details(report)}")
 
@@ -99,11 +108,15 @@ class Reporter:
         if self._place and self._report_mode == "node" and run.nnodes > 1:
             node = self._place.node
             here = f" (node {node.node_rank} of {run.nnodes} here: {name_ranks(node.ranks)})"
-        ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
-        return f"{ranks} on {run.hosts}{here}"
+        return f"{_size(report)} on {run.hosts}{here}"
 
 
-def _summary(report: Report) -> str:
+def _size(report: Report) -> str:
+    size = report.run.world_size if report.run else 1
+    return "1 rank" if size == 1 else f"{size} ranks"
+
+
+def _summary(report: Report, hint_for: Callable[[CheckResult], str]) -> str:
     """The checks in a few words, for the line that a launch prints. Their notes are in the report."""
     checks = _attempted(report)
     if not checks:
@@ -115,9 +128,9 @@ def _summary(report: Report) -> str:
         if names := [check.name for check in checks if check.status == status]:
             sentences.append(f"{label}: {', '.join(names)}.")
     if unchecked := [check for check in checks if check.status == "unchecked"]:
-        names = [f"{check.name} ({hint})" if (hint := _hint(check)) else check.name for check in unchecked]
+        names = [f"{check.name} ({hint})" if (hint := hint_for(check)) else check.name for check in unchecked]
         sentences.append(f"Not checked: {', '.join(names)}.")
-        if not all(map(_hint, unchecked)):
+        if not all(map(hint_for, unchecked)):
             sentences.append("See rankrun check.")
     return " ".join(sentences)
 
@@ -129,6 +142,11 @@ def _hint(check: CheckResult) -> str:
     if check.name == "memory" and check.note.endswith("--model"):
         return "pass --model"
     return ""
+
+
+def _reason(check: CheckResult) -> str:
+    """A hint for a wrapped command, about which `rankrun check` could say nothing."""
+    return _hint(check) or check.note
 
 
 def _details(report: Report) -> str:
