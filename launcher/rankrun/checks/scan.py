@@ -63,11 +63,15 @@ def _why_no_scan(node: AgentContext) -> str:
         return "no Python script"
     if not node.facts.context.framework.is_framework:
         return "no framework found"
-    if node.position.run.world_size == 1:
+    if _world_size(node) == 1:
         return "only one rank"
     if node.position.role_size != node.position.run.world_size:
         return "the nodes have different roles"
     return ""
+
+
+def _world_size(node: AgentContext) -> int:
+    return node.plan.preflight.world_size or node.position.run.world_size
 
 
 def _ranks_per_host(node: AgentContext) -> int:
@@ -75,12 +79,12 @@ def _ranks_per_host(node: AgentContext) -> int:
     context = node.facts.context
     if node.plan.virtual_local_rank:
         return 1
-    return context.nproc if context.nproc * context.nnodes == node.position.run.world_size else 0
+    return context.nproc if context.nproc * context.nnodes == _world_size(node) else 0
 
 
 async def _scan(node: AgentContext, script: str) -> tuple[Finding, ...]:
     plan = node.plan
-    sizes = str(node.position.run.world_size), str(_ranks_per_host(node))
+    sizes = str(_world_size(node)), str(_ranks_per_host(node))
     arguments = (script, *sizes, *plan.preflight.scan_knowledge)
     argv = argv_for(plan.command.python, "rankrun.checks.child_main", "scan-script", *arguments)
     key = json.dumps([__version__, os.getcwd(), argv, plan.environment.get("PYTHONPATH")])

@@ -58,7 +58,7 @@ def _check(request: NestedRequest) -> NestedResult:
     from rankrun.runs.recorder import RunRecorder
 
     try:
-        _, plan = plan_checks(request)
+        plan = plan_checks(request)
     except UsageError as error:
         return NestedResult(accepted=False, why_not=str(error))
     return NestedResult(accepted=True, checks=launch(plan, RunRecorder(None)).checks)

@@ -16,7 +16,6 @@ from rankrun.config.settings import Settings
 from rankrun.core.plan import Command, OutputOptions, ParallelDegrees, Plan, Rendezvous, StreamChoice
 from rankrun.core.report import UsageError
 from rankrun.core.wrapping import JobDescription, NestedRequest, WrappedCommand
-from rankrun_preflight.memory import MemoryRequest
 
 _EXAMPLE = "rankrun wrap accelerate launch train.py"
 
@@ -100,16 +99,17 @@ def why_no_takeover(job: JobDescription) -> str:
     return ""
 
 
-def plan_checks(request: NestedRequest) -> tuple[Settings, Plan]:
+def plan_checks(request: NestedRequest) -> Plan:
     """Plans the checks of a job whose processes the command has started itself."""
     job = request.job
     options = {**job.options, "standalone": ("true",), "nproc_per_node": (str(_ranks_here(job)),)}
-    settings, plan = _plan(request, options, check_only=True)
-    memory: MemoryRequest = plan.preflight.memory
+    _, plan = _plan(request, options, check_only=True)
+    memory = plan.preflight.memory
     memory = replace(memory, given={"world_size": job.world_size, **memory.given})
     others = set(ALL_CHECKS) - {spec.name for spec in TABLE if spec.when_wrapped == "joined"}
-    checks = replace(plan.preflight, skip=plan.preflight.skip | others, memory=memory)
-    return settings, replace(plan, preflight=checks, report_mode="none")
+    skip = plan.preflight.skip | others | {"script-missing", "syntax-error"}  # the script is running
+    checks = replace(plan.preflight, skip=skip, memory=memory, world_size=job.world_size)
+    return replace(plan, preflight=checks, report_mode="none")
 
 
 def _ranks_here(job: JobDescription) -> int:

@@ -155,7 +155,10 @@ class ParallelDegrees:
 
 @dataclass(frozen=True)
 class PreflightOptions:
-    """The options of the checks. `skip` holds both check names and finding codes."""
+    """The options of the checks. `skip` holds both check names and finding codes.
+
+    `world_size` is given if they are about a job that another launcher has started.
+    """
 
     only: bool
     skip: frozenset[str]
@@ -171,6 +174,7 @@ class PreflightOptions:
     scan_knowledge: tuple[str, ...]
     scan_baseline: str | None
     benchmark: bool = False
+    world_size: int = 0
 
 
 @dataclass(frozen=True)

@@ -76,15 +76,12 @@ def adapt_groups(c10d: "Any") -> None:
 
 def _report_joining(rank: int, world_size: int) -> None:
     """Waits for the checks, and takes the feature flags, whose gates depend on the rank."""
-    main = sys.modules["__main__"]
-    options, words = {"no_python": "true"}, [sys.executable]
-    if module := getattr(getattr(main, "__spec__", None), "name", None):
-        words += ["-m", module, *sys.argv[1:]]
-    elif os.path.isfile(script := getattr(main, "__file__", "")):
+    words = [sys.executable]
+    if os.path.isfile(script := getattr(sys.modules["__main__"], "__file__", None) or ""):
         words += [script, *sys.argv[1:]]
     if wrap := _connect(_CHECK_SECONDS):
         with wrap:
-            _send(wrap, {**_describe("joined", options, words), "rank": rank, "world_size": world_size})
+            _send(wrap, {**_describe("joined", {}, words), "rank": rank, "world_size": world_size})
             os.environ.update(json.loads(wrap.readline() or "{}"))
 
 
@@ -103,6 +100,7 @@ def _send(stream: "IO[bytes]", message: object) -> None:
 
 
 def _describe(event: str, options: "dict[str, Any]", words: "list[Any]") -> "dict[str, Any]":
+    options = {**options, "no_python": "true"}  # rankrun recognises Python among the words
     return {
         "event": event,
         "options": {key: [str(value)] for key, value in options.items() if value not in (None, "")},
@@ -144,7 +142,6 @@ def _options(config: "Any") -> "dict[str, Any]":
     return {
         **{name: getattr(config, name, None) for name in _SAME_NAME},
         **{n: ",".join(t.replace(",", ",,") for t in getattr(config, n, None) or ()) for n in _FILTERS},
-        "no_python": "true",
         "nnodes": f"{config.min_nodes}:{config.max_nodes}" if is_elastic else config.max_nodes,
         "node_rank": rendezvous.pop("rank", None),
         "rdzv_id": config.run_id,
