@@ -20,6 +20,9 @@ from rankrun.core.wrapping import NestedRequest, NestedResult
 from rankrun.ranks.output.console import Consoles
 from rankrun.ranks.output.reporter import Reporter
 
+# These findings say what would go wrong if rankrun started the script, which another launcher already has.
+_ABOUT_THE_LAUNCH = ("script-missing", "syntax-error", "local-rank-not-passed", "deepspeed-env-ignored")
+
 
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the launch handles it, it needs no traceback
@@ -61,7 +64,11 @@ def _check(request: NestedRequest) -> NestedResult:
         plan = plan_checks(request)
     except UsageError as error:
         return NestedResult(accepted=False, why_not=str(error))
-    return NestedResult(accepted=True, checks=launch(plan, RunRecorder(None)).checks)
+    checks = list(launch(plan, RunRecorder(None)).checks)
+    for index, check in enumerate(checks):
+        if any(finding.code in _ABOUT_THE_LAUNCH for finding in check.findings):
+            checks[index] = check.with_findings(f for f in check.findings if f.code not in _ABOUT_THE_LAUNCH)
+    return NestedResult(accepted=True, checks=tuple(checks))
 
 
 def _answer(caller: socket.socket, result: NestedResult) -> None:

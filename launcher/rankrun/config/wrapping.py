@@ -11,6 +11,7 @@ from typing import Any
 from rankrun.checks import ALL_CHECKS, TABLE
 from rankrun.config.checks import preflight
 from rankrun.config.options import NOT_FOR_WRAP, WRAP, HostOptions, Option, Options, RawOptions
+from rankrun.config.options import OutputOptions as OutputOptionGroup
 from rankrun.config.planning import make_plan, rank_environment, supervision
 from rankrun.config.settings import Settings
 from rankrun.core.plan import Command, OutputOptions, ParallelDegrees, Plan, Rendezvous, StreamChoice
@@ -18,6 +19,11 @@ from rankrun.core.report import UsageError
 from rankrun.core.wrapping import JobDescription, NestedRequest, WrappedCommand
 
 _EXAMPLE = "rankrun wrap accelerate launch train.py"
+# These have an effect only where rankrun starts the ranks.
+_FOR_TORCHRUN = (
+    *(option for option in OutputOptionGroup.all() if option in WRAP),
+    *(Options.virtual_local_rank, Options.numa_binding, Options.requeue, Options.rehearse),
+)
 
 
 def wrap_settings(raw: RawOptions, environ: Mapping[str, str]) -> Settings:
@@ -43,6 +49,7 @@ def make_wrap_plan(settings: Settings, raw: RawOptions, words: Sequence[str], ad
     options = {key: tuple(texts) for key, texts in raw.items()}
     for option in WRAP:
         settings.value_of(option)  # a nested launcher would find a mistake much later
+    for_torchrun = tuple(filter(None, map(settings.source, _FOR_TORCHRUN)))
     return Plan(
         command=command,
         nproc=1,
@@ -62,7 +69,13 @@ def make_wrap_plan(settings: Settings, raw: RawOptions, words: Sequence[str], ad
         share=None,
         report_mode="node",
         wrapped=WrappedCommand(
-            address, options, tuple(settings.notes), dict(os.environ), checks.skip, checks.strict
+            address,
+            options,
+            tuple(settings.notes),
+            dict(os.environ),
+            checks.skip,
+            checks.strict,
+            for_torchrun,
         ),
     )
 
@@ -107,7 +120,7 @@ def plan_checks(request: NestedRequest) -> Plan:
     memory = plan.preflight.memory
     memory = replace(memory, given={"world_size": job.world_size, **memory.given})
     others = set(ALL_CHECKS) - {spec.name for spec in TABLE if spec.when_wrapped == "joined"}
-    skip = plan.preflight.skip | others | {"script-missing", "syntax-error"}  # the script is running
+    skip = plan.preflight.skip | others
     checks = replace(plan.preflight, skip=skip, memory=memory, world_size=job.world_size)
     return replace(plan, preflight=checks, report_mode="none")
 

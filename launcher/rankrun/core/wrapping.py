@@ -30,6 +30,7 @@ class WrappedCommand:
     environment: Mapping[str, str]
     skip: frozenset[str]
     is_strict: bool
+    options_for_torchrun: tuple[str, ...]  # those given that only a launch which is taken over can use
     # A launch that was taken over restarts its own ranks, so the command is never restarted after one.
     has_launched: bool = False
     # The command's processes are waiting for a nested launcher, which is no stall and no hang.

@@ -226,6 +226,8 @@ class WrapAgent(Agent):
         self._is_refused = any(check.status == "fail" for check in self._completed(self.report).checks)
         if self._is_refused:
             self.interrupt(signal.SIGTERM)
+        for option in self._command.options_for_torchrun:
+            self._reporter.say(f"{option} has no effect: {_NOT_OURS}")
         if not self._is_announced:
             self._announce(aloud=not self._is_refused)
 

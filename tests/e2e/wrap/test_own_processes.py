@@ -1,0 +1,83 @@
+"""`rankrun wrap` before a command that starts its processes itself, or that is not distributed."""
+
+import json
+import subprocess
+
+import pytest
+
+from harness.launching import free_port
+
+RANK = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+    dist.all_reduce(total := torch.ones(1))
+    print(total.item(), os.environ.get("RANKRUN_HERE_PROFILE"))
+"""
+
+
+def test_a_command_sees_the_environment_and_the_descriptors_that_it_has_alone(lab, runs):
+    lab.script("print(json.dumps([dict(os.environ), sys.argv[1], open(sys.argv[2]).read()]))")
+    command = "python job.py '${local_rank}' <(echo piped)"
+    alone = subprocess.check_output(["bash", "-c", command], env=lab.environ, cwd=lab.folder)
+    job = lab.run("-c", f"rankrun wrap {command}", command=["bash"])
+    (before, *given), (after, *got) = json.loads(alone), *job.printed
+    changed = {name for name in {*before, *after} if before.get(name) != after.get(name)}
+    assert {name for name in changed if not name.startswith("RANKRUN_")} <= {"PYTHONPATH", "_"}
+    assert got == given == ["${local_rank}", "piped\n"]
+    assert job.err == ""
+    assert job.report["check_notes"]["scan"] == "no process of the command joined a torch process group"
+    assert runs() == ["ok"]
+
+
+def test_a_command_that_fails_is_restarted(lab):
+    job = lab.run("wrap --max-restarts 1 sh -c 'echo tried; exit 3'", exits=3)
+    assert (job.out, job.report["run"]["restarts"]) == ("tried\ntried\n", 1)
+
+
+def test_ranks_elsewhere_are_unharmed_by_exported_variables_and_are_said_not_to_be_watched(lab):
+    lab.script(RANK)
+    address = f"tcp://127.0.0.1:{free_port()}"
+    here = lab.start(f"wrap --flag profile --gate profile=1 --tee 3 python job.py {address} 1")
+    exported = {"RANKRUN_WRAP": "/nowhere/wrap", "RANKRUN_HOOK": "0:1:/nowhere/hook"}
+    site = lab.run("wrap printenv PYTHONPATH").out.strip()
+    there = lab.start(f"job.py {address} 0", command=["python"], env={**exported, "PYTHONPATH": site})
+    assert (there.ends().out, there.err) == ("2.0 None\n", "")
+    assert here.ends().out == "2.0 1\n"
+    assert here.cause["code"] == "watch-limited"
+    assert "watches rank 1 here, and not rank 0" in here.cause["message"]
+    assert "--tee has no effect" in here.err
+    assert here.report["run"]["world_size"] == 2
+    assert here.report["checks"]["scan"] == "pass"
+    assert here.report["check_notes"]["reachability"] == "the command starts its processes itself"
+
+
+def test_a_job_that_cannot_fit_is_stopped_before_it_trains(lab):
+    config = dict(model_type="llama", hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
+    lab.write("config.json", json.dumps({**config, "num_attention_heads": 64, "vocab_size": 32000}))
+    lab.script(RANK.replace("world_size=2", "world_size=1"))
+    job = lab.run(
+        f"wrap --model config.json --device h100 python job.py file://{lab.folder}/store 0", exits=78
+    )
+    assert (job.out, job.report["outcome"], job.report["checks"]["memory"]) == ("", "refused", "fail")
+    assert "refused, and the command was stopped" in job.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "name the command to wrap"),
+        ("nonesuch", "cannot find the command 'nonesuch'"),
+        ("job.py", "write: rankrun wrap python job.py"),
+        ("--nproc-per-node 2 true", "--nproc-per-node: the wrapped command decides this"),
+        ("--hosts a,b true", "--hosts: rankrun wrap starts nothing on other hosts"),
+        ("--tee 7 true", "--tee: expected"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(lab, words, message):
+    lab.script("")
+    assert message in lab.run(f"wrap {words}", exits=2).err
+
+
+def test_a_dry_run_starts_nothing(lab):
+    assert "touch started" in lab.run("wrap --dry-run touch started").out
+    assert not (lab.folder / "started").exists()
