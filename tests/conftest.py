@@ -1,4 +1,6 @@
 import functools
+import os
+import re
 import signal
 
 import pytest
@@ -43,6 +45,15 @@ def pytest_make_collect_report(collector):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that runs on ranks is a healthy job, so the watch must have nothing to say but that it waits."""
+    result = yield
+    said = "".join(text for _, kind, text in item._report_sections if kind == "findings")
+    assert set(re.findall(r" \[([a-z-]+)\]$", said, re.MULTILINE)) <= {"ranks-waiting"}, said
+    return result
+
+
 def pytest_collection_modifyitems(items):
     """The quick tests come last, so that no worker is left alone with a slow one."""
     items.sort(key=lambda item: item.nodeid.startswith("tests/unit/"))
@@ -58,6 +69,22 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def rank():
+    """For a test with the `ranks` marker."""
+    return int(os.environ["RANK"])
+
+
+@pytest.fixture
+def dist():
+    """`torch.distributed` with a gloo process group, for a test with the `ranks` marker."""
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo")
+    yield torch.distributed
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

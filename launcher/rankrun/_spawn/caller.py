@@ -9,14 +9,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 from rankrun._spawn import pickling, rank_main
+from rankrun._spawn.options import UNSUPPORTED_OPTIONS, as_words, check_timeout, environment
 from rankrun.core.interpreter import argv_for
-from rankrun.runtimes.environment import without_rank_variables
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware import accelerators_present
@@ -25,18 +25,6 @@ _T = TypeVar("_T")
 # In a finding's message, the traceback runs from the second line up to the paragraph about other ranks.
 _TRACEBACK = re.compile(r"(?<=\n).*?(?=\n\nranks? \d|\Z)", re.DOTALL)
 _START_METHODS = ("spawn", "fork", "forkserver")
-_UNSUPPORTED_OPTIONS = (
-    "nproc_per_node",
-    "nnodes",
-    "module",
-    "no_python",
-    "run_path",
-    "dry_run",
-    "platform",
-    "hosts",
-    "hostfile",
-    "tpu",
-)
 _has_launched = threading.Event()
 
 
@@ -58,6 +46,8 @@ def spawn(
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
+    *,
+    timeout: float | None = None,
     **options: Any,
 ) -> list[_T]:
     """Calls `fn(index, *args)` in `nprocs` new, checked and supervised ranks, and returns their results.
@@ -65,6 +55,9 @@ def spawn(
     `nprocs` defaults to the number of accelerators in this host, or 1. `options` are those of the `rankrun`
     command, such as `model="config.json"` or `flag={"fast": True}`. As with `xmp.spawn`, the call always
     waits for the ranks; `join`, `daemon` and `start_method` are accepted but have no effect.
+
+    Ranks that still run `timeout` seconds after their start are stopped, and a `SpawnError` says where each
+    of them was.
 
     If a rank fails with an exception, that exception is raised here. Its `__cause__` is a `SpawnError` with
     the rank's traceback. Inside a rank that rankrun has started, `fn` runs in the same process, and the list
@@ -74,18 +67,23 @@ def spawn(
         raise ValueError(f"nprocs must be None or a whole number from 1, not {nprocs!r}")
     if start_method not in _START_METHODS:
         raise ValueError(f"start_method must be one of {', '.join(_START_METHODS)}, not {start_method!r}")
-    if misplaced := options.keys() & _UNSUPPORTED_OPTIONS:
+    if misplaced := options.keys() & UNSUPPORTED_OPTIONS:
         raise ValueError(f"spawn does not take {min(misplaced)}: it runs fn on this host, in nprocs ranks")
     if not isinstance(options.get("on_event") or "", str | os.PathLike):
         raise ValueError("on_event must be a shell command, as one string; it gets each event as its input")
+    check_timeout(timeout)
     if _runs_in_place(nprocs):
+        if timeout and os.environ["RANK"] == "0":
+            sys.stderr.write(
+                f"rankrun: timeout={timeout} has no effect: spawn runs in this job's own ranks\n"
+            )
         return _in_order([rank_main.call(fn, tuple(args))])
     with tempfile.TemporaryDirectory(prefix="rankrun-") as name:
         directory = Path(name)
         pickling.pack(fn, tuple(args), directory)
         # An option may hold a secret, so it must stay off the launcher's command line.
-        words = list(_as_words({**options, "nproc_per_node": nprocs}))
-        (directory / "options").write_text(json.dumps(words))
+        words = list(as_words({**options, "nproc_per_node": nprocs}))
+        (directory / "options").write_text(json.dumps([words, timeout]))
         _has_launched.set()
         return _results(directory, _launch(directory))
 
@@ -106,35 +104,6 @@ def _runs_in_place(nprocs: int | None) -> bool:
     return True
 
 
-def _as_words(options: Mapping[str, Any]) -> Iterator[str]:
-    """Converts keyword arguments to command-line options."""
-    for key, value in options.items():
-        name = f"--{key.replace('_', '-')}"
-        if isinstance(value, Mapping):
-            quote = key == "flag"  # so that "7" stays text
-            yield from (
-                f'{name}={k}="{v}"' if quote and isinstance(v, str) else f"{name}={k}={v}"
-                for k, v in value.items()
-            )
-        elif isinstance(value, list | tuple):
-            yield from (f"{name}={item}" for item in value)
-        elif value is True:
-            yield name
-        elif value is not None and value is not False:
-            yield f"{name}={value}"
-
-
-def _environment() -> dict[str, str]:
-    """Returns the caller's environment, without variables that describe another job or would resize this."""
-    return {
-        name: value
-        for name, value in without_rank_variables(os.environ).items()
-        if not name.startswith("PET_")
-        and name != "PYTHON_EXEC"
-        and name.removeprefix("RANKRUN_").lower() not in _UNSUPPORTED_OPTIONS
-    }
-
-
 def _launch(directory: Path) -> int:
     """Runs the launcher process, and returns its exit code."""
     argv = argv_for(sys.executable, "rankrun._spawn.launcher_main", str(os.getpid()), str(directory))
@@ -144,7 +113,7 @@ def _launch(directory: Path) -> int:
     for ours, _ in streams:
         if ours:
             ours.flush()
-    with subprocess.Popen(argv, env=_environment(), stdout=stdout, stderr=stderr) as launcher:
+    with subprocess.Popen(argv, env=environment(), stdout=stdout, stderr=stderr) as launcher:
         pipes = ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr))
         copiers = [threading.Thread(target=_copy, args=pair, daemon=True) for pair in pipes if pair[0]]
         for copier in copiers:

@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from rankrun._spawn import rank_main
+from rankrun._spawn.time_limit import TimeLimit
 from rankrun.cli.parsing import TableCommand
 from rankrun.cli.run import execute
 from rankrun.config.options import Options, RawOptions
@@ -26,7 +27,7 @@ _CALLER_POLL_SECONDS = 0.2
 
 def main(caller: str, directory: str) -> None:
     stub = os.path.join(directory, "stub.py")
-    words = json.loads(Path(directory, "options").read_text())
+    words, timeout = json.loads(Path(directory, "options").read_text())
 
     def run(raw: RawOptions, script: Sequence[str]) -> int:
         if Options.nproc_per_node.key not in raw:
@@ -35,7 +36,8 @@ def main(caller: str, directory: str) -> None:
         plan = make_plan(settings, script, check_only=False)
         # The checks read the stub in place of rank_main.py, and the caller reports a failure by raising it.
         plan = replace(plan, report_mode="start", command=replace(plan.command, source=stub))
-        report = execute(settings, plan)
+        limit = TimeLimit(timeout)
+        report = limit.explain(execute(settings, plan, receivers=[limit]))
         write_json(report.to_json(), os.path.join(directory, "report"))
         return report.ending.exit_code
 

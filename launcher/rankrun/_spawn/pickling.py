@@ -52,7 +52,7 @@ def pack(fn: Callable[..., Any], args: tuple[Any, ...], directory: Path) -> None
             ) from error
     (directory / "setup").write_text(json.dumps(setup))
     (directory / "call").write_bytes(call or b"")
-    (directory / "stub.py").write_text(_stub_script(fn), "utf-8")
+    (directory / "stub.py").write_text(stub_script([fn]), "utf-8")
     if any(map(_is_shared_tensor, args)):
         sys.stderr.write("rankrun: each rank gets a copy of a shared tensor; return what it writes there\n")
 
@@ -135,13 +135,13 @@ def _bound_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
             yield from _bound_names(ast.iter_child_nodes(node))
 
 
-def _stub_script(fn: object) -> str:
-    """Returns a script from which the checks can tell what a function uses, since its file may do much else.
+def stub_script(functions: Iterable[object]) -> str:
+    """Returns a script from which the checks can tell what functions use, since their file may do much else.
 
-    It imports each installed module that the function reaches through the user's own code, and holds the
+    It imports each installed module that the functions reach through the user's own code, and holds the
     text of that code as comments.
     """
-    modules, texts = _reachable_from(fn)
+    modules, texts = _reachable_from(functions)
     if "torch_xla" in sys.modules and "'xla'" in texts:  # the script imported it only to register the device
         modules.add("torch_xla")
     imports = [f"import {name}" for name in sorted(modules) if all(map(str.isidentifier, name.split(".")))]
@@ -149,12 +149,12 @@ def _stub_script(fn: object) -> str:
     return "\n".join([*imports, "pass", *comments])
 
 
-def _reachable_from(fn: object) -> tuple[set[str], list[str]]:
-    """Returns the modules that a function uses, and the source, names and constants of the user's code."""
+def _reachable_from(functions: Iterable[object]) -> tuple[set[str], list[str]]:
+    """Returns the modules that functions use, and the source, names and constants of the user's code."""
     modules: set[str] = set()
     texts: list[str] = []
     seen: set[int] = set()
-    queue = [fn]
+    queue = list(functions)
     while queue and len(seen) < _MAX_REFERENTS:
         value = queue.pop(0)
         if id(value) in seen:

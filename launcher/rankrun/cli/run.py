@@ -71,7 +71,12 @@ def _is_reported(plan: "Plan | RemotePlan") -> bool:
     return isinstance(plan, Plan) and plan.wrapped is not None and plan.wrapped.is_reported
 
 
-def execute(settings: Settings, plan: "Plan | RemotePlan", reporter: "Reporter | None" = None) -> Report:
+def execute(
+    settings: Settings,
+    plan: "Plan | RemotePlan",
+    reporter: "Reporter | None" = None,
+    receivers: "Sequence[Receiver]" = (),
+) -> Report:
     """Runs the job on this node, or drives it on other hosts, and writes the reports that were asked for."""
     requeuer = None
     is_wrapped = isinstance(plan, Plan) and plan.wrapped is not None  # then only a nested launcher requeues
@@ -83,14 +88,14 @@ def execute(settings: Settings, plan: "Plan | RemotePlan", reporter: "Reporter |
         forkserver = Forkserver(plan)
         from rankrun.launch import launch
 
-        recorder, title = _begin(settings, plan, prints_notes=plan.prints_messages)
+        recorder, title = _begin(settings, plan, receivers, prints_notes=plan.prints_messages)
         report = launch(plan, recorder, reporter, forkserver, requeuer)
         if not _is_reported(plan):
             _finish(settings, report, recorder, title, to_console=plan.prints_messages)
     else:
         from rankrun.driver.driver import drive
 
-        recorder, title = _begin(settings, plan, prints_notes=False)
+        recorder, title = _begin(settings, plan, receivers, prints_notes=False)
         report = drive(plan, recorder, requeuer)
         _finish(settings, report, recorder, title, to_console=True)
     if settings.is_set(*RECEIVER_OPTIONS):
@@ -107,7 +112,9 @@ def _correct(settings: Settings, report: Report, recorder: "RunRecorder", title:
     _wait_for_receivers(settings, recorder)
 
 
-def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) -> "tuple[RunRecorder, str]":
+def _begin(
+    settings: Settings, plan: "Plan | RemotePlan", given: "Sequence[Receiver]", prints_notes: bool
+) -> "tuple[RunRecorder, str]":
     """Returns the run's recorder, and its title: the command line with its secrets masked."""
     from rankrun.runs.directory import RunDirectory
     from rankrun.runs.recorder import RunRecorder
@@ -134,7 +141,7 @@ def _begin(settings: Settings, plan: "Plan | RemotePlan", prints_notes: bool) ->
     if asked_for and not check_only:
         with guard_and_report("the setting up of the alerts", say):
             receivers = _receivers(settings, words, is_spawn)
-    return RunRecorder(directory, receivers), title
+    return RunRecorder(directory, [*receivers, *given]), title
 
 
 def _receivers(settings: Settings, words: Sequence[str], is_spawn: bool) -> "list[Receiver]":

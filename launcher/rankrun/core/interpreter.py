@@ -11,6 +11,7 @@ import sys
 own = sys.path[:] = [entry for entry in sys.path if entry]
 sys.path += {roots!r}
 try:
+    import rankrun_preflight
     from {module} import main
     sys.path[:] = own
     main(*sys.argv[1:])

@@ -34,11 +34,13 @@ _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel", "/dev/vfi
 _END_OF_ENVIRONMENT = 48  # the index of env_end among the fields of /proc/self/stat that follow the name
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# A rank that sets this ends with it after its exit handlers, without finalizing its objects.
+quick_exit_code: "int | None" = None
 
 
 def prepare() -> None:
     """Registers our exit handler. Call it before any other is registered, so that it runs last."""
-    atexit.register(_unfreeze_gc_if_needed)
+    atexit.register(_at_exit)
 
 
 def serve() -> None:
@@ -347,8 +349,22 @@ def _freeze_gc() -> None:
     sys.modules.update({name: fresh for name, module in sys.modules.items() if module is frozen})
 
 
+def _at_exit() -> None:
+    if quick_exit_code is None:
+        _unfreeze_gc_if_needed()
+        return
+    import ctypes
+
+    try:
+        ctypes.CDLL(None).fflush(None)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(quick_exit_code)
+
+
 def _unfreeze_gc_if_needed() -> None:
-    """Runs at exit. A frozen object could keep alive one that has yet to flush or to clean up."""
+    """A frozen object could keep alive one that has yet to flush or to clean up."""
     try:
         objects = gc.get_objects()
         kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")} - {_socket.socket}

@@ -54,10 +54,10 @@ class Forkserver:
     """The launcher's handle on the forkserver. Whatever goes wrong here, the job starts cold instead.
 
     `cold_reason` says why nothing can be forked, if so. In a job of one node the forkserver starts at once,
-    and the job must then use its `hash_seed`.
+    and the job must then use its `hash_seed`. It preloads `imports`, or else the script's leading ones.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, imports: "LeadingImports | None" = None) -> None:
         self._plan = plan
         self._imports = LeadingImports()
         self.cold_reason = self._fault = ""
@@ -71,7 +71,7 @@ class Forkserver:
         with self._guard():
             self.cold_reason = _check_plan(plan)
             if not self.cold_reason:
-                self._imports = leading_imports(plan.command, script_directory(plan))
+                self._imports = imports or leading_imports(plan.command, script_directory(plan))
                 self.cold_reason = (
                     "" if self._imports.statements else "the script does not begin with torch or JAX"
                 )
@@ -184,7 +184,10 @@ class Forkserver:
         if not self._plan.may_restart:
             self.close()
 
-    def close(self, cold_reason: str = "the forkserver has ended") -> None:
+    def close(self) -> None:
+        self._end("the forkserver has ended")
+
+    def _end(self, cold_reason: str) -> None:
         self.cold_reason = self.cold_reason or cold_reason
         self._started.set()
         self._kill()
@@ -194,14 +197,14 @@ class Forkserver:
 
     def _on_fault(self, fault: str) -> None:
         self._fault = fault
-        self.close(fault)
+        self._end(fault)
 
     def _give_up(self, cold_reason: str, error: Exception) -> None:
         debug(f"{cold_reason}: {error!r}")
         if self._process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._fault = self._output.describe_death(self._process.wait(_EXIT_SECONDS))
-        self.close(cold_reason)
+        self._end(cold_reason)
 
     def _kill(self) -> None:
         if self._process:
@@ -254,7 +257,7 @@ class Forkserver:
             self._has_printed = not self._output.is_empty
             answer = self._channel.recv(LONGEST_MESSAGE)
             if answer.startswith(b"!"):
-                return self.close(answer[1:].decode(errors="replace"))
+                return self._end(answer[1:].decode(errors="replace"))
             self._preloaded = json.loads(answer)
         except (OSError, ValueError, asyncio.TimeoutError) as error:
             self._give_up("the forkserver did not finish its imports", error)
@@ -262,6 +265,42 @@ class Forkserver:
     def _stop_listening(self) -> None:
         if self._loading:
             self._loading.get_loop().remove_reader(self._channel.fileno())
+
+
+class SharedForkserver(Forkserver):
+    """A forkserver that outlives its job, and serves later ones that run the same command.
+
+    It `has_failed` if ranks started cold although their plan allowed a warm start.
+    """
+
+    has_failed = False
+
+    def why_cold(self, environments: Sequence[Mapping[str, str]]) -> str:
+        cold_reason = super().why_cold(environments)
+        self.has_failed = bool(cold_reason) and not _check_plan(self._plan)
+        return cold_reason
+
+    def suits(self, plan: Plan) -> bool:
+        """Whether a new forkserver for this plan would do no better."""
+        if self._process and self._process.poll() is not None:  # it was killed
+            return False
+        return _start_conditions(plan) == _start_conditions(self._plan)
+
+    def close(self) -> None:
+        if not self._preloaded:  # the wait for its imports cannot move to another job's event loop
+            self.discard()
+
+    def discard(self) -> None:
+        super().close()
+
+
+def _start_conditions(plan: Plan) -> object:
+    return (
+        plan.command.argv(0),
+        _fixed_at_import(plan.environment, plan),
+        plan.supervision.watch,
+        _check_plan(plan),
+    )
 
 
 @contextlib.contextmanager

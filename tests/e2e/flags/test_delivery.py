@@ -2,6 +2,9 @@
 
 import pytest
 
+from harness.launching import CONTAINED
+from rankrun import flags
+
 
 def test_flags_arrive_typed_and_gated(lab):
     lab.script("""
@@ -64,14 +67,10 @@ def test_nodes_that_set_different_hash_seeds_get_a_warning(lab):
         assert [(each["code"], each["severity"]) for each in findings] == [("hash-seed-differs", "warning")]
 
 
-def test_a_gated_profiler_runs_its_collective_on_every_rank(lab):
-    lab.script("""
-        import torch, torch.distributed as dist
-        from rankrun import flags
-        dist.init_process_group("gloo")
-        with flags.gated("profile", torch.profiler.profile) as profiler:
-            dist.all_reduce(total := torch.ones(1))
-        print(json.dumps([rank, total.item(), profiler is not None]))
-        dist.destroy_process_group()
-    """)
-    assert lab.run("--nproc 2 --gate profile=0 job.py").printed == [[0, 2, True], [1, 2, False]]
+@pytest.mark.ranks(2, gate={"profile": 0}, env=CONTAINED)
+def test_a_gated_profiler_runs_its_collective_on_every_rank(dist, rank):
+    import torch
+
+    with flags.gated("profile", torch.profiler.profile) as profiler:
+        dist.all_reduce(total := torch.ones(1))
+    assert (total.item(), profiler is not None) == (2, rank == 0)

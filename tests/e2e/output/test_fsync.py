@@ -1,5 +1,8 @@
 """A rank may call fsync on its output, which under torchrun is a file."""
 
+import os
+import pickle
+
 import pytest
 
 SYNC = "print('step'); os.fsync(sys.stdout); os.fdatasync(2); os.fsync(os.dup(1)); print('synced')"
@@ -20,21 +23,17 @@ def test_with_redirects_and_behind_a_shell(lab):
     assert log.read_text() == "step\nsynced\n"
 
 
-def test_other_uses_are_unchanged(lab):
-    lab.script("""
-        import errno, pickle
-        class Log:
-            sync = os.fsync
-        with open("file", "w") as file:
-            Log().sync(file.fileno())
-        assert pickle.loads(pickle.dumps(os.fsync)) is os.fsync
-        for descriptor in (os.pipe()[1], 999):
-            try:
-                os.fsync(descriptor)
-            except OSError as error:
-                print(errno.errorcode[error.errno])
-    """)
-    assert lab.run("job.py").out == "EINVAL\nEBADF\n"
+@pytest.mark.ranks(1)
+def test_other_uses_are_unchanged(tmp_path):
+    class Log:
+        sync = os.fsync
+
+    with open(tmp_path / "file", "w") as file:
+        Log().sync(file.fileno())
+    assert pickle.loads(pickle.dumps(os.fsync)) is os.fsync
+    for descriptor, error in ((os.pipe()[1], "Invalid argument"), (999, "Bad file descriptor")):
+        with pytest.raises(OSError, match=error):
+            os.fsync(descriptor)
 
 
 def test_reopening_a_stream_loses_nothing(lab):

@@ -4,11 +4,12 @@ import select
 import signal
 import socket
 import sys
+import time
 
 import pytest
 
 from harness import CASES
-from harness.launching import free_port
+from harness.launching import CONTAINED, free_port
 
 PROFILE = CASES / "healthy/profile_everywhere_jax.py"
 JOINED = """
@@ -75,13 +76,17 @@ def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, failing, ac
     assert lab.run(f"{ENDLESS_TIMEOUT} --nproc 2 job.py", exits=code).cause["ranks"] == [failing]
 
 
-def test_an_exit_that_was_caught_still_waits_for_the_others(lab):
-    lab.script(f"""{JOINED}
-    try: sys.exit(1)
-    except SystemExit as error: assert error.code == 1
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_an_exit_that_was_caught_still_waits_for_the_others(rank):
+    import jax
+    from jax.experimental import multihost_utils
+
+    jax.distributed.initialize()
+    multihost_utils.sync_global_devices("start")
+    with pytest.raises(SystemExit, match="1") as caught:
+        sys.exit(1)
+    assert caught.value.code == 1
     time.sleep(3 * rank)
-    """)
-    assert lab.run(f"{ENDLESS_TIMEOUT} --nproc 2 job.py").report["findings"] == []
 
 
 def test_sigterm_ends_a_script_that_does_not_listen_for_preemption(lab):

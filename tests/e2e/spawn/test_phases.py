@@ -1,11 +1,12 @@
 import os
+import re
 import signal
 import sys
 
 import pytest
 
 import rankrun
-from harness import ROOT, eventually
+from harness import ROOT, eventually, marked_line
 
 
 def test_calls_of_any_size_in_any_order_leave_nothing_behind(lab, python):
@@ -162,6 +163,7 @@ def test_options_and_flags():
     [
         ({"nprocs": 0}, ValueError, "nprocs"),
         ({"start_method": "thread"}, ValueError, "start_method"),
+        ({"timeout": "5"}, ValueError, "timeout must be None or a positive number"),
         ({"nnodes": 2}, ValueError, "nnodes"),
         ({"max_restart5": 1}, ValueError, "did you mean --max-restarts"),
         ({"args": [(n for n in ())]}, TypeError, "cannot be pickled"),
@@ -181,20 +183,32 @@ def test_the_ranks_end_with_their_caller(lab, python, signum):
     eventually(lambda: not lab.processes(), lab.processes)
 
 
-def test_under_rankrun_it_runs_in_place(lab):
-    lab.script("""
-        import rankrun
-        print(json.dumps(rankrun.spawn(lambda index, pid: [index, os.getpid() == pid], [os.getpid()])))
-    """)
-    assert lab.run("--nproc 2 job.py").printed == [[[0, True]], [[1, True]]]
+@pytest.mark.ranks(2)
+def test_under_rankrun_it_runs_in_place(rank):
+    assert rankrun.spawn(lambda index: (index, os.getpid())) == [(rank, os.getpid())]
 
 
-def test_the_only_rank_of_a_job_may_launch_jobs(lab):
-    lab.script("""
-        import rankrun
-        print([rankrun.spawn(lambda _, pid: os.getpid() == pid, [os.getpid()], size) for size in (2, 1)])
-    """)
-    assert lab.run("job.py").out == "[[False, False], [False]]\n"
+@pytest.mark.ranks(1)
+def test_the_only_rank_of_a_job_may_launch_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANKRUN_STATE_DIR", str(tmp_path))
+    for size in (2, 1):
+        assert len(set(rankrun.spawn(lambda _: os.getpid(), nprocs=size)) - {os.getpid()}) == size
+
+
+def test_a_timeout_stops_the_ranks_and_says_where_each_was(lab, python):
+    job = python("""
+    def work(index):
+        if index:
+            time.sleep(999)  # cause
+        signal.pause()
+    print(rankrun.spawn(lambda index: index, nprocs=2, timeout=999, no_preflight=True))
+    rankrun.spawn(work, nprocs=2, timeout=8, no_preflight=True)
+    """).ends(1)
+    assert job.out == "[0, 1]\n"
+    assert "SpawnError: the ranks were stopped at their timeout of 8 s" in job.err
+    line = marked_line(lab.folder / "job.py")
+    assert re.search(rf"rank 0 .*job.py:{line + 1} .*rank 1 .*job.py:{line} ", job.err, re.DOTALL), job
+    assert not lab.processes()
 
 
 def test_a_managers_queue_and_an_exception_that_formats_its_message(python):

@@ -1,6 +1,13 @@
 """A watched rank behaves exactly like an unwatched one."""
 
+import sys
+import time
+import weakref
+
+import pytest
+
 from harness import eventually
+from harness.launching import CONTAINED
 
 TWO = "--no-preflight --nproc 2"
 COMPILED = """
@@ -32,27 +39,27 @@ def test_compiled_code_has_the_same_graphs_and_results(lab, gloo):
     assert watched[0][2]["stats"]["unique_graphs"] >= 2
 
 
-def test_jax_keeps_its_fast_path_its_trees_and_its_donations(lab):
-    lab.script("""
-        import jax, numpy as np, weakref
-        jax.distributed.initialize()
-        rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("d",)), jax.P("d"))
-        state = jax.make_array_from_process_local_data(rows, np.ones(4, np.float32))
-        step = jax.jit(lambda x: {"state": x + x.sum(), "none": None, "more": (x.max(),)}, donate_argnums=0)
-        for _ in range(3):
-            result = step(state)
-            assert state.is_deleted() and result.keys() == {"state", "none", "more"}
-            state = result["state"]
-        calls = []
-        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_jax_keeps_its_fast_path_its_trees_and_its_donations():
+    import jax
+    import numpy as np
+
+    jax.distributed.initialize()
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("d",)), jax.P("d"))
+    state = jax.make_array_from_process_local_data(rows, np.ones(4, np.float32))
+    step = jax.jit(lambda x: {"state": x + x.sum(), "none": None, "more": (x.max(),)}, donate_argnums=0)
+    for _ in range(3):
         result = step(state)
-        sys.setprofile(None)
-        last = weakref.ref(result["state"])
-        print(float(result["more"][0]), "cache_miss" in calls)
-        del result
-        assert last() is None
-    """)
-    assert lab.run(f"{TWO} job.py").out.count("729.0 False") == 2
+        assert (state.is_deleted(), result.keys()) == (True, {"state", "none", "more"})
+        state = result["state"]
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name))
+    result = step(state)
+    sys.setprofile(None)
+    last = weakref.ref(result["state"])
+    assert (float(result["more"][0]), "cache_miss" in calls) == (729, False)
+    del result
+    assert last() is None
 
 
 def test_a_script_may_take_every_signal_and_close_every_descriptor(lab):
@@ -86,32 +93,34 @@ def test_children_keep_the_users_sitecustomize(lab):
     assert lab.run("--no-preflight job.py", env={"PYTHONPATH": "own"}).out == "mine\nmine\n"
 
 
-def test_the_variables_of_a_function_are_freed_as_it_returns_while_stacks_are_sampled(lab):
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_the_variables_of_a_function_are_freed_as_it_returns_while_stacks_are_sampled():
     """With its last result dropped, a JAX process has its frames inspected in every poll."""
-    lab.script("""
-        import jax, weakref
-        from jax.experimental import multihost_utils
-        jax.distributed.initialize()
-        multihost_utils.sync_global_devices("start")
-        def step():
-            activations = set()
-            time.sleep(0.005)
-            return weakref.ref(activations)
-        print("outlived", sum(step()() is not None for _ in range(500)))
-    """)
-    assert lab.run(f"{TWO} job.py").out.count("outlived 0") == 2
+    import jax
+    from jax.experimental import multihost_utils
+
+    def step():
+        activations = set()
+        time.sleep(0.005)
+        return weakref.ref(activations)
+
+    jax.distributed.initialize()
+    multihost_utils.sync_global_devices("start")
+    assert sum(step()() is not None for _ in range(500)) == 0
 
 
-def test_a_subclass_of_the_process_group_can_send(lab, gloo):
-    gloo("""
-        class Own(dist.ProcessGroup): pass
-        group, backend = Own(rank, 2), dist.ProcessGroupGloo(dist.FileStore("store", 2), rank, 2)
-        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
-        value = torch.tensor([rank])
-        (group.send if rank else group.recv)([value], 1 - rank, 0).wait()
-        print(value.item())
-    """)
-    assert lab.run(f"{TWO} job.py").printed == [1, 1]
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_a_subclass_of_the_process_group_can_send(dist, rank, tmp_path):
+    import torch
+
+    class Own(dist.ProcessGroup):
+        pass
+
+    group, backend = Own(rank, 2), dist.ProcessGroupGloo(dist.FileStore(f"{tmp_path}/store", 2), rank, 2)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    value = torch.tensor([rank])
+    (group.send if rank else group.recv)([value], 1 - rank, 0).wait()
+    assert value.item() == 1
 
 
 def test_an_exception_from_a_signal_handler_reaches_the_script(lab, gloo):

@@ -1,16 +1,26 @@
 """What happens after the watch has proved a job wrong, and the proofs that need more than one script."""
 
+import contextlib
 import json
+import os
+import runpy
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from harness import marked_line
+from harness.launching import CONTAINED
+from rankrun import flags
 
 TWO = "--no-preflight --nproc 2"
 GATED = """
     import contextlib, rankrun.flags
     @contextlib.contextmanager
     def profiler():
-        {}  # cause
+        dist.all_reduce(torch.ones(1))  # cause
         yield
     with rankrun.flags.gated("profile", profiler):
         dist.all_reduce(torch.ones(1))
@@ -74,16 +84,25 @@ def test_a_skipped_hang_timeout_is_a_warning(lab, gloo):
 
 
 def test_a_collective_within_gated_code(lab, gloo):
-    script = gloo(GATED.format("dist.all_reduce(torch.ones(1))"))
+    script = gloo(GATED)
     job = lab.run(f"{TWO} --flag profile=true --gate profile=0 job.py", exits=70)
     assert (job.cause["code"], job.cause["ranks"]) == ("collective-gated", [0])
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 
-def test_gated_code_may_use_a_group_within_its_gate(lab, gloo):
-    gloo("    pair = dist.new_group([0, 1])" + GATED.format("dist.barrier(pair)"))
-    job = lab.run("--no-preflight --nproc 3 --flag profile=true --gate profile=0-1 job.py")
-    assert job.report["findings"] == []
+@pytest.mark.ranks(3, flag={"profile": True}, gate={"profile": "0-1"}, env=CONTAINED)
+def test_gated_code_may_use_a_group_within_its_gate(dist):
+    import torch
+
+    @contextlib.contextmanager
+    def profiler():
+        dist.barrier(pair)
+        yield
+
+    pair = dist.new_group([0, 1])
+    with flags.gated("profile", profiler):
+        dist.all_reduce(total := torch.ones(1))
+    assert total.item() == 3
 
 
 def test_one_wrong_dtype_among_thousands_behind_a_wrapper(lab, gloo):
@@ -173,52 +192,51 @@ def test_torch_xla_ranks_that_trace_different_collectives_and_block(lab, xla):
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 
-def test_other_threads_may_unblock_a_rank(lab, gloo):
-    lab.write(
-        "site-packages/uploader.py",
-        """
-        import threading, time, torch
-        def report(group):
-            def upload():
-                time.sleep(2.5)
-                torch.distributed.send(torch.ones(1), 1, group)
-            threading.Thread(target=upload).start()
-        """,
-    )
-    gloo("""
-        import concurrent.futures, threading
-        sys.path.append(os.path.abspath("site-packages"))
-        import uploader
-        side = dist.new_group()
-        dist.recv(torch.ones(1), 0, side) if rank else uploader.report(side)
-        dist.barrier()
-
-        listener = threading.Thread(target=dist.recv, args=(torch.ones(1), 1, side))
-        if rank == 0:
-            listener.start()
-            concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 2.5).result()
-        dist.barrier()
-        dist.send(torch.ones(1), 0, side) if rank else listener.join()
-    """)
-    assert lab.run(f"{TWO} job.py").report["findings"] == []
+UPLOADER = """
+    import threading, time, torch
+    def report(group):
+        def upload():
+            time.sleep(2.5)
+            torch.distributed.send(torch.ones(1), 1, group)
+        threading.Thread(target=upload).start()
+"""
 
 
-def test_a_group_with_a_rendezvous_of_its_own_holds_none_of_the_jobs_ranks(lab, gloo):
-    gloo("""
-        from torch.distributed import distributed_c10d as c10d
-        def with_the_server(place):
-            store = dist.FileStore("server", 2)
-            group, _ = c10d._new_process_group_helper(
-                2, place, [], dist.Backend("gloo"), store, group_name="s", timeout=c10d.default_pg_timeout
-            )
-            c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
-            time.sleep(2.5 * place)
-            dist.broadcast(torch.ones(1), 0, group)
-        if rank == 0:
-            if (server := os.fork()) == 0:
-                with_the_server(1)
-                os._exit(0)
-            with_the_server(0)
-        dist.barrier()
-    """)
-    assert lab.run(f"{TWO} job.py").report["findings"] == []
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_other_threads_may_unblock_a_rank(dist, rank, scratch):
+    import torch
+
+    library = runpy.run_path(str(scratch.write(f"{rank}/site-packages/uploader.py", UPLOADER)))
+    side, received = dist.new_group(), torch.zeros(1)
+    dist.recv(received, 0, side) if rank else library["report"](side)
+    dist.barrier()
+
+    listener = threading.Thread(target=dist.recv, args=(received, 1, side))
+    if rank == 0:
+        listener.start()
+        ThreadPoolExecutor().submit(time.sleep, 2.5).result()
+    dist.barrier()
+    dist.send(torch.ones(1), 0, side) if rank else listener.join()
+    assert received.item() == 1
+
+
+@pytest.mark.ranks(2, env=CONTAINED)
+def test_a_group_with_a_rendezvous_of_its_own_holds_none_of_the_jobs_ranks(dist, rank, tmp_path):
+    import torch
+
+    def with_the_server(place):
+        c10d, store = dist.distributed_c10d, dist.FileStore(f"{tmp_path}/server", 2)
+        group, _ = c10d._new_process_group_helper(
+            2, place, [], dist.Backend("gloo"), store, group_name="s", timeout=c10d.default_pg_timeout
+        )
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        time.sleep(2.5 * place)
+        dist.broadcast(torch.ones(1), 0, group)
+
+    if rank == 0:
+        if (server := os.fork()) == 0:
+            with_the_server(1)
+            os._exit(0)
+        with_the_server(0)
+        assert os.waitpid(server, 0)[1] == 0
+    dist.barrier()
