@@ -121,12 +121,14 @@ $(CPU_STACKS): pyproject.toml
 
 # DeepSpeed and torchao change what transformers imports, so they are installed beside the main environment and
 # not in it. torchtune needs this release of torchao. accelerate is installed again to get its command here.
+# DeepSpeed compiles an operator at its first use, which would take most of a test's patience.
 $(TRAINERS): $(VENV)/.dev
 	$(PYTHON) -m venv $(@D)
 	echo $(abspath $(VENV))/lib/*/site-packages > $$(echo $(@D)/lib/*/site-packages)/main.pth
 	$(@D)/bin/pip install -q --no-compile --use-pep517 -e . deepspeed torchao==0.14.1 torchtune trl
 	$(@D)/bin/pip install -q --no-compile --no-deps --ignore-installed accelerate
 	$(call compile,$(@D))
+	PATH=$(abspath $(@D))/bin:$$PATH DS_ACCELERATOR=cpu python -c 'import deepspeed; deepspeed.comm.torch.build_shm_op()'
 	touch $@
 
 $(CUDA_STACK): pyproject.toml

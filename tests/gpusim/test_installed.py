@@ -6,6 +6,7 @@ import pytest
 
 from harness.installing import install_wheel
 from harness.stacks import GPUSIM
+from harness.trainers import assert_same_results_and_true_blame, copy_jobs, results
 
 TRAINER = """
     import torch, transformers
@@ -67,3 +68,14 @@ def test_fsdp2(gpu, installed):
     memory = "--model config.json --zero 3 --micro-batch 4 --seq-len 8"
     words = f"--nproc-per-node 3 {memory} {GPUSIM}/cases/healthy/fsdp2.py"
     assert_all_checks_were_made(gpu.run(words, command=installed))
+
+
+def test_accelerate_with_an_fsdp_config_under_wrap(gpu):
+    copy_jobs(gpu)
+    accelerate = f"{gpu.python} -m accelerate.commands.accelerate_cli"
+    command = (
+        f"{accelerate} launch --config_file accelerate_fsdp.yaml --main_process_port PORT accelerate_job.py"
+    )
+    job = assert_same_results_and_true_blame(gpu, command)
+    assert results(job)[1][2] == [[4, 8], [4], [0, 8], [0]]
+    assert job.report["check_notes"]["reachability"] == "nccl"

@@ -129,11 +129,8 @@ class JobFigures:
         yield "updated_timestamp_seconds", {}, now
         yield "restarts_total", {}, self._restarts
         if self._run:
-            yield (
-                "world_size",
-                {},
-                max(self._run.world_size, len(self._progress.waits)),
-            )  # some may be spawned
+            # The launched ranks may have spawned more.
+            yield "world_size", {}, max(self._run.world_size, len(self._progress.waits))
         if self._started_at is None:  # no rank has run, or this node speaks for a lost coordinator
             return
         yield "start_timestamp_seconds", {}, self._started_at

@@ -109,7 +109,7 @@ def _parse(pid: int, output: bytes) -> Dump:
         # Before Python 3.11, py-spy knows no thread's id without stopping it.
         mains = [thread for thread in threads if thread["os_thread_id"] == pid]
         mains += [thread for thread in threads if thread["thread_name"] == "MainThread"]
-        main = [*mains, *reversed(threads), {"frames": []}][0]
+        main: dict[str, Any] = [*mains, *reversed(threads), {"frames": []}][0]
         others = [_thread(thread) for thread in threads if thread is not main]
         return Dump(_stack(main), others, *_read_variables(main["frames"]))
     except (ValueError, KeyError, TypeError) as error:

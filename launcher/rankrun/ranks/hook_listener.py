@@ -25,7 +25,7 @@ _ANSWER_SECONDS = 1.0
 
 
 class FailedChild(TypedDict):
-    """The process that an exception of `mp.spawn` is about. `siblings` has all process ids, in their order."""
+    """The process that an exception of `mp.spawn` is about. `siblings` has all process ids, in order."""
 
     pid: int
     returncode: int

@@ -45,7 +45,7 @@ def _local_rank(job: Job, facts: Facts, uses_deepspeed: bool) -> Iterator[Findin
 
 def _deepspeed_env(job: Job, redactor: Redactor) -> Iterator[Finding]:
     name = job.environ.get("DS_ENV_FILE", ".deepspeed_env")
-    variables = {}
+    variables: dict[str, tuple[str, str]] = {}
     # As in DeepSpeed, the working directory's file overrides the home directory's.
     for path in (os.path.join(job.environ.get("HOME", ""), name), name):
         variables |= {variable: (value, path) for variable, value in _read_variables(path).items()}

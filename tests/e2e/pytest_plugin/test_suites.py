@@ -58,7 +58,7 @@ def test_torch_ranks_that_fail_skip_and_deadlock(lab, suite):
         "test_assertion": r"failure: rank 1: assert \(1 \* 7\) == 0$",
         "test_skip": "skipped: no data",
         "test_deadlock": rf"failure: Failed: rank 1 .*collective-mismatch.*test_torch.py:{marked_line(file)}",
-        "test_early_return": r"failure: Failed: rank \d.*test_torch.py:\d+",
+        "test_early_return": r"failure: Failed: .*rank 1.*test_torch.py:\d+",
     }
     assert_results(suite, job, expected)
     assert "Connection" not in job.out.partition("_ test_deadlock _")[0]

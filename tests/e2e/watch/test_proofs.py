@@ -125,7 +125,7 @@ def test_ranks_that_a_rank_forks_are_watched(lab):
         torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
     """)
     job = lab.run("--no-preflight job.py", exits=70)
-    assert (job.cause["code"], job.cause["ranks"]) == ("collective-cycle", [0])
+    assert (job.cause["code"], job.cause["ranks"]) == ("collective-cycle", [0, 1])
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 

@@ -1,6 +1,7 @@
 """Jobs whose ranks are processes that a launched rank has started."""
 
 import json
+import re
 
 import pytest
 
@@ -95,13 +96,14 @@ def test_a_stall_and_its_status_view_name_the_true_rank(lab, spawns):
 def test_a_parent_that_is_rank_0_is_not_blamed_for_its_child(lab, spawns):
     job = lab.run("job.py subprocess raise", exits=1, env={"SIZE": "2"})
     assert_blames(job, "rank-raised", [1], spawns, "raise")
-    assert "rank 0 (" in job.cause["message"] and "lost a peer" in job.cause["message"]
+    assert re.search(r"rank 0 \(.*lost a peer", job.cause["message"], re.DOTALL), job
 
 
 def test_a_parent_may_handle_a_failure_and_spawn_again_on_the_launchers_store(lab, spawns):
     del lab.environ["PORT"]
     job = lab.run("job.py fork handled ok")
-    assert "handled" in job.err and not job.report["findings"], job
+    assert "handled" in job.err
+    assert job.report["findings"] == []
 
 
 def test_a_parents_own_error_is_not_put_on_a_rank(lab, spawns):
@@ -123,7 +125,8 @@ def test_ranks_without_a_launcher_give_a_gap_and_no_proof(lab, spawns):
     lab.start("job.py fork sleep", command=[lab.python], env={**world, "NPROCS": "1"})
     job = lab.run("--hang-timeout 5 job.py fork sleep", exits=70, env={**world, "NPROCS": "2", "FIRST": "1"})
     assert_blames(job, "hang-timeout", [0], spawns, "return")
-    assert job.cause["hosts"] == [] and "cannot see rank 0 of the job's 3 ranks" in job.err, job
+    assert job.cause["hosts"] == []
+    assert "cannot see rank 0 of the job's 3 ranks" in job.err
 
 
 def test_a_script_that_spawns_and_reads_rank_variables_is_pointed_at_wrap(lab, spawns):
@@ -134,7 +137,8 @@ def test_a_script_that_spawns_and_reads_rank_variables_is_pointed_at_wrap(lab, s
         "else: torch.multiprocessing.spawn(torch.distributed.init_process_group)\n",
     )
     job = lab.run("dual.py")
-    assert "[script-starts-ranks]" in job.err and "rankrun wrap python" in job.err, job
+    assert "[script-starts-ranks]" in job.err
+    assert "rankrun wrap python" in job.err
 
 
 def test_lightning_starts_its_own_ranks_as_under_plain_python(lab, spawns):

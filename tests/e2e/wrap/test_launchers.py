@@ -1,60 +1,29 @@
-"""The real launchers under `rankrun wrap`. Each job does a good step, and then rank 1 makes a wrong call."""
+"""The real launchers and trainers under `rankrun wrap`. tests/gpusim has accelerate with FSDP."""
 
-from harness.launching import free_port
+import pytest
 
-JOB = """
-import torch, torch.distributed as dist
+from harness.trainers import assert_same_results_and_true_blame, copy_jobs
 
-def work(shown):
-    dist.all_reduce(total := torch.ones(1))
-    print("sum", total.item(), shown, flush=True)
-    if dist.get_rank() == 1:
-        dist.broadcast(total, 0)  # planted
-    dist.all_reduce(total)
-"""
-JOIN = 'dist.init_process_group("gloo")\n'
-
-
-def write(lab, ending):
-    """Returns the number of the planted line."""
-    lines = lab.write("job.py", f"import os, sys{JOB}{ending}") and (lab.folder / "job.py").read_text()
-    return next(number for number, line in enumerate(lines.splitlines(), 1) if "planted" in line)
-
-
-def assert_found(job, line, shown):
-    assert job.ends(70).out.count(f"sum 2.0 {shown}\n") == 2, job
-    assert "rank 1 called broadcast" in job.cause["message"], job
-    assert line in [location["line"] for location in job.cause["locations"]]
-    assert job.err.count("[collective-mismatch]") == 1
-    assert "Traceback" not in job.err
+TAKEN_OVER, WATCHED = "rankrun: starting 2 ranks", "rankrun: the command has started a job of 2 ranks"
+ZERO3 = "--config_file accelerate_zero3.yaml"
+GRPO = (
+    "trl grpo --nproc_per_node 2 --master_port PORT --model_name_or_path model --dataset_name data "
+    "--reward_funcs trl_parts.reward --use_cpu --bf16 false --max_steps 2 --per_device_train_batch_size 2 "
+    "--num_generations 2 --max_completion_length 4 --learning_rate 0.1 --report_to none --save_strategy no"
+)
+COMMANDS = {
+    f"accelerate launch {ZERO3} --main_process_port PORT deepspeed_zero.py": TAKEN_OVER,
+    "tune run --nproc_per_node 2 full_finetune_distributed --config tune.yaml": TAKEN_OVER,
+    GRPO: TAKEN_OVER,
+    "deepspeed --hostfile /dev/null --num_accelerators 2 --master_port PORT deepspeed_zero.py": WATCHED,
+    "python lightning_ddp.py": WATCHED,
+    "python mp_spawn.py": WATCHED,
+}
 
 
-def test_accelerate_with_a_deepspeed_config(trainers):
-    line = write(trainers, JOIN + 'work(os.environ["ACCELERATE_DEEPSPEED_ZERO_STAGE"])')
-    config = "distributed_type: DEEPSPEED\nnum_processes: 2\ndeepspeed_config:\n  zero_stage: 3\n"
-    trainers.write("zero3.yaml", f"compute_environment: LOCAL_MACHINE\n{config}")
-    launch = f"accelerate launch --config_file zero3.yaml --main_process_port {free_port()}"
-    assert_found(trainers.start(f"wrap {launch} job.py"), line, "3")
-
-
-def test_deepspeed(trainers):
-    line = write(trainers, JOIN + "work(sys.argv[1][:-1])")
-    launch = f"deepspeed --hostfile /dev/null --num_accelerators 2 --master_port {free_port()}"
-    assert_found(trainers.start(f"wrap {launch} job.py"), line, "--local_rank=")
-
-
-def test_torchtune(trainers):
-    line = write(trainers, JOIN + "work(sys.argv[-1])")
-    trainers.write("tiny.yaml", "{}")
-    assert_found(
-        trainers.start("wrap tune run --nproc_per_node 2 job.py --config tiny.yaml"), line, "tiny.yaml"
-    )
-
-
-def test_lightning(lab):
-    ending = (
-        "from lightning.fabric import Fabric\n"
-        'Fabric(accelerator="cpu", devices=2, strategy="ddp_fork").launch(lambda f: work(f.world_size))'
-    )
-    line = write(lab, ending)
-    assert_found(lab.start("wrap python job.py"), line, "2")
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda text: text.removeprefix("python ").split()[0])
+def test_the_results_are_as_alone_and_a_mismatch_gets_its_true_rank_and_line(trainers, command):
+    copy_jobs(trainers)
+    if command == GRPO:
+        trainers.run("trl_parts.py", command=[trainers.python])
+    assert COMMANDS[command] in assert_same_results_and_true_blame(trainers, command).err

@@ -7,6 +7,14 @@ import pytest
 
 from harness.launching import free_port
 
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "vocab_size": 32000,
+}
 RANK = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
@@ -52,8 +60,7 @@ def test_ranks_elsewhere_are_unharmed_by_exported_variables_and_are_said_not_to_
 
 
 def test_a_job_that_cannot_fit_is_stopped_before_it_trains(lab):
-    config = dict(model_type="llama", hidden_size=8192, intermediate_size=28672, num_hidden_layers=80)
-    lab.write("config.json", json.dumps({**config, "num_attention_heads": 64, "vocab_size": 32000}))
+    lab.write("config.json", json.dumps(LLAMA_70B))
     lab.script(RANK.replace("world_size=2", "world_size=1"))
     job = lab.run(
         f"wrap --model config.json --device h100 python job.py file://{lab.folder}/store 0", exits=78

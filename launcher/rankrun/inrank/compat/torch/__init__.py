@@ -46,7 +46,7 @@ def _with_new_keys(store: "Any", rank: int, world_size: int) -> "Any":
 
 
 def describe_failed_child(error: "Any") -> "dict[str, object] | None":
-    """What an exception of `mp.spawn` tells of the child that failed, and of the `siblings` in their order."""
+    """Returns the failed child that an exception of `mp.spawn` is about, and its `siblings` in order."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
