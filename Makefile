@@ -128,7 +128,8 @@ $(TRAINERS): $(VENV)/.dev
 	$(@D)/bin/pip install -q --no-compile --use-pep517 -e . deepspeed torchao==0.14.1 torchtune trl
 	$(@D)/bin/pip install -q --no-compile --no-deps --ignore-installed accelerate
 	$(call compile,$(@D))
-	PATH=$(abspath $(@D))/bin:$$PATH DS_ACCELERATOR=cpu python -c 'import deepspeed; deepspeed.comm.torch.build_shm_op()'
+	PATH=$(abspath $(@D))/bin:$$PATH DS_ACCELERATOR=cpu \
+		python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 	touch $@
 
 $(CUDA_STACK): pyproject.toml

@@ -24,10 +24,6 @@ ADAPTERS = {
     "torch.distributed.rendezvous": ("torch", "adapt"),
     "torch_xla._internal.pjrt": ("xla", "adapt"),
     "torch_xla.torch_xla": ("xla", "adapt_launch"),
-    "lightning.fabric.fabric": ("lightning_launcher", "adapt"),
-    "lightning.pytorch.trainer.trainer": ("lightning_launcher", "adapt"),
-    "lightning_fabric.fabric": ("lightning_launcher", "adapt"),
-    "pytorch_lightning.trainer.trainer": ("lightning_launcher", "adapt"),
 }
 # The same for the patches that record collectives, which `--no-watch` leaves out.
 WATCHERS = {
