@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-MORE_TESTS = 10
+MORE_TESTS, PAIRS = 10, 16
 ALL_REDUCE = """
 import os, pytest, torch, torch.distributed as dist
 
@@ -62,9 +62,15 @@ def one_round():
         "a session with one two-rank test": first,
         "each further test (target 1 s)": each_further_test("ranks", first, MORE_TESTS),
         "each further test with mp.spawn": each_further_test("spawn", session("spawn", 1), 2),
-        "1,000 plain tests": session("plain"),
-        "1,000 plain tests, -p no:rankrun": session("plain", options=("-p", "no:rankrun")),
     }
+
+
+def cost_when_unused():
+    """The ratios of CPU time with and without the plug-in, in pairs whose order alternates."""
+    for pair in range(PAIRS):
+        order = [(), ("-p", "no:rankrun")][:: 1 if pair % 2 else -1]
+        seconds = {bool(options): session("plain", options=options)[1] for options in order}
+        yield seconds[False] / seconds[True]
 
 
 def main(rounds="3"):
@@ -72,6 +78,8 @@ def main(rounds="3"):
     for name in results[0]:
         wall, cpu = map(statistics.median, zip(*(each[name] for each in results), strict=True))
         print(f"{name:<36}{wall:6.2f} s, {cpu:6.2f} s of CPU")
+    low, median, high = statistics.quantiles(cost_when_unused())
+    print(f"1,000 plain tests, against -p no:rankrun: {median:.2f} (quartiles {low:.2f} and {high:.2f})")
 
 
 if __name__ == "__main__":

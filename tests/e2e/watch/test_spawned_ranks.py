@@ -137,7 +137,7 @@ def test_a_script_that_spawns_and_reads_rank_variables_is_pointed_at_wrap(lab, s
         "else: torch.multiprocessing.spawn(torch.distributed.init_process_group)\n",
     )
     job = lab.run("dual.py")
-    assert "[script-starts-ranks]" in job.err
+    assert job.cause["code"] == "script-starts-ranks"
     assert "rankrun wrap python" in job.err
 
 

@@ -33,7 +33,7 @@ def test_the_overview_names_every_option_but_those_of_the_memory_check():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_option_is_described(name):
     text = help_of(name)
-    if name in ("run", "check"):
+    if name in ("run", "check", "wrap"):
         assert letters("rankrun memory --help") in letters(text)
         text += help_of("memory")
     for option in COMMANDS[name].options:

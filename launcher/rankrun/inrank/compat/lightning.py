@@ -4,8 +4,8 @@ In a job of one rank, it would take its other processes to be running already. I
 with `ddp_spawn` trains each of them alone. So the variables are removed, and it starts those processes.
 
 Under SLURM, it sets the signal handler that checkpoints and requeues only if its cluster environment is a
-`SLURMEnvironment`, and it prefers `TorchElasticEnvironment`. SLURM's own variables count tasks, which need not
-be the ranks. So the script gets an environment that is both, and that takes the ranks from torchrun's.
+`SLURMEnvironment`, and it prefers `TorchElasticEnvironment`. SLURM's own variables count tasks, which need
+not be the ranks. So the script gets an environment that is both, and that takes the ranks from torchrun's.
 """
 
 import os
