@@ -12,7 +12,8 @@ from rankrun_preflight.script import find_local_rank_option
 from rankrun_preflight.userfiles import UnreadableFileError, read_text
 
 _DEEPSPEED_ARGUMENTS = {"deepspeed", "deepspeed_config"}
-_ASSIGNMENT = re.compile(r"^[ \t]*(?:export +)?([A-Za-z_]\w*)[ \t]*=(.*)$", re.MULTILINE)
+# A value may be in quotes, and a comment may follow it.
+_ASSIGNMENT = re.compile(r"""(?:export\s+)?([A-Za-z_]\w*)\s*=\s*(["']?)(.*?)\2(?:\s*(?<=\s)#.*)?""")
 _MAX_VARIABLES = 12
 
 
@@ -71,7 +72,8 @@ def _read_variables(path: str) -> dict[str, str]:
         text = read_text(path) if os.path.isfile(path) else ""
     except UnreadableFileError:  # DeepSpeed could not use it either
         return {}
-    return {name: value.strip().strip("\"'") for name, value in _ASSIGNMENT.findall(text)}
+    matches = (_ASSIGNMENT.fullmatch(line.strip()) for line in text.splitlines())
+    return {match[1]: match[3] for match in matches if match}
 
 
 def _is_set(job: Job, name: str, value: str) -> bool:

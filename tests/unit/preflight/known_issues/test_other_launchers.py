@@ -69,6 +69,22 @@ def test_the_variables_of_deepspeed_env_are_listed_without_secrets(findings, scr
     assert "swordfish" not in finding.render()
 
 
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("A=1  # why", "1"),
+        ("A= # none", ""),
+        ("\u00a0export\tA='x #y' # why", "x #y"),
+        ("A=x#y", "x#y"),
+        ('A=-n "x"', '-n "x"'),
+    ],
+)
+def test_comments_and_quotes_are_no_part_of_a_value(findings, scratch, line, value):
+    scratch.write(".deepspeed_env", line)
+    assert len(findings(environ={"A": "other"})) == 1
+    assert findings(environ={"A": value}) == ()
+
+
 def test_deepspeed_env_matters_only_to_a_deepspeed_job_that_lacks_it(findings, scratch):
     scratch.write("site.env", "A=1\nPATH=/opt/bin:$PATH\n")
     named = {"DS_ENV_FILE": "site.env", "PATH": "/bin"}
