@@ -113,6 +113,12 @@ class HostProcess:
         return next((word for word in self.argv[1:] if not word.startswith("-")), "").partition("(")[0]
 
     @property
+    def stands_alone(self) -> bool:
+        """Whether it is a Python program of its own with no rank, and so no worker of a job above it."""
+        is_a_fork = self.parent is not None and self.parent.argv == self.argv
+        return self.may_be_a_rank and not (self.position or is_a_fork or "multiprocessing." in self.program)
+
+    @property
     def copies(self) -> list["HostProcess"]:
         """The children that it started as the other local ranks, as Lightning's first rank does."""
         children = [child for child in self.children if child.may_be_a_rank and child.has_own_position]
@@ -195,7 +201,7 @@ def jobs_of(pid: int, processes: dict[int, HostProcess]) -> list[Job]:
     jobs, tree = all_jobs(processes), {process, *process.descendants()}
     ports = _ports_of_srun(tree)
     tree |= {each for each in processes.values() if each.number("SLURM_SRUN_COMM_PORT") in ports}
-    for related in (tree, set(process.ancestors())):
+    for related in (tree, set() if process.stands_alone else set(process.ancestors())):
         if found := [job for job in jobs if not related.isdisjoint(job.ranks)]:
             return found
     pythons = {each for each in tree if each.may_be_a_rank}

@@ -55,10 +55,7 @@ def attach_until(lab, pid, code):
 
     def has_settled():
         seen.append(attach(lab, pid))
-        findings = seen[-1]["findings"]
-        return [finding["code"] for finding in findings] == [code] and " working" not in findings[0][
-            "message"
-        ]
+        return [(f["code"], " working" in f["message"]) for f in seen[-1]["findings"]] == [(code, False)]
 
     eventually(has_settled, lambda: json.dumps(seen[-1], indent=1))
     return seen[-1], seen[-1]["findings"][0]
@@ -198,12 +195,24 @@ def test_a_rank_that_waits_for_a_busy_child_is_working(lab):
 
 
 def test_a_rank_that_cannot_be_known_is_not_guessed_in_silence(lab):
-    lab.script("idle()")
-    job = lab.start("job.py", command=(lab.python,))
+    """Its parent is in a pool that has loaded a framework, as xdist's workers may be. That is not its job."""
+    lab.script("pathlib.Path('pid').write_text(str(os.getpid()))\nidle()")
+    lab.write("libtorch.so", "stand-in")
+    lab.script(
+        """
+        import mmap
+        library = mmap.mmap(os.open("libtorch.so", os.O_RDWR), 0)
+        if os.fork() and os.fork() == 0:
+            subprocess.run([sys.executable, "job.py"])
+        signal.pause()
+        """,
+        "pool.py",
+    )
+    lab.start("pool.py", command=(lab.python,))
     lab.wait_until_idle(1)
-    answer = attach(lab, job.process.pid)
+    answer = attach(lab, pid := (lab.folder / "pid").read_text())
     assert answer["jobs"][0]["numbering"] == "start-order"
-    assert f"Process {job.process.pid} shows no rank" in answer["notes"][0]
+    assert f"Process {pid} shows no rank" in answer["notes"][0]
 
 
 def test_a_job_of_rankrun_points_at_status(lab):
