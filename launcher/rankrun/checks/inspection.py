@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -43,8 +44,15 @@ async def _inspect(command: Command, environment: Mapping[str, str]) -> ScriptFa
         return f"could not inspect the script with {command.python}: {error}"
     facts: ScriptFacts = decode(ScriptFacts, result)
     if facts.problem and facts.problem.code == "script-missing" and command.kind == "script":
-        from rankrun_preflight.script import advice_on_command
-
-        if fix := advice_on_command(Redactor(environment, [target or "", *command.arguments]).arguments):
-            return replace(facts, problem=replace(facts.problem, fix=fix))
+        fix = _advice([target or "", *command.arguments], environment)
+        return replace(facts, problem=replace(facts.problem, fix=fix or facts.problem.fix))
     return facts
+
+
+def _advice(words: list[str], environment: Mapping[str, str]) -> str:
+    """The corrected command keeps the options in front of these words, if they were typed on this host."""
+    from rankrun_preflight.script import advice_on_command
+
+    options = sys.argv[1 : -len(words)] if sys.argv[-len(words) :] == words else []
+    shown = Redactor(environment, [*options, *words]).arguments
+    return advice_on_command(shown[len(options) :], [word for word in shown[: len(options)] if word != "--"])

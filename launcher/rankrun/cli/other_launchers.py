@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from rankrun.config.options import Option
+from rankrun.config.options import NOT_FOR_WRAP, Option
 from rankrun_preflight.redaction import Redactor
 
 
@@ -108,6 +108,8 @@ def advice(
         foreign = {option.name for option in options if not option.is_ours}
         if foreign <= _COMMON or not all(map(launcher.has, foreign)):
             continue
+        if command == "rankrun wrap":
+            return f"it belongs to {launcher.command}, so put it after that command"
         if not is_launch:
             launcher = launcher._replace(
                 equivalents={**launcher.equivalents, **_FOR_MEMORY}, fills_gpus=False
@@ -119,7 +121,11 @@ def advice(
             lead = (
                 "Or keep that launcher and its settings" if ways else "Put rankrun in front of that launcher"
             )
-            ways.append(f"{lead}:\n\n  rankrun wrap {shlex.join([*_for_wrap(options, launcher), *script])}")
+            lead += " (this also starts the job)" if command == "rankrun check" else ""
+            wrapped, left_out = _for_wrap(options, launcher)
+            ways.append(f"{lead}:\n\n  rankrun wrap {shlex.join([*wrapped, *script])}")
+            if left_out:
+                ways.append(f"This leaves out {', '.join(left_out)}, which {launcher.command} decides.")
         if ways:
             return f"it belongs to {launcher.command}. " + "\n\n".join(ways)
     return ""
@@ -129,7 +135,7 @@ def _split(
     words: Sequence[str], launcher: Launcher, option_for: Callable[[str], Option[Any] | None]
 ) -> tuple[list[_Typed], list[str]]:
     """The options, and the script with its arguments."""
-    options, rest = [], list(words)
+    options, rest, command = [], list(words), launcher.command.split()
     while rest and rest[0].startswith("-") and rest[0] not in ("-", "--"):
         spelling, equals, value = rest.pop(0).partition("=")
         if not spelling.startswith("--") and len(spelling) > 2:  # as in -t3
@@ -141,6 +147,8 @@ def _split(
             takes_value = not _matches(name, launcher.switches)
         values = (value,) if equals else (rest.pop(0) if rest else "VALUE",) if takes_value else ()
         options.append(_Typed(name, values, ours is not None))
+        if rest[: len(command)] == command:  # the user has typed the launcher too
+            del rest[: len(command)]
     return options, rest
 
 
@@ -165,21 +173,26 @@ def _for_rankrun(options: Sequence[_Typed], launcher: Launcher, names: Collectio
     return words if all(word[2:] in names for word in words if word.startswith("--")) else None
 
 
-def _for_wrap(options: Sequence[_Typed], launcher: Launcher) -> list[str]:
-    """rankrun's own options, and then the launcher with all those that it has a name for."""
+def _for_wrap(options: Sequence[_Typed], launcher: Launcher) -> tuple[list[str], list[str]]:
+    """rankrun's own options, and then the launcher with all those that it has a name for.
+
+    The second list has the options that neither `wrap` nor the launcher takes.
+    """
     theirs = {words.removesuffix(" {}"): name for name, words in launcher.equivalents.items()}
     theirs |= {name.replace("_", "-"): name for name in launcher.shared.split()}
-    before, after = [], []
+    refused = {f"--{option.name}" for option in NOT_FOR_WRAP}
+    before, after, left_out = [], [], []
     for name, value, is_ours in options:
-        if is_ours and name not in theirs:
+        is_no_count = name in ("--nproc-per-node", "--nnodes") and not "".join(value).isdecimal()
+        if is_no_count or (name in refused and name not in theirs):
+            left_out.append(name)
+        elif is_ours and name not in theirs:
             before += [name, *value]
-        elif name == "--nproc-per-node" and not "".join(value).isdecimal():
-            continue  # the launcher counts the devices by default
         elif name == "--nproc-per-node" and launcher.counts_all_nodes:
             after += [theirs[name], str(int(value[0]) * (_count_nodes(options) or 1))]
         else:
             after += [theirs[name] if is_ours else name, *value]
-    return [*before, *launcher.command.split(), *after]
+    return [*before, *launcher.command.split(), *after], left_out
 
 
 def _count_nodes(options: Sequence[_Typed]) -> int:

@@ -110,8 +110,7 @@ class TableCommand(click.Command):
     def _unknown(self, spelling: str) -> UsageError:
         match = _suggestion(spelling, [f"--{name}" for name in (*self.options, *BUILT_IN_OPTIONS)])
         hint = f"did you mean {match}?" if match else f"see {self.name} --help"
-        # `wrap` already has another launcher's command, and its options belong behind that.
-        if self.takes_script and self._name != "wrap":
+        if self.takes_script:
             from rankrun.cli.other_launchers import advice
 
             hint = advice(str(self.name), self._words, self.option_for, self.options) or hint

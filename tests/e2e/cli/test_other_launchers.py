@@ -19,6 +19,9 @@ REWRITTEN = {
         "rankrun wrap deepspeed --include gpu1:0,1 --master_port 1234 --module t"
     ],
     "memory --config_file a.yaml t.py": ["rankrun memory --settings-from a.yaml t.py"],
+    "--standalone --cpu accelerate launch --quiet t.py": [
+        "rankrun wrap accelerate launch --cpu --quiet t.py"
+    ],
     "--debug t.py": [],
     "--num_gpus 2 --config_file a.yaml t.py": [],
 }
@@ -35,13 +38,18 @@ def test_their_options_are_rewritten(lab, words):
         ("accelerate launch --cpu t.py", "rankrun wrap accelerate launch --cpu t.py"),
         ("deepspeed t.py", "rankrun wrap deepspeed t.py"),
         ("torchrun --nnodes 1 t.py", "rankrun --nnodes 1 t.py"),
-        ("python -u t.py --lr 1", "rankrun t.py --lr 1"),
+        ("--nproc 2 python -u t.py --lr 1", "rankrun --nproc 2 t.py --lr 1"),
     ],
 )
 def test_their_commands_are_rewritten(lab, words, right):
     lab.write("deepspeed/zero3.json", "{}")
     cause = lab.run(words, exits=78).cause
     assert (cause["code"], cause["fix"].partition("as in: ")[2]) == ("script-missing", right)
+
+
+def test_their_option_in_front_of_the_wrapped_command_is_sent_behind_it(lab):
+    err = lab.run("wrap --config_file a.yaml accelerate launch t.py", exits=2).err
+    assert "it belongs to accelerate launch, so put it after that command" in err
 
 
 def test_a_script_with_such_a_name_still_runs(lab):
