@@ -75,16 +75,20 @@ def decide(config: pytest.Config, records: Records, job_report: Mapping[str, Any
     if in_teardown:
         result.reports["teardown"] = _merge(config, in_teardown, records.nproc)
     if chosen := failures or (skips if cause not in _DEATHS else []):
-        result.reports[_phase(chosen[0])] = _merge(config, chosen, records.nproc)
+        report = result.reports[_phase(chosen[0])] = _merge(config, chosen, records.nproc)
+        stopped = _unfinished(records) - {each["rank"] for each in records.of("ended")}
+        if stopped and cause == "interrupted" and isinstance(report.longrepr, tuple):
+            file, line, reason = report.longrepr
+            who = f"{name_ranks(each['rank'] for each in chosen)} skipped, so {name_ranks(stopped)}"
+            report.longrepr = file, line, f"{reason} ({who} did not finish)"
     elif cause and (cause in _DEATHS or not in_teardown or _unfinished(records)):
         result.verdict = render(findings)
         return result
     elif (missing := _unfinished(records)) and not config.getoption("setuponly", False):
         result.verdict = f"{name_ranks(missing)} exited with code 0 before the end of the test"
     elif calls := [each for each in records.of("report") if _phase(each) == "call"]:
-        result.reports["call"] = _load(
-            config, min(calls, key=lambda each: each["rank"])
-        )  # it may be an XPASS
+        first = min(calls, key=lambda each: each["rank"])
+        result.reports["call"] = _load(config, first)  # it may be an XPASS
     result.remarks = [each for each in findings if not cause or each.code in (*_DEATHS, *_WRONG_CALLS)]
     return result
 

@@ -176,9 +176,8 @@ class _Deadlines:
         if not records.have_started:
             return False
         self._started = self._started or now
-        if departures := [each for each in records.departures() if not each["is_subtest"]] or records.of(
-            "exit"
-        ):
+        departures = [each for each in records.departures() if not each["is_subtest"]] or records.of("exit")
+        if departures:
             left = departures[0]["at"]
             last_end = max([left, *(each["at"] for each in records.of("ended"))])
             if now > (left + _TEARDOWN_SECONDS if records.in_teardown() else last_end + _PEER_SECONDS):

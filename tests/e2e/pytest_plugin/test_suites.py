@@ -90,7 +90,7 @@ def test_outcomes(lab, suite):
         def test_teardown(leaky): pass
         def test_death(rank): rank and os._exit(3)
         def test_silent_exit(rank): rank and os._exit(0)
-        def test_unseen_wait(rank): time.sleep(999) if rank else 1 / 0
+        def test_unseen_wait(rank): time.sleep(999) if rank else pytest.skip("no data")
         @pytest.mark.filterwarnings("error")
         def test_warning(rank): rank and warnings.warn("old")
         class Case(unittest.TestCase):
@@ -117,7 +117,7 @@ def test_outcomes(lab, suite):
         "test_teardown": 'error: failed on teardown with "rank 0: assert 0 == 1',
         "test_death": "failure: Failed: rank 1 .* exited with code 3",
         "test_silent_exit": "failure: Failed: rank 1 exited with code 0 before the end of the test",
-        "test_unseen_wait": "failure: rank 0: ZeroDivisionError",
+        "test_unseen_wait": r"skipped: no data \(rank 0 skipped, so rank 1 did not finish\)",
         "test_warning": "failure: rank 1: UserWarning: old",
         "test_unittest": "failure: rank 1: AssertionError: '1' != '0'",
         "test_marker[none]": "error: .*bad ranks marker: it takes the number of ranks",
