@@ -10,7 +10,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.hardware import Hardware, on_a_tpu_host, xla_python  # noqa: E402
 from harness.hosts import Hosts  # noqa: E402
-from harness.launching import Lab  # noqa: E402
+from harness.launching import CONTAINED, Lab  # noqa: E402
 from harness.scratch import Scratch  # noqa: E402
 from harness.stacks import SimulatedGpus, use_stack, use_trainers  # noqa: E402
 
@@ -18,6 +18,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell ignores SIGINT for what it starts in the background, and our launches would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The ranks of a test with the `ranks` marker inherit this process's environment.
+os.environ.update(CONTAINED)
 
 # The fixtures that need root, and the directories whose tests may use them.
 NEED_ROOT = {"hosts", "ssh", "slurm", "two_hosts", "tpu"}
@@ -47,9 +49,10 @@ def pytest_make_collect_report(collector):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A test that runs on ranks is a healthy job, so the watch must have nothing to say but that it waits."""
+    """A test that runs on ranks is a healthy job, so the watch must have nothing to say."""
     result = yield
     said = "".join(text for _, kind, text in item._report_sections if kind == "findings")
+    # On a busy machine, a rank may take 15 s longer than another to import its framework.
     assert set(re.findall(r" \[([a-z-]+)\]$", said, re.MULTILINE)) <= {"ranks-waiting"}, said
     return result
 

@@ -2,7 +2,6 @@
 
 import pytest
 
-from harness.launching import CONTAINED
 from rankrun import flags
 
 
@@ -67,7 +66,7 @@ def test_nodes_that_set_different_hash_seeds_get_a_warning(lab):
         assert [(each["code"], each["severity"]) for each in findings] == [("hash-seed-differs", "warning")]
 
 
-@pytest.mark.ranks(2, gate={"profile": 0}, env=CONTAINED)
+@pytest.mark.ranks(2, gate={"profile": 0})
 def test_a_gated_profiler_runs_its_collective_on_every_rank(dist, rank):
     import torch
 

@@ -30,6 +30,7 @@ def test_other_uses_are_unchanged(tmp_path):
 
     with open(tmp_path / "file", "w") as file:
         Log().sync(file.fileno())
+    os.fsync(1)  # the ranks have the wrapper, since this is a pipe
     assert pickle.loads(pickle.dumps(os.fsync)) is os.fsync
     for descriptor, error in ((os.pipe()[1], "Invalid argument"), (999, "Bad file descriptor")):
         with pytest.raises(OSError, match=error):

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from harness import CASES
-from harness.launching import CONTAINED, free_port
+from harness.launching import free_port
 
 PROFILE = CASES / "healthy/profile_everywhere_jax.py"
 JOINED = """
@@ -76,7 +76,7 @@ def test_a_failure_waits_neither_at_the_barrier_nor_for_sigterm(lab, failing, ac
     assert lab.run(f"{ENDLESS_TIMEOUT} --nproc 2 job.py", exits=code).cause["ranks"] == [failing]
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_an_exit_that_was_caught_still_waits_for_the_others(rank):
     import jax
     from jax.experimental import multihost_utils

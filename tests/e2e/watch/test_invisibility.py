@@ -7,7 +7,6 @@ import weakref
 import pytest
 
 from harness import eventually
-from harness.launching import CONTAINED
 
 TWO = "--no-preflight --nproc 2"
 COMPILED = """
@@ -39,7 +38,7 @@ def test_compiled_code_has_the_same_graphs_and_results(lab, gloo):
     assert watched[0][2]["stats"]["unique_graphs"] >= 2
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_jax_keeps_its_fast_path_its_trees_and_its_donations():
     import jax
     import numpy as np
@@ -93,7 +92,7 @@ def test_children_keep_the_users_sitecustomize(lab):
     assert lab.run("--no-preflight job.py", env={"PYTHONPATH": "own"}).out == "mine\nmine\n"
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_the_variables_of_a_function_are_freed_as_it_returns_while_stacks_are_sampled():
     """With its last result dropped, a JAX process has its frames inspected in every poll."""
     import jax
@@ -109,7 +108,7 @@ def test_the_variables_of_a_function_are_freed_as_it_returns_while_stacks_are_sa
     assert sum(step()() is not None for _ in range(500)) == 0
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_a_subclass_of_the_process_group_can_send(dist, rank, tmp_path):
     import torch
 

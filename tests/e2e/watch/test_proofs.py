@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import marked_line
-from harness.launching import CONTAINED
 from rankrun import flags
 
 TWO = "--no-preflight --nproc 2"
@@ -90,7 +89,7 @@ def test_a_collective_within_gated_code(lab, gloo):
     assert job.cause["locations"][0]["line"] == marked_line(script)
 
 
-@pytest.mark.ranks(3, flag={"profile": True}, gate={"profile": "0-1"}, env=CONTAINED)
+@pytest.mark.ranks(3, flag={"profile": True}, gate={"profile": "0-1"})
 def test_gated_code_may_use_a_group_within_its_gate(dist):
     import torch
 
@@ -202,7 +201,7 @@ UPLOADER = """
 """
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_other_threads_may_unblock_a_rank(dist, rank, scratch):
     import torch
 
@@ -220,7 +219,7 @@ def test_other_threads_may_unblock_a_rank(dist, rank, scratch):
     assert received.item() == 1
 
 
-@pytest.mark.ranks(2, env=CONTAINED)
+@pytest.mark.ranks(2)
 def test_a_group_with_a_rendezvous_of_its_own_holds_none_of_the_jobs_ranks(dist, rank, tmp_path):
     import torch
 
