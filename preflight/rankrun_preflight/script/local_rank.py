@@ -37,8 +37,12 @@ def find_local_rank_option(texts: Mapping[str, str]) -> LocalRankOption | None:
         trees = {
             path: parse(text, path) for path, text in texts.items() if re.search("local.rank|pars", text)
         }
+        return _find(trees)
     except (SyntaxError, ValueError, RecursionError):  # the ranks' Python may be newer than this one
         return None
+
+
+def _find(trees: Mapping[str, ast.Module]) -> LocalRankOption | None:
     for path, tree in trees.items():
         for call in _calls(tree, "add_argument"):
             spellings = [text for word in call.args if (text := _text(word)) in SPELLINGS]
@@ -82,6 +86,8 @@ def _overwrites(tree: ast.Module, attribute: str) -> bool:
             case ast.Attribute(owner, name, ast.Store()) if name == attribute:
                 if ast.unparse(owner) != "self":
                     return True
+            case ast.Subscript(ast.Call(ast.Name("vars")), key, ast.Store()) if _text(key) == attribute:
+                return True
     return any(
         attribute in (*map(_text, call.args), *(keyword.arg for keyword in call.keywords))
         for call in _calls(tree, "setattr", "set_defaults", "update")
@@ -101,15 +107,20 @@ def _is_harmless(parents: tuple[ast.AST, ...]) -> bool:
     """Whether the value is only a fallback for LOCAL_RANK, or goes to something that corrects it."""
     statement = next(node for node in reversed(parents) if isinstance(node, ast.stmt))
     conditions = [node.test for node in parents if isinstance(node, ast.If)]
-    assignments = []
-    if isinstance(statement, ast.Assign):
-        target = ast.unparse(statement.targets[0])
-        assignments = [
-            node
-            for node in ast.walk(parents[0])
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == target
-        ]
-    if any(_VARIABLE.search(ast.unparse(node)) for node in (statement, *conditions, *assignments)):
+    holders = {
+        ast.unparse(node.targets[0])
+        for node in ast.walk(parents[0])
+        if isinstance(node, ast.Assign) and _VARIABLE.search(ast.unparse(node.value))
+    }
+    # The statement may assign such a name, choose by one, or be a function's last resort.
+    related: list[ast.AST] = [statement, *conditions]
+    if isinstance(statement, ast.Return):
+        related += [node for node in parents if isinstance(node, ast.FunctionDef)][-1:]
+    choices = [*conditions, *(node for node in parents if isinstance(node, ast.IfExp | ast.BoolOp))]
+    choices += statement.targets[:1] if isinstance(statement, ast.Assign) else []
+    if any(_VARIABLE.search(ast.unparse(node)) for node in related):
+        return True
+    if any(ast.unparse(part) in holders for node in choices for part in ast.walk(node)):
         return True
     match parents[-2:]:
         case (ast.Call(function), ast.keyword("local_rank")):
