@@ -155,12 +155,19 @@ def _merge(config: pytest.Config, records: Sequence[Record], nproc: int) -> pyte
 
 
 def _place(report: pytest.TestReport) -> object:
-    crash = getattr(report.longrepr, "reprcrash", None)
-    return (report.when, crash.path, crash.lineno) if crash else (report.when, report.longreprtext)
+    return report.when, _last_line(report) or report.longreprtext
+
+
+def _last_line(report: pytest.TestReport) -> str:
+    """The last line of the traceback as pytest shows it. With unittest, the crash is inside `case.py`."""
+    entries = getattr(getattr(report.longrepr, "reprtraceback", None), "reprentries", ())
+    shown = getattr(entries[-1], "reprfileloc", None) if entries else None
+    place = shown or getattr(report.longrepr, "reprcrash", None)
+    return f"{Path(place.path).name}:{place.lineno}" if place else ""
 
 
 def _summary(report: pytest.TestReport) -> str:
     if crash := getattr(report.longrepr, "reprcrash", None):
         headline = crash.message.partition("\n")[0]
-        return f"{headline} ({Path(crash.path).name}:{crash.lineno})"
+        return f"{headline} ({_last_line(report)})"
     return report.longreprtext.strip().partition("\n")[0]

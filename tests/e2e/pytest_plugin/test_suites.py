@@ -127,6 +127,7 @@ def test_outcomes(lab, suite):
         "test_marker[value]": "error: .*bad ranks marker: .*runtime.*torch",
     }
     assert_results(suite, job, expected)
+    assert "rank 1: AssertionError: '1' != '0' (test_outcomes.py:" in job.out
     again = suite.start("--lf -x").ends(1)
     assert_results(suite, again, {"test_xfail[OSError]": "failure"})
 
