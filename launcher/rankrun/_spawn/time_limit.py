@@ -12,7 +12,7 @@ from rankrun.runs.text import lanes
 
 
 class TimeLimit(Receiver):
-    """Counts from the first start of the ranks, so that neither the checks nor a slow import use it up."""
+    """Counts from the first start of the ranks, so it includes their imports but not the checks."""
 
     name = "the timeout"
 
