@@ -85,6 +85,10 @@ def _command(words: Sequence[str], environment: Mapping[str, str]) -> Command:
         raise UsageError(f"name the command to wrap, as in: {_EXAMPLE}")
     name = words[0]
     if not shutil.which(name, path=environment.get("PATH")):
+        if "=" in name and name.partition("=")[0].isidentifier():
+            raise UsageError(f"set {name.partition('=')[0]} before `rankrun wrap`, and not after it")
+        if " " in name and not os.path.exists(name):
+            raise UsageError("write the command without quotes, or as: rankrun wrap sh -c 'COMMAND'")
         if not os.path.isfile(name):
             raise UsageError(f"cannot find the command {name!r}")
         interpreter = "python" if name.endswith(".py") else "bash"

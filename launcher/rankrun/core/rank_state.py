@@ -59,6 +59,7 @@ class RankState:
     spawned: tuple["RankState", ...] = ()
     is_primary: bool = False
     is_launcher: bool = False
+    is_command: bool = False  # that of `rankrun wrap`, which is no rank
     ended_abruptly: bool = False
     last_call: str = ""
 

@@ -14,7 +14,7 @@ from rankrun.core.report import JobResult, signal_name
 from rankrun.core.tracebacks import exception_summary, last_traceback, secondary_error, user_locations
 from rankrun.diagnose.activity import locations
 from rankrun.diagnose.proofs import Proof
-from rankrun.diagnose.spawned import PARENT
+from rankrun.diagnose.spawned import COMMAND, PARENT
 from rankrun_preflight.findings import Finding, Location, Severity
 from rankrun_preflight.guard import Guard
 from rankrun_preflight.hardware import NeuronLayout
@@ -247,11 +247,12 @@ def _describe_exit(state: RankState, was: str) -> tuple[str, str, list[str], str
         details.append(
             f"The last traceback it printed{_at(_locations(state))} says {exception_summary(printed)}"
         )
+    whose = "that rank's" if _numbers([state]) else "its"
     return (
         "rank-exited",
         f"exited with code {state.returncode}",
         details,
-        "look in that rank's output for the reason.",
+        f"look in {whose} output for the reason.",
     )
 
 
@@ -340,9 +341,14 @@ def _at(locations: Sequence[Location]) -> str:
 
 
 def _who(ranks: Sequence[RankState]) -> str:
-    numbers = [state.rank for state in ranks if not state.is_launcher]
-    who = name_ranks(numbers) if numbers or not ranks else PARENT
+    who = name_ranks(numbers := _numbers(ranks))
+    if ranks and not numbers:
+        who = COMMAND if ranks[0].is_command else PARENT
     return f"{who} ({name_hosts(state.host for state in ranks)})"
+
+
+def _numbers(ranks: Sequence[RankState]) -> tuple[int, ...]:
+    return tuple(sorted(state.rank for state in ranks if not (state.is_launcher or state.is_command)))
 
 
 def _finding_for(
@@ -353,7 +359,7 @@ def _finding_for(
     fix: str,
     at: tuple[Location, ...],
 ) -> Finding:
-    numbers = tuple(sorted(state.rank for state in ranks if not state.is_launcher))
+    numbers = _numbers(ranks)
     return Finding(code, severity, message.rstrip(), fix, numbers, host_names(s.host for s in ranks), at)
 
 

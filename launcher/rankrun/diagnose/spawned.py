@@ -12,6 +12,7 @@ from rankrun.core.rank_state import RankState
 from rankrun.core.snapshots import RankClaim, SpawnedClaim
 
 PARENT = "the ranks' parent process"
+COMMAND = "the command"
 # The signs that a parent's exception only passes on the failure of its child.
 _PASSES_ON = re.compile(
     r"Process(Raised|Exited)Exception|CalledProcessError|BrokenProcessPool|exit.?code|return.?code|\.wait\("
@@ -47,17 +48,22 @@ def is_foreign(each: SpawnedClaim, job_size: int) -> bool:
 
 
 def find_spawned_ranks(
-    claims: Sequence[SpawnedClaim], hosts: Mapping[int, str], disputed: Collection[str] = ()
+    claims: Sequence[SpawnedClaim],
+    hosts: Mapping[int, str],
+    disputed: Collection[str] = (),
+    is_wrapped: bool = False,
 ) -> SpawnedRanks | None:
     """Returns None if the job's ranks are the launched ones, whose `hosts` are given.
 
     A world stays current until a later one begins, or for as long as one of its groups is `disputed`.
+    A command that `is_wrapped` has no world of its own, even if one of its steps forms a world of one rank.
     """
     by_world: dict[str, list[SpawnedClaim]] = {}
     for each in claims:
         by_world.setdefault(each.claim.world, []).append(each)
     foreign = [w for w, members in by_world.items() if any(is_foreign(m, len(hosts)) for m in members)]
-    if not foreign or any(by_world[w][0].claim.size == len(hosts) for w in by_world.keys() - foreign):
+    has_own = any(by_world[w][0].claim.size == len(hosts) for w in by_world.keys() - foreign)
+    if not foreign or (has_own and not is_wrapped):
         return None  # any other world is a side world of ranks that have formed the job's own
     current = [w for w in foreign if not all(each.has_ended for each in by_world[w])] or foreign[-1:]
     worlds = [w for w in foreign if w in current or any(group.startswith(f"{w}/") for group in disputed)]

@@ -18,7 +18,7 @@ from rankrun.diagnose.root_cause import (
     is_caused_by_failure,
     secondary_failures,
 )
-from rankrun.diagnose.spawned import true_states
+from rankrun.diagnose.spawned import COMMAND, true_states
 from rankrun.job.unhandled_signals import UnhandledSignals
 from rankrun.protocol.messages import (
     Done,
@@ -51,7 +51,7 @@ class Attempt:
 
     def __init__(self, pool: AgentPool, settings: WatchOptions) -> None:
         self._pool, self._settings = pool, settings
-        self._poller = Poller(pool.members)
+        self._poller = Poller(pool.members, settings.is_wrapped)
         is_watched = any(member.info.watch for member in pool.members)
         self._watch = Watch(self._poller, settings, len(pool.members)) if is_watched else None
         nodes = [member.node for member in pool.members]
@@ -256,6 +256,8 @@ class Attempt:
         member.link.send(Notice(f"the ranks here have finished; waiting for {running}{stay}"))
 
     def _name_launched(self, ranks: list[int]) -> str:
+        if self._settings.is_wrapped:
+            return COMMAND
         if self._poller.spawned:
             return f"the processes on {name_hosts(self._states[rank].host for rank in ranks)}"
         return name_ranks(ranks)

@@ -259,6 +259,7 @@ class Coordinator:
             stall_timeout=next((info.stall_timeout for info in infos if info.stall_timeout), None),
             earlier_rhythms=(*filter(None, (i.last_good_rhythm for i in infos)), *self._history.rhythms),
             on_progress=self._history.record_progress,
+            is_wrapped=bool(self._plan.wrapped),
             is_on_hold=lambda: bool(self._plan.wrapped and self._plan.wrapped.is_on_hold),
         )
 

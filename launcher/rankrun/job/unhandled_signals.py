@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rankrun.core.rank_state import RankState
 from rankrun.core.report import signal_name
+from rankrun.diagnose.spawned import COMMAND
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_ranks
 
@@ -22,6 +23,7 @@ class UnhandledSignals:
         self._warn = warn
         self._seen: set[tuple[int, int]] = set()
         self._fatal: set[int] = set()
+        self._is_command = False
         self._pending: dict[int, set[int]] = {}  # the ranks, by signal
 
     def note(self, state: RankState) -> None:
@@ -31,6 +33,7 @@ class UnhandledSignals:
                 ranks.discard(state.rank)
         elif state.unhandled_signal and (key := (state.unhandled_signal, state.rank)) not in self._seen:
             self._seen.add(key)
+            self._is_command = state.is_command
             if not self._pending:
                 asyncio.get_running_loop().call_later(_GATHER_SECONDS, self.flush)
             self._pending.setdefault(state.unhandled_signal, set()).add(state.rank)
@@ -39,9 +42,10 @@ class UnhandledSignals:
         for signum, ranks in self._pending.items():
             if not ranks or signum in self._fatal:
                 continue
+            who, numbers = (COMMAND, ()) if self._is_command else (name_ranks(ranks), tuple(sorted(ranks)))
             message = (
-                f"did not forward {signal_name(signum)} to {name_ranks(ranks)}: "
+                f"did not forward {signal_name(signum)} to {who}: "
                 "with no handler set, the signal would be fatal"
             )
-            self._warn(Finding(SIGNAL_UNHANDLED, "warning", message, ranks=tuple(sorted(ranks))))
+            self._warn(Finding(SIGNAL_UNHANDLED, "warning", message, ranks=numbers))
         self._pending.clear()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from rankrun.core.plan import Plan
 from rankrun.core.rank_state import OomEvidence, RaisedException, RankState
 from rankrun.core.report import signal_name
 from rankrun.core.tracebacks import exception_summary, secondary_error
-from rankrun.diagnose.spawned import PARENT, passes_on_a_failure
+from rankrun.diagnose.spawned import COMMAND, PARENT, passes_on_a_failure
 from rankrun.ranks.forkserver import START_VARIABLE, Forkserver
 from rankrun.ranks.hook_listener import HookListener, HookMessage
 from rankrun.ranks.output import log_files
@@ -24,6 +25,7 @@ from rankrun.ranks.process_tree import Child, Event, ProcessTree
 from rankrun.ranks.spawned_ranks import SpawnedStates, warnings_on_spawning
 from rankrun.runtimes.base import NodeContext
 from rankrun.runtimes.environment import NodePosition, Store, changes_for_rank, path_with_hook
+from rankrun.watch import procfs
 from rankrun.watch.collector import Collector
 from rankrun.watch.process import WatchedProcess
 from rankrun.watch.reader import WorldNames
@@ -35,6 +37,8 @@ _SUSPENDED_SECONDS = 2.0
 _LINGER_SECONDS = 5.0
 # How long a shell wrapper may outlive a Python process that raised, before that exception is dismissed.
 _WRAPPER_EXIT_SECONDS = 1.0
+# How long we wait for the processes that a wrapped command leaves behind, such as Lightning's other ranks.
+_LEFTOVER_SECONDS = 3.0
 _STUCK_GRACE_SECONDS = 1.0
 _DRAIN_SECONDS = 0.2
 _MAX_GAP_LENGTH = 500
@@ -60,7 +64,7 @@ class LocalRanks:
         plan, node = context.plan, context.place.node
         self._context, self._attempt = context, attempt
         self._say = context.consoles.say
-        self.states = [RankState(rank, node.host) for rank in node.ranks]
+        self.states = [RankState(rank, node.host, is_command=bool(plan.wrapped)) for rank in node.ranks]
         self._raised_by: dict[int, int] = {}
         self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
         self._exits: list[asyncio.Task[None]] = []
@@ -241,6 +245,24 @@ class LocalRanks:
             case "unkillable":
                 self._say(f"process {event.text} survived SIGKILL; it may be stuck in a device driver")
 
+    async def _release_leftovers(self) -> None:
+        """A wrapped command may have put its job in the background, as with `nohup torchrun ... &`."""
+        with Guard("the release of background processes"):
+            if not (names := self._tree.release()):
+                return
+            relays, deadline = self.output.ranks[0].relays, time.monotonic() + _LEFTOVER_SECONDS
+            while time.monotonic() < deadline and not self._stopping:
+                if all(relay.drained for relay in relays) and not any(map(procfs.is_running, names)):
+                    return
+                await asyncio.sleep(0.02)
+            for relay in relays:
+                relay.hand_over()
+            if running := ", ".join(sorted({name for pid, name in names.items() if procfs.is_running(pid)})):
+                self._say(
+                    f"the command has ended, and its background processes go on: {running}. "
+                    "If they are the job, end the command with `wait`, so that rankrun watches them"
+                )
+
     async def _on_exit(self, event: Event) -> None:
         local = event.index
         state = self.states[local]
@@ -260,6 +282,8 @@ class LocalRanks:
                 self._context.plan, place.node.node_rank, self._attempt, self.states[local]
             )
             self._context.consoles.show(line)
+        if state.is_command and event.returncode == 0 and not self._stopping:
+            await self._release_leftovers()
 
     async def _failure_evidence(self, local: int, returncode: int) -> dict[str, Any]:
         """The fields of `RankState` that may explain a failure for which the hook reported no exception."""
@@ -387,9 +411,8 @@ class LocalRanks:
 
 def _name(state: RankState) -> str:
     """Names a launched rank's own process as the user knows it."""
-    if not state.spawned:
-        return f"rank {state.rank}"
-    return next((f"rank {each.rank}" for each in state.spawned if each.is_primary), PARENT)
+    otherwise = COMMAND if state.is_command else PARENT if state.spawned else f"rank {state.rank}"
+    return next((f"rank {each.rank}" for each in state.spawned if each.is_primary), otherwise)
 
 
 # Whether it was the OOM killer that sent a SIGKILL

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -74,7 +75,7 @@ class ProcessTree:
         forkserver: Forkserver | None = None,
     ) -> None:
         self._on_event = on_event
-        self._is_stopping = False
+        self._is_stopping = self._is_released = False
         self._mark = os.urandom(8).hex()
         self._unreported = set(range(len(children)))
         directory = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
@@ -119,8 +120,23 @@ class ProcessTree:
         with contextlib.suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
 
+    def release(self) -> dict[int, str]:
+        """Lets the processes live on that the children have left behind, and returns their names by pid."""
+        import psutil
+
+        if self._channel.fileno() < 0:  # the reaper has exited, and its pid may be another's
+            return {}
+        names = {}
+        for process in psutil.Process(self._reaper_pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                names[process.pid] = process.name()
+        if names:
+            self._is_released = True
+            os.kill(self._reaper_pid, signal.SIGKILL)  # however else it ends, it takes them along
+        return names
+
     async def wait_until_empty(self) -> None:
-        """Returns when the children and all their descendants are gone."""
+        """Returns when the children and all their descendants are gone, or have been released."""
         await asyncio.shield(self._following)
 
     def _fork_reaper(
@@ -137,6 +153,7 @@ class ProcessTree:
             self._channel.close()  # a reaper that was forked too late then exits, with its children
             return None
         self._wait_for_reaper: Callable[[], int] = partial(_exit_status, forked.pid)
+        self._reaper_pid = forked.pid
         return forked.descriptors
 
     def _start_reaper(self, descriptors: Sequence[int]) -> Mapping[int, int]:
@@ -144,7 +161,7 @@ class ProcessTree:
         with theirs:
             argv, given = [*_REAPER, str(theirs.fileno())], [theirs.fileno(), *descriptors]
             reaper = subprocess.Popen(argv, cwd=_REAPER_DIRECTORY, pass_fds=given, start_new_session=True)
-        self._wait_for_reaper = reaper.wait
+        self._wait_for_reaper, self._reaper_pid = reaper.wait, reaper.pid
         return {number: number for number in descriptors}
 
     def _ask(self, request: str, **fields: Any) -> None:
@@ -174,7 +191,7 @@ class ProcessTree:
             loop.remove_reader(self._channel)
             self._channel.close()
         has_crashed = await asyncio.to_thread(self._wait_for_reaper) != 0
-        if has_crashed or sys.platform != "linux":
+        if (has_crashed or sys.platform != "linux") and not self._is_released:
             await asyncio.to_thread(_kill_marked, self._mark)
         for index in sorted(self._unreported):
             self._deliver(Event("exited", index, returncode=-9, by_us=self._is_stopping and not has_crashed))

@@ -116,7 +116,7 @@ class SpawnedStates:
         """The state of a parent that is a rank too. In Lightning it kills itself when a child has failed."""
         has_given_up = a_child_has_failed and bool(parent.returncode) and not parent.raised
         stopped = parent.stopped_by_us or has_given_up
-        return replace(parent, is_primary=True, stopped_by_us=stopped, spawned=())
+        return replace(parent, is_primary=True, is_command=False, stopped_by_us=stopped, spawned=())
 
     def _update(self, pid: int, **changes: Any) -> None:
         self._endings[pid] = replace(self._endings.get(pid) or RankState(0, self._host, pid), **changes)

@@ -64,6 +64,7 @@ class WatchOptions:
     stall_timeout: StallTimeout | None
     earlier_rhythms: Sequence[Rhythm]
     on_progress: Callable[[TrainingProgress], None]
+    is_wrapped: bool = False
     is_on_hold: Callable[[], bool] = lambda: False
 
 
@@ -212,6 +213,8 @@ class Watch:
                 self._options.drop_unresponsive_nodes()
             return None
         if proof := self._unless_skipped(self._confirmed(self._prove(wait_graph))):
+            if self._spares_another_job(wait_graph, proof):
+                return self._check_stragglers(wait_graph) if self._options.hang_timeout else None
             self._show(wait_graph, proof)
             return proof
         if self._unconfirmed:
@@ -244,6 +247,20 @@ class Watch:
         elif not proof.rests_on_waits or now - earlier[1] >= _CONFIRM_SECONDS:
             return proof
         return None
+
+    def _spares_another_job(self, wait_graph: WaitGraph, proof: Proof) -> bool:
+        """Only warns while a wrapped command runs a second job, which stopping the command would end too."""
+        if not self._options.is_wrapped:
+            return False
+        found = [proof, *proofs(wait_graph, self._options.gates, self._unaligned)]
+        groups = {group for each in found for group, _ in each.steps}
+        lost = {w for w in wait_graph.worlds if any(group.startswith(f"{w}/") for group in groups)}
+        others = (p for p in wait_graph.families[0] if lost.isdisjoint(p.claims))
+        if not lost or all(process.has_quit(world) for process in others for world in process.claims):
+            return False
+        message = f"{proof.finding.message}\n\nThe command will be stopped once its other job has ended."
+        self._warn_once(proof.steps, lambda: replace(proof.finding, severity="warning", message=message))
+        return True
 
     def _unless_skipped(self, proof: Proof | None) -> Proof | None:
         """Returns the proof, or reports it as a warning if --skip names its code."""

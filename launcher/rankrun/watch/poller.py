@@ -126,8 +126,9 @@ class Poller:
     returned names the latter, except for `gaps`.
     """
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[Member], is_wrapped: bool = False) -> None:
         self.digests = Digests()
+        self._is_wrapped = is_wrapped
         self.launched_hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
         self.spawned: SpawnedRanks | None = None
         self.has_claims = False
@@ -240,7 +241,9 @@ class Poller:
         ]
         self.has_claims = bool(claims)
         with Guard("numbering the spawned ranks"):
-            self.spawned = find_spawned_ranks(claims, self.launched_hosts, self.digests.disputed)
+            self.spawned = find_spawned_ranks(
+                claims, self.launched_hosts, self.digests.disputed, self._is_wrapped
+            )
             self._absent.append(self._absent_ranks() if all_replied else set())
         if all_replied and scope != "calls" and worlds != self._spawned_worlds():  # the tasks are misnumbered
             return await self._poll(detailed, timeout, scope)

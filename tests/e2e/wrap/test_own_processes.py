@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from harness import eventually
 from harness.launching import free_port
 
 LLAMA_70B = {
@@ -40,6 +41,51 @@ def test_a_command_sees_the_environment_and_the_descriptors_that_it_has_alone(la
 def test_a_command_that_fails_is_restarted(lab):
     job = lab.run("wrap --max-restarts 1 sh -c 'echo tried; exit 3'", exits=3)
     assert (job.out, job.report["run"]["restarts"]) == ("tried\ntried\n", 1)
+    assert job.cause["message"].startswith("the command (")
+    assert job.cause["ranks"] == []
+
+
+def test_background_processes_outlive_the_command_and_can_still_print(lab):
+    lab.write("go.sh", "(until test -e go; do echo waiting; sleep 0.05; done; echo late) &")
+    subprocess.run(
+        ["sh", "-c", "rankrun wrap sh go.sh > log 2>&1"],
+        env=lab.environ,
+        cwd=lab.folder,
+        check=True,
+        timeout=60,
+    )
+    assert "its background processes go on" in (lab.folder / "log").read_text()
+    lab.write("go", "")
+    eventually(lambda: (lab.folder / "log").read_text().endswith("late\n"))
+    eventually(lambda: not lab.processes())
+
+
+def test_a_deadlock_stops_the_command_only_when_its_other_job_has_ended(lab):
+    lab.script(
+        """
+        import torch, torch.distributed as dist, torch.multiprocessing as mp
+
+        def work(rank, job, size):
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/{job}", rank=rank, world_size=size)
+            dist.barrier()
+            touch(job + "-has-joined")
+            wait_for(*{"healthy": ["warned"], "deadlocked": ["healthy-has-joined"]}.get(job, []))
+            if job == "deadlocked" and rank == 2:
+                dist.broadcast(torch.ones(1), 0)
+            dist.all_reduce(torch.ones(1))
+            print(job)
+
+        mp.start_processes(work, ("alone", 1), 1, start_method="fork")
+        for job in "deadlocked", "healthy":
+            mp.start_processes(work, (job, 3), 3, join=False, start_method="fork")
+        time.sleep(1000)
+        """
+    )
+    job = lab.start("wrap --no-preflight python -u job.py").says("once its other job has ended")
+    lab.write("warned", "")
+    job.ends(70)
+    assert job.out.count("healthy") == 3
+    assert (job.cause["code"], job.cause["ranks"]) == ("collective-mismatch", [2])
 
 
 def test_ranks_elsewhere_are_unharmed_by_exported_variables_and_are_said_not_to_be_watched(lab):
@@ -74,6 +120,8 @@ def test_a_job_that_cannot_fit_is_stopped_before_it_trains(lab):
     [
         ("", "name the command to wrap"),
         ("nonesuch", "cannot find the command 'nonesuch'"),
+        ("A=1 true", "set A before `rankrun wrap`"),
+        ("'echo a'", "without quotes"),
         ("job.py", "write: rankrun wrap python job.py"),
         ("--nproc-per-node 2 true", "--nproc-per-node: the wrapped command decides this"),
         ("--hosts a,b true", "--hosts: rankrun wrap starts nothing on other hosts"),

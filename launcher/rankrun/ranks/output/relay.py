@@ -23,6 +23,7 @@ from rankrun.core.plan import STDERR, STDOUT, Plan
 from rankrun.core.tracebacks import strip_decorations
 from rankrun.ranks.output.console import Console, Consoles
 from rankrun.ranks.output.log_files import LogDirectory, LogFile
+from rankrun_preflight.guard import Guard
 
 # How long an unfinished line is held back. Someone may be waiting to see a prompt or a progress bar, but any
 # other line is better late than split.
@@ -130,7 +131,7 @@ class Relay:
         self._held_since = 0.0
         self._line_is_open = False
         self._last_shown = b"\n"
-        self._ending = False
+        self._ending = self._hands_over = False
         # A rank that would have written to a terminal still sees one, for colors and the width of progress
         # bars.
         self._is_terminal = route.console.is_terminal and route.shown and route.log is None
@@ -150,6 +151,10 @@ class Relay:
     def end_when_drained(self) -> None:
         """Stops once nothing is left to read, without waiting for a writer that could not be killed."""
         self._ending = True
+
+    def hand_over(self) -> None:
+        """Leaves the copying to a process that outlives the launcher, so that no writer gets SIGPIPE."""
+        self._hands_over = True
 
     def mute(self) -> None:
         """Keeps what the rank writes from now on off the console, unless earlier output is still unread."""
@@ -180,7 +185,7 @@ class Relay:
     def _run(self) -> None:
         poller = select.poll()
         poller.register(self._source, select.POLLIN)
-        while True:
+        while not self._hands_over:
             due = self._held_since + self._hold_seconds() - time.monotonic() if self._held else _IDLE_SECONDS
             ending = self._ending
             if poller.poll(1000 * max(0, min(due, _IDLE_SECONDS))):
@@ -200,9 +205,21 @@ class Relay:
         self._ending = True
         self._show_held()
         self.route.console.finish(self)
+        if self._hands_over:
+            self._start_cat()
         os.close(self._source)
         if self.route.log:
             self.route.log.close()
+
+    def _start_cat(self) -> None:
+        streams = [
+            (os.POSIX_SPAWN_DUP2, self._source, 0),
+            (os.POSIX_SPAWN_DUP2, self.route.console.descriptor, 1),
+            (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),  # a pseudo-terminal ends with an error
+        ]
+        with Guard("the output of the processes that are left running"):
+            # Its own process group keeps it from a Ctrl-C that is meant for the next command.
+            os.posix_spawnp("cat", ["cat"], {}, file_actions=streams, setpgroup=0)
 
     def _batch_if_flooded(self, size: int) -> None:
         is_quick = time.monotonic() - self._last_read < _FLOOD_GAP_SECONDS
