@@ -55,7 +55,7 @@ class WrapAgent(Agent):
         self._server: asyncio.Server | None = None
         self._conversations: set[asyncio.Task[None]] = set()
         self._holds = 0
-        self._launches: list[NestedRequest] = []  # those that are running
+        self._running_launches = 0
         self._last_launch: NestedResult | None = None  # unless a process has joined a group since
         self._checking: asyncio.Task[None] | None = None
         self._later_checks: dict[str, CheckResult] = {}
@@ -179,7 +179,7 @@ class WrapAgent(Agent):
         command = self._command
         grace = float(request.job.options.get("shutdown_timeout", ("0",))[0])
         command.extra_grace = max(command.extra_grace, grace + _REPORT_SECONDS)
-        self._launches.append(request)
+        self._running_launches += 1
         try:
             with self._on_hold():
                 _send(
@@ -187,11 +187,13 @@ class WrapAgent(Agent):
                 )
                 line = await reader.readline()
         finally:
-            self._launches.remove(request)
-            if not self._launches:
+            self._running_launches -= 1
+            if not self._running_launches:
                 command.extra_grace = 0.0
         if line:
             command.has_launched, self._last_launch = True, decode(NestedResult, json.loads(line))
+        elif self.interruption.done():  # the caller was killed, and its launcher reports the signal
+            self._last_launch = NestedResult(accepted=True, exit_code=128 + self.interruption.result())
 
     async def _on_joining(self, request: NestedRequest) -> None:
         """Returns when the process may go on. The first process group is taken to be the job."""

@@ -79,6 +79,7 @@ def test_a_failure_that_a_subprocess_passes_on_is_told_once_on_the_oldest_torch(
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_each_rank_once_and_they_get_their_time(lab, signum):
+    """At SIGINT, `subprocess.run` also kills torchrun."""
     lab.script(
         f"""
         def save(*_):
@@ -87,10 +88,9 @@ def test_a_signal_reaches_each_rank_once_and_they_get_their_time(lab, signum):
         idle()
         """
     )
-    job = lab.start(
-        "wrap sh -c 'TORCH_ELASTIC_SHUTDOWN_TIMEOUT=60 torchrun --nproc-per-node 2 job.py; true'",
-        env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"},
-    )
+    launch = "env TORCH_ELASTIC_SHUTDOWN_TIMEOUT=60 torchrun --nproc-per-node 2 job.py"
+    lab.script(f"try: subprocess.run({launch.split()})\nexcept KeyboardInterrupt: sys.exit(1)", "cli.py")
+    job = lab.start("wrap python cli.py", env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"})
     lab.wait_until_idle(2)
     job.signal(signum)
     assert sorted(job.ends(128 + signum).out.split()) == ["saved", "saved", "saving", "saving"]

@@ -207,11 +207,13 @@ class _Takeover:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         ours, theirs = socket.socketpair()
-        with theirs:
+        placeholder = _start_placeholder()
+        assert placeholder.stdin
+        with theirs, placeholder.stdin:
             self._launcher = subprocess.Popen(
                 [*reply["argv"], str(theirs.fileno())],
                 env=reply["environment"],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), placeholder.stdin.fileno()],
                 start_new_session=new_session,
             )
         for signum in self._signals:
@@ -223,12 +225,25 @@ class _Takeover:
                 for line in answers:
                     answer = json.loads(line)
                     self.is_committed = self.is_committed or answer["accepted"]
-            return answer, self._launcher.wait()
+            status = self._launcher.wait()
+        placeholder.kill()
+        placeholder.wait()
+        return answer, status
 
     def _pass_on(self, signum: int, _: object) -> None:
         self._signals.append(signum)
         if self._launcher:
             self._launcher.send_signal(signum)
+
+
+def _start_placeholder() -> "subprocess.Popen[bytes]":
+    """Starts a process that keeps our process group alive until its standard input is closed.
+
+    A stopped command gets its grace period only while that group lives. The ranks need it even if this
+    process is killed, as `subprocess.run` does at Ctrl-C.
+    """
+    script = f"trap '' {' '.join(name[3:] for name in _PASSED_ON)}; read line"
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE)
 
 
 @contextlib.contextmanager
