@@ -148,7 +148,8 @@ class Hook:
         error = getattr(sys, "last_value", None)
         is_a_rank = self._primary or self._has_joined
         position = None if is_a_rank else _announced_position()
-        if self._reported or error is None or not (is_a_rank or position):
+        is_wanted = is_a_rank or position or "RANKRUN_WRAP" in os.environ
+        if self._reported or error is None or not is_wanted:
             return
         trace = error.__traceback__
         # An interactive prompt printed it, and the script goes on.
@@ -335,12 +336,12 @@ def _as_printed(error: BaseException) -> str:
         sys.stderr = console
 
 
-def _announced_position() -> "list[int] | None":
+def _announced_position() -> "list[int]":
     """The rank and world size that a launcher has given this process. Lightning sets only the local rank."""
     on_first_node = os.environ.get("NODE_RANK", "0") == "0"
     rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "") if on_first_node else "")
     size = os.environ.get("WORLD_SIZE", "")
-    return [int(rank), int(size)] if rank.isdecimal() and size.isdecimal() else None
+    return [int(rank), int(size)] if rank.isdecimal() and size.isdecimal() else []
 
 
 def _failed_child(error: BaseException) -> "dict[str, object] | None":

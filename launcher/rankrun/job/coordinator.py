@@ -240,7 +240,9 @@ class Coordinator:
         self._pool.broadcast(Progress(self._report(_OK)))
         for warning in held:
             self._pool.broadcast(JobWarning(warning))
-        if self._restarts:
+        if self._restarts and self._plan.wrapped:
+            self._pool.broadcast(Notice(f"running the command again{reason}"))
+        elif self._restarts:
             ranks = "1 rank" if run.world_size == 1 else f"{run.world_size} ranks"
             self._pool.broadcast(Notice(f"restarting with {ranks} on {run.hosts}{reason}"))
 

@@ -38,7 +38,7 @@ class HookMessage:
 
     The kinds are: its hook connected or disconnected, it raised an uncaught exception, it is exiting, it
     answered `collect_stacks`, it shares its ring buffers, or the watch has a gap in it. A child that has
-    joined no world gives the `position` that its environment announces: a rank and a world size.
+    joined no world gives the `position` that its environment announces: a rank and a world size, or nothing.
     """
 
     local_rank: int

@@ -66,6 +66,7 @@ class LocalRanks:
         self._say = context.consoles.say
         self.states = [RankState(rank, node.host, is_command=bool(plan.wrapped)) for rank in node.ranks]
         self._raised_by: dict[int, int] = {}
+        self._child_exception: tuple[RaisedException, float] | None = None  # the latest, and its time
         self._timers: dict[tuple[str, int], asyncio.TimerHandle] = {}
         self._exits: list[asyncio.Task[None]] = []
         self._stopping = False
@@ -325,8 +326,10 @@ class LocalRanks:
         if message.child and raised and (world := self.collector.latest_world(local)) is not None:
             spawned.record_first_failure(message.child, raised, world, 0 if job_size == 1 else None)
         process = self.collector.process_for(local, message.pid)
-        if message.position:
-            rank, world_size = message.position
+        if raised and message.kind == "raised" and not process.is_primary:
+            self._child_exception = (raised, time.monotonic())
+        if message.position is not None:
+            rank, world_size = message.position or (0, 0)
             if world_size > job_size:  # otherwise it is a helper that has inherited its rank's variables
                 spawned.record_unjoined(message.pid, rank, message.exit_code, raised)
         elif process.call_reader and not process.is_primary:
@@ -341,9 +344,11 @@ class LocalRanks:
         elif raised:
             stderr = self.output.ranks[local].stderr
             is_filtered = message.about_to_print and message.whole and message.type != "KeyboardInterrupt"
-            if is_filtered:
-                stderr.traceback_filter.expect(message.traceback)
             shown = stderr.route.shown and not is_filtered
+            if cause := self._cause_in_child(local, raised):
+                raised, shown = replace(cause, exit_code=raised.exit_code), cause.shown
+            elif is_filtered:
+                stderr.traceback_filter.expect(message.traceback)
             self._raised_by[local] = message.pid
             self._update(local, raised=replace(raised, shown=shown, after_stop=self._stopping))
             self._after(_LINGER_SECONDS, "linger", local, lambda: self._warn_lingering(local))
@@ -353,6 +358,16 @@ class LocalRanks:
                 self._dismiss_exception(local)
             elif message.pid == self._raised_by[local]:
                 self._after(_WRAPPER_EXIT_SECONDS, "linger", local, lambda: self._dismiss_exception(local))
+
+    def _cause_in_child(self, local: int, raised: RaisedException) -> RaisedException | None:
+        """The script's exception, if a wrapped command only passes it on, as accelerate can."""
+        if not (self.states[local].is_command and self._child_exception) or self._spawned_states(local):
+            return None
+        cause, when = self._child_exception
+        is_recent = time.monotonic() - when < _LINGER_SECONDS
+        if not (is_recent and raised.type == "CalledProcessError"):
+            return None
+        return self._with_shown(local, replace(self.states[local], raised=cause)).raised
 
     def _on_child_message(
         self, message: HookMessage, child: WatchedProcess, raised: RaisedException | None

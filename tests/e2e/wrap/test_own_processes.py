@@ -43,6 +43,14 @@ def test_a_command_that_fails_is_restarted(lab):
     assert (job.out, job.report["run"]["restarts"]) == ("tried\ntried\n", 1)
     assert job.cause["message"].startswith("the command (")
     assert job.cause["ranks"] == []
+    assert "running the command again (failure 1 of 1)" in job.err
+
+
+def test_a_command_that_passes_on_its_scripts_failure_is_not_blamed(lab):
+    lab.write("train.py", "raise KeyError('no data')")
+    lab.script("subprocess.run([sys.executable, 'train.py'], check=sys.argv[1] == 'check'); raise OSError")
+    assert "raised KeyError at train.py:1" in lab.run("wrap python job.py check", exits=1).cause["message"]
+    assert "raised OSError at job.py" in lab.run("wrap python job.py ignore", exits=1).cause["message"]
 
 
 def test_background_processes_outlive_the_command_and_can_still_print(lab):
