@@ -20,7 +20,7 @@ from rankrun.diagnose.proofs import (
 )
 from rankrun.diagnose.status_view import build_status_view
 from rankrun.diagnose.straggler import Straggler, explain_straggler, find_straggler
-from rankrun.diagnose.wait_graph import WaitGraph
+from rankrun.diagnose.wait_graph import Process, WaitGraph
 from rankrun.protocol.watch_messages import BUSY_DEVICE_SECONDS
 from rankrun.watch.poller import REPLY_SECONDS, Poller
 from rankrun.watch.progress import StallTimer, measure_progress
@@ -36,6 +36,8 @@ _CONFIRM_SECONDS = 0.9
 # This comes before XLA's own warning at 20 s and its abort at 40 s.
 NOTICE_SECONDS = 15.0
 _ROUNDS_TO_SETTLE = 4
+# How long a wrapped command may take to end after one of its ranks has failed.
+_COMMAND_EXIT_SECONDS = 5.0
 _MAX_NOTICES = 20
 _MAX_STEPS_TIMED = 64
 _INTERRUPTED_REPLY_SECONDS = 0.5
@@ -213,7 +215,7 @@ class Watch:
                 self._options.drop_unresponsive_nodes()
             return None
         if proof := self._unless_skipped(self._confirmed(self._prove(wait_graph))):
-            if self._spares_another_job(wait_graph, proof):
+            if self._spares_the_command(wait_graph, proof):
                 return self._check_stragglers(wait_graph) if self._options.hang_timeout else None
             self._show(wait_graph, proof)
             return proof
@@ -248,17 +250,28 @@ class Watch:
             return proof
         return None
 
-    def _spares_another_job(self, wait_graph: WaitGraph, proof: Proof) -> bool:
-        """Only warns while a wrapped command runs a second job, which stopping the command would end too."""
-        if not self._options.is_wrapped:
+    def _spares_the_command(self, wait_graph: WaitGraph, proof: Proof) -> bool:
+        """Whether a wrapped command goes on despite a proof, since stopping it would end other work too."""
+        if not (
+            self._options.is_wrapped and self._unconfirmed and (members := _members(wait_graph, [proof]))
+        ):
             return False
-        found = [proof, *proofs(wait_graph, self._options.gates, self._unaligned)]
-        groups = {group for each in found for group, _ in each.steps}
-        lost = {w for w in wait_graph.worlds if any(group.startswith(f"{w}/") for group in groups)}
-        others = (p for p in wait_graph.families[0] if lost.isdisjoint(p.claims))
-        if not lost or all(process.has_quit(world) for process in others for world in process.claims):
-            return False
-        message = f"{proof.finding.message}\n\nThe command will be stopped once its other job has ended."
+        is_over = all(process.is_over for process in members)
+        is_ending = is_over or bool(wait_graph.spawned and wait_graph.spawned.failed)
+        if is_ending and time.monotonic() - self._unconfirmed[1] < _COMMAND_EXIT_SECONDS:
+            return True  # if the command ends with the job, the proof is found again as the cause
+        if is_over:
+            outlook, self._unconfirmed = "That job has ended, and the command goes on.", None
+            for group, _ in proof.steps:
+                self._unaligned.add(group)
+                self._poller.digests.settle(group)
+        else:
+            lost = _members(wait_graph, [proof, *proofs(wait_graph, self._options.gates, self._unaligned)])
+            others = (process for process in wait_graph.families[0] if process not in lost)
+            if all(process.has_quit(world) for process in others for world in process.claims):
+                return False
+            outlook = "The command will be stopped once its other job has ended."
+        message = f"{proof.finding.message}\n\n{outlook}"
         self._warn_once(proof.steps, lambda: replace(proof.finding, severity="warning", message=message))
         return True
 
@@ -405,6 +418,13 @@ class Watch:
             f"rank {rank} ({self._poller.hosts.get(rank)}) arrived last at {share:.0%} "
             f"of the delayed collectives, typically {seconds * 1000:.0f} ms late"
         )
+
+
+def _members(wait_graph: WaitGraph, found: Sequence[Proof]) -> set[Process]:
+    """Returns the processes of the worlds that these proofs are about."""
+    groups = {group for proof in found for group, _ in proof.steps}
+    worlds = {world for world in wait_graph.worlds if any(group.startswith(f"{world}/") for group in groups)}
+    return {process for process in wait_graph.processes if not worlds.isdisjoint(process.claims)}
 
 
 def _timeout(finding: Finding, stuck: frozenset[int]) -> Proof:

@@ -96,6 +96,15 @@ def test_a_deadlock_stops_the_command_only_when_its_other_job_has_ended(lab):
     assert (job.cause["code"], job.cause["ranks"]) == ("collective-mismatch", [2])
 
 
+def test_a_command_goes_on_after_a_job_that_has_crashed_on_a_mismatch(lab):
+    lab.script(RANK.replace("ones(1)", "ones(10_000 ** int(sys.argv[2]))"))
+    ranks = 'for rank in 0 1; do python job.py "file://$PWD/store" $rank & done; wait'
+    lab.write("go.sh", f"{ranks}; until test -e go; do sleep 0.1; done")
+    job = lab.start("wrap --no-preflight sh go.sh").says("That job has ended, and the command goes on.")
+    lab.write("go", "")
+    assert (job.ends().cause["code"], job.cause["severity"]) == ("collective-data-mismatch", "warning")
+
+
 def test_ranks_elsewhere_are_unharmed_by_exported_variables_and_are_said_not_to_be_watched(lab):
     lab.script(RANK)
     address = f"tcp://127.0.0.1:{free_port()}"
