@@ -28,6 +28,8 @@ def advice_on_command(words: Sequence[str], options: Sequence[str] = ()) -> str:
     wrapped = f"put wrap right after rankrun, as in: {shlex.join(['rankrun', 'wrap', *words])}"
     if any(word.startswith("-") for word in options):
         wrapped += "\nGive the ranks and hosts in that launcher's options, and put other options after wrap."
+    if program == "wrap" and rest:
+        return f"put the options after wrap, as in: {shlex.join(['rankrun', 'wrap', *options, *rest])}"
     if name in _WRAPPED:
         return f"{name} starts the ranks itself, so {wrapped}"
     if name in _IN_FRONT:

@@ -37,6 +37,7 @@ def test_their_options_are_rewritten(lab, words):
     [
         ("accelerate launch --cpu t.py", "rankrun wrap accelerate launch --cpu t.py"),
         ("deepspeed t.py", "rankrun wrap deepspeed t.py"),
+        ("--no-watch wrap deepspeed t.py", "rankrun wrap --no-watch deepspeed t.py"),
         ("torchrun --nnodes 1 t.py", "rankrun --nnodes 1 t.py"),
         ("--nproc 2 python -u t.py --lr 1", "rankrun --nproc 2 t.py --lr 1"),
     ],
