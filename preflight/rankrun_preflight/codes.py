@@ -161,6 +161,17 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
         "script-starts-ranks": ("warning", SKIP, "The script starts ranks itself, and rankrun's rank variables may mislead it."),
         "watch-limited": ("warning", SKIP, "Part of the job is not watched."),
     },
+    "results": {
+        "replicas-differ": ("warning", SKIP, "Parameters that must be equal on several ranks differ."),
+        "replica-departed": ("warning", SKIP, "One rank's parameters have left a majority that still agrees, which points at its hardware."),
+        "batches-identical": ("warning", SKIP, "Data-parallel ranks train on the same batches."),
+        "batches-repeated": ("warning", SKIP, "Every worker of a DataLoader reads the whole of an iterable dataset."),
+        "samplers-differ": ("warning", SKIP, "A `DistributedSampler` has another seed or another dataset length on some ranks."),
+        "sampler-epoch-unset": ("warning", SKIP, "Every epoch has the same order, since `set_epoch` is never called."),
+        "data-split-twice": ("warning", SKIP, "A loader splits the data by rank twice, so most of it is never read."),
+        "rank-variable-shared": ("warning", SKIP, "The script takes its rank from a variable that is equal in several ranks."),
+        "metric-names-differ": ("warning", SKIP, "Ranks reduce metrics of different names with each other."),
+    },
     "attach": {
         "rank-holds-up": ("warning", NO_SKIP, "A rank is stopped, or has exited or is outside any collective while others wait in one."),
         "stacks-differ": ("warning", NO_SKIP, "No rank on this host moves, and they are at different places."),
@@ -210,6 +221,7 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
 
 CODES = {code: Code(source, *row) for source, rows in _BY_SOURCE.items() for code, row in rows.items()}
 SKIPPABLE = tuple(code for code, entry in CODES.items() if entry.can_skip)
+OF_A_LAUNCH = tuple(code for code, entry in CODES.items() if entry.source not in ("attach", "logs"))
 
 
 def codes_of(source: str) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What a check or a verdict has to say, and how it reads on a terminal."""
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -86,6 +86,19 @@ class CheckResult:
         """With its warnings counted as errors."""
         errors = [replace(finding, severity="error") for finding in self.findings]
         return self.with_findings(errors) if errors else self
+
+    def failing_on(self, codes: Collection[str]) -> "CheckResult":
+        """With the warnings that have these codes counted as errors."""
+        if not any(finding.code in codes for finding in self.findings):
+            return self
+        return self.with_findings(made_fatal(f) if f.code in codes else f for f in self.findings)
+
+
+def made_fatal(finding: Finding) -> Finding:
+    if finding.severity == "error":
+        return finding
+    message = f"{finding.message}\n\nThis warning is fatal because of --fail-on."
+    return replace(finding, severity="error", message=message)
 
 
 def errors_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -92,6 +92,7 @@ async def gather_node_facts(plan: Plan, redactor: Redactor) -> NodeFacts:
         check_only=plan.preflight.only,
         skip=tuple(sorted(plan.preflight.skip)),
         strict=plan.preflight.strict,
+        fail_on=tuple(sorted(plan.preflight.fail_on)),
         max_restarts=plan.supervision.max_restarts,
         watch=plan.supervision.watch,
         hang_timeout=plan.supervision.hang_timeout,

@@ -89,6 +89,7 @@ class Preflight:
         self._options_of = options_of
         self._skip: Collection[str] = plan.preflight.skip
         self._strict = False
+        self._fail_on: Collection[str] = ()
         self._results: dict[str, CheckResult] = {}
 
     @property
@@ -102,6 +103,7 @@ class Preflight:
         """Gives these nodes their positions, and runs the checks. Raises `JobEnded` if one fails."""
         infos = [member.info for member in self._options_of or self._pool.members]
         self._strict = any(info.strict for info in infos)
+        self._fail_on = {code for info in infos for code in info.fail_on}
         self._skip = {name for info in infos for name in info.skip}
         self._skip.update(spec.name for spec in TABLE if not _runs_on(spec, occasion))
         node_results = await self._assign(positions, provisional=occasion == "admission")
@@ -142,7 +144,7 @@ class Preflight:
             return await spec.create().run_on_coordinator(job, node_results)
 
         async def run_as_asked() -> CheckResult:
-            return apply_skip_and_strict(await run(), self._skip, self._strict)
+            return apply_skip_and_strict(await run(), self._skip, self._strict).failing_on(self._fail_on)
 
         if job.occasion == "shrink" and spec.on_shrink == "warn":  # these nodes have worked together
             if len(job.members) > 1:

@@ -10,7 +10,7 @@ from rankrun.config.settings import Settings
 from rankrun.core.plan import PreflightOptions, RehearsalLimits
 from rankrun.core.report import UsageError
 from rankrun.runtimes import RUNTIMES
-from rankrun_preflight.codes import SKIPPABLE
+from rankrun_preflight.codes import OF_A_LAUNCH, SKIPPABLE, codes_of
 from rankrun_preflight.known_issues import Catalogue, CatalogueError, load_catalogue
 from rankrun_preflight.memory import MemoryRequest, ReadingError, read_file
 from rankrun_preflight.userfiles import UnreadableFileError
@@ -35,6 +35,7 @@ def preflight(settings: Settings, nproc: int, arguments: Sequence[str], check_on
         only=check_only,
         skip=skip,
         strict=settings.strict,
+        fail_on=_fatal(settings, catalogue, skip),
         scan_knowledge=tuple(settings.scan_knowledge),
         scan_baseline=settings.scan_baseline,
         benchmark=settings.benchmark,
@@ -134,3 +135,21 @@ def _with_model(request: MemoryRequest, settings: Settings, name: str, for_launc
     except LayoutError as error:
         raise UsageError(str(error)) from error
     return replace(request, model=model)
+
+
+def _fatal(settings: Settings, catalogue: Catalogue, skip: frozenset[str]) -> frozenset[str]:
+    """Returns the codes of the warnings that the user has made fatal. `results` stands for a whole group."""
+    known, fatal = values.Choice(("results", *OF_A_LAUNCH, *catalogue.codes), listed=("results",)), set()
+    for names, source in zip(settings.fail_on, settings.sources(Options.fail_on), strict=True):
+        try:
+            codes = set(map(known, names))
+        except ValueError as error:
+            raise UsageError(f"{source}: {error}") from error
+        if both := codes & skip:
+            raise UsageError(f"{source}: {min(both)} is also turned off with --skip")
+        fatal |= codes | (set(codes_of("results")) if "results" in codes else set())
+    if settings.no_watch and not fatal.isdisjoint((*codes_of("watch"), *codes_of("results"))):
+        raise settings.error(
+            Options.fail_on, "these warnings come from the watch, which --no-watch turns off"
+        )
+    return frozenset(fatal - skip - {"results"})

@@ -173,6 +173,7 @@ class PreflightOptions:
     output_dirs: tuple[str, ...]
     scan_knowledge: tuple[str, ...]
     scan_baseline: str | None
+    fail_on: frozenset[str] = frozenset()
     benchmark: bool = False
     world_size: int = 0
 

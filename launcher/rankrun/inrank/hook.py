@@ -66,6 +66,10 @@ class Hook:
             os.environ["RANKRUN_HOOK"] = f"{self._local_rank}:{os.getpid()}:{self.address}"
             self.start_thread()
             gaps.flush()
+            if any(name in os.environ for name in ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")):
+                from . import rank_variables
+
+                rank_variables.follow()
 
     def start_thread(self, purpose: str = "watch") -> None:
         if self._connection:
@@ -267,6 +271,11 @@ def share_ring_buffer(descriptor: int) -> None:
         _hook.start_thread()
         _hook.note_joining()
         _hook.send(kind="ring_buffer", descriptor=descriptor)
+
+
+def report_rank_variable(name: str, site: str) -> None:
+    if _hook:
+        _hook.send(kind="rank_variable", text=name, caused_at=site)
 
 
 def report_exit(error: "BaseException | None") -> None:

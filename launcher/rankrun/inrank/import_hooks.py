@@ -27,10 +27,16 @@ ADAPTERS = {
 }
 # The same for the patches that record collectives, which `--no-watch` leaves out.
 WATCHERS = {
+    "jax._src.array": ("jax.recorder", "adapt_arrays"),
     "jax._src.distributed": ("jax.recorder", "adapt_distributed"),
     "jax._src.interpreters.pxla": ("jax.recorder", "adapt"),
     "jax._src.xla_bridge": ("jax.recorder", "adapt_backends"),
+    "lightning.pytorch.trainer.connectors.logger_connector.result": ("torch.metrics", "adapt_lightning"),
+    "pytorch_lightning.trainer.connectors.logger_connector.result": ("torch.metrics", "adapt_lightning"),
     "torch.distributed.distributed_c10d": ("torch.recorder", "adapt"),
+    "torch.distributed.tensor.parallel.api": ("torch.replicas", "adapt_tensor_parallelism"),
+    "torch.utils.data.dataloader": ("torch.loaders", "adapt_loader"),
+    "torch.utils.data.distributed": ("torch.loaders", "adapt_sampler"),
     "torch.utils.data._utils.signal_handling": ("torch.loader_workers", "adapt"),
     "torch_xla._internal.pjrt": ("xla.recorder", "adapt_runtime"),
     "torch_xla.core.xla_model": ("xla.recorder", "adapt"),
@@ -69,6 +75,11 @@ def after_import(name: str, callback: "Callable[[Any], None]") -> None:
         _register(name, callback)
 
 
+def adapt_after_import(name: str, adapt: "Callable[[Any], None]") -> None:
+    """Like `after_import`, for a patch whose failure is only a gap in the watch."""
+    after_import(name, _guarded(adapt))
+
+
 def find_spec_after(finder: object, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
     """The module spec that an import would get from the finders after `finder` in `sys.meta_path`."""
     finders: list[Any] = sys.meta_path
@@ -90,12 +101,18 @@ def _lazy_adapter(adapter: str, function: str) -> "Callable[[Any], None]":
     """A callback that imports a module of `compat`, and calls its function."""
 
     def adapt(module: "Any") -> None:
-        with gaps.Guard(
-            f"rankrun does not support this release of {module.__name__}, and leaves it unchanged"
-        ):
-            getattr(__import__(f"compat.{adapter}", globals(), None, [function], 1), function)(module)
+        getattr(__import__(f"compat.{adapter}", globals(), None, [function], 1), function)(module)
 
-    return adapt
+    return _guarded(adapt)
+
+
+def _guarded(adapt: "Callable[[Any], None]") -> "Callable[[Any], None]":
+    def guarded(module: "Any") -> None:
+        name = module.__name__
+        with gaps.Guard(f"rankrun does not support this release of {name}, and leaves it unchanged"):
+            adapt(module)
+
+    return guarded
 
 
 class _Finder:

@@ -59,6 +59,7 @@ class Attempt:
         self._running = {member: set(member.node.ranks) for member in pool.members}
         self._troubled: dict[int, None] = {}  # an ordered set of the ranks that have raised or failed
         self._failed = self._is_ending = False
+        self._fatal: Proof | None = None
         self._unhandled_signals = UnhandledSignals(settings.remark)
         self.is_cancelled = False
         self._reminders: list[asyncio.TimerHandle] = []
@@ -111,6 +112,7 @@ class Attempt:
             self._unhandled_signals.flush()
             for reminder in self._reminders:
                 reminder.cancel()
+        proof = proof or self._fatal
         if not (proof or self._failed or self.is_cancelled):
             proof = await self._look_back()
         if proof or self._failed:
@@ -120,6 +122,12 @@ class Attempt:
     @property
     def rank_states(self) -> list[RankState]:
         return self._in_order()
+
+    def stop_for(self, warning: Finding) -> None:
+        """Stops the ranks because of --fail-on. They are not stuck, so they get their time to save."""
+        if not self._failed:
+            self._fatal = Proof(warning, frozenset(), rests_on_waits=False, stuck=frozenset())
+            self._pool.wake()
 
     def cancel(self) -> None:
         """Makes `run` return with the ranks still running, unless they have begun to end by themselves."""
@@ -163,7 +171,7 @@ class Attempt:
         return ending
 
     def _is_over(self) -> bool:
-        return self.is_cancelled or self._failed or not self._running
+        return self.is_cancelled or self._failed or bool(self._fatal) or not self._running
 
     async def _wait_for_root_cause(self) -> None:
         """Polls, since examining all ranks after each rank's update would take quadratic time."""

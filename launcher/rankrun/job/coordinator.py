@@ -32,7 +32,8 @@ from rankrun.protocol.server import ControlServer
 from rankrun.runs.recorder import unused_receivers
 from rankrun.runtimes.environment import Store
 from rankrun.watch.monitor import WatchOptions
-from rankrun_preflight.findings import Finding
+from rankrun_preflight.codes import codes_of
+from rankrun_preflight.findings import Finding, made_fatal
 
 if TYPE_CHECKING:  # a job that succeeds has no use for it
     from rankrun.job.bad_hosts import BadHosts
@@ -65,6 +66,8 @@ class Coordinator:
         self._history = History(self._send_metrics)
         self._warnings: list[Finding] = []
         self._held_warnings: list[Finding] = []
+        self._attempt: Attempt | None = None
+        self._fatal: Finding | None = None  # the first warning that --fail-on names
         self._last_ending = _OK
         self._is_restarting = False
         self._unfit_hosts: set[str] = set()  # those that were lost, or were refused for their hardware
@@ -85,6 +88,10 @@ class Coordinator:
         finally:
             heartbeats.cancel()
             await self._close_server()
+        if self._fatal and ending.outcome == "ok":
+            ending = (JobResult.diverged if self._previous else JobResult.refused)([self._fatal])
+        elif self._fatal and self._fatal not in ending.findings:
+            self._warnings.append(replace(self._fatal, severity="warning"))
         self._history.end_job()
         self._warnings += self._held_warnings
         verdict = Verdict(self._report(ending))
@@ -98,14 +105,16 @@ class Coordinator:
         """The restart loop. Only failures count against --max-restarts; a change of size does not."""
         failures, reason = 0, ""
         while prepared := await self._prepare_attempt():
+            if self._fatal:
+                break
             run, store = prepared
             self._announce_attempt(run, reason)
-            attempt = Attempt(self._pool, self._watch_settings())
+            attempt = self._attempt = Attempt(self._pool, self._watch_settings())
             self._history.begin_attempt()
             result = await self._group.run_attempt(attempt, run, store, self._restarts)
             self._history.end_attempt()
             self._unfit_hosts.update(m.info.host for m in self._pool.members if m.lost and not m.interruption)
-            if result.ending.outcome == "ok" and not result.nodes_changed:
+            if self._fatal or (result.ending.outcome == "ok" and not result.nodes_changed):
                 return result.ending
             ending = self._last_ending = self._bad_hosts.examine(result.ending, attempt.rank_states)
             if result.nodes_changed:
@@ -274,9 +283,18 @@ class Coordinator:
         )
 
     def _warn(self, finding: Finding) -> None:
+        if self._is_fatal(finding):
+            self._fatal = self._fatal or made_fatal(finding)
+            if self._attempt:
+                self._attempt.stop_for(self._fatal)
+            return
         finding = self._with_layout(finding)
-        self._warnings.append(finding)
+        if finding not in self._warnings or finding.code not in codes_of("results"):
+            self._warnings.append(finding)
         self._pool.broadcast(JobWarning(finding))
+
+    def _is_fatal(self, warning: Finding) -> bool:
+        return any(warning.code in member.info.fail_on for member in self._pool.members)
 
     def _warn_between_attempts(self, finding: Finding) -> None:
         """Identical findings are printed once, so the attempt's number tells repeated events apart."""
@@ -289,7 +307,7 @@ class Coordinator:
 
     def _warn_in_order(self, finding: Finding) -> None:
         """A failure is printed when the job restarts, and what was done about it must not come first."""
-        if self._is_restarting:
+        if self._is_restarting and not self._is_fatal(finding):
             self._held_warnings.append(self._with_attempt(finding))
         else:
             self._warn(finding)

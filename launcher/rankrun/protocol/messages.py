@@ -85,6 +85,7 @@ class NodeInfo:
     stall_timeout: StallTimeout | None = None
     last_good_rhythm: Rhythm | None = None
     working_nodes: int = 0  # how many of the `nnodes` run ranks in a job with spares, and 0 for any other
+    fail_on: tuple[str, ...] = ()
     receivers: tuple[str, ...] = ()  # the names of its options for alerts and metrics
 
     @property

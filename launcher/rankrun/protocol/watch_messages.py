@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, overload
 
 from rankrun.core.codec import decode, to_json
+from rankrun.core.observations import Observation
 from rankrun.core.snapshots import (
     CallRecord,
     NodeSnapshot,
@@ -157,7 +158,8 @@ class PollReply:
     `wants_snapshot` asks for a detailed poll. `node_snapshot` is None if it has not changed. `waited` is the
     longest time for which a rank has certainly been waiting, so that --hang-timeout works without a
     diagnosis. `calls` counts everything that the ranks record, and `transfers` their sends and receives.
-    `claims` are listed only if some of them do not fit the launched ranks.
+    `claims` are listed only if some of them do not fit the launched ranks. Each of the `observations` is sent
+    once.
     """
 
     round: int
@@ -172,6 +174,7 @@ class PollReply:
     work: WorkReport = WorkReport()
     profiles: tuple[RankProfile, ...] = ()
     claims: tuple[SpawnedClaim, ...] = ()
+    observations: tuple[Observation, ...] = ()
 
 
 def pack(node_snapshot: NodeSnapshot) -> PackedNodeSnapshot:

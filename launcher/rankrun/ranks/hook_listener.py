@@ -37,13 +37,14 @@ class HookMessage:
     """A message from one Python process: the rank itself, one that its shell wrapper started, or a child.
 
     The kinds are: its hook connected or disconnected, it raised an uncaught exception, it is exiting, it
-    answered `collect_stacks`, it shares its ring buffers, or the watch has a gap in it. A child that has
-    joined no world gives the `position` that its environment announces: a rank and a world size, or nothing.
+    answered `collect_stacks`, it shares its ring buffers, the watch has a gap in it, or it has read a
+    scheduler's rank variable. A child that has joined no world gives the `position` that its environment
+    announces: a rank and a world size, or nothing.
     """
 
     local_rank: int
     pid: int
-    kind: Literal["began", "raised", "exiting", "stack", "ended", "ring_buffer", "gap"]
+    kind: Literal["began", "raised", "exiting", "stack", "ended", "ring_buffer", "gap", "rank_variable"]
     type: str = ""
     traceback: str = ""
     whole: bool = True
@@ -137,7 +138,8 @@ class HookListener:
             if message.invalidates_records and (calls := self._process(message.local_rank, pid).call_reader):
                 calls.invalidate()
             self._on_message(message)
-            if message.kind != "gap" and self._process(message.local_rank, pid).is_primary:
+            is_answer = message.kind not in ("gap", "rank_variable")
+            if is_answer and self._process(message.local_rank, pid).is_primary:
                 self._stop_awaiting(message.local_rank)
 
     def _open_ring_buffer(self, message: HookMessage) -> None:

@@ -312,6 +312,9 @@ class LocalRanks:
             return
         if not 0 <= local < len(self.states):
             return
+        if message.kind == "rank_variable":
+            self.collector.note_rank_variable(local, message.text, message.caused_at)
+            return
         raised = None
         if message.type:
             traceback = self._scrub(message.traceback)

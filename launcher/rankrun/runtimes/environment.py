@@ -12,6 +12,7 @@ from rankrun.core.report import RunInfo
 from rankrun.core.wrapping import WRAP_VARIABLE
 from rankrun.runtimes import jax, job_id
 from rankrun.runtimes.base import NodeContext, RankPosition
+from rankrun_preflight.codes import codes_of
 from rankrun_preflight.ranksets import Node
 
 _HOOK_DIRECTORY = os.path.join(os.path.dirname(inrank.__file__), "site")
@@ -110,6 +111,7 @@ def changes_for_rank(
     if plan.wrapped:  # Lightning and accelerate would take a rank's variables for those of a finished launch
         return {
             WRAP_VARIABLE: plan.wrapped.address,
+            "RANKRUN_SKIPPED": _skipped_detectors(plan),
             "TORCHELASTIC_ERROR_FILE": plan.environment.get("TORCHELASTIC_ERROR_FILE"),
             **(variables_for(plan.flags, rank=-1) if plan.flags else {}),
         }
@@ -135,11 +137,17 @@ def changes_for_rank(
         **_standard_variables(plan, node_position, store, attempt, local_rank),
         **_shared_host_variables(plan.share, node_position, rank_on_host),
         "RANKRUN_RANK_RUNTIME": context.runtime,
+        "RANKRUN_SKIPPED": _skipped_detectors(plan),
         # `rankrun.spawn` reads this in the rank, where importing the table of runtimes would cost time.
         "RANKRUN_RANK_TORCH_XLA": "1" if context.framework.uses_torch_xla else None,
         "RANKRUN_NPROC": "default" if plan.nproc_is_default else "chosen",
         "RANKRUN_DEVICE_COUNT": str(0 if plan.virtual_local_rank else context.planned_devices(rank_on_host)),
     }
+
+
+def _skipped_detectors(plan: Plan) -> str | None:
+    """A rank does not even collect the facts for these."""
+    return ",".join(code for code in codes_of("results") if code in plan.preflight.skip) or None
 
 
 def _without_spares(plan: Plan, node_position: NodePosition) -> dict[str, str]:

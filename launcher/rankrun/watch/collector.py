@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from rankrun.core.observations import Observation
 from rankrun.core.snapshots import (
     NodeSnapshot,
     ProcessSnapshot,
@@ -15,6 +16,7 @@ from rankrun.core.snapshots import (
     RankProfile,
     SpawnedClaim,
     Task,
+    format_members,
     parse_members,
 )
 from rankrun.diagnose.spawned import is_foreign, rank_in
@@ -91,6 +93,7 @@ class Collector:
         self._poll: Poll | None = None
         self._answering: asyncio.Task[None] | None = None
         self._gaps: dict[tuple[str, str], set[int]] = {}
+        self._observations: list[Observation] = []
         self._work: WorkMeter | None = None
         self._interrupted: asyncio.Task[list[WatchedProcess]] | None = None
 
@@ -129,6 +132,13 @@ class Collector:
         ranks = self._node.ranks if local_rank is None else [self._node.first_rank + local_rank]
         if (code, text) in self._gaps or len(self._gaps) < _MAX_GAPS:
             self._gaps.setdefault((code, text), set()).update(ranks)
+
+    def note_rank_variable(self, local_rank: int, name: str, site: str) -> None:
+        """Records that a rank has read a scheduler's variable whose value is not its rank."""
+        if self._node.nproc == 1:  # each task then has a number of its own, if in another order
+            return
+        ranks, peers = (self._node.first_rank + local_rank,), format_members(range(self._job_size))
+        self._observations.append(Observation("variable", "", name, peers, ranks, sites={"read": site}))
 
     def take(self, poll: Poll, connection: Connection) -> None:
         """Answers a poll in the background. Of the polls that arrive meanwhile, only the last is answered."""
@@ -181,11 +191,26 @@ class Collector:
                 claims = self._claims_of(self._processes)
                 if any(is_foreign(claim, self._job_size) for claim in claims):
                     poll_reply = replace(poll_reply, claims=claims)
+            with Guard("passing on the ranks' observations"):
+                poll_reply = replace(poll_reply, observations=await self._new_observations(poll))
             with Guard("timing the waits"):
                 poll_reply = replace(poll_reply, waited=self._longest_wait())
             connection.send(
                 replace(poll_reply, gaps=tuple(CoverageGap(*gap, tuple(r)) for gap, r in self._gaps.items()))
             )
+
+    async def _new_observations(self, poll: Poll) -> tuple[Observation, ...]:
+        if poll.scope == "interrupted":
+            return ()
+        new, self._observations = self._observations, []
+        for reader in filter(None, (process.call_reader for process in self._processes)):
+            new += reader.observations
+            reader.observations.clear()
+        if not new:
+            return ()
+        from rankrun.watch.observed_source import with_source
+
+        return await asyncio.to_thread(with_source, new, self._sources, self._redact)
 
     async def _answer(self, poll: Poll) -> PollReply:
         if poll.scope == "interrupted":

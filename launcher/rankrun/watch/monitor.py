@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from rankrun.core.progress import Rhythm, StallTimeout, TrainingProgress
 from rankrun.core.status_view import StatusView
@@ -28,6 +29,9 @@ from rankrun.watch.stalls import LagWatch, StallWatch
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
 from rankrun_preflight.ranksets import host_names, name_hosts, name_ranks
+
+if TYPE_CHECKING:  # a job that does not train has no use for it
+    from rankrun.diagnose.results import Results
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_PER_NODE = 0.001
@@ -91,6 +95,7 @@ class Watch:
         self._progress = TrainingProgress()
         self._timer = StallTimer(options.stall_timeout, options.earlier_rhythms, time.monotonic())
         self._stalls, self._lags = StallWatch(poller, self._timer, self._interval), LagWatch(poller)
+        self._results: Results | None = None
         self._status_asked = self._is_nearly_overdue = False
         self._last_shown: tuple[WaitGraph, float] | None = None
 
@@ -113,6 +118,7 @@ class Watch:
                 proof = await self._round()
             self._warn_of_gaps()
             self._report_progress()
+            self._warn_of_wrong_results(is_over=False)
             with self._guard("the search for a stall"):
                 proof = proof or await self._check_stall()
             with self._guard("the search for a persistent straggler"):
@@ -135,6 +141,7 @@ class Watch:
             ):
                 break
         self._warn_of_gaps()
+        self._warn_of_wrong_results(is_over=True)
         self._timer.finish()
         self._report_progress()
         if not (poller.wants_snapshot and await poller.poll(True, REPLY_SECONDS)):
@@ -151,6 +158,7 @@ class Watch:
         await self._poller.poll(True, self._interval)
         self._warn_of_gaps()
         self._report_progress()
+        self._warn_of_wrong_results(is_over=False)
         wait_graph = self._poller.wait_graph(secondary_failures)
         proof = self._unless_skipped(prove_setup_error(wait_graph) or self._prove(wait_graph))
         self._show(wait_graph, proof)
@@ -179,6 +187,16 @@ class Watch:
         with self._guard("the count of collectives"):
             self._progress = measure_progress(self._progress, self._poller, self._timer.rhythm)
             self._options.on_progress(self._progress)
+
+    def _warn_of_wrong_results(self, is_over: bool) -> None:
+        new, self._poller.observations = self._poller.observations, []
+        with self._guard("the comparison of replicas and data"):
+            if new and not self._results:
+                from rankrun.diagnose.results import Results
+
+                self._results = Results()
+            for finding in self._results.judge(new, time.monotonic(), is_over) if self._results else ():
+                self._warn_once(("results", finding.code), lambda: finding)  # noqa: B023
 
     async def _check_stall(self) -> Proof | None:
         """Warns about a stall, or returns a proof if it has outlasted --stall-timeout."""

@@ -6,8 +6,9 @@ import random
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rankrun.core.observations import Observation
 from rankrun.core.snapshots import NodeSnapshot, RankProfile
 from rankrun.diagnose.lag import GroupCounts, LagTracker
 from rankrun.diagnose.spawned import SpawnedRanks, find_spawned_ranks
@@ -132,6 +133,7 @@ class Poller:
         self.launched_hosts = {rank: member.node.host for member in members for rank in member.node.ranks}
         self.spawned: SpawnedRanks | None = None
         self.has_claims = False
+        self.observations: list[Observation] = []  # those that the watch has yet to take
         self._absent: deque[set[int]] = deque([set()], maxlen=2)
         self._agents = {member: _AgentState() for member in members}
         self.lags = LagTracker(max(self.hosts, default=-1) + 1)
@@ -215,6 +217,7 @@ class Poller:
     def hear(self, member: Member, poll_reply: PollReply) -> None:
         """Records an agent's reply."""
         agent = self._agents[member]
+        self.observations += (replace(each, host=member.node.host) for each in poll_reply.observations)
         if poll_reply.node_snapshot:
             agent.node_snapshot = None  # if unpacking fails, these ranks are unobserved
             with Guard("reading a node's snapshot") as guard:

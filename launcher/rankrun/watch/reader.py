@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankrun.core.codec import decode
+from rankrun.core.observations import Observation
 from rankrun.core.snapshots import Call, CaughtException, Group, RankClaim, format_members
 from rankrun.inrank import ring_buffer
 from rankrun_preflight.guard import Guard
@@ -23,6 +24,7 @@ _CALLS_KEPT = 32768
 CONTEXT_CALLS = 8
 _RECENT = 24
 _MAX_GATED = 16
+_MAX_OBSERVATIONS = 2048
 _MAX_SUMMARY = 300
 _LOOPBACK = ("localhost", "127.", "::1", "[::1]")
 
@@ -106,6 +108,7 @@ class CallReader:
         self.caught: dict[str, CaughtException] = {}
         self.recent: deque[tuple[CallSequence, int, Call, float]] = deque(maxlen=_RECENT)
         self.gated: dict[tuple[str, str], tuple[CallSequence, int, Call, float]] = {}
+        self.observations: deque[Observation] = deque(maxlen=_MAX_OBSERVATIONS)  # those not yet sent on
         self.handling: CaughtException | None = None
         self.exiting = self.is_invalid = False
         self.fault = ""
@@ -168,6 +171,10 @@ class CallReader:
             case "caught":
                 summary = self._redact(fact["summary"])[:_MAX_SUMMARY]
                 self.caught[fact["site"]] = CaughtException(fact["site"], summary, fact["count"])
+            case "observed" if claim := self.claims.get(number):
+                peers = format_members(fact["peers"] or range(claim.size))
+                own = {"world": claim.world, "ranks": [claim.rank], "peers": peers}
+                self.observations.append(decode(Observation, fact | own))
             case "exiting":
                 self.exiting = True
 

@@ -47,6 +47,9 @@ class SourceCache:
         self.loop_at = functools.lru_cache(maxsize=4096)(self._loop_at)
         self._file = functools.lru_cache(maxsize=64)(self._read)
 
+    def tree(self, path: str) -> ast.Module:
+        return self._file(path).tree
+
     def _excerpt(self, site: str) -> SourceExcerpt:
         path, _, line = site.rpartition(":")
         source = self._file(path)
@@ -81,9 +84,9 @@ class _SourceFile:
     def __init__(self, path: str, text: str, redact: Callable[[str], str]) -> None:
         self._path, self._lines, self._redact = path, text.split("\n"), redact
         try:
-            self._tree = ast.parse(text)
+            self.tree = ast.parse(text)
         except (SyntaxError, ValueError, RecursionError, MemoryError):  # the rank's Python may be newer
-            self._tree = ast.parse("")
+            self.tree = ast.parse("")
 
     def text(self, line: int) -> str:
         text = self._redact("".join(self._lines[line - 1 : line]).partition("  #")[0].strip())
@@ -92,7 +95,7 @@ class _SourceFile:
     def guards(self, line: int) -> list[SourceGuard]:
         """Returns the statements that guard a line within its own function, innermost first."""
         guards: list[SourceGuard] = []
-        node: ast.AST = self._tree
+        node: ast.AST = self.tree
         while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
             if isinstance(node, _SCOPES):
                 guards.clear()
@@ -108,7 +111,7 @@ class _SourceFile:
     def innermost_loop(self, line: int) -> ast.AST | None:
         """Returns the innermost loop around a line within its own function."""
         loop = None
-        node: ast.AST = self._tree
+        node: ast.AST = self.tree
         while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
             node = next(each for each in block if _contains(each, line))
             if isinstance(node, _SCOPES):
@@ -119,10 +122,10 @@ class _SourceFile:
 
     def may_catch(self, line: int) -> bool:
         """Whether a RuntimeError at a line may be swallowed. All errors of the backends are RuntimeErrors."""
-        if not self._tree.body:
+        if not self.tree.body:
             return True
         catches = False
-        node: ast.AST = self._tree
+        node: ast.AST = self.tree
         while block := next((b for b in _blocks(node) if any(_contains(each, line) for each in b)), None):
             if isinstance(node, _SCOPES):
                 catches = False
@@ -205,12 +208,12 @@ class _SourceFile:
 
     @functools.cached_property
     def _functions(self) -> dict[str, ast.AST]:
-        return {node.name: node for node in ast.walk(self._tree) if isinstance(node, _SCOPES)}
+        return {node.name: node for node in ast.walk(self.tree) if isinstance(node, _SCOPES)}
 
     @functools.cached_property
     def _definitions(self) -> dict[str, list[ast.expr]]:
         definitions: dict[str, list[ast.expr]] = {}
-        for node in ast.walk(self._tree):
+        for node in ast.walk(self.tree):
             if isinstance(node, _SCOPES):
                 returned = [n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value]
                 definitions[node.name] = returned[:4]

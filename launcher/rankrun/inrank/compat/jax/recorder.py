@@ -21,6 +21,7 @@ from ...import_hooks import AT_START
 from ...recorder import Call, Group, World
 from ...stack_sample import MainThread, Wait, called_by, callees_at, look_up, name_of_callee, read_variable
 from . import programs as jax_programs
+from . import replicas
 
 # Worlds and named barriers
 
@@ -127,6 +128,19 @@ def _record_barriers(client: Any) -> None:
     client.wait_at_barrier = _wait_at_barrier
 
 
+def adapt_arrays(array: Any) -> None:
+    """Observes the batches that each process contributes to a global array."""
+    make = array.make_array_from_process_local_data
+
+    @functools.wraps(make)
+    def _make(sharding: Any, local_data: Any, *more: Any, **options: Any) -> Any:
+        result = make(sharding, local_data, *more, **options)
+        replicas.observe_batch(_worlds, local_data, result)
+        return result
+
+    array.make_array_from_process_local_data = _make
+
+
 # Computations
 
 _SYNCHRONIZING = {"block_until_ready", "item", "tolist", "device_get", "float", "int", "asarray", "array"}
@@ -142,6 +156,10 @@ class _Program:
 
 class _RecordingNode:
     """The type of our node at the root of a result's pytree."""
+
+
+class _ObservingNode:
+    """The same for a result that holds replicated arrays."""
 
 
 # The programs by the id of their executable. Ids are reused, so `load` clears any stale entry.
@@ -160,6 +178,7 @@ def adapt(pxla: Any) -> None:
     fast_path = pxla.MeshExecutableFastpathData
     registry = sys.modules["jax._src.tree_util"].dispatch_registry
     registry.register_node(_RecordingNode, lambda _: ((), None), _record_fast_path_call)
+    registry.register_node(_ObservingNode, lambda _: ((), None), _observe_fast_path_call)
     tree_class = type(registry.flatten(0)[1])
     make_tree = (
         getattr(tree_class, "from_node_data_and_children", None)
@@ -169,6 +188,7 @@ def adapt(pxla: Any) -> None:
     @functools.wraps(load)
     def _load(unloaded: Any) -> Any:
         _programs.pop(id(unloaded.xla_executable), None)
+        replicas.follow(unloaded, _name_of(unloaded), _worlds.get(unloaded.backend.platform))
         with recorder.guard:
             if recorder.current and unloaded.backend.platform in _worlds:
                 _register_program(recorder.current, unloaded)
@@ -178,25 +198,18 @@ def adapt(pxla: Any) -> None:
 
     @functools.wraps(execute)
     def _execute(executor: Any, *arguments: Any) -> Any:
-        if not ((program := _programs.get(id(executor.xla_executable))) and (records := recorder.current)):
-            return execute(executor, *arguments)
-        step = None
-        with recorder.guard:
-            step = records.record(program.group, program, _describe)
-        _results.pop(program.group, None)
-        try:
-            results = records.blocked(step, lambda: execute(executor, *arguments))
-        except Exception as error:
-            if step and "gloo" not in str(error).lower():  # after a gloo error, the call did take part
-                records.retract(*step)
-            raise
-        _track_results(program, results)
+        results = _execute_and_record(execute, executor, arguments)
+        if outputs := replicas.by_executable.get(id(executor.xla_executable)):
+            outputs.observe(results)
         return results
 
     def _fast_path(executable: Any, tree: Any, *rest: Any) -> Any:
         if program := _programs.get(id(executable)):
             with recorder.guard:
                 tree = make_tree(registry, (_RecordingNode, program), [tree])
+        if outputs := replicas.by_executable.get(id(executable)):
+            with recorder.guard:
+                tree = make_tree(registry, (_ObservingNode, outputs), [tree])
         return fast_path(executable, tree, *rest)
 
     pxla.UnloadedMeshExecutable.load, pxla.ExecuteReplicated.__call__ = _load, _execute
@@ -204,6 +217,23 @@ def adapt(pxla: Any) -> None:
     stack_sample.wait_finders.append(_find_waits)
     # JAX trims a traceback up to the last frame that is not its own, so ours must count as its own.
     sys.modules["jax._src.traceback_util"].register_exclusion(__file__)
+
+
+def _execute_and_record(execute: Any, executor: Any, arguments: Any) -> Any:
+    if not ((program := _programs.get(id(executor.xla_executable))) and (records := recorder.current)):
+        return execute(executor, *arguments)
+    step = None
+    with recorder.guard:
+        step = records.record(program.group, program, _describe)
+    _results.pop(program.group, None)
+    try:
+        results = records.blocked(step, lambda: execute(executor, *arguments))
+    except Exception as error:
+        if step and "gloo" not in str(error).lower():  # after a gloo error, the call did take part
+            records.retract(*step)
+        raise
+    _track_results(program, results)
+    return results
 
 
 def _register_program(records: recorder.CallRecorder, unloaded: Any) -> None:
@@ -240,6 +270,12 @@ def _record_fast_path_call(program: _Program, children: Any) -> Any:
         with recorder.guard:
             records.record(program.group, program, _describe)
         _track_results(program, results)
+    return results
+
+
+def _observe_fast_path_call(outputs: replicas.Outputs, children: Any) -> Any:
+    (results,) = children
+    outputs.observe(results)
     return results
 
 

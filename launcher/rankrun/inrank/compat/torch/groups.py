@@ -84,6 +84,15 @@ _foreign: "weakref.WeakSet[Any]" = weakref.WeakSet()
 sequences: "weakref.WeakKeyDictionary[Any, dict[str, GroupSequence | None]]" = weakref.WeakKeyDictionary()
 
 
+def current_world() -> "World | None":
+    return _world
+
+
+def is_of_the_job(process_group: Any) -> bool:
+    known = sys.modules["torch.distributed.distributed_c10d"]._world.pg_group_ranks
+    return bool(_world) and process_group in known and process_group not in _foreign
+
+
 def sequence_of(process_group: Any, device: Any) -> "GroupSequence | None":
     """The sequence for a call on `device`, or None if torch does not list the group or it has one member."""
     known = sequences.setdefault(process_group, {})

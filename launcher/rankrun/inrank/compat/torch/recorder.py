@@ -11,10 +11,15 @@ from typing import Any
 
 from ... import call_sites, gaps, hook, recorder, stack_sample
 from .. import untested
-from . import flight_recorder, groups, waits
+from . import dynamo, flight_recorder, groups, loaders, metrics, replicas, waits
 from .calls import FROM_ANY, LOCAL_OPERATORS, OPERATORS, REDUCTIONS, Operator, describe, tensors_in
 
 _TORCH_FUNCTIONS = "/distributed_c10d.py"
+# What some collectives tell about a job's results.
+_OBSERVERS = {
+    "all_reduce": metrics.note_if_named,
+    **dict.fromkeys(("all_to_all", "send", "recv"), loaders.note_model_parallelism),
+}
 _transfers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -30,7 +35,7 @@ def _install() -> None:
     nothing.
     """
     torch = sys.modules["torch"]
-    c10d, hide = torch._C._distributed_c10d, functools.partial(_hidden_from_dynamo, torch)
+    c10d, hide = torch._C._distributed_c10d, functools.partial(dynamo.hidden, torch)
     try:
         library = torch.library.Library("c10d", "IMPL")
         # torch cannot call a Python kernel during finalization, when a destructor may issue a collective.
@@ -49,6 +54,9 @@ def _install() -> None:
     stack_sample.wait_finders.append(waits.find)
     recorder.record_caught_exceptions(hide)
     recorder.record_exception_class(torch.cuda.OutOfMemoryError, hide)
+    with gaps.Guard("replicas and data are not compared"):
+        replicas.install(torch)
+        loaders.install(torch)
     if unknown := unknown_operators(torch):
         gaps.report(f"these operators of torch {torch.__version__} are not watched: {', '.join(unknown)}")
 
@@ -68,6 +76,7 @@ def _recorder_for(torch: Any, overload: Any, operator: Operator) -> Any:
     operation, data_at, root_at = operator
     is_transfer = operation in ("send", "recv")
     peer_at = 2 if is_transfer else root_at
+    observe = _OBSERVERS.get(operation)
 
     def _record(records: recorder.CallRecorder, arguments: Any) -> Any:
         if not (tensors := tensors_in(arguments[data_at])):
@@ -90,6 +99,8 @@ def _recorder_for(torch: Any, overload: Any, operator: Operator) -> Any:
         summary = (operation, root, tensors[0].dtype, tuple([tensor.shape for tensor in tensors]))
         reduction = "" if reduction_at is None else _reduction(arguments[reduction_at])
         step = records.record(group, (summary, reduction), _describe)
+        if observe:
+            observe(sequence, tensors[0])
         # Before torch 2.8 every call is asynchronous, and a synchronous function then waits for it.
         is_async = async_at is None or async_at >= len(arguments) or arguments[async_at]
         if is_async and _returns_work_to_the_script():
@@ -225,25 +236,3 @@ def _wrap_get_future(native: Any) -> Any:
         return native(self)
 
     return get_future
-
-
-def _hidden_from_dynamo(torch: Any, function: Any) -> Any:
-    """Makes dynamo skip a function and its callees, which it would compile inside a compiled region."""
-    frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-        function._torchdynamo_disable = True
-        return function
-
-    @functools.wraps(function)
-    def hidden(*arguments: Any, **options: Any) -> Any:
-        compiler = frames.set_eval_frame(None)  # these releases cannot skip the frames below a function
-        try:
-            return function(*arguments, **options)
-        finally:
-            frames.set_eval_frame(compiler)
-
-    frames.skip_code(hidden.__code__)  # type: ignore[attr-defined]
-    vars(hidden)["_torchdynamo_disable"] = True
-    return hidden
