@@ -49,11 +49,17 @@ def pytest_make_collect_report(collector):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A test that runs on ranks is a healthy job, so the watch must have nothing to say."""
+    """Of a test that runs on ranks, the watch must say just what its `warned` marker has."""
     result = yield
+    if "RANK" in os.environ:
+        return result
     said = "".join(text for _, kind, text in item._report_sections if kind == "findings")
+    expected = getattr(item.get_closest_marker("warned"), "args", ())
     # On a busy machine, a rank may take 15 s longer than another to import its framework.
-    assert set(re.findall(r" \[([a-z-]+)\]$", said, re.MULTILINE)) <= {"ranks-waiting"}, said
+    codes = set(re.findall(r" \[([a-z-]+)\]$", said, re.MULTILINE)) - {"ranks-waiting"}
+    assert codes == set(expected[:1]), said
+    for pattern in expected[1:]:
+        assert re.search(pattern, " ".join(said.split())), said
     return result
 
 
