@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The ranks of a test with the `ranks` marker inherit this process's environment.
 os.environ.update(CONTAINED)
 
+_PROCESS_GROUPS = []
 # The fixtures that need root, and the directories whose tests may use them.
 NEED_ROOT = {"hosts", "ssh", "slurm", "two_hosts", "tpu"}
 MAY_NEED_ROOT = ("tests/cluster/", "tests/gpusim/")
@@ -93,6 +94,8 @@ def dist():
 
     torch.distributed.init_process_group("gloo")
     yield torch.distributed
+    # If DDP drops the last reference to a gloo group, torch 2.13 may deadlock on the GIL, under any launcher.
+    _PROCESS_GROUPS.extend(torch.distributed.distributed_c10d._world.pg_map)
     torch.distributed.destroy_process_group()
 
 

@@ -12,7 +12,7 @@ class Fingerprint:
 
     `digest` is a checksum of its bits. The distance between two `sketch`es is roughly that between a few of
     their elements, and `rounding` is what one rounding of each would make of it. The sketch is empty if one
-    is not finite. `doubt` says why DDP may not keep the parameter equal.
+    is not finite. `doubt` says why the parameter may not stay equal.
     """
 
     name: str

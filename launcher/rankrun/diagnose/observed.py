@@ -7,9 +7,9 @@ from typing import TypeVar
 from rankrun.core.observations import Observation
 from rankrun.diagnose.activity import locations, short_site
 from rankrun_preflight.findings import Finding
-from rankrun_preflight.ranksets import host_names
+from rankrun_preflight.ranksets import host_names, name_ranks
 
-_WIDTH = 110
+_WIDTH, _MAX_ROWS = 110, 6
 _T = TypeVar("_T", bound=Hashable)
 # Observations with the same key, by their lowest rank.
 Observed = Sequence[Observation]
@@ -24,6 +24,11 @@ def by_value(observed: Observed, value_of: Callable[[Observation], _T]) -> dict[
     for each in observed:
         groups.setdefault(value_of(each), []).append(each)
     return groups
+
+
+def rows(observed: Observed, describe: Callable[[Observation], str]) -> list[str]:
+    lines = [f"{name_ranks(ranks_of(some))}: {text}" for text, some in by_value(observed, describe).items()]
+    return lines if len(lines) <= _MAX_ROWS else [*lines[:_MAX_ROWS], f"and {len(lines) - _MAX_ROWS} more"]
 
 
 def warning(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rankrun.core.observations import Fingerprint, Observation
-from rankrun.diagnose.observed import Observed, by_value, ranks_of, warning
+from rankrun.diagnose.observed import Observed, by_value, ranks_of, rows, warning
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.ranksets import name_hosts, name_ranks
 
@@ -19,6 +19,8 @@ _ROUNDINGS = 8
 # After this many steps, replicas that agree bit for bit have shown that the job is deterministic.
 _DETERMINISTIC_STEPS = 3
 _NAMES_SHOWN = 3
+# A parameter with one of these doubts that was never equal is a rank's own, such as an expert.
+_MAY_BE_OWN = ("added", "left-out")
 # For each doubt of a rank: the cause, and its fix.
 _CAUSES = {
     "bypassed": (
@@ -37,6 +39,19 @@ _CAUSES = {
     "added": (
         "It was added after DDP had wrapped the model, so DDP does not average its gradient.",
         "finish building the model, with its adapters and new layers, before wrapping it.",
+    ),
+    "replaced": (
+        "It was replaced after DDP had wrapped the model, so DDP does not average its gradient.",
+        "copy new values into the parameter, or replace it before wrapping the model.",
+    ),
+    "left-out": (
+        "The tensor-parallel plan leaves its layer out, and the ranks' copies see different inputs.",
+        "with sequence parallelism, give the layer the style SequenceParallel. Otherwise, give the ranks of "
+        "a tensor-parallel group the same batch.",
+    ),
+    "rates": (
+        "The ranks have different learning rates.",
+        "step the scheduler alike on all ranks. One that follows a loss needs that loss averaged first.",
     ),
     "unaveraged": (
         "DDP has issued no collective since they were last equal, so the gradients are not averaged.",
@@ -102,14 +117,14 @@ class ReplicaHistory:
             return False
         if parameter.differs_from is None:
             parameter.differs_from = sample.step
-        # What is attached to a wrapped model and was never equal is a rank's own, such as an expert.
-        parameter.is_own |= is_new and prints[0].doubt == "added"
+        parameter.is_own |= is_new and prints[0].doubt in _MAY_BE_OWN
         parameter.large_differences += _is_large(prints, parameter.first_sketch)
         if parameter.is_own:
             return False
         if sample.facts["kind"] == "JAX":  # a single result need not be state
             return parameter.large_differences > 1
-        return bool(parameter.large_differences or prints[0].doubt or _lone_rank(parameter, replicas))
+        is_explained = sample.facts["kind"] == "DDP" and prints[0].doubt
+        return bool(parameter.large_differences or is_explained or _lone_rank(parameter, replicas))
 
     def _explain(self, names: list[str], replicas: list[tuple[Observation, Fingerprint]]) -> Finding:
         parameter, (sample, fingerprint) = self._parameters[names[0]], replicas[0]
@@ -129,13 +144,16 @@ class ReplicaHistory:
             who = (
                 f"{name_ranks(ranks_of(minority))} and {name_ranks(ranks_of(observed) - ranks_of(minority))}"
             )
-        headline = f"{names[0]} must be equal on all its ranks, but differs between {who} {since}"
+        claim = (
+            "is declared replicated" if sample.facts["kind"] == "JAX" else "must be equal on all its ranks"
+        )
+        headline = f"{names[0]} {claim}, but differs between {who} {since}"
         reason, fix = _CAUSES[cause]
+        if cause == "rates":
+            lines += rows(observed, lambda each: f"learning rate {each.facts['rates']}")
         roles = {role: words for role, words in _ROLES.items() if role != "seed" or cause in ("seeds", "JAX")}
         roles["step"] = "The step is taken at"
-        if sample.facts["kind"] == "JAX":
-            headline = headline.replace("must be equal on all its ranks", "is declared replicated")
-        return warning("replicas-differ", headline, [*lines, reason], roles, fix, minority or observed)
+        return warning("replicas-differ", headline, [reason, *lines], roles, fix, minority or observed)
 
 
 def _is_large(prints: list[Fingerprint], at_first: tuple[float, ...]) -> bool:
@@ -177,6 +195,8 @@ def _cause(parameter: _Parameter, observed: Observed, fingerprint: Fingerprint) 
         return "start" if parameter.differs_from == 0 else "unknown"
     if fingerprint.doubt:
         return fingerprint.doubt
+    if len({each.facts["rates"] for each in observed}) > 1:
+        return "rates"
     is_silent = (
         sample.facts["kind"] == "DDP" and equal_at is not None and equal_at.position == sample.position
     )
@@ -187,9 +207,7 @@ def _other_names(names: list[str]) -> list[str]:
     if not (others := names[1:]):
         return []
     more = f" and {len(others) - _NAMES_SHOWN} more" if len(others) > _NAMES_SHOWN else ""
-    return [
-        f"So {'do' if others[1:] else 'does'} {', '.join(others[:_NAMES_SHOWN])}{more}, of those sampled."
-    ]
+    return [f"Among the sampled parameters, these differ too: {', '.join(others[:_NAMES_SHOWN])}{more}."]
 
 
 def _departure(name: str, since: str, lines: list[str], lone: Observed, observed: Observed) -> Finding:
@@ -203,4 +221,4 @@ def _departure(name: str, since: str, lines: list[str], lone: Observed, observed
     if rank == 0:
         reason += " But code that runs only on rank 0, such as loading a checkpoint, would look the same."
         fix = f"look for code that changes the model on rank 0 alone. If there is none, {fix}"
-    return warning("replica-departed", headline, [*lines, reason], {}, fix, lone)
+    return warning("replica-departed", headline, [reason, *lines], {}, fix, lone)

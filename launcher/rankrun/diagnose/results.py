@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rankrun.core.observations import Observation, Topic
 from rankrun.core.snapshots import parse_members
-from rankrun.diagnose.observed import Observed, by_value, ranks_of, warning
+from rankrun.diagnose.observed import Observed, by_value, ranks_of, rows, warning
 from rankrun.diagnose.replicas import ReplicaHistory
 from rankrun.inrank.rank_variables import REPLACEMENTS
 from rankrun_preflight.findings import Finding
@@ -16,11 +16,14 @@ from rankrun_preflight.ranksets import name_ranks
 # Not every peer has something to say, such as a pipeline stage without a loader.
 _PATIENCE_SECONDS = {"variable": 1.0}
 _USUAL_PATIENCE_SECONDS = 30.0
-_MAX_ROWS = 6
-_FIXES_BY_LOADER = {
+_MAX_SETS = 6
+_FIXES_OF_BATCHES = {
     "whole": "give the loader a DistributedSampler, and call its set_epoch before each epoch.",
     "stream": "make the dataset yield only this rank's share of the samples or of the files.",
     "split": "give the sampler this process's global rank, or its rank in the data-parallel group.",
+    "local-rank": "these ranks have the same LOCAL_RANK. Split the data by RANK instead.",
+    "random": "the sampler gives them different indices, so the dataset may draw at random. "
+    "Use the index in its __getitem__, or seed that generator by rank.",
     "process-local": "give each process its own share of the data, by jax.process_index().",
 }
 
@@ -54,9 +57,8 @@ def _identical_batches(observed: Observed) -> Iterator[Finding]:
     alike = [some for some in by_value(observed, lambda each: each.value).values() if _should_differ(some)]
     if not alike:
         return
-    first = alike[0][0]
     headline = f"{name_ranks(ranks_of(alike[0]))} train on identical batches"
-    lines = [f"So do {name_ranks(ranks_of(some))}." for some in alike[1:_MAX_ROWS]]
+    lines = [f"So do {name_ranks(ranks_of(some))}." for some in alike[1:_MAX_SETS]]
     lines.append(
         "They repeat each other's work, so the batch is smaller than it seems, or data is read twice."
     )
@@ -67,8 +69,23 @@ def _identical_batches(observed: Observed) -> Iterator[Finding]:
     }
     everyone = [each for some in alike for each in some]
     yield warning(
-        "batches-identical", headline, lines, roles, _FIXES_BY_LOADER[first.facts["loader"]], everyone
+        "batches-identical", headline, lines, roles, _FIXES_OF_BATCHES[_why_identical(alike)], everyone
     )
+
+
+def _why_identical(alike: Sequence[Observed]) -> str:
+    def count(fact: str, observed: Observed) -> int:
+        return len({each.facts.get(fact) for each in observed})
+
+    if count("share", alike[0]) > 1:
+        return "random"
+    if (
+        len(alike) > 1
+        and "local_rank" in alike[0][0].facts
+        and all(count("local_rank", s) == 1 for s in alike)
+    ):
+        return "local-rank"
+    return alike[0][0].facts["loader"]
 
 
 def _should_differ(observed: Observed) -> bool:
@@ -105,9 +122,9 @@ def _differing_samplers(observed: Observed) -> Iterator[Finding]:
             "Each takes a share of another order, so in every epoch some samples repeat and others are lost."
         )
         fix = "give the sampler the same seed on all ranks."
-    rows = _rows(observed, lambda each: f"{fact} {each.facts[fact]}")
+    table = rows(observed, lambda each: f"{fact} {each.facts[fact]}")
     roles = {"sampler": "The sampler is made at", "loader": "The loader is made at"}
-    yield warning("samplers-differ", headline, [*rows, "", effect], roles, fix, observed)
+    yield warning("samplers-differ", headline, [*table, "", effect], roles, fix, observed)
 
 
 def _unset_epoch(observed: Observed) -> Iterator[Finding]:
@@ -136,8 +153,8 @@ def _differing_metrics(observed: Observed) -> Iterator[Finding]:
         return
     usual, odd = names[0][0], names[1][0]
     headline = f"ranks combine the metric {odd.value!r} with the metric {usual.value!r}"
-    rows = _rows(observed, lambda each: repr(each.value))
-    lines = [*rows, "", "Collectives pair up by their order and not by name, so both results are wrong."]
+    table = rows(observed, lambda each: repr(each.value))
+    lines = [*table, "", "Collectives pair up by their order and not by name, so both results are wrong."]
     fix = "reduce the same metrics in the same order on every rank, also where a rank has no value for one."
     at_fault = [each for some in names[1:] for each in some]
     yield warning("metric-names-differ", headline, lines, {"metric": "It is reported at"}, fix, at_fault)
@@ -152,11 +169,6 @@ def _shared_variable(observed: Observed) -> Iterator[Finding]:
     ]
     fix = f"read {REPLACEMENTS[name]} first."
     yield warning("rank-variable-shared", headline, lines, {"read": "It is read at"}, fix, observed)
-
-
-def _rows(observed: Observed, describe: Callable[[Observation], str]) -> Sequence[str]:
-    rows = [f"{name_ranks(ranks_of(some))}: {text}" for text, some in by_value(observed, describe).items()]
-    return rows if len(rows) <= _MAX_ROWS else [*rows[:_MAX_ROWS], f"and {len(rows) - _MAX_ROWS} more"]
 
 
 _JUDGES: dict[Topic, Callable[[Observed], Iterator[Finding]]] = {

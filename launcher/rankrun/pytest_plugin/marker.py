@@ -13,6 +13,7 @@ from rankrun_preflight.spelling import nearest
 OPTIONS = (
     "cold_start",
     "env",
+    "fail_on",
     "flag",
     "gate",
     "hang_timeout",

@@ -55,6 +55,18 @@ def test_the_sampler_gets_the_local_rank(model, rank):
     train(model, DataLoader(SAMPLES, 2, sampler=DistributedSampler(SAMPLES, rank=rank % 2)))
 
 
+@warned("batches-identical", "may draw at random", r"read at \S+ return torch.rand")
+def test_the_dataset_ignores_its_index(model):
+    class Clips(list):
+        __iter__ = None
+
+        def __getitem__(self, index):
+            return torch.rand(2)
+
+    torch.manual_seed(0)
+    train(model, DataLoader(clips := Clips(range(32)), 4, sampler=DistributedSampler(clips)))
+
+
 @warned("batches-repeated", "repeated 2 times", "get_worker_info")
 def test_a_stream_is_split_by_rank_and_not_by_worker(model, rank):
     train(model, DataLoader(Stream(SAMPLES[rank::2], by_worker=False), 4, num_workers=2))
@@ -162,9 +174,17 @@ def test_metrics_are_reduced_in_different_orders(rank, dist):
         reduce(value)
 
 
+@warned("metric-names-differ", "'masks' with the metric 'boxes'")
+def test_metrics_are_gathered_in_different_orders(rank, dist):
+    for key in ("boxes", "masks")[:: -1 if rank else 1]:
+        dist.all_gather_object([None, None], len(key))
+
+
 def test_metrics_are_reduced_in_one_order_and_files_are_a_ranks_own(rank, dist):
     metrics = {"recall": 1.0, "loss": 2.0} if rank else {"loss": 2.0, "recall": 1.0}
     for key in sorted(metrics):
         dist.all_reduce(torch.tensor(metrics[key]))
     for path in (f"shard-{rank}-{part}" for part in range(2)):
         dist.all_reduce(torch.tensor(len(path)))
+    for name in (f"experts.{rank}.scale", f"stage{rank}_weight"):
+        dist.all_reduce(torch.tensor(len(name)))

@@ -42,7 +42,7 @@ def by_shard(mesh, function):
     return jax.shard_map(function, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=False)
 
 
-@warned("replicas-differ", r"step\(\)\['kernel'\] is declared replicated, but differs between ranks 0-1")
+@warned("replicas-differ", r"step\(\)'s result\['kernel'\] is declared replicated, but differs")
 def test_each_process_has_its_own_seed(mesh):
     train(mesh, weight_seed=jax.process_index())
 

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_loca
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -60,6 +60,21 @@ def test_a_parameter_is_unfrozen_after_the_wrapping(net):
     train(DDP(net), after_step=lambda step: net[2].bias.requires_grad_(step >= 4))
 
 
+@differ("replicas-differ", "replaced after DDP")
+def test_a_parameter_is_replaced_after_the_wrapping():
+    wrapper = DDP(torch.nn.Linear(4, 4, bias=False))
+    wrapper.module.weight = torch.nn.Parameter(torch.ones(4, 4))
+    train(wrapper)
+
+
+@differ("replicas-differ", r"0\.(weight|bias) must be equal", "SequenceParallel")
+def test_sequence_parallelism_leaves_a_norm_out(net):
+    net = torch.nn.Sequential(torch.nn.LayerNorm(4), net[0], net[2])
+    plan = {"1": ColwiseParallel(input_layouts=Shard(0)), "2": RowwiseParallel(output_layouts=Shard(0))}
+    net[2].bias = None
+    train(parallelize_module(net, mesh(2), plan))
+
+
 @differ("replicas-differ", "from the start", "made or loaded differently")
 def test_only_rank_0_loads_the_checkpoint(net, rank):
     wrapper = DDP(net)
@@ -68,7 +83,7 @@ def test_only_rank_0_loads_the_checkpoint(net, rank):
     train(wrapper)
 
 
-@differ("replicas-differ", "since a step between 6 and 7", "learning rate")
+@differ("replicas-differ", "since a step between 6 and 7", "rank 0: learning rate 0 rank 1: learning rate 1")
 def test_the_learning_rates_part(net, rank):
     optimizer = torch.optim.SGD(net.parameters(), 0.05)
     train(
@@ -136,7 +151,7 @@ def test_local_sgd_through_a_communication_hook(net):
 @differ("replicas-differ", "never goes through the DDP wrapper")
 def test_a_hook_that_averages_is_no_excuse(net):
     wrapper = DDP(net)
-    wrapper.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    wrapper.register_comm_hook(None, default_hooks.fp16_compress_hook)
     train(wrapper.module)
 
 
@@ -189,8 +204,8 @@ def test_hybrid_sharding_with_one_seed(net):
 
 def test_tensor_parallelism_with_one_batch(net):
     torch.manual_seed(0)
-    net[1] = torch.nn.ReLU()
-    train(parallelize_module(net, mesh(2), {"0": ColwiseParallel(), "2": RowwiseParallel()}))
+    net = torch.nn.Sequential(torch.nn.LayerNorm(4), net[0], net[2])
+    train(parallelize_module(net, mesh(2), {"1": ColwiseParallel(), "2": RowwiseParallel()}))
 
 
 def test_a_replicated_dtensor_that_is_not_finite_on_any_rank():
@@ -212,3 +227,17 @@ def test_the_script_sees_nothing_of_it(net):
     assert torch.equal(torch.get_rng_state(), state)
     torch.save((wrapper, optimizer), saved := io.BytesIO())
     assert b"_rankrun" not in saved.getvalue()
+
+
+@pytest.mark.parametrize("reducer", ["ddp_optimizer", "python_reducer"])
+def test_a_compiled_model_and_step_get_no_graph_of_ours(net, reducer):
+    torch._dynamo.config.optimize_ddp = reducer
+    model, optimizer = torch.compile(DDP(net), backend="eager"), torch.optim.SGD(net.parameters(), 0.05)
+    step = torch.compile(optimizer.step, backend="eager")
+    for _ in range(3):
+        model(torch.ones(8, 4)).sum().backward()
+        step()
+    assert "rankrun" not in str(torch._dynamo.utils.counters["graph_break"])
+    compiled = {code.co_filename for code in torch._dynamo.utils.guard_failures}
+    compiled |= {each.co_filename for each in torch._dynamo.utils.get_compilation_metrics()}
+    assert [file for file in compiled if "/inrank/" in str(file)] == []

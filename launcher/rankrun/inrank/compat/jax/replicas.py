@@ -47,7 +47,7 @@ class Outputs:
                 if (key := (leaf.sharding, leaf.shape)) not in known:
                     known[key] = _holders_of_first_shard(leaf)
                 by_peers.setdefault(known[key], []).append(
-                    (self._name + "()" + jax.tree_util.keystr(path), leaf)
+                    (f"{self._name}()'s result{jax.tree_util.keystr(path)}", leaf)
                 )
         for peers, arrays in by_peers.items():
             if len(peers) > 1:

@@ -40,7 +40,7 @@ class _Loader:
 
     def __init__(self, loader: Any) -> None:
         dataset = _innermost_dataset(loader)
-        self.sites = {"loader": _sites.get(id(dataset), ""), "dataset": _first_line_of_iteration(dataset)}
+        self.sites = {"loader": _sites.get(id(dataset), ""), "dataset": _first_line_of_reading(dataset)}
         self.is_synthetic = bool(_SYNTHETIC.search(type(dataset).__name__))
         self.is_stream = loader._dataset_kind == sys.modules["torch.utils.data"]._DatasetKind.Iterable
         self.workers = loader.num_workers
@@ -147,8 +147,9 @@ def _splitters(loader: Any) -> "Iterator[tuple[Any, int]]":
         parts += [each for each in inner if not any(each is p for p in parts)][: _MAX_LAYERS - len(parts)]
 
 
-def _first_line_of_iteration(dataset: Any) -> str:
-    code = getattr(getattr(type(dataset), "__iter__", None), "__code__", None)
+def _first_line_of_reading(dataset: Any) -> str:
+    method = getattr(type(dataset), "__iter__", None) or getattr(type(dataset), "__getitem__", None)
+    code = getattr(method, "__code__", None)
     if not (code and call_sites.is_user_file(code.co_filename)):
         return ""
     lines = (line for _, line in dis.findlinestarts(code) if line and line > code.co_firstlineno)
@@ -307,6 +308,8 @@ def _on_inputs(inputs: _Inputs, loader: _Loader, of_batch: str, peers: Any, resu
         and (world := groups.current_world())
     ):
         facts = {"loader": "stream" if loader.is_stream else "split" if loader.splits else "whole"}
+        facts["share"] = str(_attributes(loader.sampler()).get("rank"))
+        facts["local_rank"] = import_hooks.AT_START.get("LOCAL_RANK", str(world.rank))
         fields = {"subject": observations.identify("inputs", peers), "sites": loader.sites, "facts": facts}
         observations.note("batches", world, peers, value=observations.checksum(inputs.digests), **fields)
 

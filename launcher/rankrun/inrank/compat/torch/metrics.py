@@ -1,4 +1,4 @@
-"""Notes the name of the metric that a small all-reduce is about. Collectives pair up by order, not by name.
+"""Notes the name of the metric that a small collective is about. Collectives pair up by order, not by name.
 
 The name is known for Lightning's `log`, and in a loop of the script whose variable is called `key`, `name`
 or the like.
@@ -6,6 +6,7 @@ or the like.
 
 import dis
 import functools
+import re
 import sys
 from types import CodeType
 from typing import Any
@@ -17,6 +18,8 @@ _MAX_ELEMENTS = 8
 _NAMING_VARIABLES = ("k", "key", "name", "metric", "metric_name", "metric_key", "tag")
 # A helper may lie between the loop and the collective.
 _USER_FRAMES = 2
+# Ranks with different experts or stages may rightly combine figures of different parameters.
+_PARAMETER = re.compile(r"(weight|bias)$|(^|\.)\d+\.[a-z]")
 
 
 def note_if_named(sequence: groups.GroupSequence, tensor: Any) -> None:
@@ -41,7 +44,8 @@ def _find_name() -> "tuple[str, str] | None":
             remaining -= 1
             if variable := _naming_variable(code, frame.f_lasti):
                 name = stack_sample.read_variable(variable, frame)
-                return (name, f"{code.co_filename}:{frame.f_lineno}") if type(name) is str else None
+                is_a_metric = type(name) is str and not _PARAMETER.search(name)
+                return (name, f"{code.co_filename}:{frame.f_lineno}") if is_a_metric else None
         frame = frame.f_back
     return None
 

@@ -17,7 +17,7 @@ from .calls import FROM_ANY, LOCAL_OPERATORS, OPERATORS, REDUCTIONS, Operator, d
 _TORCH_FUNCTIONS = "/distributed_c10d.py"
 # What some collectives tell about a job's results.
 _OBSERVERS: "dict[str, Any]" = {
-    "all_reduce": metrics.note_if_named,
+    **dict.fromkeys(("all_reduce", "reduce", "all_gather", "gather"), metrics.note_if_named),
     **dict.fromkeys(("all_to_all", "send", "recv"), loaders.note_model_parallelism),
 }
 _transfers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()

@@ -13,21 +13,21 @@ from typing import Any, NamedTuple
 from ... import hook, import_hooks, observations, recorder
 from . import dynamo, fingerprints, groups, loaders
 
-_MAX_OPTIMIZERS, _MAX_OPTIMIZERS_EVER = 8, 256
+_MAX_OPTIMIZERS, _MAX_OPTIMIZERS_EVER, _MAX_RATES = 8, 256, 4
 # DDP's communication hooks that give every rank the same gradients. With another, they may rightly differ.
 _AVERAGING_HOOKS = ("allreduce_hook", "compress_hook", "powerSGD_hook", "compress_wrapper_hook")
 _detector = observations.Detector("replicas are not compared", "replicas-differ", "replica-departed")
 
 
 class _Wrapping:
-    """What we know of one DDP or FSDP wrapper. `as_wrapped` has the type of each parameter that it trains."""
+    """What we know of one DDP or FSDP wrapper. `as_wrapped` identifies the parameters that it trains."""
 
     def __init__(self, wrapper: Any, group: Any) -> None:
         self.site, self.group = observations.caller(), weakref.ref(group)
         self.is_ddp = hasattr(wrapper, "require_backward_grad_sync")
         self.peers = tuple(sys.modules["torch.distributed"].get_process_group_ranks(group))
         named = wrapper.module.named_parameters() if self.is_ddp else ()
-        self.as_wrapped = {name: (p.dtype, p.device) if p.requires_grad else None for name, p in named}
+        self.as_wrapped = {name: (id(p), p.dtype, p.device) if p.requires_grad else None for name, p in named}
         self.trains_locally = False
 
     def position(self) -> int:
@@ -39,7 +39,7 @@ class _Wrapping:
 class _Replica(NamedTuple):
     name: str
     tensor: Any
-    doubt: str  # why DDP may not keep it equal
+    doubt: str  # why it may not stay equal
 
 
 class _Set(NamedTuple):
@@ -57,7 +57,8 @@ class _Steps:
 
 
 _wrappings: "weakref.WeakKeyDictionary[Any, _Wrapping]" = weakref.WeakKeyDictionary()
-_parallelized: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# The modules that tensor parallelism was applied to, with their meshes.
+_parallelized: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 # The keys are ids, since an optimizer need not be hashable.
 _optimizers: "dict[int, _Steps]" = {}
 _optimizers_seen = 0
@@ -97,13 +98,12 @@ def _follow_wrappers(kind: Any) -> None:
 
 
 def adapt_tensor_parallelism(api: Any) -> None:
-    """Remembers the modules that it is applied to, for the names of their parameters."""
     parallelize = api.parallelize_module
 
     @functools.wraps(parallelize)
     def parallelize_module(module: Any, *arguments: Any, **options: Any) -> Any:
         with _detector:
-            _parallelized.add(module)
+            _parallelized[module] = arguments[0] if arguments else options.get("device_mesh")
         return parallelize(module, *arguments, **options)
 
     api.parallelize_module = parallelize_module
@@ -162,17 +162,26 @@ def _sample(world: recorder.World, optimizer: Any, steps: _Steps) -> None:
     for key, replica in _replicas_of(optimizer):
         if len(key.peers) > 1 and replica.tensor.is_floating_point():
             by_set.setdefault(key, []).append(replica)
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    facts = {"rates": ", ".join(f"{rate:.4g}" for rate in rates[:_MAX_RATES] if type(rate) in (int, float))}
     if by_set and not steps.name:
         steps.name = observations.identify([each.name for some in by_set.values() for each in some])
     for index, (key, replicas) in enumerate(by_set.items()):
         chosen = [each for each in steps.schedule.share_of(replicas) if fingerprints.is_readable(each.tensor)]
         if chosen:
-            _send(world, key, chosen, f"{steps.name}/{index}", steps.schedule.step)
+            _send(world, key, chosen, f"{steps.name}/{index}", steps.schedule.step, dict(facts))
 
 
-def _send(world: recorder.World, key: _Set, replicas: "list[_Replica]", subject: str, step: int) -> None:
+def _send(
+    world: recorder.World,
+    key: _Set,
+    replicas: "list[_Replica]",
+    subject: str,
+    step: int,
+    facts: "dict[str, str]",
+) -> None:
     torch, wrapping = sys.modules["torch"], key.wrapping
-    facts = {"kind": "DDP" if wrapping and wrapping.is_ddp else "sharded", "seed": str(torch.initial_seed())}
+    facts.update(kind="DDP" if wrapping and wrapping.is_ddp else "sharded", seed=str(torch.initial_seed()))
     sites = {"step": observations.caller(), "wrapper": wrapping.site if wrapping else ""}
     position = wrapping.position() if wrapping else 0
     if key.is_exact:
@@ -194,6 +203,7 @@ def _replicas_of(optimizer: Any) -> "Iterator[tuple[_Set, _Replica]]":
     trained = {id(each): each for group in optimizer.param_groups for each in group["params"]}
     yield from _replicated_dtensors([each for each in trained.values() if hasattr(each, "_local_tensor")])
     trained = {key: each for key, each in trained.items() if not hasattr(each, "_local_tensor")}
+    yield from _plain_norms(trained)
     for wrapper, wrapping in list(_wrappings.items()):
         ignored = wrapper.parameters_to_ignore if wrapping.is_ddp else ()
         is_compared = not wrapping.trains_locally and _averages(wrapper) and wrapping.group() is not None
@@ -204,6 +214,23 @@ def _replicas_of(optimizer: Any) -> "Iterator[tuple[_Set, _Replica]]":
             if is_compared:
                 doubt = _doubt(wrapper, wrapping, name, parameter) if wrapping.is_ddp else ""
                 yield _Set(wrapping.peers, wrapping, True), _Replica(name, parameter, doubt)
+
+
+def _plain_norms(trained: "dict[int, Any]") -> "Iterator[tuple[_Set, _Replica]]":
+    """Tensor parallelism gives each rank a copy of the layers that its plan leaves out.
+
+    Of those, only normalisation layers are sure not to have been split by hand.
+    """
+    for root, mesh in list(_parallelized.items()):
+        if mesh is None or mesh.ndim > 1:
+            continue
+        key = _Set(tuple(mesh.mesh.tolist()), None, False)
+        for path, module in root.named_modules():
+            if type(module).__name__.endswith(("LayerNorm", "RMSNorm")) and "expert" not in path:
+                named = module.named_parameters(path, recurse=False)
+                yield from (
+                    (key, _Replica(name, each, "left-out")) for name, each in named if id(each) in trained
+                )
 
 
 def _averages(wrapper: Any) -> bool:
@@ -217,8 +244,10 @@ def _doubt(wrapper: Any, wrapping: _Wrapping, name: str, parameter: Any) -> str:
         return "added"
     if (as_wrapped := wrapping.as_wrapped[name]) is None:
         return "unfrozen" if parameter.requires_grad else ""
-    if as_wrapped != (parameter.dtype, parameter.device):
+    if as_wrapped[1:] != (parameter.dtype, parameter.device):
         return "converted"
+    if as_wrapped[0] != id(parameter):
+        return "replaced"
     has_run = wrapper._lazy_init_ran or vars(wrapper).get("_use_python_reducer")
     return "" if has_run else "bypassed"
 
