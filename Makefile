@@ -47,6 +47,7 @@ bench: $(VENV)/.compiled $(VENV)/.model
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/scale.py $(if $(filter 0,$(shell id -u)),--namespaces)
 	$(BIN)/python benchmarks/watch.py polling
+	$(BIN)/python benchmarks/watch.py results --rounds 3
 	$(BIN)/python benchmarks/plugin.py
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/rehearsal.py --large

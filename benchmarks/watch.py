@@ -2,6 +2,7 @@
 
     python benchmarks/watch.py steps     time for a 20 ms step, and for a bare all-reduce
     python benchmarks/watch.py polling   processor time that the polls take
+    python benchmarks/watch.py results   time that comparing replicas and data takes, beside --no-watch
     python benchmarks/watch.py memory    memory of a rank and of the launcher, over a million collectives
     python benchmarks/watch.py verdicts  time from a fault to the end of its job
 
@@ -71,6 +72,20 @@ def steps(rounds):
             print(f"  {name:17} {middle:.3f} x  (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
+def results(rounds):
+    script, ratios, shares = WORKLOADS / "long_training.py", [], []
+    for turn in range(rounds):
+        order = [(), ("--no-watch",)][:: -1 if turn % 2 else 1]
+        taken = {bool(options): result_of(RANKRUN, [*options, script]) for options in order}
+        (seconds, spent), (unwatched, _) = taken[False], taken[True]
+        ratios.append(seconds / unwatched)
+        shares.append(spent / seconds)
+    print(f"1,000 steps took {seconds:.1f} s: {statistics.median(shares):.3%} in the detectors (target 0.2%)")
+    print(
+        f"against --no-watch: {statistics.median(ratios):.3f} x, from {min(ratios):.3f} to {max(ratios):.3f}"
+    )
+
+
 def polling(_):
     launcher, hook = result_of(RANKRUN, [WORKLOADS / "polling.py"])
     print(f"of one CPU core: the launcher {launcher:.2%}, the thread in each rank {hook:.2%}")
@@ -97,7 +112,7 @@ def verdicts(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steps, polling, memory, verdicts)}
+    parts = {part.__name__: part for part in (steps, results, polling, memory, verdicts)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=12)
