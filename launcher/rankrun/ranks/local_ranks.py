@@ -315,16 +315,7 @@ class LocalRanks:
         if message.kind == "rank_variable":
             self.collector.note_rank_variable(local, message.text, message.caused_at)
             return
-        raised = None
-        if message.type:
-            traceback = self._scrub(message.traceback)
-            raised = RaisedException(
-                message.type,
-                traceback,
-                message.exit_code,
-                caused_at=message.caused_at,
-                cause_description=message.text,
-            )
+        raised = self._exception_in(message) if message.type else None
         job_size, spawned = self._context.place.run.world_size, self._spawned[local]
         if message.child and raised and (world := self.collector.latest_world(local)) is not None:
             spawned.record_first_failure(message.child, raised, world, 0 if job_size == 1 else None)
@@ -339,6 +330,12 @@ class LocalRanks:
             self._on_child_message(message, process, raised)
         elif self.states[local].returncode is None:
             self._on_rank_message(message, raised)
+
+    def _exception_in(self, message: HookMessage) -> RaisedException:
+        traceback, cause = self._scrub(message.traceback), message.caused_at
+        return RaisedException(
+            message.type, traceback, message.exit_code, caused_at=cause, cause_description=message.text
+        )
 
     def _on_rank_message(self, message: HookMessage, raised: RaisedException | None) -> None:
         local = message.local_rank

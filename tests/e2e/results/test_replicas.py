@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import io
 
 import pytest
@@ -227,6 +228,9 @@ def test_the_script_sees_nothing_of_it(net):
     assert torch.equal(torch.get_rng_state(), state)
     torch.save((wrapper, optimizer), saved := io.BytesIO())
     assert b"_rankrun" not in saved.getvalue()
+    assert "static_graph" in DDP.__init__.__code__.co_varnames
+    assert "prefetch_factor" in torch.utils.data.DataLoader.__init__.__code__.co_varnames
+    assert "seed" in inspect.getfullargspec(torch.utils.data.DistributedSampler).args
 
 
 @pytest.mark.parametrize("reducer", ["ddp_optimizer", "python_reducer"])

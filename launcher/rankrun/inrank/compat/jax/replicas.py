@@ -55,7 +55,8 @@ class Outputs:
 
     def _send(self, jax: Any, peers: "tuple[int, ...]", arrays: Any) -> None:
         names, step, site = [name for name, _ in arrays], self._schedule.step, observations.caller()
-        copies = jax.device_put([leaf.addressable_data(0) for _, leaf in arrays], may_alias=False)
+        shards = [leaf.addressable_data(0) for _, leaf in arrays]
+        copies = jax.device_put(shards, [shard.sharding for shard in shards], may_alias=False)
         for copy in copies:
             copy.copy_to_host_async()
 
@@ -124,8 +125,10 @@ def _fingerprint(jax: Any, name: str, copy: Any) -> "dict[str, Any]":
 
 
 def _finish_those_ready() -> None:
-    while _unfinished and all(copy.is_ready() for copy in _unfinished[0][0]):
-        _unfinished.popleft()[1]()
+    while _unfinished and all(copy.is_deleted() or copy.is_ready() for copy in _unfinished[0][0]):
+        copies, finish = _unfinished.popleft()
+        if not any(copy.is_deleted() for copy in copies):  # a script may delete all live arrays
+            finish()
 
 
 def _finish_at_exit() -> None:

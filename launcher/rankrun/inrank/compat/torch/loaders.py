@@ -6,6 +6,7 @@ passes that will be differentiated. So evaluation may read what it likes.
 
 import dis
 import functools
+import inspect
 import re
 import sys
 import weakref
@@ -83,13 +84,16 @@ _unfed: "tuple[_Loader, str] | None" = None
 
 
 def adapt_loader(module: Any) -> None:
+    """The constructor sets this property. It is not wrapped itself, since libraries inspect its code."""
+
     def note_site(loader: Any) -> None:
         key = id(_innermost_dataset(loader))
         # A trainer makes the loader anew, with its own sampler.
         if key not in _sites or call_sites.is_called_by_the_script(sys._getframe()):
             _remember(key)
 
-    _after(module.DataLoader, "__init__", note_site)
+    context = module.DataLoader.multiprocessing_context
+    module.DataLoader.multiprocessing_context = context.setter(_followed_by(note_site, context.fset))
 
 
 def adapt_sampler(module: Any) -> None:
@@ -97,13 +101,12 @@ def adapt_sampler(module: Any) -> None:
         _have_set_their_epoch.discard(id(sampler))
         _remember(id(sampler))
 
-    _after(module.DistributedSampler, "__init__", note_site)
-    _after(module.DistributedSampler, "set_epoch", lambda sampler: _have_set_their_epoch.add(id(sampler)))
+    kind = module.DistributedSampler
+    kind.__init__ = _followed_by(note_site, kind.__init__)
+    kind.set_epoch = _followed_by(lambda sampler: _have_set_their_epoch.add(id(sampler)), kind.set_epoch)
 
 
-def _after(kind: Any, name: str, note: "Callable[[Any], None]") -> None:
-    method = getattr(kind, name)
-
+def _followed_by(note: "Callable[[Any], None]", method: Any) -> Any:
     @functools.wraps(method)
     def noted(self: Any, *arguments: Any, **options: Any) -> None:
         method(self, *arguments, **options)
@@ -111,7 +114,8 @@ def _after(kind: Any, name: str, note: "Callable[[Any], None]") -> None:
             with _detector:
                 note(self)
 
-    setattr(kind, name, noted)
+    vars(noted)["__signature__"] = inspect.signature(method)  # `getfullargspec` does not follow a wrapper
+    return noted
 
 
 def _remember(key: int) -> None:

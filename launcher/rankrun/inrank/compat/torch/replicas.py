@@ -70,7 +70,7 @@ def install(torch: Any) -> None:
     hook.before_python_ends.append(_finish)
     if not _detector.is_on:
         return
-    _follow_wrappers(torch.nn.parallel.DistributedDataParallel)
+    _follow_wrappers(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper")
     import_hooks.adapt_after_import("torch.distributed.fsdp.fully_sharded_data_parallel", _follow_fsdp)
 
 
@@ -79,22 +79,24 @@ def _change_nothing(*_: object) -> None:
 
 
 def _follow_fsdp(module: Any) -> None:
-    _follow_wrappers(module.FullyShardedDataParallel)
+    _follow_wrappers(module, "_init_state_dict_state")
 
 
-def _follow_wrappers(kind: Any) -> None:
-    initialize = kind.__init__
+def _follow_wrappers(owner: Any, name: str) -> None:
+    """Wraps a late step of a wrapper's constructor. Libraries inspect the code of the constructor itself."""
+    initialize = getattr(owner, name)
 
     @functools.wraps(initialize)
-    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        initialize(self, *arguments, **options)
+    def initialize_and_note(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = initialize(self, *arguments, **options)
         with _detector, fingerprints.unseen():
             strategy = getattr(vars(self).get("sharding_strategy"), "name", "NO_SHARD")
             group = self.process_group if strategy == "NO_SHARD" else vars(self).get("_inter_node_pg")
             if group is not None and groups.is_of_the_job(group):
                 _wrappings[self] = _Wrapping(self, group)
+        return result
 
-    kind.__init__ = __init__
+    setattr(owner, name, initialize_and_note)
 
 
 def adapt_tensor_parallelism(api: Any) -> None:
