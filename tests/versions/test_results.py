@@ -27,7 +27,8 @@ JAX = """
     def share(data, *axes):
         sharding = NamedSharding(Mesh(numpy.array(jax.devices()), "data"), PartitionSpec(*axes))
         return jax.make_array_from_process_local_data(sharding, data.astype("float32"))
-    step = jax.jit(lambda weights, batch: weights + batch.sum(0), donate_argnums=0)
+    def _step(weights, batch): return weights + batch.sum(0)
+    step = jax.jit(_step, donate_argnums=0)
     weights = share(numpy.full(4, 100 * rank))
     for index in range(10):
         weights = step(weights, share(numpy.full((1, 4), index), "data")).block_until_ready()

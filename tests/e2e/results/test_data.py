@@ -92,6 +92,19 @@ def test_set_epoch_is_never_called(model):
     )
 
 
+@warned("sampler-epoch-unset")
+def test_each_epoch_has_a_new_loader_around_one_sampler(model):
+    sampler = DistributedSampler(SAMPLES)
+    for _ in range(2):
+        train(model, DataLoader(SAMPLES, 4, sampler=sampler))
+
+
+def test_torchs_warnings_do_not_name_our_files():
+    with pytest.warns(UserWarning, match="pin_memory") as caught:
+        iter(DataLoader(SAMPLES, pin_memory=True))
+    assert caught[0].filename.endswith("/dataloader.py")
+
+
 @warned("data-split-twice", "50% of each epoch", r"sampler is made at \S+ loader = DataLoader")
 def test_accelerate_prepares_a_loader_that_has_a_sampler(model, rank):
     from accelerate.data_loader import prepare_data_loader

@@ -11,9 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import hook, observations, recorder
+from .. import release_of
 
 _SMALLEST, _MAX_BYTES = 2, 256 << 10
 _MAX_PROGRAMS = 64
+# The programs of pmap, of `multihost_utils` and of resharding.
+_HELPERS = ("_fun", "_psum", "_identity_fn", "_multi_slice")
 _BATCHES, _MAX_ELEMENTS = 8, 1 << 18
 _replicas = observations.Detector("replicas are not compared", "replicas-differ", "replica-departed")
 _batches = observations.Detector("batches are not compared", "batches-identical")
@@ -56,7 +59,9 @@ class Outputs:
     def _send(self, jax: Any, peers: "tuple[int, ...]", arrays: Any) -> None:
         names, step, site = [name for name, _ in arrays], self._schedule.step, observations.caller()
         shards = [leaf.addressable_data(0) for _, leaf in arrays]
-        copies = jax.device_put(shards, [shard.sharding for shard in shards], may_alias=False)
+        # Older releases ignore `may_alias`, and `copy` compiles a tiny program for each shape.
+        is_old = release_of(jax.__version__) < (0, 10)
+        copies = [each.copy() for each in shards] if is_old else jax.device_put(shards, may_alias=False)
         for copy in copies:
             copy.copy_to_host_async()
 
@@ -97,7 +102,7 @@ def follow(unloaded: Any, name: str, world: "recorder.World | None") -> None:
 
 def _is_part_of_jax(name: str) -> bool:
     jax = sys.modules["jax"]
-    return name.startswith("_") or any(name in vars(module) for module in (jax.numpy, jax.lax))
+    return name in _HELPERS or any(name.lstrip("_") in vars(module) for module in (jax.numpy, jax.lax))
 
 
 def _is_suitable(jax: Any, leaf: Any) -> bool:

@@ -29,6 +29,10 @@ _SPLITTERS = {
     "IterableDatasetShard": "num_processes",
     "DistributedConfig": "world_size",  # of `datasets.distributed.split_dataset_by_node`
 }
+_LOADERS = {
+    "torch.utils.data.dataloader": "DataLoader",
+    "torchdata.stateful_dataloader.stateful_dataloader": "StatefulDataLoader",
+}
 # The attributes through which a loader and its parts wrap each other.
 _PARTS = ("batch_sampler", "sampler", "dataset", "_sampler", "_distributed")
 _SAMPLER_CODES = ("samplers-differ", "sampler-epoch-unset", "data-split-twice")
@@ -55,7 +59,6 @@ class _Loader:
         self.digests: list[str] = []  # of its first batches
         self.steps = 0  # in this pass
         self.order: object = None
-        self.trained_orders: list[object] = []
         self.is_noted = False
 
 
@@ -69,7 +72,8 @@ class _Inputs:
 
 # The lines that made each sampler, and the first loader of each dataset. Neither need be hashable.
 _sites: "dict[int, str]" = {}
-_have_set_their_epoch: "set[int]" = set()
+# For each sampler whose epoch has never been set, the orders in which it has given its data to training.
+_trained_orders: "dict[int, list[object]]" = {}
 _loaders: "dict[int, _Loader]" = {}
 _by_iterator: "weakref.WeakKeyDictionary[Any, _Loader]" = weakref.WeakKeyDictionary()
 _inputs: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
@@ -98,15 +102,15 @@ def adapt_loader(module: Any) -> None:
 
 def adapt_sampler(module: Any) -> None:
     def note_site(sampler: Any) -> None:
-        _have_set_their_epoch.discard(id(sampler))
+        _trained_orders[id(sampler)] = []
         _remember(id(sampler))
 
     kind = module.DistributedSampler
     kind.__init__ = _followed_by(note_site, kind.__init__)
-    kind.set_epoch = _followed_by(lambda sampler: _have_set_their_epoch.add(id(sampler)), kind.set_epoch)
+    kind.set_epoch = _followed_by(lambda sampler: _trained_orders.pop(id(sampler), None), kind.set_epoch)
 
 
-def _followed_by(note: "Callable[[Any], None]", method: Any) -> Any:
+def _followed_by(note: "Callable[[Any], object]", method: Any) -> Any:
     @functools.wraps(method)
     def noted(self: Any, *arguments: Any, **options: Any) -> None:
         method(self, *arguments, **options)
@@ -122,7 +126,7 @@ def _remember(key: int) -> None:
     _sites.pop(key, None)
     _sites[key] = observations.caller()
     if len(_sites) > _MAX_SITES:
-        _have_set_their_epoch.discard(oldest := next(iter(_sites)))
+        _trained_orders.pop(oldest := next(iter(_sites)), None)
         del _sites[oldest]
 
 
@@ -177,18 +181,30 @@ def install(torch: Any) -> None:
                 _on_batch(self, batch)
         return batch
 
-    iterator.__init__ = dynamo.preceded_by(torch, _on_iterator, iterator.__init__)
     iterator.__next__ = dynamo.hidden(torch, __next__)
+    for module, name in _LOADERS.items():
+        import_hooks.adapt_after_import(module, functools.partial(_follow_iterators, torch, name))
     for module, entry in _FORWARD_PASSES.items():
         import_hooks.adapt_after_import(module, functools.partial(_follow_forward_passes, torch, entry))
 
 
-def _on_iterator(arguments: Any, options: Any) -> None:
+def _follow_iterators(torch: Any, name: str, module: Any) -> None:
+    """The iterator's constructor is not wrapped, since its warnings name its caller."""
+    get_iterator = getattr(module, name)._get_iterator
+
+    @functools.wraps(get_iterator)
+    def _get_iterator(self: Any) -> Any:
+        _on_iterator(iterator := get_iterator(self), self)
+        return iterator
+
+    getattr(module, name)._get_iterator = dynamo.hidden(torch, _get_iterator)
+
+
+def _on_iterator(iterator: Any, loader: Any) -> None:
     global _loaders_seen
     if not (recorder.current and _detector.is_on):
         return
     with _detector:
-        iterator, loader = (*arguments, *options.values())[:2]
         if (key := id(loader)) not in _loaders and _loaders_seen < _MAX_LOADERS:
             _loaders[key], _loaders_seen = _Loader(loader), _loaders_seen + 1
             weakref.finalize(loader, _loaders.pop, key)
@@ -226,10 +242,7 @@ def _on_pass(world: recorder.World, loader: _Loader) -> None:
     sampler = _attributes(loader.sampler())
     plain = sys.modules["torch.utils.data.distributed"].DistributedSampler.__iter__
     is_plain = getattr(type(loader.sampler()), "__iter__", None) is plain
-    forgets_its_epoch = is_plain and sampler["shuffle"] and id(loader.sampler()) not in _have_set_their_epoch
-    loader.order = (
-        (sampler["seed"], sampler["epoch"]) if forgets_its_epoch and loader.sites["sampler"] else None
-    )
+    loader.order = (sampler["seed"], sampler["epoch"]) if is_plain and sampler["shuffle"] else None
     if loader.is_noted:
         return
     loader.is_noted = True
@@ -256,11 +269,13 @@ def note_training() -> None:
     if not loader:
         return
     loader.steps += 1
-    if loader.steps == _STEPS_OF_TRAINING and loader.order and len(loader.trained_orders) < 2:
+    if loader.steps == _STEPS_OF_TRAINING and loader.order:
         with _detector:
-            loader.trained_orders.append(loader.order)
-            if loader.trained_orders[1:] == loader.trained_orders[:1] and (world := groups.current_world()):
-                observations.note("epoch", world, subject="", sites=loader.sites)
+            orders = _trained_orders.get(id(loader.sampler()))
+            if orders is not None and len(orders) < 2:
+                orders.append(loader.order)
+                if orders == [loader.order] * 2 and (world := groups.current_world()):
+                    observations.note("epoch", world, subject="", sites=loader.sites)
 
 
 # What a model gets. Ranks may rightly read the same batch, and then each take a part of it.
