@@ -73,17 +73,16 @@ def steps(rounds):
 
 
 def results(rounds):
-    script, ratios, shares = WORKLOADS / "long_training.py", [], []
+    script, ratios = WORKLOADS / "long_training.py", []
+    for count in (500, 8000):
+        seconds, spent = result_of(RANKRUN, [script, count])
+        print(f"{count:,} steps took {seconds:.0f} s, {spent / seconds:.2%} in the detectors (target 0.2%)")
     for turn in range(rounds):
         order = [(), ("--no-watch",)][:: -1 if turn % 2 else 1]
-        taken = {bool(options): result_of(RANKRUN, [*options, script]) for options in order}
-        (seconds, spent), (unwatched, _) = taken[False], taken[True]
-        ratios.append(seconds / unwatched)
-        shares.append(spent / seconds)
-    print(f"1,000 steps took {seconds:.1f} s: {statistics.median(shares):.3%} in the detectors (target 0.2%)")
-    print(
-        f"against --no-watch: {statistics.median(ratios):.3f} x, from {min(ratios):.3f} to {max(ratios):.3f}"
-    )
+        taken = {bool(options): result_of(RANKRUN, [*options, script, 500])[0] for options in order}
+        ratios.append(taken[False] / taken[True])
+    low, middle, high = min(ratios), statistics.median(ratios), max(ratios)
+    print(f"500 steps, against --no-watch: {middle:.3f} x, from {low:.3f} to {high:.3f}")
 
 
 def polling(_):

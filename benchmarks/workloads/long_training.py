@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
-STEPS, BATCH = 1000, 16
+STEPS, BATCH = int(sys.argv[1]), 16
 spent = 0.0
 
 

@@ -150,7 +150,7 @@ class ReplicaHistory:
         headline = f"{names[0]} {claim}, but differs between {who} {since}"
         reason, fix = _CAUSES[cause]
         if cause == "rates":
-            lines += rows(observed, lambda each: f"learning rate {each.facts['rates']}")
+            lines[:0] = rows(observed, lambda each: f"learning rate {each.facts['rates']}")
         roles = {role: words for role, words in _ROLES.items() if role != "seed" or cause in ("seeds", "JAX")}
         roles["step"] = "The step is taken at"
         return warning("replicas-differ", headline, [reason, *lines], roles, fix, minority or observed)

@@ -4,6 +4,7 @@ They travel as events in the ring buffer, and core/observations.py describes the
 sample is among them, only checksums.
 """
 
+import functools
 import math
 import sys
 import zlib
@@ -34,14 +35,17 @@ class Detector(gaps.Guard):
 
     def __init__(self, consequence: str, *codes: str) -> None:
         super().__init__(consequence)
-        self._codes, self._is_broken = codes, False
+        self._codes = codes
 
-    @property
+    @functools.cached_property
     def is_on(self) -> bool:
-        return not (self._is_broken or are_skipped(self._codes))
+        """It is not asked before the rank has its own variables."""
+        return not are_skipped(self._codes)
 
     def __exit__(self, kind: object, error: "BaseException | None", trace: object) -> bool:
-        self._is_broken = self._is_broken or error is not None
+        if error is None:
+            return False
+        self.is_on = False
         return super().__exit__(kind, error, trace)
 
 

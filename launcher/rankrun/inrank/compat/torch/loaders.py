@@ -78,9 +78,10 @@ _loaders: "dict[int, _Loader]" = {}
 _by_iterator: "weakref.WeakKeyDictionary[Any, _Loader]" = weakref.WeakKeyDictionary()
 _inputs: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
 _loaders_seen = 0
+_batches_to_observe = 0  # only the first of each pass tell anything
 _has_model_parallelism = False
 # The loader of the latest batch, until a step follows it; and that batch's checksum, until a model gets it.
-_unstepped: "_Loader | None" = None
+unstepped: "_Loader | None" = None
 _unfed: "tuple[_Loader, str] | None" = None
 
 
@@ -176,7 +177,7 @@ def install(torch: Any) -> None:
     @functools.wraps(next_batch)
     def __next__(self: Any) -> Any:
         batch = next_batch(self)
-        if recorder.current and _detector.is_on:
+        if (_batches_to_observe or self._num_yielded == 1) and recorder.current and _detector.is_on:
             with _detector:
                 _on_batch(self, batch)
         return batch
@@ -201,7 +202,8 @@ def _follow_iterators(torch: Any, name: str, module: Any) -> None:
 
 
 def _on_iterator(iterator: Any, loader: Any) -> None:
-    global _loaders_seen
+    global _loaders_seen, _batches_to_observe
+    _batches_to_observe = 2 * _MAX_WORKERS
     if not (recorder.current and _detector.is_on):
         return
     with _detector:
@@ -213,8 +215,9 @@ def _on_iterator(iterator: Any, loader: Any) -> None:
 
 
 def _on_batch(iterator: Any, batch: Any) -> None:
-    global _unstepped, _unfed
-    _unstepped = loader = _by_iterator.get(iterator)
+    global unstepped, _unfed, _batches_to_observe
+    _batches_to_observe = (2 * _MAX_WORKERS if iterator._num_yielded == 1 else _batches_to_observe) - 1
+    unstepped = loader = _by_iterator.get(iterator)
     _unfed = None
     if not (loader and (world := groups.current_world())):
         return
@@ -264,8 +267,8 @@ def _on_pass(world: recorder.World, loader: _Loader) -> None:
 
 def note_training() -> None:
     """Counts a step for the loader that gave the latest batch."""
-    global _unstepped
-    loader, _unstepped = _unstepped, None
+    global unstepped
+    loader, unstepped = unstepped, None
     if not loader:
         return
     loader.steps += 1
@@ -289,7 +292,7 @@ def note_model_parallelism(*_: object) -> None:
 
 def _follow_forward_passes(torch: Any, entry: "_ForwardPass", module: Any) -> None:
     def on_forward(arguments: Any, options: Any) -> None:
-        if (_unstepped or _unfed or fingerprints.unfinished) and torch.is_grad_enabled():
+        if (unstepped or _unfed or fingerprints.unfinished) and torch.is_grad_enabled():
             _on_forward(arguments[0], entry.peers, (arguments[entry.first_argument :], options))
 
     owner = getattr(module, entry.owner) if entry.owner else module
@@ -304,6 +307,7 @@ def _on_forward(model: Any, peers_of: "Callable[[Any], Any]", given: Any) -> Non
     with _detector:
         fingerprints.finish_those_ready()
         if not _attributes(model).get("training", True):
+            _unfed = None
             return
         note_training()
         inputs = _inputs.setdefault(model, _Inputs())

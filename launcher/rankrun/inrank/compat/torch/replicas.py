@@ -65,17 +65,13 @@ _optimizers_seen = 0
 
 
 def install(torch: Any) -> None:
-    on_step = dynamo.preceded_by(torch, _on_step, _change_nothing)
+    on_step = dynamo.preceded_by(torch, _on_step, lambda *_: None)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(on_step)
     hook.before_python_ends.append(_finish)
     if not _detector.is_on:
         return
     _follow_wrappers(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper")
     import_hooks.adapt_after_import("torch.distributed.fsdp.fully_sharded_data_parallel", _follow_fsdp)
-
-
-def _change_nothing(*_: object) -> None:
-    pass
 
 
 def _follow_fsdp(module: Any) -> None:
@@ -118,14 +114,14 @@ def _finish() -> None:
 
 def _on_step(arguments: Any, _: Any) -> None:
     """This runs at every step of every optimizer."""
-    if not (recorder.current and (world := groups.current_world())):
-        return
-    loaders.note_training()
-    if not _detector.is_on:
+    if loaders.unstepped:
+        loaders.note_training()
+    if not (recorder.current and _detector.is_on):
         return
     with _detector:
-        fingerprints.finish_those_ready()
-        if not (steps := _steps_of(arguments[0])):
+        if fingerprints.unfinished:
+            fingerprints.finish_those_ready()
+        if not (steps := _optimizers.get(id(arguments[0])) or _follow_optimizer(arguments[0])):
             return
         if is_due := steps.schedule.advance():
             steps.wrappers = _ddp_wrappers_of(arguments[0])
@@ -135,7 +131,7 @@ def _on_step(arguments: Any, _: Any) -> None:
             # A step within `no_sync`, or right after one, is how local SGD is written.
             if not (wrapper.require_backward_grad_sync and wrapper.require_forward_param_sync):
                 _wrappings[wrapper].trains_locally = True
-        if is_due and not fingerprints.is_capturing():
+        if is_due and (world := groups.current_world()) and not fingerprints.is_capturing():
             with fingerprints.unseen():
                 _sample(world, arguments[0], steps)
 
@@ -146,17 +142,13 @@ def _ddp_wrappers_of(optimizer: Any) -> "list[Any]":
     return [weakref.ref(w) for w in wrappers if not trained.isdisjoint(map(id, w.module.parameters()))]
 
 
-def _steps_of(optimizer: Any) -> "_Steps | None":
+def _follow_optimizer(optimizer: Any) -> "_Steps | None":
     global _optimizers_seen
-    key = id(optimizer)
-    if (
-        key not in _optimizers
-        and len(_optimizers) < _MAX_OPTIMIZERS
-        and _optimizers_seen < _MAX_OPTIMIZERS_EVER
-    ):
-        _optimizers[key], _optimizers_seen = _Steps(), _optimizers_seen + 1
-        weakref.finalize(optimizer, _optimizers.pop, key)
-    return _optimizers.get(key)
+    if len(_optimizers) >= _MAX_OPTIMIZERS or _optimizers_seen >= _MAX_OPTIMIZERS_EVER:
+        return None
+    _optimizers_seen += 1
+    weakref.finalize(optimizer, _optimizers.pop, id(optimizer))
+    return _optimizers.setdefault(id(optimizer), _Steps())
 
 
 def _sample(world: recorder.World, optimizer: Any, steps: _Steps) -> None:
