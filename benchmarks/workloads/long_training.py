@@ -24,7 +24,9 @@ def timed(function):
 
 dist.init_process_group("gloo")
 if loaders := sys.modules.get("_rankrun.compat.torch.loaders"):
-    loaders._on_batch, loaders._on_forward = timed(loaders._on_batch), timed(loaders._on_forward)
+    loaders._on_batch, loaders.note_forward = timed(loaders._on_batch), timed(loaders.note_forward)
+    replicas = sys.modules["_rankrun.compat.torch.replicas"]
+    replicas.count_forward = timed(replicas.count_forward)
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
     hooks.update({key: timed(hook) for key, hook in hooks.items()})
 layers = [each for _ in range(24) for each in (torch.nn.Linear(192, 192), torch.nn.LayerNorm(192))]

@@ -221,7 +221,16 @@ _BY_SOURCE: dict[str, dict[str, tuple[Grade, bool, str]]] = {
 
 CODES = {code: Code(source, *row) for source, rows in _BY_SOURCE.items() for code, row in rows.items()}
 SKIPPABLE = tuple(code for code, entry in CODES.items() if entry.can_skip)
-OF_A_LAUNCH = tuple(code for code, entry in CODES.items() if entry.source not in ("attach", "logs"))
+# What `--fail-on` takes. The rest come from other commands, or are not about the running of the job.
+_NEVER_FATAL = {
+    *_BY_SOURCE["attach"],
+    *_BY_SOURCE["logs"],
+    "job-requeued",
+    "not-requeued",
+    "requeue-limited",
+    "changed-since-last-good",
+}
+MAY_BE_FATAL = tuple(code for code in CODES if code not in _NEVER_FATAL)
 
 
 def codes_of(source: str) -> tuple[str, ...]:

@@ -17,7 +17,9 @@ TORCH = """
         for batch in loader:
             model(batch).square().sum().backward()
             optimizer.step()
-    {dist.all_reduce(torch.ones(1)) for key in ("loss", f"class {rank}")}
+    totals = {"loss": 1.0, f"class {rank}": 2.0}
+    for key in totals:
+        dist.all_reduce(torch.tensor(totals[key]))
     dist.barrier()
 """
 JAX = """

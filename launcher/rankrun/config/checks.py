@@ -10,7 +10,7 @@ from rankrun.config.settings import Settings
 from rankrun.core.plan import PreflightOptions, RehearsalLimits
 from rankrun.core.report import UsageError
 from rankrun.runtimes import RUNTIMES
-from rankrun_preflight.codes import OF_A_LAUNCH, SKIPPABLE, codes_of
+from rankrun_preflight.codes import CODES, MAY_BE_FATAL, SKIPPABLE, codes_of
 from rankrun_preflight.known_issues import Catalogue, CatalogueError, load_catalogue
 from rankrun_preflight.memory import MemoryRequest, ReadingError, read_file
 from rankrun_preflight.userfiles import UnreadableFileError
@@ -139,14 +139,15 @@ def _with_model(request: MemoryRequest, settings: Settings, name: str, for_launc
 
 def _fatal(settings: Settings, catalogue: Catalogue, skip: frozenset[str]) -> frozenset[str]:
     """Returns the codes of the warnings that the user has made fatal. `results` stands for a whole group."""
-    known, fatal = values.Choice(("results", *OF_A_LAUNCH, *catalogue.codes), listed=("results",)), set()
+    known, fatal = values.Choice(("results", *MAY_BE_FATAL, *catalogue.codes), listed=("results",)), set()
     for names, source in zip(settings.fail_on, settings.sources(Options.fail_on), strict=True):
         try:
             codes = set(map(known, names))
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from error
-        if both := codes & skip:
-            raise UsageError(f"{source}: {min(both)} is also turned off with --skip")
+        for code in sorted(codes - {"results"}):
+            if not skip.isdisjoint((code, CODES[code].source if code in CODES else "known-issues")):
+                raise UsageError(f"{source}: {code} is turned off, by --skip or --no-preflight")
         fatal |= codes | (set(codes_of("results")) if "results" in codes else set())
     if settings.no_watch and not fatal.isdisjoint((*codes_of("watch"), *codes_of("results"))):
         raise settings.error(

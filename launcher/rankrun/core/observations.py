@@ -11,14 +11,15 @@ class Fingerprint:
     """One replica of a parameter.
 
     `digest` is a checksum of its bits. The distance between two `sketch`es is roughly that between a few of
-    their elements, and `rounding` is what one rounding of each would make of it. The sketch is empty if one
-    is not finite. `doubt` says why the parameter may not stay equal.
+    their elements, whose norm is `size`. The sketch is empty if one is not finite. `epsilon` is the precision
+    of its dtype, and `doubt` says why the parameter may not stay equal.
     """
 
     name: str
     digest: str
     sketch: tuple[float, ...]
-    rounding: float
+    size: float
+    epsilon: float
     doubt: str = ""
 
 

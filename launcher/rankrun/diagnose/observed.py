@@ -36,13 +36,14 @@ def warning(
 ) -> Finding:
     """`roles` has the words that introduce each of the user's lines, if it is known."""
     first = at_fault[0]
-    sites = {first.sites[role]: words for role, words in reversed([*roles.items()]) if role in first.sites}
-    ordered = list(dict.fromkeys(first.sites[role] for role in roles if role in first.sites))
-    source = [f"{sites[site]} {short_site(site)}  {first.lines.get(site, '')}".rstrip() for site in ordered]
+    sites: dict[str, str] = {}
+    for role in filter(first.sites.__contains__, roles):
+        sites.setdefault(first.sites[role], roles[role])
+    source = [
+        f"{words} {short_site(site)}  {first.lines.get(site, '')}".rstrip() for site, words in sites.items()
+    ]
     message = "\n".join(
         [headline, *(textwrap.fill(line, _WIDTH) for line in lines), *([""] if source else []), *source]
     )
     hosts = host_names(each.host for each in at_fault)
-    return Finding(
-        code, "warning", message, fix, tuple(sorted(ranks_of(at_fault))), hosts, locations(ordered)
-    )
+    return Finding(code, "warning", message, fix, tuple(sorted(ranks_of(at_fault))), hosts, locations(sites))

@@ -16,6 +16,8 @@ from rankrun_preflight.ranksets import name_hosts, name_ranks
 
 _SHARE_OF_MOVEMENT = 0.05
 _ROUNDINGS = 8
+# For a parameter that is first sampled after this step, the movement until then is not known.
+_EARLY_STEP, _SHARE_OF_SIZE = 2, 0.01
 # After this many steps, replicas that agree bit for bit have shown that the job is deterministic.
 _DETERMINISTIC_STEPS = 3
 _NAMES_SHOWN = 3
@@ -83,6 +85,7 @@ class _Parameter:
     """`equal_at` is the last sample at which its replicas were equal, and `differs_from` the first since."""
 
     first_sketch: tuple[float, ...]
+    first_step: int
     equal_at: Observation | None = None
     differs_from: int | None = None
     large_differences: int = 0
@@ -110,7 +113,7 @@ class ReplicaHistory:
     def _has_drifted(self, name: str, replicas: list[tuple[Observation, Fingerprint]]) -> bool:
         sample, prints = replicas[0][0], [fingerprint for _, fingerprint in replicas]
         is_new = name not in self._parameters
-        parameter = self._parameters.setdefault(name, _Parameter(prints[0].sketch))
+        parameter = self._parameters.setdefault(name, _Parameter(prints[0].sketch, sample.step))
         if len({each.digest for each in prints}) == 1:
             if len(ranks_of([each for each, _ in replicas])) > 1:
                 parameter.equal_at, parameter.differs_from, parameter.large_differences = sample, None, 0
@@ -118,7 +121,7 @@ class ReplicaHistory:
         if parameter.differs_from is None:
             parameter.differs_from = sample.step
         parameter.is_own |= is_new and prints[0].doubt in _MAY_BE_OWN
-        parameter.large_differences += _is_large(prints, parameter.first_sketch)
+        parameter.large_differences += _is_large(prints, parameter)
         if parameter.is_own:
             return False
         if sample.facts["kind"] == "JAX":  # a single result need not be state
@@ -156,13 +159,15 @@ class ReplicaHistory:
         return warning("replicas-differ", headline, [reason, *lines], roles, fix, minority or observed)
 
 
-def _is_large(prints: list[Fingerprint], at_first: tuple[float, ...]) -> bool:
+def _is_large(prints: list[Fingerprint], parameter: _Parameter) -> bool:
     first = prints[0]
     if not all(each.sketch for each in prints):
         return any(each.sketch for each in prints)  # only some are finite
     spread = max(math.dist(first.sketch, each.sketch) for each in prints)
-    movement = math.dist(first.sketch, at_first) if at_first else 0.0
-    return spread > max(_SHARE_OF_MOVEMENT * movement, _ROUNDINGS * first.rounding)
+    movement = math.dist(first.sketch, parameter.first_sketch) if parameter.first_sketch else 0.0
+    has_unknown_past = parameter.first_step > _EARLY_STEP and parameter.equal_at is None
+    share_of_size = max(_ROUNDINGS * first.epsilon, _SHARE_OF_SIZE if has_unknown_past else 0.0)
+    return spread > max(_SHARE_OF_MOVEMENT * movement, share_of_size * first.size)
 
 
 def _minority(replicas: list[tuple[Observation, Fingerprint]]) -> Observed:

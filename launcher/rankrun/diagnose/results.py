@@ -128,7 +128,7 @@ def _differing_samplers(observed: Observed) -> Iterator[Finding]:
 
 
 def _unset_epoch(observed: Observed) -> Iterator[Finding]:
-    headline = "every epoch has the same batches in the same order, since set_epoch is never called"
+    headline = "a second epoch has the batches of the first in the same order, since set_epoch was not called"
     lines = ["A DistributedSampler shuffles by its seed and its epoch, and each rank keeps the same share."]
     roles = {"sampler": "The sampler is made at", "loader": "The loader is made at"}
     fix = "call sampler.set_epoch(epoch) before each epoch."

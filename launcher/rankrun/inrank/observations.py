@@ -114,4 +114,4 @@ def fingerprint(name: str, digest: str, window: "Sequence[float]", epsilon: floa
     sketch = [sum(map(float.__mul__, window, signs)) / math.sqrt(_PROJECTIONS) for signs in _SIGNS]
     if not math.isfinite(size):
         size, sketch = 0.0, []
-    return {"name": name, "digest": digest, "sketch": sketch, "rounding": size * epsilon}
+    return {"name": name, "digest": digest, "sketch": sketch, "size": size, "epsilon": epsilon}

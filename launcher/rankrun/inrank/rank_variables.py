@@ -29,10 +29,10 @@ def follow() -> None:
     wrong = tuple(name for name, theirs, ours in pairs if theirs and ours and theirs != ours)
     if not wrong:
         return
-    encode = environ.encodekey
+    encode, values = environ.encodekey, vars(environ)["_data"]  # the script may correct a variable
 
     def encode_and_note(key: str) -> str:
-        if key in wrong:
+        if key in wrong and values.get(encode(key)) != values.get(encode(REPLACEMENTS[key])):
             _note(key)
         return encode(key)
 

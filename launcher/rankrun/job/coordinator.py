@@ -129,6 +129,8 @@ class Coordinator:
                 reason = f" (failure {failures} of {max_restarts})"
             self._is_restarting = True
             await self._bad_hosts.avoid_those_at_fault(ending)
+            if self._fatal:
+                return ending
             if cause := result.loss or next(iter(ending.findings), None):
                 self._history.record_failure(self._restarts, cause, ending.is_timeout)
             for finding in ending.findings:

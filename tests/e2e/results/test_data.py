@@ -145,6 +145,26 @@ def test_each_rank_takes_its_part_of_one_batch(model, rank):
     train(model, DataLoader(SAMPLES, 4), prepare=lambda batch: batch[rank::2])
 
 
+def test_each_rank_takes_its_part_of_a_sequence_and_all_share_the_mask(rank):
+    class Masked(torch.nn.Linear):
+        def forward(self, part, mask):
+            return super().forward(part) * mask.sum()
+
+    model = DDP(Masked(1, 1))
+    for batch in DataLoader(SAMPLES, 4):
+        model(batch.chunk(2, 1)[rank], mask=batch).sum().backward()
+
+
+def test_rank_0_looks_at_another_loader_of_the_same_helper_first(model, rank):
+    def make_loader(samples):
+        return DataLoader(samples, 4, sampler=DistributedSampler(samples))
+
+    training, validation = (make_loader(samples) for samples in (SAMPLES, SAMPLES[:8]))
+    if rank == 0:
+        next(iter(validation))
+    train(model, training)
+
+
 def test_context_parallel_ranks_share_a_batch():
     train(sharded("dp_shard_cp"), DataLoader(SAMPLES, 4))
 
@@ -189,7 +209,8 @@ def test_metrics_are_reduced_in_different_orders(rank, dist):
 
 @warned("metric-names-differ", "'masks' with the metric 'boxes'")
 def test_metrics_are_gathered_in_different_orders(rank, dist):
-    for key in ("boxes", "masks")[:: -1 if rank else 1]:
+    scores = dict.fromkeys(("boxes", "masks")[:: -1 if rank else 1])
+    for key in scores:
         dist.all_gather_object([None, None], len(key))
 
 
@@ -197,7 +218,8 @@ def test_metrics_are_reduced_in_one_order_and_files_are_a_ranks_own(rank, dist):
     metrics = {"recall": 1.0, "loss": 2.0} if rank else {"loss": 2.0, "recall": 1.0}
     for key in sorted(metrics):
         dist.all_reduce(torch.tensor(metrics[key]))
-    for path in (f"shard-{rank}-{part}" for part in range(2)):
-        dist.all_reduce(torch.tensor(len(path)))
-    for name in (f"experts.{rank}.scale", f"stage{rank}_weight"):
-        dist.all_reduce(torch.tensor(len(name)))
+    scenes, norms = ["attic", "cellar"][rank::2], {f"experts.{rank}.scale": 1.0, f"stage{rank}_weight": 1.0}
+    for name in scenes:
+        dist.all_gather_object([None, None], name)
+    for name in norms:
+        dist.all_reduce(torch.tensor(norms[name]))

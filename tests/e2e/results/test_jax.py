@@ -65,6 +65,12 @@ def test_data_parallel_training_compiles_its_step_once(mesh):
     assert sum("backend_compile" in event for event in compiled) == 1
 
 
+def test_each_process_draws_its_own_noise_under_a_mesh(mesh):
+    with jax.set_mesh(mesh):
+        for step in range(4):
+            jax.random.normal(jax.random.key(2 * step + jax.process_index()), (4,)).block_until_ready()
+
+
 def test_a_shard_map_that_averages(mesh):
     train(mesh, gradient=by_shard(mesh, lambda *inputs: jax.lax.pmean(gradient(*inputs), "data")))
 

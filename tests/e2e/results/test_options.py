@@ -60,7 +60,8 @@ def test_a_fatal_warning_of_a_check_refuses_the_job(lab):
     ("words", "message"),
     [
         ("--fail-on replica-differ", "replicas-differ"),
-        ("--fail-on rank-slow --skip rank-slow", "rank-slow is also turned off with --skip"),
+        ("--fail-on rank-slow --skip rank-slow", "rank-slow is turned off"),
+        ("--fail-on divergent-branch --no-preflight", "divergent-branch is turned off"),
         ("--fail-on results --no-watch", "which --no-watch turns off"),
     ],
 )
@@ -77,6 +78,9 @@ def test_only_a_variable_that_becomes_the_rank_is_reported(lab):
         print("on SLURM" if "SLURM_PROCID" in os.environ else "", dict(os.environ) and "")
         my_rank = int(os.environ["SLURM_PROCID"])
         my_rank = int(os.environ["RANK"])
+        os.environ["SLURM_PROCID"], before = os.environ["RANK"], os.environ["SLURM_PROCID"]
+        corrected_rank = int(os.environ["SLURM_PROCID"])
+        os.environ["SLURM_PROCID"] = before
         def never_called(): rank = int(os.environ["SLURM_PROCID"])
     """
     faulty = """

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import io
 
@@ -131,6 +132,19 @@ def test_gradients_are_accumulated(net):
             optimizer.zero_grad()
 
 
+@differ("replicas-differ", "different learning rates")
+def test_steps_with_a_closure_are_compared_after_validation_and_accumulation(net, rank):
+    """This is how Lightning trains."""
+    wrapper, optimizer = DDP(net), torch.optim.SGD(net.parameters(), 0.05 * (1 + rank))
+    for _ in range(4):
+        with torch.no_grad():
+            wrapper(torch.randn(8, 4))
+        with wrapper.no_sync():
+            wrapper(torch.randn(8, 4)).square().sum().backward()
+        optimizer.step(lambda: wrapper(torch.randn(8, 4)).square().sum().backward())
+        optimizer.zero_grad()
+
+
 def test_local_sgd_within_no_sync(net):
     wrapper = DDP(net)
     optimizer = torch.optim.SGD(net.parameters(), 0.05)
@@ -203,10 +217,13 @@ def test_hybrid_sharding_with_one_seed(net):
     train(fully_shard(net, mesh=mesh(2, 2)))
 
 
-def test_tensor_parallelism_with_one_batch(net):
+def test_tensor_parallelism_block_by_block_with_one_batch():
     torch.manual_seed(0)
-    net = torch.nn.Sequential(torch.nn.LayerNorm(4), net[0], net[2])
-    train(parallelize_module(net, mesh(2), {"1": ColwiseParallel(), "2": RowwiseParallel()}))
+    layers = (functools.partial(torch.nn.LayerNorm, 4), *[functools.partial(torch.nn.Linear, 4, 4)] * 2)
+    blocks, ranks = [torch.nn.Sequential(*(make() for make in layers)) for _ in range(2)], mesh(2)
+    for block in blocks:
+        parallelize_module(block, ranks, {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    train(torch.nn.Sequential(*blocks))
 
 
 def test_a_replicated_dtensor_that_is_not_finite_on_any_rank():

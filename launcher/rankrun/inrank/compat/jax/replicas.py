@@ -11,17 +11,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import hook, observations, recorder
-from .. import release_of
 
 _SMALLEST, _MAX_BYTES = 2, 256 << 10
 _MAX_PROGRAMS = 64
-# The programs of pmap, of `multihost_utils` and of resharding.
-_HELPERS = ("_fun", "_psum", "_identity_fn", "_multi_slice")
+# The programs of pmap, of `multihost_utils`, of resharding and of random numbers.
+_HELPERS = ("_fun", "_psum", "_identity_fn", "_multi_slice", "_threefry", "_normal_real", "random_")
 _BATCHES, _MAX_ELEMENTS = 8, 1 << 18
 _replicas = observations.Detector("replicas are not compared", "replicas-differ", "replica-departed")
 _batches = observations.Detector("batches are not compared", "batches-identical")
 _unfinished: "deque[tuple[list[Any], Any]]" = deque()
 _programs_seen = 0
+# Old releases ignore `may_alias`. The alternative compiles a tiny program for each shape.
+_may_alias = False
 _digests: "list[str]" = []
 
 
@@ -59,9 +60,7 @@ class Outputs:
     def _send(self, jax: Any, peers: "tuple[int, ...]", arrays: Any) -> None:
         names, step, site = [name for name, _ in arrays], self._schedule.step, observations.caller()
         shards = [leaf.addressable_data(0) for _, leaf in arrays]
-        # Older releases ignore `may_alias`, and `copy` compiles a tiny program for each shape.
-        is_old = release_of(jax.__version__) < (0, 10)
-        copies = [each.copy() for each in shards] if is_old else jax.device_put(shards, may_alias=False)
+        copies = [each.copy() for each in shards] if _may_alias else jax.device_put(shards, may_alias=False)
         for copy in copies:
             copy.copy_to_host_async()
 
@@ -101,8 +100,8 @@ def follow(unloaded: Any, name: str, world: "recorder.World | None") -> None:
 
 
 def _is_part_of_jax(name: str) -> bool:
-    jax = sys.modules["jax"]
-    return name in _HELPERS or any(name.lstrip("_") in vars(module) for module in (jax.numpy, jax.lax))
+    public = (vars(sys.modules[f"jax.{part}"]) for part in ("numpy", "lax", "nn", "random"))
+    return name.startswith(_HELPERS) or any(name.lstrip("_") in names for names in public)
 
 
 def _is_suitable(jax: Any, leaf: Any) -> bool:
@@ -130,9 +129,12 @@ def _fingerprint(jax: Any, name: str, copy: Any) -> "dict[str, Any]":
 
 
 def _finish_those_ready() -> None:
+    global _may_alias
     while _unfinished and all(copy.is_deleted() or copy.is_ready() for copy in _unfinished[0][0]):
         copies, finish = _unfinished.popleft()
-        if not any(copy.is_deleted() for copy in copies):  # a script may delete all live arrays
+        if any(copy.is_deleted() for copy in copies):  # it was donated with the original
+            _may_alias = True
+        else:
             finish()
 
 

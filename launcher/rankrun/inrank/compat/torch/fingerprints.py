@@ -50,10 +50,10 @@ def is_readable(tensor: Any) -> bool:
 
 
 def tensors_within(value: Any, depth: int = 0) -> "list[Any]":
-    """The first readable tensors in nested containers. It runs none of the script's code."""
+    """The first tensors in nested containers. It runs none of the script's code."""
     kind = type(value)
     if issubclass(kind, sys.modules["torch"].Tensor):
-        return [value] if is_readable(value) else []
+        return [value]
     if issubclass(kind, sys.modules["collections"].UserDict):  # as a tokenizer returns
         value, kind = vars(value)["data"], dict
     base = next((each for each in (dict, list, tuple) if issubclass(kind, each)), None)

@@ -1,43 +1,34 @@
-"""Observes how a DataLoader shares the data out between ranks, and what the first training steps get from it.
+"""Observes the first batches of each DataLoader, and what the first training steps get from them.
 
-A loader counts as one for training once steps have followed its batches: those of an optimizer, or forward
-passes that will be differentiated. So evaluation may read what it likes.
+A pass over a loader counts as training once steps have followed its batches: those of an optimizer, or
+forward passes that will be differentiated. So evaluation may read what it likes.
 """
 
 import dis
 import functools
-import inspect
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ... import call_sites, import_hooks, observations, recorder
-from . import dynamo, fingerprints, groups
+from . import dynamo, fingerprints, groups, samplers
+from .samplers import attributes
 
-_SHARES_BATCHES = re.compile(r"(^|_)(cp|sp|tp|context|seq\w*|tensor|ring|ulysses)($|_)")
 _SYNTHETIC = re.compile(r"synthetic|fake|mock", re.IGNORECASE)
 # This many batches are compared between ranks, and all but one of them must differ from each other.
 _BATCHES = 4
 _STEPS_OF_TRAINING = 2
-_MAX_WORKERS, _MAX_LOADERS, _MAX_SITES, _MAX_LAYERS = 64, 32, 256, 16
-# The classes that give each rank a share of what they wrap, each with its attribute that counts the shares.
-_SPLITTERS = {
-    "DistributedSampler": "num_replicas",
-    "BatchSamplerShard": "num_processes",
-    "IterableDatasetShard": "num_processes",
-    "DistributedConfig": "world_size",  # of `datasets.distributed.split_dataset_by_node`
-}
+# Only this many batches of each pass are looked at, which is two rounds of the most workers.
+_OBSERVED_BATCHES = 128
+_MAX_LOADERS, _MAX_SITES = 32, 256
 _LOADERS = {
     "torch.utils.data.dataloader": "DataLoader",
     "torchdata.stateful_dataloader.stateful_dataloader": "StatefulDataLoader",
 }
-# The attributes through which a loader and its parts wrap each other.
-_PARTS = ("batch_sampler", "sampler", "dataset", "_sampler", "_distributed")
-_SAMPLER_CODES = ("samplers-differ", "sampler-epoch-unset", "data-split-twice")
-_BATCH_CODES = ("batches-identical", "batches-repeated")
-_detector = observations.Detector("samplers and batches are not compared", *_SAMPLER_CODES, *_BATCH_CODES)
+_CODES = ("batches-identical", "batches-repeated")
+_detector = observations.Detector("samplers and batches are not compared", *samplers.CODES, *_CODES)
 
 
 class _Loader:
@@ -45,21 +36,27 @@ class _Loader:
 
     def __init__(self, loader: Any) -> None:
         dataset = _innermost_dataset(loader)
-        self.sites = {"loader": _sites.get(id(dataset), ""), "dataset": _first_line_of_reading(dataset)}
-        self.is_synthetic = bool(_SYNTHETIC.search(type(dataset).__name__))
+        sites = {"loader": _sites.get(id(dataset), ""), "dataset": _first_line_of_reading(dataset)}
+        self.sharing = samplers.Sharing(loader, sites)
         self.is_stream = loader._dataset_kind == sys.modules["torch.utils.data"]._DatasetKind.Iterable
         self.workers = loader.num_workers
-        splitters = list(_splitters(loader))
-        self.splits = [(type(each).__name__, shares) for each, shares in splitters]
-        samplers = [
-            each for each, _ in splitters if hasattr(each, "set_epoch") and hasattr(each, "num_replicas")
-        ]
-        self.sampler = weakref.ref(samplers[-1]) if samplers else lambda: None
-        self.sites["sampler"] = _sites.get(id(samplers[-1]), "") if samplers else ""
-        self.digests: list[str] = []  # of its first batches
+        is_exempt = _SYNTHETIC.search(type(dataset).__name__) or observations.are_skipped(_CODES)
+        self.wanted = 0 if is_exempt else max(4 * _BATCHES, 2 * self.workers if self.is_stream else 0)
+        self.digests: list[str] = []  # of its first batches, as many as are `wanted`
         self.steps = 0  # in this pass
-        self.order: object = None
-        self.is_noted = False
+
+
+class _Feed:
+    """The way of the latest batch from its loader into training.
+
+    `loader` is set until a step follows the batch, and `digest` until a model gets it.
+    """
+
+    loader: "_Loader | None" = None
+    digest = ""
+    batches_to_observe = 0
+    loaders_seen = 0
+    has_model_parallelism = False
 
 
 class _Inputs:
@@ -70,90 +67,37 @@ class _Inputs:
         self.digests: list[tuple[str, str]] = []
 
 
-# The lines that made each sampler, and the first loader of each dataset. Neither need be hashable.
+feed = _Feed()
+# The line that made the loader of each dataset. The keys are ids, since these need not be hashable.
 _sites: "dict[int, str]" = {}
-# For each sampler whose epoch has never been set, the orders in which it has given its data to training.
-_trained_orders: "dict[int, list[object]]" = {}
 _loaders: "dict[int, _Loader]" = {}
 _by_iterator: "weakref.WeakKeyDictionary[Any, _Loader]" = weakref.WeakKeyDictionary()
 _inputs: "weakref.WeakKeyDictionary[Any, _Inputs]" = weakref.WeakKeyDictionary()
-_loaders_seen = 0
-_batches_to_observe = 0  # only the first of each pass tell anything
-_has_model_parallelism = False
-# The loader of the latest batch, until a step follows it; and that batch's checksum, until a model gets it.
-unstepped: "_Loader | None" = None
-_unfed: "tuple[_Loader, str] | None" = None
 
 
-# Where loaders and samplers are made, which may be before there is a world
+# Where a loader is made, which may be before there is a world
 
 
-def adapt_loader(module: Any) -> None:
+def adapt(module: Any) -> None:
     """The constructor sets this property. It is not wrapped itself, since libraries inspect its code."""
-
-    def note_site(loader: Any) -> None:
-        key = id(_innermost_dataset(loader))
-        # A trainer makes the loader anew, with its own sampler.
-        if key not in _sites or call_sites.is_called_by_the_script(sys._getframe()):
-            _remember(key)
-
     context = module.DataLoader.multiprocessing_context
-    module.DataLoader.multiprocessing_context = context.setter(_followed_by(note_site, context.fset))
+    setter = samplers.followed_by(_detector, _note_site, context.fset)
+    module.DataLoader.multiprocessing_context = context.setter(setter)
 
 
-def adapt_sampler(module: Any) -> None:
-    def note_site(sampler: Any) -> None:
-        _trained_orders[id(sampler)] = []
-        _remember(id(sampler))
-
-    kind = module.DistributedSampler
-    kind.__init__ = _followed_by(note_site, kind.__init__)
-    kind.set_epoch = _followed_by(lambda sampler: _trained_orders.pop(id(sampler), None), kind.set_epoch)
-
-
-def _followed_by(note: "Callable[[Any], object]", method: Any) -> Any:
-    @functools.wraps(method)
-    def noted(self: Any, *arguments: Any, **options: Any) -> None:
-        method(self, *arguments, **options)
-        if _detector.is_on:
-            with _detector:
-                note(self)
-
-    vars(noted)["__signature__"] = inspect.signature(method)  # `getfullargspec` does not follow a wrapper
-    return noted
-
-
-def _remember(key: int) -> None:
-    _sites.pop(key, None)
-    _sites[key] = observations.caller()
+def _note_site(loader: Any) -> None:
+    key = id(_innermost_dataset(loader))
+    # A trainer makes the loader anew, with its own sampler.
+    if key not in _sites or call_sites.is_called_by_the_script(sys._getframe()):
+        _sites.pop(key, None)
+        _sites[key] = observations.caller()
     if len(_sites) > _MAX_SITES:
-        _trained_orders.pop(oldest := next(iter(_sites)), None)
-        del _sites[oldest]
-
-
-def _attributes(value: Any) -> "dict[str, Any]":
-    """Reads no property, since that would run the script's code."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
+        del _sites[next(iter(_sites))]
 
 
 def _innermost_dataset(loader: Any) -> Any:
-    dataset = _attributes(loader).get("dataset")
-    return _attributes(dataset)["dataset"] if type(dataset).__name__ in _SPLITTERS else dataset
-
-
-def _splitters(loader: Any) -> "Iterator[tuple[Any, int]]":
-    """Yields the parts of a loader that split the data by rank, with their shares, outermost first."""
-    parts = [loader]
-    for part in parts:
-        attributes = _attributes(part)
-        counts = (attributes.get(_SPLITTERS.get(kind.__name__, "")) for kind in type(part).__mro__)
-        if shares := next((count for count in counts if type(count) is int and count > 1), 0):
-            yield part, shares
-        inner = (attributes[name] for name in _PARTS if attributes.get(name) is not None)
-        parts += [each for each in inner if not any(each is p for p in parts)][: _MAX_LAYERS - len(parts)]
+    dataset = attributes(loader).get("dataset")
+    return attributes(dataset)["dataset"] if type(dataset).__name__ in samplers.SPLITTERS else dataset
 
 
 def _first_line_of_reading(dataset: Any) -> str:
@@ -177,7 +121,7 @@ def install(torch: Any) -> None:
     @functools.wraps(next_batch)
     def __next__(self: Any) -> Any:
         batch = next_batch(self)
-        if (_batches_to_observe or self._num_yielded == 1) and recorder.current and _detector.is_on:
+        if (feed.batches_to_observe or self._num_yielded == 1) and recorder.current and _detector.is_on:
             with _detector:
                 _on_batch(self, batch)
         return batch
@@ -185,8 +129,6 @@ def install(torch: Any) -> None:
     iterator.__next__ = dynamo.hidden(torch, __next__)
     for module, name in _LOADERS.items():
         import_hooks.adapt_after_import(module, functools.partial(_follow_iterators, torch, name))
-    for module, entry in _FORWARD_PASSES.items():
-        import_hooks.adapt_after_import(module, functools.partial(_follow_forward_passes, torch, entry))
 
 
 def _follow_iterators(torch: Any, name: str, module: Any) -> None:
@@ -195,90 +137,61 @@ def _follow_iterators(torch: Any, name: str, module: Any) -> None:
 
     @functools.wraps(get_iterator)
     def _get_iterator(self: Any) -> Any:
-        _on_iterator(iterator := get_iterator(self), self)
+        iterator = get_iterator(self)
+        if recorder.current and _detector.is_on:
+            with _detector:
+                _on_iterator(iterator, self)
         return iterator
 
     getattr(module, name)._get_iterator = dynamo.hidden(torch, _get_iterator)
 
 
 def _on_iterator(iterator: Any, loader: Any) -> None:
-    global _loaders_seen, _batches_to_observe
-    _batches_to_observe = 2 * _MAX_WORKERS
-    if not (recorder.current and _detector.is_on):
-        return
-    with _detector:
-        if (key := id(loader)) not in _loaders and _loaders_seen < _MAX_LOADERS:
-            _loaders[key], _loaders_seen = _Loader(loader), _loaders_seen + 1
-            weakref.finalize(loader, _loaders.pop, key)
-        if key in _loaders:
-            _by_iterator[iterator] = _loaders[key]
+    feed.batches_to_observe = _OBSERVED_BATCHES
+    if (key := id(loader)) not in _loaders and feed.loaders_seen < _MAX_LOADERS:
+        feed.loaders_seen += 1
+        _loaders[key] = _Loader(loader)
+        weakref.finalize(loader, _loaders.pop, key)
+    if key in _loaders:
+        _by_iterator[iterator] = _loaders[key]
 
 
 def _on_batch(iterator: Any, batch: Any) -> None:
-    global unstepped, _unfed, _batches_to_observe
-    _batches_to_observe = (2 * _MAX_WORKERS if iterator._num_yielded == 1 else _batches_to_observe) - 1
-    unstepped = loader = _by_iterator.get(iterator)
-    _unfed = None
-    if not (loader and (world := groups.current_world())):
+    is_first = iterator._num_yielded == 1
+    feed.batches_to_observe = (_OBSERVED_BATCHES if is_first else feed.batches_to_observe) - 1
+    feed.loader, feed.digest = _by_iterator.get(iterator), ""
+    if not ((loader := feed.loader) and (world := groups.current_world())):
         return
-    if iterator._num_yielded == 1:
+    if is_first:
         loader.steps = 0
-        _on_pass(world, loader)
-    wanted = max(4 * _BATCHES, 2 * min(loader.workers, _MAX_WORKERS) if loader.is_stream else 0)
-    if len(loader.digests) < wanted and not (loader.is_synthetic or observations.are_skipped(_BATCH_CODES)):
+        loader.sharing.on_pass(world)
+    if len(loader.digests) < loader.wanted:
         with fingerprints.unseen():
-            tensors = [each for each in fingerprints.tensors_within(batch) if each.is_cpu]
-            loader.digests.append(fingerprints.digest_now(tensors))
-        _unfed = loader, loader.digests[-1]
-        if loader.is_stream and loader.workers > 1 and len(loader.digests) == iterator._num_yielded:
-            _note_if_workers_repeat(world, loader)
+            tensors = [
+                t for t in fingerprints.tensors_within(batch) if t.is_cpu and fingerprints.is_readable(t)
+            ]
+            feed.digest = fingerprints.digest_now(tensors)
+        loader.digests.append(feed.digest)
+        is_first_pass = len(loader.digests) == iterator._num_yielded
+        if loader.is_stream and is_first_pass and _are_two_repeated_rounds(loader.digests, loader.workers):
+            observations.note(
+                "workers", world, subject="", value=str(loader.workers), sites=loader.sharing.sites
+            )
 
 
-def _note_if_workers_repeat(world: recorder.World, loader: _Loader) -> None:
+def _are_two_repeated_rounds(digests: "list[str]", workers: int) -> bool:
     """Workers take turns, so each round is one batch over and over if they all read the whole stream."""
-    count, digests = loader.workers, loader.digests
-    if digests == digests[:1] * count + digests[-1:] * count and digests[0] != digests[-1]:
-        observations.note("workers", world, subject="", value=str(count), sites=loader.sites)
+    first, last = digests[0], digests[-1]
+    return workers > 1 and first != last and digests == [first] * workers + [last] * workers
 
 
-def _on_pass(world: recorder.World, loader: _Loader) -> None:
-    sampler = _attributes(loader.sampler())
-    plain = sys.modules["torch.utils.data.distributed"].DistributedSampler.__iter__
-    is_plain = getattr(type(loader.sampler()), "__iter__", None) is plain
-    loader.order = (sampler["seed"], sampler["epoch"]) if is_plain and sampler["shuffle"] else None
-    if loader.is_noted:
-        return
-    loader.is_noted = True
-    shares = functools.reduce(int.__mul__, (count for _, count in loader.splits), 1)
-    if len(loader.splits) > 1 and shares > world.size:
-        facts = {
-            "splits": " and ".join(name for name, _ in loader.splits[::-1]),
-            "world_size": str(world.size),
-        }
-        observations.note("splits", world, subject="", value=str(shares), sites=loader.sites, facts=facts)
-    elif is_plain and sampler["num_replicas"] <= world.size:
-        facts = {name: str(sampler[name]) for name in ("rank", "num_replicas")}
-        facts.update(
-            seed=str(sampler["seed"]) if sampler["shuffle"] else "", length=str(len(sampler["dataset"]))
-        )
-        subject = observations.identify(loader.sites["sampler"].rpartition("/")[2], facts["num_replicas"])
-        observations.note("sampler", world, subject=subject, sites=loader.sites, facts=facts)
-
-
-def note_training() -> None:
+def note_step() -> None:
     """Counts a step for the loader that gave the latest batch."""
-    global unstepped
-    loader, unstepped = unstepped, None
-    if not loader:
-        return
-    loader.steps += 1
-    if loader.steps == _STEPS_OF_TRAINING and loader.order:
-        with _detector:
-            orders = _trained_orders.get(id(loader.sampler()))
-            if orders is not None and len(orders) < 2:
-                orders.append(loader.order)
-                if orders == [loader.order] * 2 and (world := groups.current_world()):
-                    observations.note("epoch", world, subject="", sites=loader.sites)
+    loader, feed.loader = feed.loader, None
+    if loader and (world := groups.current_world()):
+        loader.steps += 1
+        if loader.steps == _STEPS_OF_TRAINING:
+            loader.sharing.on_training(world)
 
 
 # What a model gets. Ranks may rightly read the same batch, and then each take a part of it.
@@ -286,95 +199,44 @@ def note_training() -> None:
 
 def note_model_parallelism(*_: object) -> None:
     """Ranks that exchange activations may share a batch on purpose, and split it inside the model."""
-    global _has_model_parallelism
-    _has_model_parallelism = True
+    feed.has_model_parallelism = True
 
 
-def _follow_forward_passes(torch: Any, entry: "_ForwardPass", module: Any) -> None:
-    def on_forward(arguments: Any, options: Any) -> None:
-        if (unstepped or _unfed or fingerprints.unfinished) and torch.is_grad_enabled():
-            _on_forward(arguments[0], entry.peers, (arguments[entry.first_argument :], options))
-
-    owner = getattr(module, entry.owner) if entry.owner else module
-    if function := getattr(owner, entry.function, None):
-        setattr(owner, entry.function, dynamo.preceded_by(torch, on_forward, function))
-
-
-def _on_forward(model: Any, peers_of: "Callable[[Any], Any]", given: Any) -> None:
-    global _unfed
+def note_forward(model: Any, given: Any, find_peers: "Callable[[], Sequence[int]]") -> None:
+    """Takes a forward pass that will be differentiated, with what the model is `given`."""
     if not (recorder.current and _detector.is_on):
         return
     with _detector:
         fingerprints.finish_those_ready()
-        if not _attributes(model).get("training", True):
-            _unfed = None
+        loader, of_batch = feed.loader, feed.digest
+        if not (loader and attributes(model).get("training")):
             return
-        note_training()
+        note_step()
         inputs = _inputs.setdefault(model, _Inputs())
-        if not _unfed or inputs.count >= _BATCHES or fingerprints.is_capturing():
+        if not of_batch or inputs.count >= _BATCHES or fingerprints.is_capturing():
             return
-        (loader, of_batch), _unfed = _unfed, None
         with fingerprints.unseen():
-            tensors, peers = fingerprints.tensors_within(given), peers_of(model)
-            if tensors and len(peers) > 1:
+            tensors = fingerprints.tensors_within(given)
+            # One that cannot be read, such as a slice, may be the rank's own part.
+            if tensors and all(map(fingerprints.is_readable, tensors)) and len(peers := find_peers()) > 1:
                 inputs.count += 1
                 fingerprints.take(tensors, functools.partial(_on_inputs, inputs, loader, of_batch, peers))
 
 
 def _on_inputs(inputs: _Inputs, loader: _Loader, of_batch: str, peers: Any, results: Any) -> None:
     inputs.digests.append((of_batch, observations.checksum([digest for digest, _ in results])))
-    vary = all(len(set(each)) >= _BATCHES - 1 for each in zip(*inputs.digests))  # noqa: B905
-    if (
-        len(inputs.digests) == _BATCHES
-        and vary
-        and not _has_model_parallelism
-        and (world := groups.current_world())
-    ):
-        facts = {"loader": "stream" if loader.is_stream else "split" if loader.splits else "whole"}
-        facts["share"] = str(_attributes(loader.sampler()).get("rank"))
-        facts["local_rank"] = import_hooks.AT_START.get("LOCAL_RANK", str(world.rank))
-        fields = {"subject": observations.identify("inputs", peers), "sites": loader.sites, "facts": facts}
+    if len(inputs.digests) < _BATCHES or feed.has_model_parallelism or not (world := groups.current_world()):
+        return
+    batches, given = {batch for batch, _ in inputs.digests}, {each for _, each in inputs.digests}
+    if min(len(batches), len(given)) >= _BATCHES - 1:
+        facts = {
+            "loader": "stream" if loader.is_stream else "split" if loader.sharing.splits else "whole",
+            "share": str(loader.sharing.share),
+            "local_rank": import_hooks.AT_START.get("LOCAL_RANK", str(world.rank)),
+        }
+        fields = {
+            "subject": observations.identify("inputs", peers),
+            "sites": loader.sharing.sites,
+            "facts": facts,
+        }
         observations.note("batches", world, peers, value=observations.checksum(inputs.digests), **fields)
-
-
-def _ranks_of(group: Any) -> "list[int]":
-    distributed = sys.modules["torch.distributed"]
-    return list(distributed.get_process_group_ranks(group)) if groups.is_of_the_job(group) else []
-
-
-def _wrapper_peers(wrapper: Any) -> "list[int]":
-    return _ranks_of(wrapper.process_group)
-
-
-def _fsdp2_peers(root: Any) -> "list[int]":
-    for state in map(vars, (root, *root._state_ctx.all_states)):
-        for group in filter(None, state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]):
-            mesh = group.mesh_info.mesh
-            is_shared = any(map(_SHARES_BATCHES.search, mesh.mesh_dim_names or ()))
-            return [] if is_shared else list(mesh.mesh.flatten().tolist())
-    return []
-
-
-class _ForwardPass(NamedTuple):
-    """The function that begins a forward pass. `peers` finds the data-parallel ranks from its `self`."""
-
-    owner: str
-    function: str
-    first_argument: int  # where the model's own arguments begin
-    peers: "Callable[[Any], Any]"
-
-
-_FSDP2 = _ForwardPass("FSDPState", "_root_pre_forward", 2, _fsdp2_peers)
-_FORWARD_PASSES = {
-    "torch.nn.parallel.distributed": _ForwardPass(
-        "DistributedDataParallel", "_pre_forward", 1, _wrapper_peers
-    ),
-    "torch.distributed.fsdp.fully_sharded_data_parallel": _ForwardPass(
-        "", "_root_pre_forward", 2, _wrapper_peers
-    ),
-    "torch.distributed.fsdp._fully_shard._fsdp_state": _FSDP2,
-    "torch.distributed._composable.fsdp._fsdp_state": _FSDP2,
-    "deepspeed.runtime.engine": _ForwardPass(
-        "DeepSpeedEngine", "_forward_prologue", 1, lambda engine: _ranks_of(engine.data_parallel_group)
-    ),
-}

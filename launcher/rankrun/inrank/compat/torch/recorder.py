@@ -11,7 +11,7 @@ from typing import Any
 
 from ... import call_sites, gaps, hook, recorder, stack_sample
 from .. import untested
-from . import dynamo, flight_recorder, groups, loaders, metrics, replicas, waits
+from . import dynamo, flight_recorder, forward_passes, groups, loaders, metrics, replicas, waits
 from .calls import FROM_ANY, LOCAL_OPERATORS, OPERATORS, REDUCTIONS, Operator, describe, tensors_in
 
 _TORCH_FUNCTIONS = "/distributed_c10d.py"
@@ -57,6 +57,7 @@ def _install() -> None:
     with gaps.Guard("replicas and data are not compared"):
         replicas.install(torch)
         loaders.install(torch)
+        forward_passes.install(torch)
     if unknown := unknown_operators(torch):
         gaps.report(f"these operators of torch {torch.__version__} are not watched: {', '.join(unknown)}")
 

@@ -7,6 +7,7 @@ Buffers and all other parameters are a rank's own business.
 import functools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class _Wrapping:
         self.peers = tuple(sys.modules["torch.distributed"].get_process_group_ranks(group))
         named = wrapper.module.named_parameters() if self.is_ddp else ()
         self.as_wrapped = {name: (id(p), p.dtype, p.device) if p.requires_grad else None for name, p in named}
+        self.synced = self.unsynced = 0  # forward passes outside and within `no_sync`
         self.trains_locally = False
 
     def position(self) -> int:
@@ -46,14 +48,22 @@ class _Set(NamedTuple):
     """The parameters that one optimizer trains and that the same ranks share."""
 
     peers: "tuple[int, ...]"
-    wrapping: "_Wrapping | None"
+    wrapping: "_Wrapping | None"  # that of DDP
     is_exact: bool  # all get the same gradients, bit for bit
 
 
 class _Steps:
     def __init__(self) -> None:
         self.schedule, self.name = observations.Schedule(), ""
-        self.wrappers: list[Any] = []  # weak references to the DDP wrappers that it trains
+        # The DDP wrappers that it trains, each with its two counts of forward passes at the last step.
+        self.forwards: dict[_Wrapping, tuple[int, int]] = {}
+
+    def look_for_local_sgd(self, has_closure: bool) -> None:
+        """In local SGD, all of a step's forward passes are within `no_sync`. A closure has yet to run one."""
+        for wrapping, (synced, unsynced) in self.forwards.items():
+            if wrapping.unsynced > unsynced and wrapping.synced == synced:
+                wrapping.trains_locally |= self.schedule.step > 0 or not has_closure
+            self.forwards[wrapping] = wrapping.synced, wrapping.unsynced
 
 
 _wrappings: "weakref.WeakKeyDictionary[Any, _Wrapping]" = weakref.WeakKeyDictionary()
@@ -112,34 +122,39 @@ def _finish() -> None:
         fingerprints.finish_those_ready()
 
 
+def count_forward(wrapper: Any) -> None:
+    if _detector.is_on:
+        with _detector:
+            if wrapping := _wrappings.get(wrapper):
+                wrapping.synced += bool(wrapper.require_backward_grad_sync)
+                wrapping.unsynced += not wrapper.require_backward_grad_sync
+
+
 def _on_step(arguments: Any, _: Any) -> None:
-    """This runs at every step of every optimizer."""
-    if loaders.unstepped:
-        loaders.note_training()
+    """This runs at every step of every optimizer, with the arguments of its hook."""
+    if loaders.feed.loader:
+        loaders.note_step()
     if not (recorder.current and _detector.is_on):
         return
     with _detector:
+        optimizer, given, options = arguments
         if fingerprints.unfinished:
             fingerprints.finish_those_ready()
-        if not (steps := _optimizers.get(id(arguments[0])) or _follow_optimizer(arguments[0])):
+        if not (steps := _optimizers.get(id(optimizer)) or _follow_optimizer(optimizer)):
             return
         if is_due := steps.schedule.advance():
-            steps.wrappers = _ddp_wrappers_of(arguments[0])
-        for reference in steps.wrappers:
-            if (wrapper := reference()) is None:
-                continue
-            # A step within `no_sync`, or right after one, is how local SGD is written.
-            if not (wrapper.require_backward_grad_sync and wrapper.require_forward_param_sync):
-                _wrappings[wrapper].trains_locally = True
+            steps.forwards = {each: steps.forwards.get(each, (0, 0)) for each in _ddp_wrappings_of(optimizer)}
+        steps.look_for_local_sgd(has_closure=len(given) > 1 or bool(options))
         if is_due and (world := groups.current_world()) and not fingerprints.is_capturing():
             with fingerprints.unseen():
-                _sample(world, arguments[0], steps)
+                _sample(world, optimizer, steps)
 
 
-def _ddp_wrappers_of(optimizer: Any) -> "list[Any]":
+def _ddp_wrappings_of(optimizer: Any) -> "Iterator[_Wrapping]":
     trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    wrappers = [wrapper for wrapper, wrapping in list(_wrappings.items()) if wrapping.is_ddp]
-    return [weakref.ref(w) for w in wrappers if not trained.isdisjoint(map(id, w.module.parameters()))]
+    for wrapper, wrapping in list(_wrappings.items()):
+        if wrapping.is_ddp and not trained.isdisjoint(map(id, wrapper.module.parameters())):
+            yield wrapping
 
 
 def _follow_optimizer(optimizer: Any) -> "_Steps | None":
@@ -153,8 +168,12 @@ def _follow_optimizer(optimizer: Any) -> "_Steps | None":
 
 def _sample(world: recorder.World, optimizer: Any, steps: _Steps) -> None:
     by_set: dict[_Set, list[_Replica]] = {}
+    names: Counter[tuple[_Set, str]] = Counter()
     for key, replica in _replicas_of(optimizer):
         if len(key.peers) > 1 and replica.tensor.is_floating_point():
+            names[key, replica.name] += 1
+            if (count := names[key, replica.name]) > 1:  # blocks that were parallelized one by one
+                replica = replica._replace(name=f"{replica.name} (number {count} of that name)")
             by_set.setdefault(key, []).append(replica)
     rates = [group.get("lr") for group in optimizer.param_groups]
     facts = {"rates": ", ".join(f"{rate:.4g}" for rate in rates[:_MAX_RATES] if type(rate) in (int, float))}
@@ -175,7 +194,7 @@ def _send(
     facts: "dict[str, str]",
 ) -> None:
     torch, wrapping = sys.modules["torch"], key.wrapping
-    facts.update(kind="DDP" if wrapping and wrapping.is_ddp else "sharded", seed=str(torch.initial_seed()))
+    facts.update(kind="DDP" if wrapping else "sharded", seed=str(torch.initial_seed()))
     sites = {"step": observations.caller(), "wrapper": wrapping.site if wrapping else ""}
     position = wrapping.position() if wrapping else 0
     if key.is_exact:
@@ -194,10 +213,10 @@ def _send(
 
 
 def _replicas_of(optimizer: Any) -> "Iterator[tuple[_Set, _Replica]]":
-    trained = {id(each): each for group in optimizer.param_groups for each in group["params"]}
+    trained = {id(p): p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
     yield from _replicated_dtensors([each for each in trained.values() if hasattr(each, "_local_tensor")])
     trained = {key: each for key, each in trained.items() if not hasattr(each, "_local_tensor")}
-    yield from _plain_norms(trained)
+    yield from _plain_norms(set(trained))
     for wrapper, wrapping in list(_wrappings.items()):
         ignored = wrapper.parameters_to_ignore if wrapping.is_ddp else ()
         is_compared = not wrapping.trains_locally and _averages(wrapper) and wrapping.group() is not None
@@ -207,10 +226,13 @@ def _replicas_of(optimizer: Any) -> "Iterator[tuple[_Set, _Replica]]":
                 continue
             if is_compared:
                 doubt = _doubt(wrapper, wrapping, name, parameter) if wrapping.is_ddp else ""
-                yield _Set(wrapping.peers, wrapping, True), _Replica(name, parameter, doubt)
+                yield (
+                    _Set(wrapping.peers, wrapping if wrapping.is_ddp else None, True),
+                    _Replica(name, parameter, doubt),
+                )
 
 
-def _plain_norms(trained: "dict[int, Any]") -> "Iterator[tuple[_Set, _Replica]]":
+def _plain_norms(unseen: "set[int]") -> "Iterator[tuple[_Set, _Replica]]":
     """Tensor parallelism gives each rank a copy of the layers that its plan leaves out.
 
     Of those, only normalisation layers are sure not to have been split by hand.
@@ -221,14 +243,16 @@ def _plain_norms(trained: "dict[int, Any]") -> "Iterator[tuple[_Set, _Replica]]"
         key = _Set(tuple(mesh.mesh.tolist()), None, False)
         for path, module in root.named_modules():
             if type(module).__name__.endswith(("LayerNorm", "RMSNorm")) and "expert" not in path:
-                named = module.named_parameters(path, recurse=False)
-                yield from (
-                    (key, _Replica(name, each, "left-out")) for name, each in named if id(each) in trained
-                )
+                for name, each in module.named_parameters(path, recurse=False):
+                    if id(each) in unseen:
+                        unseen.remove(id(each))
+                        yield key, _Replica(name, each, "left-out")
 
 
 def _averages(wrapper: Any) -> bool:
     state = vars(wrapper)
+    if state.get("_use_python_reducer"):  # its forward passes are compiled, so `no_sync` is not seen
+        return False
     hooks = [each[0] for each in state.get("_comm_hooks", ())] + [state.get("_comm_hook")]
     return all(getattr(each, "__name__", "").endswith(_AVERAGING_HOOKS) for each in hooks if each)
 
@@ -237,13 +261,12 @@ def _doubt(wrapper: Any, wrapping: _Wrapping, name: str, parameter: Any) -> str:
     if name not in wrapping.as_wrapped:
         return "added"
     if (as_wrapped := wrapping.as_wrapped[name]) is None:
-        return "unfrozen" if parameter.requires_grad else ""
+        return "unfrozen"
     if as_wrapped[1:] != (parameter.dtype, parameter.device):
         return "converted"
     if as_wrapped[0] != id(parameter):
         return "replaced"
-    has_run = wrapper._lazy_init_ran or vars(wrapper).get("_use_python_reducer")
-    return "" if has_run else "bypassed"
+    return "" if wrapper._lazy_init_ran else "bypassed"
 
 
 def _replicated_dtensors(parameters: "list[Any]") -> "Iterator[tuple[_Set, _Replica]]":
