@@ -157,9 +157,9 @@ def _describe(summary: Any) -> recorder.Call:
 
 
 def _calling_frame() -> Any:
-    """The nearest frame outside this module."""
+    """The nearest frame outside this module and the wrapper that hides it from dynamo."""
     frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_filename == __file__:
+    while frame and frame.f_code.co_filename in (__file__, dynamo.__file__):
         frame = frame.f_back
     return frame
 
