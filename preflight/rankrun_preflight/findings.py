@@ -32,6 +32,10 @@ class Finding:
     hosts: tuple[str, ...] = ()
     locations: tuple[Location, ...] = ()
 
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
+
     def render(self) -> str:
         headline, _, details = self.message.partition("\n")
         label = "warning: " if self.severity == "warning" else ""

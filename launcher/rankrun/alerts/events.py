@@ -177,7 +177,7 @@ class EventStream:
     def _repeats_a_failure(self, finding: Finding) -> bool:
         """A report keeps the cause of each restart as a warning."""
         causes = (incident.cause for incident in self._incidents.values())
-        return any(each.code == finding.code and _headline(each) in finding.message for each in causes)
+        return any(each.code == finding.code and each.headline in finding.message for each in causes)
 
     def _warn_once(self, finding: Finding) -> None:
         if finding not in self._warned:
@@ -206,12 +206,8 @@ class EventStream:
         return _shorten(self._scrub(_UNPRINTABLE.sub("", text)), _LONGEST_MESSAGE)
 
 
-def _headline(finding: Finding) -> str:
-    return finding.message.partition("\n")[0]
-
-
 def _cite(finding: Finding) -> str:
-    return f"{_headline(finding)} [{finding.code}]"
+    return f"{finding.headline} [{finding.code}]"
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -15,8 +15,8 @@ from rankrun_preflight.threads import start_thread
 _T = TypeVar("_T")
 
 
-async def run_in_thread(work: Callable[[], _T], seconds: float) -> _T:
-    """Returns or raises what `work` does. Raises `asyncio.TimeoutError` at the deadline."""
+async def run_in_thread(work: Callable[[], _T], seconds: float | None = None) -> _T:
+    """Returns or raises what `work` does. Raises `asyncio.TimeoutError` after `seconds`, if given."""
     return await asyncio.wait_for(asyncio.wrap_future(start_thread(work)), seconds)
 
 

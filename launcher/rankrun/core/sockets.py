@@ -118,9 +118,7 @@ def _tcp_info(connection: socket.socket) -> tuple[int, ...]:
     return 0, 0, 0
 
 
-def socket_directory() -> "tempfile.TemporaryDirectory[str]":
-    """A private directory whose path is short enough for a Unix socket."""
-    is_short = len(tempfile.gettempdir()) <= 70
-    return tempfile.TemporaryDirectory(
-        "", "rankrun-", None if is_short else "/tmp", ignore_cleanup_errors=True
-    )
+def socket_parent() -> str:
+    """Where to make a private directory whose path is short enough for a Unix socket."""
+    parent = tempfile.gettempdir()
+    return parent if len(parent) <= 70 else "/tmp"

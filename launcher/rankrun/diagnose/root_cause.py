@@ -306,7 +306,7 @@ def _limit_findings(findings: list[Finding]) -> list[Finding]:
     if len(findings) < _MAX_FINDINGS:
         return findings
     kept, rest = findings[: _MAX_FINDINGS - 2], findings[_MAX_FINDINGS - 2 :]
-    headlines = [finding.message.partition("\n")[0] for finding in rest[: 2 * _MAX_ROWS]]
+    headlines = [finding.headline for finding in rest[: 2 * _MAX_ROWS]]
     message = "\n".join([f"{len(rest)} more kinds of failure followed", *headlines])
     ranks = tuple(sorted(rank for finding in rest for rank in finding.ranks))
     return [*kept, Finding("more-failures", "warning", message, "add --redirects 2 to save them all.", ranks)]

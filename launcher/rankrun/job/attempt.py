@@ -223,7 +223,7 @@ class Attempt:
 
     def _announce_slow_stop(self, proof: Proof | None) -> None:
         if running := [rank for ranks in self._running.values() for rank in ranks]:
-            headline = diagnose_failure(self._in_order(), proof).findings[0].message.partition("\n")[0]
+            headline = diagnose_failure(self._in_order(), proof).findings[0].headline
             who = self._name_launched(running)
             self._pool.broadcast(Notice(f"{headline}; waiting for {who} to stop (--shutdown-timeout)"))
 

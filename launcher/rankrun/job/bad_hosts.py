@@ -59,7 +59,7 @@ class BadHosts:
             ending, fault = find_known_cause(ending, ranks)
         if fault:
             members = nodes_named(self._pool.members, fault)
-            self._faults.append(HostFault(replace(fault, message=_headline(fault)), members, is_certain=True))
+            self._faults.append(HostFault(replace(fault, message=fault.headline), members, is_certain=True))
             self._bad.update(members)
         elif ending.may_not_recur and not any(finding.code in _BLAMELESS for finding in ending.findings):
             self._record_blame(ending.findings[0])
@@ -111,7 +111,7 @@ class BadHosts:
             text = f"the same failure happened without {cleared.info.host}, so that host was not its cause"
             self._pool.broadcast(Notice(text))
         if self._blame.add(node, failure) and node:
-            message = f"It was at fault in {BLAMES} recent failures. In the last, {_headline(failure)}."
+            message = f"It was at fault in {BLAMES} recent failures. In the last, {failure.headline}."
             self._faults.append(
                 HostFault(replace(failure, message=message, fix=""), [node], is_certain=False)
             )
@@ -147,7 +147,3 @@ class BadHosts:
             if self._is_elastic:
                 fix = "start rankrun on more nodes, or lower the minimum of --nnodes."
             self._warn(Finding("host-kept", "warning", f"{message}\n{cause.message}", fix, hosts=hosts))
-
-
-def _headline(finding: Finding) -> str:
-    return finding.message.partition("\n")[0]

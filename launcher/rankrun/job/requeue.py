@@ -14,9 +14,9 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from rankrun.core.membership import int_variable
+from rankrun.core.offload import run_in_thread
 from rankrun.core.report import Report
 from rankrun.job import requeue_policy as policy
 from rankrun.job.requeue_policy import Decision, Evidence
@@ -28,9 +28,6 @@ from rankrun.ranks.output.reporter import Reporter
 from rankrun.runtimes.job_id import is_inside_rank
 from rankrun_preflight.findings import Finding
 from rankrun_preflight.guard import debug, guard_and_report
-from rankrun_preflight.threads import start_thread
-
-_T = TypeVar("_T")
 
 # This long before the time limit, ranks that still run get SIGTERM.
 _STOP_SECONDS = 15
@@ -133,7 +130,7 @@ class Requeuer:
     async def _watch(self, reporter: Reporter) -> None:
         with guard_and_report("the watch of the time limit", self._say):
             try:
-                job = self._job = await _in_thread(self._show_job)
+                job = self._job = await run_in_thread(self._show_job)
             except SlurmError as error:
                 self._warn(f"--requeue may have no effect: {error}", _CONTAINER_FIX)
             else:
@@ -154,7 +151,7 @@ class Requeuer:
         if blocked := policy.obstacle(job, self._max_requeues):
             self._warn(f"SLURM job {job.id} will not be requeued: {blocked[0]}", blocked[1])
             return
-        warning = self._warning = await _in_thread(lambda: self._requested_warning(job))
+        warning = self._warning = await run_in_thread(lambda: self._requested_warning(job))
         if job.limit_at and warning is None:  # not a warning, since the command line cannot be seen
             reporter.say(
                 f"this job is requeued at its time limit. Unless sbatch was given a warning signal, such as "
@@ -167,7 +164,7 @@ class Requeuer:
             )
             self._warn(message, "leave out the B:, or start rankrun with exec and without srun.")
         with _logging_errors():
-            if not await _in_thread(lambda: slurm_control.appends_output(self._environ)):
+            if not await run_in_thread(lambda: slurm_control.appends_output(self._environ)):
                 self._warn(
                     "a requeue will overwrite the job's output file", "submit it with --open-mode=append."
                 )
@@ -180,8 +177,9 @@ class Requeuer:
     async def _refresh_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
         with _logging_errors(), contextlib.suppress(asyncio.TimeoutError):  # the last answer then stands
-            asking = _in_thread(lambda: slurm_control.show_job(self._reference))
-            self._job = await asyncio.wait_for(asking, _LAST_SECONDS - 1)
+            self._job = await run_in_thread(
+                lambda: slurm_control.show_job(self._reference), _LAST_SECONDS - 1
+            )
 
     def _deadline(self) -> float:
         """The Unix time from which SLURM may end the job."""
@@ -200,7 +198,7 @@ class Requeuer:
         """Those of the hosts that were replaced. The requeue must not wait long for them."""
         if hosts := self._progress.bad_hosts if self._progress else ():
             with contextlib.suppress(asyncio.TimeoutError):
-                nodes = await asyncio.wait_for(_in_thread(lambda: _partitions(job)), _LAST_SECONDS - 1)
+                nodes = await run_in_thread(lambda: _partitions(job), _LAST_SECONDS - 1)
                 return policy.exclude(hosts, job.components, nodes).lists
         return {}
 
@@ -210,7 +208,7 @@ class Requeuer:
             job = self._job
             self._reporter.say(f"requeueing SLURM job {job.id} at its time limit, while the ranks still stop")
             with _logging_errors():  # it is tried again when they have
-                await _in_thread(lambda: slurm_control.requeue(job, exclusions))
+                await run_in_thread(lambda: slurm_control.requeue(job, exclusions))
 
     def _warn(self, message: str, fix: str) -> None:
         self._remarks.append(Finding("requeue-limited", "warning", message, fix))
@@ -226,9 +224,9 @@ class Requeuer:
             if self._watching:
                 self._watching.cancel()
             if self._step:
-                await _in_thread(self._step.close)
+                await run_in_thread(self._step.close)
             if policy.may_need_requeue(report, self._signals):
-                self._decision = await _in_thread(lambda: self._decide(report))
+                self._decision = await run_in_thread(lambda: self._decide(report))
         if self._decision:
             self._remarks.append(self._decision.finding)
         return replace(report, remarks=(*report.remarks, *self._remarks))
@@ -327,9 +325,9 @@ async def can_requeue_without(hosts: Sequence[str], environ: Mapping[str, str], 
     """Whether a job that ended at this moment would be requeued, and could start without these hosts."""
     if (reference := slurm_control.job_reference(environ)) and not is_inside_rank(environ):
         with _logging_errors():
-            job = await _in_thread(lambda: slurm_control.show_job(reference))
+            job = await run_in_thread(lambda: slurm_control.show_job(reference))
             if not policy.obstacle(job, max_requeues):
-                nodes = await _in_thread(lambda: _partitions(job))
+                nodes = await run_in_thread(lambda: _partitions(job))
                 return policy.exclude(hosts, job.components, nodes).is_certain
     return False
 
@@ -341,10 +339,6 @@ def _partitions(job: SlurmJob) -> dict[str, list[SlurmNode]]:
         with _logging_errors():
             nodes[component.partition] = slurm_control.partition_nodes(component.partition)
     return nodes
-
-
-async def _in_thread(work: Callable[[], _T]) -> _T:
-    return await asyncio.wrap_future(start_thread(work))
 
 
 @contextlib.contextmanager

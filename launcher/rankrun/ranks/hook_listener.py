@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
+from rankrun.core.sockets import socket_parent
 from rankrun.inrank.hook import ASK_TRACEBACK
 from rankrun.watch.process import WatchedProcess
 from rankrun_preflight.guard import Guard
 
-_LONGEST_SOCKET_DIRECTORY = 70
 _MAX_MESSAGE_BYTES = 4 << 20
 _MAX_CONNECTIONS = 1024
 # A rank that holds the GIL in native code cannot answer at all.
@@ -76,8 +76,7 @@ class HookListener:
         self._awaited: set[int] = set()
         self._all_answered = asyncio.Event()
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
-        short_enough = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_DIRECTORY
-        self.directory = tempfile.mkdtemp(prefix="rankrun-", dir=None if short_enough else "/tmp")
+        self.directory = tempfile.mkdtemp(prefix="rankrun-", dir=socket_parent())
         self._path = os.path.join(self.directory, "hook")
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(self._path)

@@ -53,7 +53,7 @@ class RehearsalResults:
             paragraphs.append("\n".join(self._notes))
         for result in self.checks:
             for finding in result.findings:
-                headline = replace(finding, message=finding.message.partition("\n")[0])
+                headline = replace(finding, message=finding.headline)
                 # A memory finding's details would only repeat the charts.
                 paragraphs.append((headline if result.name == "memory" else finding).render())
             if not result.findings:

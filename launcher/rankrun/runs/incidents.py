@@ -34,7 +34,7 @@ class Loss:
 
     @property
     def headline(self) -> str:
-        return self.incident.cause.message.partition("\n")[0]
+        return self.incident.cause.headline
 
     @property
     def known_cause(self) -> str:

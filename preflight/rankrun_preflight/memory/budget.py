@@ -68,7 +68,7 @@ class Budget:
         result = self.check().strict() if strict else self.check()
         if result.findings:
             (finding,) = result.findings
-            ending = replace(finding, message=finding.message.partition("\n")[0]).render()
+            ending = replace(finding, message=finding.headline).render()
         elif result.status == "pass":
             batch = self.largest_batch
             ending = f"memory pass: it fits, at {result.note}; the largest micro-batch is {batch}"
